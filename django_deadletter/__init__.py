@@ -1,0 +1,23 @@
+"""A django.tasks backend whose jobs never vanish, with dead letters and safe replay."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import errors
+    from .backend import enqueue_many
+    from .context import current_job
+    from .decorator import task
+
+__all__ = ["current_job", "enqueue_many", "errors", "task"]
+
+# Django imports this package before models may be loaded, so the exports are lazy.
+_HOMES = {"current_job": "context", "enqueue_many": "backend", "task": "decorator"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "errors":
+        return import_module(".errors", __name__)
+    if name in _HOMES:
+        return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,84 @@
+"""The DEADLETTER setting, checked and with its defaults."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from functools import cache
+from typing import Any, TypeVar
+
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import setting_changed
+
+from . import values
+
+T = TypeVar("T")
+
+KIB = 1024
+MIB = 1024 * KIB
+
+
+def option(default: T, check: Callable[[Any], Any]) -> T:
+    """A dataclass field that knows how to check what people give for it."""
+    return field(default_factory=lambda: default, metadata={"check": check})
+
+
+def checked(schema: Any, given: dict[str, Any], kind: str) -> dict[str, Any]:
+    """Check `given` against a dataclass of `option` fields."""
+    checks = {item.name: item.metadata["check"] for item in fields(schema)}
+    result = {}
+    for name, value in values.mapping(given).items():
+        if name not in checks:
+            raise ValueError(values.unknown(kind, name, checks))
+        try:
+            result[name] = checks[name](value)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from error
+    return result
+
+
+@dataclass(frozen=True)
+class Config:
+    # Long enough to ride out a failover, short enough that a killed job is back within a minute.
+    LEASE: float = option(30.0, values.positive_seconds)
+    POLL_INTERVAL: float = option(1.0, values.positive_seconds)
+    POLICY: dict[str, Any] = option({}, values.mapping)
+    OVERRIDES: dict[str, dict[str, Any]] = option({}, values.mapping)
+    MIDDLEWARE: tuple[str, ...] = option((), values.texts)
+    ENVIRONMENT: str = option("", values.text)
+    CODE_VERSION: str = option("", values.text)
+    MAX_PAYLOAD_BYTES: int = option(16 * MIB, values.count)
+    MAX_PAYLOAD_DEPTH: int = option(100, values.count)
+    MAX_ERROR_BYTES: int = option(64 * KIB, values.count)
+    CHILD_MAX_JOBS: int = option(100_000, values.count)
+    CHILD_MAX_GROWTH_MIB: int = option(512, values.count)
+    # Time to notice a mistake before thousands of jobs run.
+    BULK_REPLAY_DELAY: float = option(60.0, values.seconds)
+
+    @property
+    def environment(self) -> str:
+        return self.ENVIRONMENT or ("development" if settings.DEBUG else "production")
+
+
+_caches: list[Any] = []
+
+
+def cached_until_settings_change(function: T) -> T:
+    cached: Any = cache(function)  # type: ignore[arg-type]
+    _caches.append(cached)
+    return cached  # type: ignore[no-any-return]
+
+
+def forget(**kwargs: Any) -> None:
+    for cached in _caches:
+        cached.cache_clear()
+
+
+setting_changed.connect(forget)
+
+
+@cached_until_settings_change
+def config() -> Config:
+    try:
+        return Config(**checked(Config, getattr(settings, "DEADLETTER", {}), "key"))
+    except ValueError as error:
+        raise ImproperlyConfigured(f"DEADLETTER: {error}") from error

@@ -1,0 +1,121 @@
+"""The errors that a handler raises to say what kind of failure it met."""
+
+from datetime import timedelta
+
+from django.db.models import TextChoices
+from django.utils.translation import gettext_lazy as _
+
+from .values import seconds
+
+
+class Category(TextChoices):
+    TRANSIENT = "transient", _("Transient")
+    THROTTLED = "throttled", _("Throttled")
+    TIMEOUT = "timeout", _("Time-out")
+    WORKER_LOST = "worker_lost", _("Worker lost")
+    NOT_FOUND = "not_found", _("Not found")
+    INVALID_INPUT = "invalid_input", _("Invalid input")
+    UNAUTHORIZED = "unauthorized", _("Unauthorized")
+    UNKNOWN_TASK = "unknown_task", _("Unknown task")
+    EFFECT_IN_DOUBT = "effect_in_doubt", _("Effect in doubt")
+    UNEXPECTED = "unexpected", _("Unexpected")
+
+
+# The same job may well succeed later, with nothing in its arguments changed.
+RETRYABLE = frozenset(
+    {
+        Category.TRANSIENT,
+        Category.THROTTLED,
+        Category.TIMEOUT,
+        Category.WORKER_LOST,
+        Category.UNKNOWN_TASK,
+    }
+)
+
+
+class JobError(Exception):
+    """
+    A failure with a category.
+
+    `reason` is a short label for lists and filters, such as "invalid_recipient".
+    `retry_after` is the least time before a retry. `performed=False` says that the action on the
+    outside world certainly did not happen.
+    """
+
+    category = Category.UNEXPECTED
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        reason: str = "",
+        retry_after: float | timedelta | None = None,
+        performed: bool | None = None,
+    ) -> None:
+        super().__init__(message or reason)
+        self.reason = str(reason)
+        self.retry_after = None if retry_after is None else seconds(retry_after)
+        self.performed = performed
+
+
+class Transient(JobError):
+    """Something that passes by itself. The job is retried."""
+
+    category = Category.TRANSIENT
+
+
+class Throttled(JobError):
+    """A provider asks for fewer calls. The job is retried until its window ends."""
+
+    category = Category.THROTTLED
+
+
+class NotFound(JobError):
+    """What the job works on does not exist. The job is dead at once."""
+
+    category = Category.NOT_FOUND
+
+
+class InvalidInput(JobError):
+    """The job's arguments can never work. The job is dead at once."""
+
+    category = Category.INVALID_INPUT
+
+
+class Unauthorized(JobError):
+    """A credential was refused. The job is dead at once."""
+
+    category = Category.UNAUTHORIZED
+
+
+class Skip(JobError):
+    """An expected ending. The job is `skipped` with this reason, and makes no dead letter."""
+
+    def __init__(self, reason: str = "skipped") -> None:
+        super().__init__(reason=reason)
+
+
+class Timeout(JobError):
+    """Recorded by the worker when it stops an attempt that overran its `timeout`."""
+
+    category = Category.TIMEOUT
+
+
+class WorkerLost(JobError):
+    """Recorded when the process that ran an attempt died or went silent."""
+
+    category = Category.WORKER_LOST
+
+
+class UnknownTask(JobError):
+    """Recorded when the running code cannot load a job's task."""
+
+    category = Category.UNKNOWN_TASK
+
+
+class ClaimLost(BaseException):
+    """
+    Raised in a handler whose job now belongs to another worker.
+
+    Not an `Exception`, so that a handler's own `except Exception` does not carry on.
+    """

@@ -1,0 +1,77 @@
+"""Checks for the values that people put in settings and policies. Each raises ValueError."""
+
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from difflib import get_close_matches
+from typing import Any
+
+from django.utils.module_loading import import_string
+
+# Far past any real wait, and well inside what both databases can add to a date.
+LONGEST = 100 * 365 * 24 * 3600.0
+
+
+def seconds(value: object) -> float:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
+        raise ValueError(f"expected seconds or a timedelta, not below zero, got {value!r}")
+    return float(min(value, LONGEST))
+
+
+def positive_seconds(value: object) -> float:
+    if not (result := seconds(value)):
+        raise ValueError("expected a duration above zero")
+    return result
+
+
+def count(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError(f"expected a whole number of 1 or more, got {value!r}")
+    return value
+
+
+def flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"expected True or False, got {value!r}")
+    return value
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"expected text, got {value!r}")
+    return value
+
+
+def texts(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple | set | frozenset):
+        raise ValueError(f"expected a list of strings, got {value!r}")
+    return tuple(text(item) for item in value)
+
+
+def mapping(value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"expected a dictionary, got {value!r}")
+    return value
+
+
+def function(value: object) -> Callable[..., Any]:
+    """A callable, or its dotted path, because settings cannot import application code."""
+    if isinstance(value, str):
+        try:
+            value = import_string(value)
+        except ImportError as error:
+            raise ValueError(str(error)) from error
+    if not callable(value):
+        raise ValueError(f"expected a function or its dotted path, got {value!r}")
+    return value
+
+
+def optional(check: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: None if value is None else check(value)
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """The message for a name that is not among the known ones."""
+    close = get_close_matches(str(name), list(known), n=1)
+    return f"unknown {kind} {name!r}" + (f" (did you mean {close[0]!r}?)" if close else "")

@@ -1,0 +1,31 @@
+import pytest
+from django.conf import settings
+from hypothesis import settings as hypothesis_settings
+
+from tests.support.postgres import Cluster
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    other = "sqlite" if settings.POSTGRES else "postgres"
+    config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(other)])
+    items[:] = [item for item in items if not item.get_closest_marker(other)]
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """Each pytest process has its own, so a test may restart it."""
+    with Cluster() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def django_db_modify_db_settings(request, tmp_path_factory):
+    database = settings.DATABASES["default"]
+    if settings.POSTGRES:
+        database.update(HOST="127.0.0.1", PORT=request.getfixturevalue("cluster").port)
+    else:
+        # A file, because worker processes share it.
+        database["TEST"]["NAME"] = str(tmp_path_factory.mktemp("sqlite") / "db.sqlite3")
