@@ -1,5 +1,6 @@
 """The DEADLETTER setting, checked and with its defaults."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cache
@@ -36,6 +37,21 @@ def checked(schema: Any, given: dict[str, Any], kind: str) -> dict[str, Any]:
     return result
 
 
+def patterns(value: object) -> tuple[re.Pattern[str], ...]:
+    if not isinstance(value, list | tuple):
+        raise ValueError(f"expected a list of regular expressions, got {value!r}")
+    result = []
+    for item in value:
+        source = values.text(item.pattern if isinstance(item, re.Pattern) else item)
+        try:
+            result.append(re.compile(item))
+        except re.error as error:
+            raise ValueError(f"{source!r} is not a regular expression: {error}") from error
+        if result[-1].match(""):
+            raise ValueError(f"{source!r} matches empty text")
+    return tuple(result)
+
+
 @dataclass(frozen=True)
 class Config:
     # Long enough to ride out a failover, short enough that a killed job is back within a minute.
@@ -49,6 +65,8 @@ class Config:
     MAX_PAYLOAD_BYTES: int = option(16 * MIB, values.count)
     MAX_PAYLOAD_DEPTH: int = option(100, values.count)
     MAX_ERROR_BYTES: int = option(64 * KIB, values.count)
+    SECRET_NAMES: tuple[str, ...] = option((), values.texts)
+    SECRET_PATTERNS: tuple[re.Pattern[str], ...] = option((), patterns)
     CHILD_MAX_JOBS: int = option(100_000, values.count)
     CHILD_MAX_GROWTH_MIB: int = option(512, values.count)
     # Time to notice a mistake before thousands of jobs run.
