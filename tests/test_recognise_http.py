@@ -1,0 +1,218 @@
+"""Errors of HTTP clients, raised by the real libraries against servers on loopback."""
+
+import socket
+import ssl
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from email.utils import format_datetime
+from http.server import BaseHTTPRequestHandler
+
+import httpx
+import pytest
+import requests
+from provider import API_KEY, Provider
+from urllib3.util import Retry
+
+from django_deadletter.policy.recognise import recognise
+from tests.support.failures import failing, raised, serving, verdict
+from tests.support.postgres import free_port
+
+AUTH = {"Authorization": f"Bearer {API_KEY}"}
+BODY = b"source=tok_visa"
+
+
+def with_urllib(url, timeout=10):
+    urllib.request.urlopen(urllib.request.Request(url, BODY, AUTH), timeout=timeout).read()
+
+
+def with_requests(url, timeout=10):
+    requests.post(url, BODY, headers=AUTH, timeout=timeout).raise_for_status()
+
+
+def with_httpx(url, timeout=10):
+    options = {"headers": AUTH, "timeout": timeout, "follow_redirects": True}
+    httpx.post(url, content=BODY, **options).raise_for_status()
+
+
+@pytest.fixture(params=[with_urllib, with_requests, with_httpx])
+def post(request):
+    return request.param
+
+
+@pytest.fixture
+def provider():
+    with Provider() as running:
+        yield running
+
+
+@pytest.fixture
+def closed():
+    return f"http://127.0.0.1:{free_port()}"
+
+
+@pytest.fixture(autouse=True)
+def no_proxy(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+
+
+@contextmanager
+def answering(*answers):
+    """A server that gives these raw answers, one for each connection."""
+    remaining = list(answers)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.wfile.write(remaining.pop(0).encode())
+
+        do_GET = do_POST
+
+    with serving(Handler) as port:
+        yield f"http://127.0.0.1:{port}"
+
+
+def answer(status, *headers, length=0):
+    lines = [f"HTTP/1.0 {status} X", f"Content-Length: {length}", *headers]
+    return "\r\n".join(lines) + "\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("status", "category", "performed"),
+    [
+        (400, "invalid_input", False),
+        (401, "unauthorized", False),
+        (403, "unauthorized", False),
+        (404, "not_found", False),
+        (408, "transient", None),
+        (409, "invalid_input", None),
+        (410, "not_found", False),
+        (429, "throttled", False),
+        (500, "transient", None),
+        (504, "transient", None),
+    ],
+)
+def test_a_status_decides_the_category(post, status, category, performed):
+    with answering(answer(status)) as url:
+        assert verdict(raised(post, url)) == (category, f"http_{status}", performed)
+
+
+@pytest.mark.parametrize(
+    ("mode", "category"), [("throttled", "throttled"), ("outage", "transient")]
+)
+def test_retry_after_is_read_from_a_429_and_a_503(post, provider, mode, category):
+    requests.post(f"{provider.url}/mode", json={"mode": mode, "retry_after": 7}).raise_for_status()
+    known = recognise(raised(post, f"{provider.url}/v1/charges"))
+    assert (known.category, known.retry_after) == (category, 7)
+
+
+@pytest.mark.parametrize(
+    ("value", "seconds"),
+    [
+        ("Sun, 06 Nov 1994 08:51:37 GMT", 120),
+        ("Sunday, 06-Nov-94 08:51:37 GMT", 120),
+        ("Sun Nov  6 08:51:37 1994", 120),
+        ("Sun, 06 Nov 1994 08:00:00 GMT", 0),
+        ("1.5", 1.5),
+        *[(junk, None) for junk in ["", "soon", "-5", "nan", "inf", "Sun, 99 Nov 1994 08:51:37"]],
+    ],
+)
+def test_retry_after_counts_from_the_servers_date_and_junk_is_ignored(value, seconds):
+    date = "date: Sun, 06 Nov 1994 08:49:37 GMT"
+    with answering(answer(429, f"retry-after: {value}", date)) as url:
+        known = recognise(raised(with_urllib, url))
+    assert (known.category, known.retry_after) == ("throttled", seconds)
+
+
+def test_retry_after_counts_from_our_clock_when_the_server_gives_no_date(post):
+    until = format_datetime(datetime.now(UTC) + timedelta(hours=1), usegmt=True)
+    with answering(answer(429, f"Retry-After: {until}")) as url:
+        assert 3500 < recognise(raised(post, url)).retry_after <= 3600
+
+
+def test_a_refused_connection_performed_nothing(post, closed):
+    assert verdict(raised(post, closed)) == ("transient", "connection_refused", False)
+
+
+def test_a_dns_failure_performed_nothing(post, closed, monkeypatch):
+    monkeypatch.setattr(socket, "getaddrinfo", failing(socket.gaierror(socket.EAI_NONAME, "no")))
+    assert verdict(raised(post, closed)) == ("transient", "dns_failure", False)
+
+
+def test_a_time_out_in_connecting_performed_nothing(post, closed, monkeypatch):
+    monkeypatch.setattr(socket.socket, "connect", failing(TimeoutError("timed out")))
+    assert verdict(raised(post, closed)) == ("transient", "connect_timeout", False)
+
+
+def test_a_bad_certificate_performed_nothing(post, provider, monkeypatch):
+    monkeypatch.setattr(ssl.SSLSocket, "do_handshake", failing(ssl.SSLCertVerificationError()))
+    error = raised(post, provider.url.replace("http", "https"))
+    assert verdict(error) == ("transient", "bad_certificate", False)
+
+
+def test_a_time_out_in_waiting_for_the_answer_leaves_doubt(post, provider):
+    provider.service.switch("slow")
+    error = raised(post, f"{provider.url}/v1/charges", timeout=0.3)
+    assert verdict(error) == ("transient", "timed_out", None)
+
+
+@pytest.mark.parametrize("broken", ["", "nonsense\r\n\r\n", answer(200, length=99)])
+def test_a_missing_or_broken_answer_leaves_doubt(post, broken):
+    with answering(broken) as url:
+        assert verdict(raised(post, url)) == ("transient", "connection_error", None)
+
+
+def test_a_refusal_after_a_redirect_leaves_doubt(post):
+    with answering(answer(303, "Location: /receipt"), answer(404)) as url:
+        assert verdict(raised(post, url)) == ("not_found", "http_404", None)
+
+
+def test_a_refused_connection_after_a_redirect_leaves_doubt(post, closed):
+    with answering(answer(303, f"Location: {closed}")) as url:
+        assert verdict(raised(post, url)) == ("transient", "connection_refused", None)
+
+
+def with_retries(url):
+    with requests.Session() as session:
+        retry = Retry(total=1, allowed_methods=None, status_forcelist=[503])
+        session.mount("http://", requests.adapters.HTTPAdapter(max_retries=retry))
+        session.post(url, BODY).raise_for_status()
+
+
+def test_a_refusal_after_an_adapters_retry_leaves_doubt():
+    with answering("", answer(429)) as url:
+        assert verdict(raised(with_retries, url)) == ("throttled", "http_429", None)
+
+
+def test_a_refused_connection_after_an_adapters_retry_leaves_doubt(monkeypatch):
+    tries = iter([socket.socket.connect, failing(ConnectionRefusedError())])
+    monkeypatch.setattr(socket.socket, "connect", lambda *args: next(tries)(*args))
+    with answering("") as url:
+        assert verdict(raised(with_retries, url)) == ("transient", "connection_refused", None)
+
+
+def test_an_adapter_that_ran_out_of_retries_reports_the_last_status():
+    with answering(answer(503), answer(503)) as url:
+        assert verdict(raised(with_retries, url)) == ("transient", "http_503", None)
+
+
+def test_an_earlier_refusal_that_was_being_handled_does_not_clear_doubt(post, closed):
+    def fall_back(url):
+        try:
+            post(closed)
+        except Exception:
+            post(url)
+
+    with answering("") as url:
+        assert verdict(raised(fall_back, url)) == ("transient", "connection_error", None)
+
+
+@pytest.mark.parametrize("url", ["no-scheme", "unknown://127.0.0.1/", "file:///no/such/file"])
+def test_a_url_that_can_never_work_is_not_recognised(post, url):
+    assert recognise(raised(post, url)) is None
+
+
+def test_a_status_that_is_no_failure_is_not_recognised():
+    with answering(answer(304)) as url:
+        assert recognise(raised(with_httpx, url)) is None

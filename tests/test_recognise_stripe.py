@@ -1,0 +1,67 @@
+"""Errors of the real Stripe SDK, pointed at the stand-in provider."""
+
+import pytest
+import stripe
+from provider import API_KEY, Provider
+
+from django_deadletter.policy.recognise import recognise
+from tests.support.failures import raised, verdict
+from tests.support.postgres import free_port
+
+
+@pytest.fixture(autouse=True)
+def provider(monkeypatch):
+    with Provider() as running:
+        monkeypatch.setenv("no_proxy", "*")
+        monkeypatch.setattr(stripe, "api_base", running.url)
+        monkeypatch.setattr(stripe, "enable_telemetry", False)
+        yield running
+
+
+def charge(url, retries=0, **options):
+    client = stripe.RequestsClient(timeout=options.pop("timeout", 10))
+    stripe.StripeClient(
+        API_KEY, base_addresses={"api": url}, max_network_retries=retries, http_client=client
+    ).v1.charges.create({"source": options.pop("source", "tok_visa")}, options)
+
+
+@pytest.mark.parametrize(
+    ("mode", "source", "expected"),
+    [
+        ("healthy", "tok_declined", ("invalid_input", "http_402", False)),
+        ("healthy", "", ("invalid_input", "http_400", False)),
+        ("outage", "tok_visa", ("transient", "http_503", None)),
+        ("expired_key", "tok_visa", ("unauthorized", "http_401", None)),
+        ("throttled", "tok_visa", ("throttled", "http_429", None)),
+    ],
+)
+def test_stripes_errors_are_recognised(provider, mode, source, expected):
+    provider.service.switch(mode)
+    assert verdict(raised(charge, provider.url, source=source)) == expected
+
+
+def test_stripes_retry_can_hide_a_charge_behind_a_429(provider, monkeypatch):
+    def throttle_between_tries(*args):
+        provider.service.switch("throttled", retry_after="9")
+        return 0
+
+    monkeypatch.setattr(stripe.HTTPClient, "_sleep_time_seconds", throttle_between_tries)
+    provider.service.switch("slow")
+    known = recognise(raised(charge, provider.url, retries=1, timeout=1))
+    assert provider.service.counts()["done"] == {"charges": 1}
+    assert (known.category, known.retry_after, known.performed) == ("throttled", 9, None)
+
+
+def test_a_refused_connection_to_stripe_leaves_doubt():
+    closed = f"http://127.0.0.1:{free_port()}"
+    assert verdict(raised(charge, closed)) == ("transient", "connection_refused", None)
+
+
+def test_a_key_that_stripe_has_seen_with_other_parameters_leaves_doubt(provider):
+    charge(provider.url, idempotency_key="one")
+    error = raised(charge, provider.url, idempotency_key="one", source="tok_other")
+    assert verdict(error) == ("invalid_input", "http_400", None)
+
+
+def test_a_missing_stripe_key_performed_nothing():
+    assert verdict(raised(stripe.Charge.create)) == ("unauthorized", "no_api_key", False)
