@@ -29,3 +29,23 @@ def django_db_modify_db_settings(request, tmp_path_factory):
     else:
         # A file, because worker processes share it.
         database["TEST"]["NAME"] = str(tmp_path_factory.mktemp("sqlite") / "db.sqlite3")
+
+
+@pytest.fixture
+def script(db):
+    """What the scripted tasks do next."""
+    from tests.testapp import tasks
+
+    yield tasks.script
+    tasks.script.clear()
+
+
+@pytest.fixture
+def policy(settings):
+    """Set the project's policy, with no jitter unless it is asked for."""
+
+    def set_policy(**options):
+        settings.DEADLETTER = {"POLICY": {"jitter": 0, **options}}
+
+    set_policy()
+    return set_policy

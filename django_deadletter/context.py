@@ -1,0 +1,42 @@
+"""What a handler can know about the job that it runs."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from django.utils import timezone
+
+from . import payloads
+
+
+@dataclass
+class CurrentJob:
+    # `TaskResult.id`, or None outside a job.
+    id: str | None
+    task: str
+    attempt: int
+    scheduled_at: datetime
+    metadata: dict[str, Any] = field(default_factory=dict)
+    checkpoint: Any = None
+    _store_checkpoint: Callable[[str], None] = field(default=lambda text: None, repr=False)
+
+    def save_checkpoint(self, value: Any) -> None:
+        """Keep a JSON value for later attempts, which find it in `checkpoint`."""
+        text = payloads.dump(value, "The checkpoint")
+        self._store_checkpoint(text)
+        self.checkpoint = payloads.load(text)
+
+
+running: ContextVar[CurrentJob | None] = ContextVar("django_deadletter.running", default=None)
+
+
+def current_job() -> CurrentJob:
+    """
+    The job that this code runs in.
+
+    Outside one it is a stand-in whose `id` is None, so a handler also works when it is called
+    directly or under Django's immediate backend.
+    """
+    return running.get() or CurrentJob(id=None, task="", attempt=1, scheduled_at=timezone.now())

@@ -1,0 +1,86 @@
+"""From a live exception to a `Failure`: plain text, scrubbed, and fit to store."""
+
+import traceback
+from hashlib import sha256
+from itertools import islice
+from types import TracebackType
+
+from ..conf import config
+from ..errors import JobError
+from ..policy.classification import cause_chain
+from ..records import Failure
+from ..redaction import Redactor
+from ..text import one_line, storable
+
+_MESSAGE_BYTES = 2000
+_MOST_CAUSES = 10
+
+
+def describe(task: str, error: BaseException, known: JobError, redactor: Redactor) -> Failure:
+    """`known` is what `error` was classified as."""
+
+    def scrubbed(text: str, limit: int) -> str:
+        return storable(redactor.text(text, limit), limit)
+
+    limit = config().MAX_ERROR_BYTES
+    frames = _without_our_frames(error.__traceback__)
+    error_type = one_line(f"{type(error).__module__}.{type(error).__qualname__}")
+    message = scrubbed(_message(error), min(limit, _MESSAGE_BYTES))
+    reason = known.reason or _message(known) or type(error).__name__
+    causes = (
+        one_line(scrubbed(f"{type(cause).__qualname__}: {_message(cause)}", 500), 500)
+        for cause in islice(cause_chain(error), 1, _MOST_CAUSES + 1)
+    )
+    return Failure(
+        category=str(known.category),
+        reason=short_reason(reason, redactor),
+        error_type=error_type,
+        fingerprint=_fingerprint(task, known.category, error_type, frames),
+        code_version=config().CODE_VERSION,
+        message=message,
+        causes="\n".join(causes),
+        traceback=scrubbed(_format(error, frames), limit),
+        retry_after=known.retry_after,
+    )
+
+
+def describe_loss(task: str, error: JobError) -> Failure:
+    """A time-out or a lost process, which we found from outside and no handler raised."""
+    return describe(task, error, error, Redactor())
+
+
+def short_reason(reason: str, redactor: Redactor) -> str:
+    return one_line(redactor.text(reason, 2000))
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<its __str__ failed>"
+
+
+def _format(error: BaseException, frames: TracebackType | None) -> str:
+    try:
+        return "".join(traceback.format_exception(type(error), error, frames))
+    except Exception:  # An exception with hostile attributes.
+        return f"{''.join(traceback.format_tb(frames))}{type(error).__name__}: {_message(error)}\n"
+
+
+def _without_our_frames(frames: TracebackType | None) -> TracebackType | None:
+    """Start where the project's code starts."""
+    plumbing = ("django_deadletter.", "django.tasks.", "django_tasks.")
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(plumbing):
+        frames = frames.tb_next
+    return frames
+
+
+def _fingerprint(task: str, category: str, error_type: str, frames: TracebackType | None) -> str:
+    # The category is in it because one raise_for_status() raises both a 503 and a 401, and those
+    # need different remedies. Line numbers and messages are not, so a deploy keeps its groups.
+    places = dict.fromkeys(
+        f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+        for frame, _ in traceback.walk_tb(frames)
+    )
+    text = "\n".join([task, category, error_type, *places])
+    return sha256(text.encode(errors="replace")).hexdigest()[:16]

@@ -1,0 +1,53 @@
+"""A project's hooks around enqueueing and around each attempt."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+
+from . import payloads, values
+from .compat import Task
+from .conf import cached_until_settings_change, config
+from .context import CurrentJob
+
+
+@cached_until_settings_change
+def hooks(method: str) -> list[Callable[..., Any]]:
+    return [getattr(item, method) for item in _instances() if hasattr(item, method)]
+
+
+@cached_until_settings_change
+def _instances() -> list[Any]:
+    try:
+        instances = [values.function(path)() for path in config().MIDDLEWARE]
+        for instance in instances:
+            if not hasattr(instance, "capture") and not hasattr(instance, "wrap"):
+                raise ValueError(f"{type(instance).__name__} has neither capture() nor wrap()")
+    except ValueError as error:
+        raise ImproperlyConfigured(f'DEADLETTER["MIDDLEWARE"]: {error}') from error
+    return instances
+
+
+def capture(task: "Task[Any, Any]") -> str:
+    """The metadata for a new job, as stored text."""
+    metadata: dict[str, Any] = {}
+    for hook in hooks("capture"):
+        metadata.update(hook(task) or {})
+    return payloads.dump(metadata, "The metadata") if metadata else ""
+
+
+def wrap(job: CurrentJob, call: Callable[[], Any]) -> Any:
+    if not (wrappers := hooks("wrap")):
+        return call()
+    failure: BaseException = RuntimeError("A middleware swallowed another middleware's error.")
+    with ExitStack() as stack:
+        for wrapper in wrappers:
+            stack.enter_context(wrapper(job))
+        try:
+            return call()
+        except BaseException as error:
+            failure = error
+            raise
+    # Only a swallowed error gets here. The attempt failed all the same.
+    raise failure

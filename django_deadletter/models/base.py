@@ -1,0 +1,65 @@
+"""What all our models share: one database, and one way to store a time."""
+
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+
+from django.apps import apps
+from django.conf import settings
+from django.db import models, router
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.utils import timezone
+
+M = TypeVar("M", bound=models.Model)
+
+
+def database() -> str:
+    """The alias that every statement uses. A replica may lag, so reads come here too."""
+    return router.db_for_write(apps.get_model("django_deadletter", "Job"))
+
+
+class PrimaryManager(models.Manager[M]):
+    def get_queryset(self) -> models.QuerySet[M]:
+        return super().get_queryset().using(self._db or database())
+
+
+class Model(models.Model):
+    objects: ClassVar[PrimaryManager[Self]] = PrimaryManager()
+
+    class Meta:
+        abstract = True
+        base_manager_name = "objects"
+        # Rows change only through the services, so there is nothing else to permit.
+        default_permissions: tuple[str, ...] = ()
+
+
+def as_local(moment: datetime) -> datetime:
+    """An aware time, in the form that USE_TZ asks for."""
+    if settings.USE_TZ:
+        return moment
+    return timezone.make_naive(moment, timezone.get_default_timezone())
+
+
+if TYPE_CHECKING:
+    _DateTimeField = models.DateTimeField[Any, Any]
+else:
+    _DateTimeField = models.DateTimeField
+
+
+class InstantField(_DateTimeField):
+    """Always UTC on SQLite, whatever USE_TZ says, because SQLite's own clock writes UTC."""
+
+    def get_db_prep_value(
+        self, value: Any, connection: BaseDatabaseWrapper, prepared: bool = False
+    ) -> Any:
+        if connection.vendor != "sqlite" or not isinstance(value, datetime):
+            return super().get_db_prep_value(value, connection, prepared)
+        if timezone.is_naive(value):
+            value = timezone.make_aware(value, timezone.get_default_timezone())
+        return str(value.astimezone(UTC).replace(tzinfo=None))
+
+    def from_db_value(
+        self, value: datetime | None, expression: Any, connection: BaseDatabaseWrapper
+    ) -> datetime | None:
+        if value is None or connection.vendor != "sqlite":
+            return value
+        return as_local(value.replace(tzinfo=UTC))

@@ -1,0 +1,68 @@
+from django.db import models
+from django.db.models import Q
+from django.db.models.functions import Now
+from django.utils.translation import gettext_lazy as _
+
+from ..errors import Category
+from .base import InstantField, Model
+from .job import Attempt, Job
+
+
+class LetterState(models.TextChoices):
+    OPEN = "open", _("Open")
+    REPLAYING = "replaying", _("Replaying")
+    RESOLVED = "resolved", _("Resolved")
+    DISMISSED = "dismissed", _("Dismissed")
+
+
+class DeadLetter(Model):
+    """The case file of a job that needs a person. Its columns describe the latest death."""
+
+    State = LetterState
+
+    job = models.OneToOneField(Job, models.PROTECT, related_name="dead_letter")
+    state = models.CharField(_("state"), max_length=16, choices=LetterState)
+    # Grows with every change, so that a preview can tell that it has gone stale.
+    revision = models.IntegerField(db_default=0)
+
+    # Copied from the job and its last attempt, so that lists and filters need no join.
+    task = models.TextField(_("task"))
+    queue = models.TextField(_("queue"))
+    category = models.CharField(_("category"), max_length=16, choices=Category)
+    reason = models.TextField(_("reason"))
+    error_type = models.TextField(_("error type"))
+    fingerprint = models.CharField(_("fingerprint"), max_length=16)
+    code_version = models.TextField(_("code version"))
+    environment = models.TextField(_("environment"))
+    owner = models.TextField(_("owner"))
+
+    created_at = InstantField(_("first died"), db_default=Now())
+    died_at = InstantField(_("died"), db_default=Now())
+    state_changed_at = InstantField(_("state changed"), db_default=Now())
+
+    class Meta(Model.Meta):
+        verbose_name = _("dead letter")
+        verbose_name_plural = _("dead letters")
+        default_permissions = ("view",)
+        permissions = [
+            ("replay_deadletter", "Can replay one dead letter"),
+            ("bulk_replay_deadletter", "Can replay dead letters in bulk"),
+            ("dismiss_deadletter", "Can dismiss dead letters"),
+        ]
+        indexes = [models.Index(name="deadletter_letter_state", fields=["state", "died_at"])]
+        constraints = [
+            models.CheckConstraint(
+                name="deadletter_letter_known_state", condition=Q(state__in=LetterState.values)
+            )
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.task} #{self.pk}"
+
+    @property
+    def first_error(self) -> Attempt | None:
+        return Attempt.objects.filter(job_id=self.job_id).first()
+
+    @property
+    def last_error(self) -> Attempt | None:
+        return Attempt.objects.filter(job_id=self.job_id).last()

@@ -1,0 +1,168 @@
+from django.db import models
+from django.db.models import Q
+from django.db.models.functions import Now
+from django.utils.translation import gettext_lazy as _
+
+from ..errors import Category
+from .base import InstantField, Model
+
+
+class JobState(models.TextChoices):
+    SCHEDULED = "scheduled", _("Scheduled")
+    BLOCKED = "blocked", _("Blocked")
+    QUEUED = "queued", _("Queued")
+    RUNNING = "running", _("Running")
+    SUCCEEDED = "succeeded", _("Succeeded")
+    SKIPPED = "skipped", _("Skipped")
+    CANCELLED = "cancelled", _("Cancelled")
+    DEAD = "dead", _("Dead")
+
+
+TERMINAL = ("succeeded", "skipped", "cancelled", "dead")
+
+
+def _exactly_when(one: Q, other: Q) -> Q:
+    return (one & other) | (~one & ~other)
+
+
+class Job(Model):
+    """One requested run of a task. Only `store.transitions` writes its state."""
+
+    State = JobState
+
+    task = models.TextField(_("task"))
+    backend = models.TextField(_("backend"), db_default="default")
+    queue = models.TextField(_("queue"), db_default="default")
+    priority = models.SmallIntegerField(_("priority"), db_default=0)
+
+    state = models.CharField(_("state"), max_length=16, choices=JobState)
+    # Why it waits, why it ended as it did, or why its result was not kept.
+    reason = models.TextField(_("reason"), db_default="")
+    attempts = models.IntegerField(_("attempts"), db_default=0)
+    replays = models.IntegerField(_("replays"), db_default=0)
+
+    enqueued_at = InstantField(_("enqueued"), db_default=Now())
+    # The time that was asked for. A retry moves `run_at` and leaves this.
+    scheduled_at = InstantField(_("scheduled for"), db_default=Now())
+    run_at = InstantField(_("due"), db_default=Now())
+    started_at = InstantField(_("first started"), null=True)
+    attempted_at = InstantField(_("last started"), null=True)
+    finished_at = InstantField(_("finished"), null=True)
+    state_changed_at = InstantField(_("state changed"), db_default=Now())
+
+    # The last worker to claim it, and the token that fences that claim's writes.
+    worker = models.TextField(_("worker"), db_default="")
+    token = models.BigIntegerField(null=True)
+    # How often it was among several jobs whose process died.
+    shared_losses = models.SmallIntegerField(db_default=0)
+
+    # What has been spent since the last replay: a `Budget` as JSON, and a stopwatch for the
+    # retry window that stands still while `window_since` is null.
+    budget = models.TextField(db_default="")
+    window_used = models.FloatField(db_default=0)
+    window_since = InstantField(null=True)
+
+    # The key as people may see it, its digest, and the task names that share it (space-separated).
+    idempotency_key = models.TextField(_("idempotency key"), db_default="")
+    key_digest = models.CharField(max_length=64, db_default="")
+    key_scope = models.TextField(db_default="")
+    # The `Key` that it waits for, and the job that had already succeeded with its key.
+    blocked_on = models.BigIntegerField(null=True)
+    duplicate_of = models.BigIntegerField(_("duplicate of"), null=True)
+
+    # JSON as text: jsonb would refuse NUL and NaN, and rewrite numbers and the order of keys.
+    # They come last, so that SQLite reads the other columns without walking through them.
+    metadata = models.TextField(db_default="")
+    checkpoint = models.TextField(db_default="")
+    result = models.TextField(db_default="")
+    payload = models.TextField()
+
+    class Meta(Model.Meta):
+        verbose_name = _("job")
+        verbose_name_plural = _("jobs")
+        default_permissions = ("view",)
+        # Each is partial, so finished jobs slow nothing down and a success writes to few of them.
+        indexes = [
+            models.Index(
+                name="deadletter_job_queued",
+                fields=["queue", "-priority", "id"],
+                condition=Q(state="queued"),
+            ),
+            models.Index(
+                name="deadletter_job_suspect",
+                fields=["shared_losses"],
+                condition=Q(state="queued", shared_losses__gt=0),
+            ),
+            models.Index(
+                name="deadletter_job_scheduled", fields=["run_at"], condition=Q(state="scheduled")
+            ),
+            models.Index(
+                name="deadletter_job_running", fields=["worker"], condition=Q(state="running")
+            ),
+            models.Index(
+                name="deadletter_job_blocked",
+                fields=["blocked_on", "id"],
+                condition=Q(state="blocked"),
+            ),
+            models.Index(
+                name="deadletter_job_key", fields=["key_digest"], condition=Q(key_digest__gt="")
+            ),
+        ]
+        constraints = [
+            models.CheckConstraint(
+                name="deadletter_job_state", condition=Q(state__in=JobState.values)
+            ),
+            models.CheckConstraint(
+                name="deadletter_job_finished",
+                condition=_exactly_when(Q(state__in=TERMINAL), Q(finished_at__isnull=False)),
+            ),
+            models.CheckConstraint(
+                name="deadletter_job_waits_for_key",
+                condition=_exactly_when(Q(state="blocked"), Q(blocked_on__isnull=False)),
+            ),
+            models.CheckConstraint(
+                name="deadletter_job_held",
+                condition=~Q(state="running") | Q(token__isnull=False, worker__gt=""),
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.task} #{self.pk}"
+
+
+class Attempt(Model):
+    """One attempt that did not succeed. Its text was scrubbed before it was stored."""
+
+    class Outcome(models.TextChoices):
+        RETRIED = "retried", _("Retried")
+        SUSPECT = "suspect", _("Lost with other jobs, not charged")
+        SKIPPED = "skipped", _("Given up (best effort)")
+        DEAD = "dead", _("Dead")
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="history", db_index=False)
+    number = models.IntegerField(_("attempt"))
+    outcome = models.CharField(_("outcome"), max_length=16, choices=Outcome)
+    started_at = InstantField(_("started"))
+    finished_at = InstantField(_("finished"))
+    worker = models.TextField(_("worker"))
+    code_version = models.TextField(_("code version"))
+
+    category = models.CharField(_("category"), max_length=16, choices=Category)
+    reason = models.TextField(_("reason"))
+    fingerprint = models.CharField(_("fingerprint"), max_length=16)
+    error_type = models.TextField(_("error type"))
+    message = models.TextField(_("message"))
+    # One line for each exception that led to this one, nearest first.
+    causes = models.TextField(_("causes"))
+    traceback = models.TextField(_("traceback"))
+
+    class Meta(Model.Meta):
+        verbose_name = _("attempt")
+        verbose_name_plural = _("attempts")
+        ordering = ["number"]
+        constraints = [
+            models.UniqueConstraint(name="deadletter_attempt_once", fields=["job", "number"])
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.number}: {self.reason}"

@@ -1,0 +1,22 @@
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from .base import InstantField, Model
+
+
+class Worker(Model):
+    """The lease of one run of `runworker`. It covers all the jobs that the worker holds."""
+
+    name = models.TextField(_("name"), primary_key=True)
+    code_version = models.TextField(_("code version"))
+    started_at = InstantField(_("started"))
+    heartbeat_at = InstantField(_("last heartbeat"))
+    # The worker's own LEASE, so that a reaper with other settings judges it fairly.
+    lease = models.FloatField(_("lease"))
+
+    class Meta(Model.Meta):
+        verbose_name = _("worker")
+        verbose_name_plural = _("workers")
+
+    def __str__(self) -> str:
+        return self.name

@@ -1,0 +1,60 @@
+"""Which of our errors an exception amounts to."""
+
+from collections.abc import Iterator
+
+from ..errors import RETRYABLE, JobError, Transient
+from .options import Policy
+from .recognise import recognise
+
+
+def cause_chain(error: BaseException) -> Iterator[BaseException]:
+    """`error`, then what it was raised `from`. A bug in an `except` block is not its context."""
+    seen = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        yield link
+        link = link.__cause__
+
+
+def classify(error: BaseException, policy: Policy) -> JobError:
+    """The outermost exception that anything knows decides."""
+    for link in cause_chain(error):
+        if (known := _classify_one(link, policy)) is not None:
+            return known
+    return JobError()
+
+
+def _classify_one(error: BaseException, policy: Policy) -> JobError | None:
+    if isinstance(error, JobError):
+        return error
+    if (chosen := _ask_the_project(error, policy)) is not None:
+        return chosen
+    known = recognise(error)
+    if isinstance(error, policy.retry_on) and not (known and known.category in RETRYABLE):
+        return Transient(reason=known.reason, performed=known.performed) if known else Transient()
+    if isinstance(error, BaseExceptionGroup):
+        # One member that a retry cannot help decides for the group.
+        members = [classify(member, policy) for member in error.exceptions]
+        worst = next((item for item in members if item.category not in RETRYABLE), members[0])
+        if len(members) > 1:
+            worst.performed = None
+        return worst
+    return known
+
+
+def _ask_the_project(error: BaseException, policy: Policy) -> JobError | None:
+    if policy.classify is None:
+        return None
+    try:
+        answer = policy.classify(error)
+        if isinstance(answer, type) and issubclass(answer, JobError):
+            answer = answer()
+        if answer is None or isinstance(answer, JobError):
+            return answer
+        raise TypeError(f"it returned {type(answer)}, not one of django_deadletter.errors")
+    except JobError as raised:
+        return raised
+    except Exception as broken:
+        error.add_note(f"The task's `classify` failed on this error: {broken!r}")
+        return None

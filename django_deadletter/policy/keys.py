@@ -1,0 +1,33 @@
+"""Idempotency keys, computed from a job's arguments."""
+
+import re
+from collections.abc import Callable, Mapping
+from hashlib import sha256
+from string import Formatter
+from typing import Any
+
+
+def fields_of(template: str) -> set[str]:
+    """The arguments that a format string uses."""
+    fields = (field for _, field, _, _ in Formatter().parse(template) if field is not None)
+    return {re.split(r"[.\[]", field)[0] for field in fields}
+
+
+def compute(rule: str | Callable[..., Any], arguments: Mapping[str, Any]) -> str | None:
+    """A function may return None, for a job that has no key."""
+    if callable(rule):
+        key = rule(**arguments)
+    else:
+        try:
+            key = rule.format_map(arguments)
+        except (LookupError, AttributeError, TypeError, ValueError) as error:
+            problem = f"{type(error).__name__}: {error}"
+            raise ValueError(f"The key {rule!r} does not fit the arguments ({problem}).") from None
+    if key == "":
+        raise ValueError("The key is empty, so unrelated jobs would share it.")
+    return None if key is None else str(key)
+
+
+def digest(key: str) -> str:
+    # Not salted with SECRET_KEY: a key must still match after that is rotated.
+    return sha256(key.encode(errors="surrogatepass")).hexdigest()

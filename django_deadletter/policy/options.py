@@ -1,0 +1,101 @@
+"""A task's policy: the options, their defaults, and which source of them wins."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+
+from .. import values
+from ..conf import checked, config, option
+from ..errors import Category
+
+LONGEST_BACKOFF = 30 * 60.0
+
+# A time-out or a crash costs a process, and rarely heals by repetition. `throttled` is absent
+# because only the window bounds it.
+_DEFAULT_ATTEMPTS = {"transient": 5, "timeout": 3, "worker_lost": 3}
+_NEVER_COUNTED = (Category.UNKNOWN_TASK, Category.EFFECT_IN_DOUBT)
+
+
+def _attempts(value: object) -> dict[str, int]:
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(_DEFAULT_ATTEMPTS, values.count(value))
+    allowed = [category for category in Category.values if category not in _NEVER_COUNTED]
+    for category in value:
+        if category not in allowed:
+            raise ValueError(values.unknown("category", category, allowed))
+    return _DEFAULT_ATTEMPTS | {str(name): values.count(limit) for name, limit in value.items()}
+
+
+def _backoff(value: object) -> Callable[[int], Any]:
+    if isinstance(value, str) or callable(value):
+        return values.function(value)
+    if isinstance(value, list | tuple) and value:
+        delays = [values.seconds(delay) for delay in value]
+        return lambda attempt: delays[min(attempt, len(delays)) - 1]
+    first = values.seconds(value)
+    return lambda attempt: min(first * 4 ** min(attempt - 1, 32), max(first, LONGEST_BACKOFF))
+
+
+def _exception_types(value: object) -> tuple[type[BaseException], ...]:
+    items = value if isinstance(value, list | tuple) else [value]
+    types: list[Any] = [values.function(item) if isinstance(item, str) else item for item in items]
+    if not all(isinstance(item, type) and issubclass(item, BaseException) for item in types):
+        raise ValueError(f"expected exception classes, got {value!r}")
+    return tuple(types)
+
+
+def _key(value: object) -> object:
+    return value if callable(value) else values.text(value)
+
+
+def _rate(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise ValueError(f"expected jobs a second, above zero, got {value!r}")
+    return float(value)
+
+
+@dataclass(frozen=True)
+class Policy:
+    max_attempts: dict[str, int] = option(_DEFAULT_ATTEMPTS, _attempts)
+    # 15 s, then 1, 4 and 16 minutes: five attempts ride out a twenty-minute outage.
+    backoff: Callable[[int], Any] = option(_backoff(15), _backoff)
+    jitter: float = option(10.0, values.seconds)
+    timeout: float = option(300.0, values.positive_seconds)
+    retry_window: float = option(3600.0, values.seconds)
+    retry_on: tuple[type[BaseException], ...] = option((), _exception_types)
+    classify: Callable[[BaseException], Any] | None = option(None, values.optional(values.function))
+    # Off, because an outage looks the same each time.
+    max_same_error: int | None = option(None, values.optional(values.count))
+    best_effort: bool = option(False, values.flag)
+
+    idempotency_key: str | Callable[..., Any] | None = option(None, values.optional(_key))
+    # None is "not declared", which is different from a declared empty list.
+    side_effects: tuple[str, ...] | None = option(None, values.optional(values.texts))
+
+    owner: str = option("", values.text)
+    replay_rate: float = option(50.0, _rate)
+
+
+def check_options(options: dict[str, Any]) -> dict[str, Any]:
+    return checked(Policy, options, "option")
+
+
+def _from_settings(where: str, options: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return check_options(options)
+    except ValueError as error:
+        raise ImproperlyConfigured(f"DEADLETTER{where}: {error}") from error
+
+
+def build_policy(name: str, declared: Mapping[str, Any]) -> Policy:
+    """OVERRIDES beats what the decorator declared, which beats POLICY."""
+    project = _from_settings('["POLICY"]', config().POLICY)
+    override = _from_settings(f'["OVERRIDES"]["{name}"]', config().OVERRIDES.get(name, {}))
+    options = {**project, **declared, **override}
+    first, fallback = options.get("classify"), project.get("classify")
+    if first and fallback and first is not fallback:
+        # A task's classifier adds to the project's, which knows the errors that all tasks meet.
+        options["classify"] = lambda error: first(error) or fallback(error)
+    return Policy(**options)

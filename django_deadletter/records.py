@@ -1,0 +1,72 @@
+"""The plain values that pass between the database, the supervisor and its children."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Claim(Struct, array_like=True, gc=False):
+    """A job as one worker holds it. Times are the database's, in seconds since the epoch."""
+
+    id: int
+    token: int
+    task: str
+    backend: str
+    queue: str
+    priority: int
+    attempts: int
+    worker: str
+    shared_losses: int
+    budget: str
+    # Seconds of the retry window that were gone at `claimed_at`.
+    window_used: float
+    enqueued_at: float
+    scheduled_at: float
+    started_at: float
+    claimed_at: float
+    key_digest: str
+    key_scope: str
+    # None where they are large: the child that runs the job reads them itself.
+    payload: str | None
+    metadata: str | None
+    checkpoint: str | None
+
+
+class Failure(Struct, gc=False):
+    """What went wrong in one attempt. All text is scrubbed and fit to store."""
+
+    category: str
+    reason: str
+    error_type: str
+    fingerprint: str
+    code_version: str
+    message: str = ""
+    causes: str = ""
+    traceback: str = ""
+    retry_after: float | None = None
+
+
+class Ending(StrEnum):
+    """How an attempt ended. Each is the name of a transition."""
+
+    SUCCEED = "succeed"
+    SKIP = "skip"
+    RETRY = "retry"
+    DIE = "die"
+    DEFER = "defer"
+    HAND_BACK = "hand_back"
+    SUSPECT = "suspect"
+
+
+class Outcome(Struct, array_like=True, gc=False):
+    id: int
+    token: int
+    ending: Ending
+    result: str = ""
+    reason: str = ""
+    delay: float = 0.0
+    budget: str = ""
+    owner: str = ""
+    failure: Failure | None = None
+    # How long the attempt took.
+    seconds: float = 0.0

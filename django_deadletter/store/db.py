@@ -1,0 +1,127 @@
+"""The connection, transactions, and the few places where the two databases' SQL differs."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connections
+from django.db.transaction import atomic
+
+from ..conf import config
+from ..models.base import database
+
+JOB = "django_deadletter_job"
+ATTEMPT = "django_deadletter_attempt"
+LETTER = "django_deadletter_deadletter"
+KEY = "django_deadletter_key"
+WORKER = "django_deadletter_worker"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """Pieces of SQL. Times are added and subtracted as seconds, which no time zone can bend."""
+
+    now: str
+    _epoch: str
+    _from_epoch: str
+    _size: str
+    _column: str
+    _rows: str
+    skip_locked: str
+
+    def epoch(self, time: str) -> str:
+        return self._epoch.format(time)
+
+    def from_epoch(self, seconds: str) -> str:
+        return self._from_epoch.format(seconds)
+
+    def age(self, time: str) -> str:
+        return f"({self.epoch(self.now)} - {self.epoch(time)})"
+
+    def after(self, seconds: str) -> str:
+        return self.from_epoch(f"{self.epoch(self.now)} + {seconds}")
+
+    def size(self, text: str) -> str:
+        return self._size.format(text)
+
+    def rows(self, **types: str) -> str:
+        """A table `v`, read from the parameter `rows`. A batch of any size is one parameter."""
+        columns = (self._column.format(name=name, type=type_) for name, type_ in types.items())
+        return self._rows.format(", ".join(columns))
+
+
+POSTGRES = Dialect(
+    # Not now(), which stands still in a caller's long transaction.
+    now="statement_timestamp()",
+    _epoch="date_part('epoch', {})",
+    _from_epoch="to_timestamp({})",
+    _size="octet_length({})",
+    _column="{name} {type}",
+    _rows="json_to_recordset(CAST(%(rows)s AS json)) AS v({})",
+    skip_locked="FOR NO KEY UPDATE SKIP LOCKED",
+)
+SQLITE = Dialect(
+    now="strftime('%%Y-%%m-%%d %%H:%%M:%%f', 'now')",
+    _epoch="round((julianday({}) - 2440587.5) * 86400.0, 3)",
+    _from_epoch="strftime('%%Y-%%m-%%d %%H:%%M:%%f', {}, 'unixepoch')",
+    _size="length({})",
+    _column="json_extract(value, '$.{name}') AS {name}",
+    _rows="(SELECT {} FROM json_each(%(rows)s)) AS v",
+    # An immediate transaction already keeps every other writer out.
+    skip_locked="",
+)
+
+
+def connection() -> Any:
+    return connections[database()]
+
+
+def dialect() -> Dialect:
+    vendor = connection().vendor
+    if vendor not in ("postgresql", "sqlite"):
+        raise ImproperlyConfigured(f"django-deadletter needs PostgreSQL or SQLite, not {vendor}.")
+    return POSTGRES if vendor == "postgresql" else SQLITE
+
+
+def query(sql: str, params: Mapping[str, Any] | None = None, rows: Any = None) -> list[Any]:
+    """Run one statement. `rows` is a list of dictionaries or structs for `Dialect.rows`."""
+    params = {**(params or {}), "rows": msgspec.json.encode(rows).decode()}
+    with connection().cursor() as cursor:
+        cursor.execute(sql, params)
+        return cursor.fetchall() if cursor.description else []  # type: ignore[no-any-return]
+
+
+def now() -> float:
+    """The database's clock, in seconds since the epoch."""
+    sql = dialect()
+    return float(query(f"SELECT {sql.epoch(sql.now)}")[0][0])
+
+
+@contextmanager
+def transaction() -> Iterator[None]:
+    """A write transaction in which our locks behave the same, whatever the project's settings."""
+    db = connection()
+    if db.in_atomic_block or not db.get_autocommit():
+        with atomic(using=db.alias):
+            yield
+    elif db.vendor == "sqlite":
+        # A deferred transaction that reads and then writes fails at once if another wrote between.
+        usual, db.transaction_mode = db.transaction_mode, "IMMEDIATE"
+        try:
+            with atomic(using=db.alias):
+                yield
+        finally:
+            db.transaction_mode = usual
+    else:
+        with atomic(using=db.alias):
+            # The time-out frees our row locks if this process freezes or its host vanishes.
+            idle = int(max(config().LEASE, 5) * 1000)
+            with db.cursor() as cursor:
+                cursor.execute(
+                    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
+                    f"SET LOCAL idle_in_transaction_session_timeout = {idle}"
+                )
+            yield

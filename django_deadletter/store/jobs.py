@@ -1,0 +1,87 @@
+"""Writing new jobs, and the reads and writes of a running job that leave its state alone."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+from msgspec import Struct
+
+from ..errors import ClaimLost
+from ..models import Job
+from ..records import Claim
+from . import db, wakeups
+from .db import JOB, Dialect
+
+_CHUNK_ROWS = 5000
+_CHUNK_BYTES = 32 * 1024 * 1024
+
+
+class NewJob(Struct, gc=False):
+    payload: str
+    metadata: str = ""
+    idempotency_key: str = ""
+    key_digest: str = ""
+    key_scope: str = ""
+
+
+def insert(
+    jobs: Sequence[NewJob],
+    *,
+    task: str,
+    backend: str,
+    queue: str,
+    priority: int,
+    run_after: float | None,
+) -> list[tuple[int, float]]:
+    """Write jobs in the caller's transaction, all or none. Returns each id and its time."""
+    params = {
+        "task": task,
+        "backend": backend,
+        "queue": queue,
+        "priority": priority,
+        "run_after": run_after,
+    }
+    statement = _insert_statement(db.dialect())
+    chunks = list(_chunks(jobs))
+    if len(chunks) > 1:
+        with db.transaction():
+            rows = [row for chunk in chunks for row in db.query(statement, params, chunk)]
+    else:
+        rows = db.query(statement, params, jobs)
+    wakeups.send_on_commit()
+    # Ids are drawn in the order of the rows, but RETURNING promises no order.
+    return sorted(rows)
+
+
+def _chunks(jobs: Sequence[NewJob]) -> Iterator[Sequence[NewJob]]:
+    start = size = 0
+    for index, job in enumerate(jobs, 1):
+        size += len(job.payload) + len(job.metadata)
+        if index - start == _CHUNK_ROWS or size > _CHUNK_BYTES or index == len(jobs):
+            yield jobs[start:index]
+            start, size = index, 0
+
+
+@cache
+def _insert_statement(sql: Dialect) -> str:
+    columns = ", ".join(NewJob.__struct_fields__)
+    due = f"coalesce({sql.from_epoch('CAST(%(run_after)s AS float8)')}, {sql.now})"
+    return f"""
+        INSERT INTO {JOB} (task, backend, queue, priority, state, scheduled_at, run_at, {columns})
+        SELECT %(task)s, %(backend)s, %(queue)s, %(priority)s,
+            CASE WHEN {due} > {sql.now} THEN 'scheduled' ELSE 'queued' END, {due}, {due}, {columns}
+        FROM {sql.rows(**dict.fromkeys(NewJob.__struct_fields__, "text"))}
+        RETURNING id, {sql.epoch("enqueued_at")}
+    """
+
+
+def load_large_parts(claim: Claim) -> None:
+    if claim.payload is None:
+        job = Job.objects.filter(pk=claim.id).values_list("payload", "metadata", "checkpoint")
+        claim.payload, claim.metadata, claim.checkpoint = job.get()
+
+
+def save_checkpoint(claim: Claim, checkpoint: str) -> None:
+    # An UPDATE locks the row, so it waits for a reaper's uncommitted write and then sees it.
+    held = Job.objects.filter(pk=claim.id, token=claim.token, state=Job.State.RUNNING)
+    if not held.update(checkpoint=checkpoint):
+        raise ClaimLost(f"Job {claim.id} now belongs to another worker.")

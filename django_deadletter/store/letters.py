@@ -1,0 +1,84 @@
+"""What a job's ending does to its history, its dead letter and the replay that released it."""
+
+from collections.abc import Sequence
+
+from django.db.models import F
+from django.db.models.functions import Now
+from msgspec.structs import asdict
+
+from ..conf import config
+from ..models import Attempt, DeadLetter, ReplayItem
+from ..records import Ending, Outcome
+from . import db
+from .db import ATTEMPT, JOB, LETTER
+from .transitions import Moved
+
+_ATTEMPT_OUTCOMES = {
+    Ending.RETRY: Attempt.Outcome.RETRIED,
+    Ending.SUSPECT: Attempt.Outcome.SUSPECT,
+    Ending.SKIP: Attempt.Outcome.SKIPPED,
+    Ending.DIE: Attempt.Outcome.DEAD,
+}
+_SUMMARY = ("category", "reason", "error_type", "fingerprint", "code_version")
+_DETAIL = ("message", "causes", "traceback")
+
+
+def add_history(outcomes: Sequence[Outcome]) -> None:
+    rows = [
+        {**asdict(outcome.failure), "id": outcome.id, "outcome": kind.value}
+        for outcome in outcomes
+        if outcome.failure and (kind := _ATTEMPT_OUTCOMES.get(outcome.ending))
+    ]
+    if not rows:
+        return
+    sql = db.dialect()
+    given = dict.fromkeys(("outcome", *_SUMMARY, *_DETAIL), "text")
+    db.query(
+        f"""INSERT INTO {ATTEMPT}
+                (job_id, number, started_at, finished_at, worker, {", ".join(given)})
+            SELECT job.id, job.attempts, job.attempted_at, {sql.now}, job.worker,
+                {", ".join(f"v.{name}" for name in given)}
+            FROM {sql.rows(id="bigint", **given)} JOIN {JOB} AS job ON job.id = v.id""",
+        rows=rows,
+    )
+
+
+def open_for(deaths: Sequence[Outcome], moved: Sequence[Moved]) -> None:
+    """Write the dead letters of jobs that have just died, or reopen the ones they have."""
+    rows = [{**asdict(o.failure), "id": o.id, "owner": o.owner} for o in deaths if o.failure]
+    if not rows:
+        return
+    if replayed := [job.id for job in moved if job.replays]:
+        fingerprints = {row["id"]: row["fingerprint"] for row in rows}
+        before = DeadLetter.objects.filter(job_id__in=replayed).values_list("job_id", "fingerprint")
+        _end_replay([id for id, old in before if fingerprints[id] == old], "failed_same")
+        _end_replay(replayed, "failed_new")
+
+    sql = db.dialect()
+    given = dict.fromkeys(("owner", *_SUMMARY), "text")
+    renewed = (f"{name} = excluded.{name}" for name in ("queue", "environment", *_SUMMARY))
+    db.query(
+        f"""INSERT INTO {LETTER} (job_id, state, task, queue, environment, {", ".join(given)})
+            SELECT job.id, 'open', job.task, job.queue, %(environment)s,
+                {", ".join(f"v.{name}" for name in given)}
+            FROM {sql.rows(id="bigint", **given)} JOIN {JOB} AS job ON job.id = v.id
+            WHERE true ORDER BY job.id
+            ON CONFLICT (job_id) DO UPDATE SET state = 'open', revision = {LETTER}.revision + 1,
+                died_at = {sql.now}, state_changed_at = {sql.now}, {", ".join(renewed)}""",
+        {"environment": config().environment},
+        [{name: row[name] for name in ("id", *given)} for row in rows],
+    )
+
+
+def resolve(moved: Sequence[Moved]) -> None:
+    """Close the dead letters of replayed jobs that succeeded or were skipped."""
+    if replayed := [job.id for job in moved if job.replays]:
+        _end_replay(replayed, "succeeded")
+        DeadLetter.objects.filter(job_id__in=replayed).update(
+            state=DeadLetter.State.RESOLVED, revision=F("revision") + 1, state_changed_at=Now()
+        )
+
+
+def _end_replay(job_ids: Sequence[int], state: str) -> None:
+    letters = DeadLetter.objects.filter(job_id__in=job_ids)
+    ReplayItem.objects.filter(letter__in=letters, state="released").update(state=state)

@@ -1,0 +1,216 @@
+"""Every change of a job's state. Each is one guarded write, and nothing else writes `state`."""
+
+import secrets
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+
+from ..models.job import TERMINAL, JobState
+from ..records import Claim
+from . import db
+from .db import JOB, Dialect
+
+# Payloads up to this size travel with the claim. It keeps a ticket inside one datagram.
+INLINE_BYTES = 8192
+
+
+@dataclass(frozen=True, eq=False)
+class Transition:
+    source: JobState
+    target: JobState
+    # Assignments besides the state and its times. They may use the columns of the row `v`.
+    changes: tuple[str, ...] = ()
+    columns: dict[str, str] = field(default_factory=dict)
+
+
+_DROP_CLAIM = "token = NULL"
+_REFUND = (
+    _DROP_CLAIM,
+    "attempts = attempts - 1",
+    "started_at = CASE WHEN attempts > 1 THEN started_at END",
+    "attempted_at = CASE WHEN attempts > 1 THEN attempted_at END",
+)
+# The window's stopwatch goes back to where it stood at the claim, and stops until the next one.
+_STOP_WINDOW = ("window_used = window_used + {window_at_claim}", "window_since = NULL")
+_REASON = "reason = v.reason"
+_WAIT = (_REASON, "run_at = {after_delay}")
+_REASON_COLUMN = {"reason": "text"}
+_WAIT_COLUMNS = {"reason": "text", "delay": "float8"}
+
+S = JobState
+PROMOTE = Transition(S.SCHEDULED, S.QUEUED)
+UNBLOCK = Transition(S.BLOCKED, S.QUEUED, ("blocked_on = NULL", "reason = ''"))
+CLAIM = Transition(
+    S.QUEUED,
+    S.RUNNING,
+    (
+        "attempts = attempts + 1",
+        "worker = %(worker)s",
+        "token = %(token)s",
+        "reason = ''",
+        "attempted_at = {now}",
+        "started_at = coalesce(started_at, {now})",
+        "window_since = coalesce(window_since, {now})",
+    ),
+)
+BLOCK = Transition(
+    S.RUNNING,
+    S.BLOCKED,
+    (*_REFUND, *_STOP_WINDOW, _REASON, "blocked_on = v.key_id"),
+    {"reason": "text", "key_id": "bigint"},
+)
+SKIP_DUPLICATE = Transition(
+    S.RUNNING,
+    S.SKIPPED,
+    (*_REFUND, _REASON, "duplicate_of = v.original"),
+    {"reason": "text", "original": "bigint"},
+)
+HAND_BACK = Transition(S.RUNNING, S.QUEUED, (*_REFUND, *_STOP_WINDOW))
+SUSPECT = Transition(
+    S.RUNNING, S.QUEUED, (_DROP_CLAIM, *_STOP_WINDOW, "shared_losses = shared_losses + 1")
+)
+DEFER = Transition(S.RUNNING, S.SCHEDULED, (*_REFUND, *_WAIT), _WAIT_COLUMNS)
+RETRY = Transition(
+    S.RUNNING,
+    S.SCHEDULED,
+    (_DROP_CLAIM, *_WAIT, "budget = v.budget"),
+    {**_WAIT_COLUMNS, "budget": "text"},
+)
+# It keeps the token, so that a worker can tell a job that it finished from one that it lost.
+SUCCEED = Transition(
+    S.RUNNING, S.SUCCEEDED, (_REASON, "result = v.result"), {"reason": "text", "result": "text"}
+)
+SKIP = Transition(S.RUNNING, S.SKIPPED, (_DROP_CLAIM, _REASON), _REASON_COLUMN)
+DIE = Transition(S.RUNNING, S.DEAD, (_DROP_CLAIM, _REASON), _REASON_COLUMN)
+# `shared_losses` stays: a job that takes workers down still runs alone when it is replayed.
+REPLAY = Transition(
+    S.DEAD,
+    S.QUEUED,
+    (
+        "replays = replays + 1",
+        "finished_at = NULL",
+        "run_at = {now}",
+        "reason = ''",
+        "budget = ''",
+        "window_used = 0",
+        "window_since = NULL",
+    ),
+)
+
+
+class Moved(NamedTuple):
+    id: int
+    key_digest: str
+    replays: int
+
+
+def apply(transition: Transition, rows: Sequence[Any]) -> list[Moved]:
+    """
+    Move the jobs that are still in the expected state, and return those that moved.
+
+    Each row has an `id`, the transition's columns and, to leave `running`, the claim's `token`.
+    """
+    if not rows:
+        return []
+    return [Moved(*row) for row in db.query(_statement(transition, db.dialect()), rows=rows)]
+
+
+def apply_to_ids(transition: Transition, ids: Iterable[int]) -> list[Moved]:
+    return apply(transition, [{"id": job_id} for job_id in ids])
+
+
+@cache
+def _statement(transition: Transition, sql: Dialect) -> str:
+    fenced = transition.source == S.RUNNING
+    # `|| ''` keeps the planner off the state's partial index, which it believes to be empty.
+    return f"""
+        UPDATE {JOB} SET {_assignments(transition, sql)}
+        FROM {sql.rows(id="bigint", token="bigint", **transition.columns)}
+        WHERE {JOB}.id = v.id AND state || '' = '{transition.source}'
+            {f"AND {JOB}.token = v.token" if fenced else ""}
+        RETURNING {JOB}.id, key_digest, replays
+    """
+
+
+def _assignments(transition: Transition, sql: Dialect) -> str:
+    changes = [f"state = '{transition.target}'", "state_changed_at = {now}", *transition.changes]
+    if transition.target in TERMINAL:
+        changes.append("finished_at = {now}")
+    return ", ".join(changes).format(
+        now=sql.now, after_delay=sql.after("v.delay"), window_at_claim=_window_at_claim(sql)
+    )
+
+
+def _window_at_claim(sql: Dialect) -> str:
+    return f"({sql.epoch('attempted_at')} - {sql.epoch('window_since')})"
+
+
+def claim(worker: str, queues: Collection[str], limit: int, losses: range) -> list[Claim]:
+    """Take the most urgent queued jobs whose `shared_losses` is in `losses`."""
+    params = {
+        "worker": worker,
+        "token": secrets.randbits(62),
+        "limit": limit,
+        "fewest": losses.start,
+        "most": losses.stop - 1,
+    }
+    statement = _claim_statement(db.dialect(), every_queue=not queues)
+    claims = [Claim(*row) for row in db.query(statement, params, queue_rows(queues))]
+    claims.sort(key=lambda claim: (-claim.priority, claim.id))
+    return claims
+
+
+@cache
+def _claim_statement(sql: Dialect, every_queue: bool) -> str:
+    # The head of each queue is read apart, so one queue's backlog costs the others nothing.
+    head = f"""
+        FROM {JOB} WHERE state = 'queued' AND queue = queues.name
+            AND shared_losses BETWEEN %(fewest)s AND %(most)s
+        ORDER BY priority DESC, id LIMIT %(limit)s {sql.skip_locked}
+    """
+    if sql is db.POSTGRES:
+        heads = f"queues, LATERAL (SELECT id, priority {head}) AS head"
+        picked = "= ANY(ARRAY(SELECT id FROM picked))"
+    else:
+        heads = f"queues CROSS JOIN {JOB} AS head ON head.id IN (SELECT id {head})"
+        picked = "IN (SELECT id FROM picked)"
+    return f"""
+        WITH RECURSIVE {queues_cte(sql, every_queue)},
+        picked AS MATERIALIZED (
+            SELECT head.id FROM {heads} ORDER BY head.priority DESC, head.id LIMIT %(limit)s
+        )
+        UPDATE {JOB} SET {_assignments(CLAIM, sql)} WHERE id {picked}
+        RETURNING {claim_columns(sql)}
+    """
+
+
+def queue_rows(queues: Collection[str]) -> list[dict[str, str]]:
+    return [{"name": name} for name in set(queues)]
+
+
+def queues_cte(sql: Dialect, every_queue: bool) -> str:
+    """`queues(name)`: those in `queue_rows`, or every queue with work, by index hops."""
+    if not every_queue:
+        return f"queues AS (SELECT name FROM {sql.rows(name='text')})"
+    first = f"SELECT queue FROM {JOB} WHERE state = 'queued' {{}} ORDER BY queue LIMIT 1"
+    return f"""queues(name) AS (
+        SELECT ({first.format("")}) UNION ALL
+        SELECT ({first.format("AND queue > name")}) FROM queues WHERE name IS NOT NULL
+    )"""
+
+
+def claim_columns(sql: Dialect) -> str:
+    """The fields of a `Claim`, in their order."""
+    times = ("enqueued_at", "scheduled_at", "started_at", "attempted_at")
+    large = ("payload", "metadata", "checkpoint")
+    size = " + ".join(map(sql.size, large))
+    return ", ".join(
+        [
+            "id, token, task, backend, queue, priority, attempts, worker, shared_losses, budget",
+            f"window_used + {_window_at_claim(sql)}",
+            *map(sql.epoch, times),
+            "key_digest, key_scope",
+            *(f"CASE WHEN {size} <= {INLINE_BYTES} THEN {name} END" for name in large),
+        ]
+    )

@@ -1,0 +1,58 @@
+"""NOTIFY and LISTEN. A notification is only a hint: workers also poll."""
+
+import time
+from typing import Any
+
+from . import db
+
+CHANNEL = "django_deadletter"
+# A process sends at most one notification in this time. A worker that hears one looks again
+# after it, and so finds the jobs whose notification was left out.
+QUIET_SECONDS = 0.01
+
+_last_sent = float("-inf")
+
+
+def send_on_commit() -> None:
+    # Inside the caller's transaction, NOTIFY would take a cluster-wide lock at its commit.
+    connection = db.connection()
+    if connection.vendor != "postgresql":
+        return
+    if connection.in_atomic_block or connection.get_autocommit():
+        connection.on_commit(_send, robust=True)
+
+
+def _send() -> None:
+    global _last_sent
+    if time.monotonic() - _last_sent >= QUIET_SECONDS:
+        _last_sent = time.monotonic()
+        db.query(f"NOTIFY {CHANNEL}")
+
+
+def is_direct(connection: Any) -> bool:
+    """Whether session state is ours to keep. A pooler makes up the process id that it reports."""
+    if connection.vendor != "postgresql":
+        return False
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_backend_pid()")
+        return bool(cursor.fetchone()[0] == connection.connection.info.backend_pid)
+
+
+class Listener:
+    """Listens on this thread's connection, where the database and the driver allow it."""
+
+    def __init__(self) -> None:
+        self.heard = False
+        self._driver: Any = None
+        connection = db.connection()
+        if is_direct(connection) and hasattr(connection.connection, "add_notify_handler"):
+            self._driver = connection.connection
+            self._driver.add_notify_handler(self._hear)
+            db.query(f"LISTEN {CHANNEL}")
+
+    def fileno(self) -> int | None:
+        """Becomes readable when a notification waits. The next statement reads it."""
+        return self._driver.fileno() if self._driver else None
+
+    def _hear(self, notification: object) -> None:
+        self.heard = True
