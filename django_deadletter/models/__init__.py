@@ -1,8 +1,19 @@
-from .audit import AuditEvent
+from .audit import AuditEvent, AuditSubject
 from .deadletter import DeadLetter
 from .job import Attempt, Job
 from .key import Key
-from .replay import Replay, ReplayItem
+from .replay import Replay, ReplayItem, ReplayPace
 from .worker import Worker
 
-__all__ = ["Attempt", "AuditEvent", "DeadLetter", "Job", "Key", "Replay", "ReplayItem", "Worker"]
+__all__ = [
+    "Attempt",
+    "AuditEvent",
+    "AuditSubject",
+    "DeadLetter",
+    "Job",
+    "Key",
+    "Replay",
+    "ReplayItem",
+    "ReplayPace",
+    "Worker",
+]

@@ -1,22 +1,77 @@
+from typing import Any, ClassVar, NoReturn, Self
+
 from django.db import models
 from django.db.models.functions import Now
 from django.utils.translation import gettext_lazy as _
 
-from .base import InstantField, Model
+from .base import InstantField, M, Model, PrimaryManager, database
 
 
-class AuditEvent(Model):
+def _refuse() -> NoReturn:
+    raise TypeError("The audit log cannot be changed or deleted.")
+
+
+class _AppendOnlyQuerySet(models.QuerySet[M]):
+    def update(self, **kwargs: Any) -> NoReturn:
+        _refuse()
+
+    def delete(self) -> NoReturn:
+        _refuse()
+
+
+class _AppendOnlyManager(PrimaryManager[M]):
+    def get_queryset(self) -> models.QuerySet[M]:
+        return _AppendOnlyQuerySet(self.model, using=self._db or database())
+
+
+class _AppendOnly(Model):
+    objects: ClassVar[PrimaryManager[Self]] = _AppendOnlyManager()
+
+    class Meta(Model.Meta):
+        abstract = True
+
+    def save(self, **kwargs: Any) -> None:  # type: ignore[override]
+        if self.pk is not None:
+            _refuse()
+        super().save(**kwargs)
+
+    def delete(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse()
+
+
+class AuditEvent(_AppendOnly):
     """Who did what, and why. It has no foreign keys, because it outlives users and jobs."""
+
+    class Action(models.TextChoices):
+        REPLAY = "replay", _("Replayed")
+        DISMISS = "dismiss", _("Dismissed")
 
     at = InstantField(_("time"), db_default=Now())
     actor = models.TextField(_("who"))
-    action = models.CharField(_("action"), max_length=32)
+    # A name can be changed, or given to someone else.
+    actor_id = models.TextField(_("user id"))
+    action = models.CharField(_("action"), max_length=32, choices=Action)
     reason = models.TextField(_("reason"))
+    count = models.IntegerField(_("dead letters"))
+    # What only this kind of action has, such as the id of a replay.
+    details = models.JSONField(_("details"), default=dict)
 
     class Meta(Model.Meta):
-        verbose_name = _("audit event")
+        verbose_name = _("audit entry")
         verbose_name_plural = _("audit log")
         default_permissions = ("view",)
 
     def __str__(self) -> str:
-        return f"{self.action} by {self.actor}"
+        return f"{self._meta.verbose_name} {self.pk}"
+
+
+class AuditSubject(_AppendOnly):
+    """One dead letter that an audit entry is about."""
+
+    event = models.ForeignKey(AuditEvent, models.PROTECT, related_name="subjects")
+    letter_id = models.BigIntegerField(db_index=True)
+    job_id = models.BigIntegerField(db_index=True)
+    task = models.TextField()
+
+    def __str__(self) -> str:
+        return f"{self.event_id}/{self.letter_id}"

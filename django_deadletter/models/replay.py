@@ -6,6 +6,8 @@ from django.utils.translation import gettext_lazy as _
 from .base import InstantField, Model
 from .deadletter import DeadLetter
 
+UNENDED = ("waiting", "released")
+
 
 class Replay(Model):
     """A person's decision to run dead letters again."""
@@ -20,9 +22,16 @@ class Replay(Model):
         verbose_name = _("replay")
         verbose_name_plural = _("replays")
         default_permissions = ("view",)
+        indexes = [
+            models.Index(
+                name="deadletter_replay_unfinished",
+                fields=["start_at"],
+                condition=Q(finished_at__isnull=True),
+            )
+        ]
 
     def __str__(self) -> str:
-        return f"#{self.pk}"
+        return f"{self._meta.verbose_name} {self.pk}"
 
 
 class ReplayItem(Model):
@@ -36,18 +45,40 @@ class ReplayItem(Model):
         FAILED_NEW = "failed_new", _("Failed in a new way")
         BLOCKED = "blocked", _("Blocked")
 
-    replay = models.ForeignKey(Replay, models.CASCADE, related_name="items")
+    replay = models.ForeignKey(Replay, models.CASCADE, related_name="items", db_index=False)
     letter = models.ForeignKey(DeadLetter, models.CASCADE, related_name="replay_items")
     state = models.CharField(_("state"), max_length=16, choices=State)
+    # Copied from the dead letter, so that pacing needs no join.
+    task = models.TextField(_("task"))
+    # Why it was blocked when its turn came: a verdict's cause, and the job that it names.
+    cause = models.CharField(max_length=32, db_default="")
+    other_job = models.BigIntegerField(null=True)
 
     class Meta(Model.Meta):
+        indexes = [
+            models.Index(name="deadletter_item_state", fields=["replay", "state"]),
+            models.Index(
+                name="deadletter_item_waiting", fields=["task", "id"], condition=Q(state="waiting")
+            ),
+        ]
         constraints = [
             models.UniqueConstraint(
                 name="deadletter_one_replay_at_a_time",
                 fields=["letter"],
-                condition=Q(state__in=["waiting", "released"]),
+                condition=Q(state__in=UNENDED),
             )
         ]
 
     def __str__(self) -> str:
         return f"{self.replay_id}/{self.letter_id}"
+
+
+class ReplayPace(Model):
+    """How much of a task's `replay_rate` is spent, by all replays and workers together."""
+
+    task = models.TextField(unique=True)
+    # Each release moves it on by 1 / rate, never past now. In the database's epoch seconds.
+    spent_until = models.FloatField(db_default=0)
+
+    def __str__(self) -> str:
+        return self.task

@@ -1,0 +1,182 @@
+"""Whether each dead letter may run again, and if not, why. The queries do not grow with rows."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery, TextChoices, TextField, Value
+from django.db.models.functions import Concat, StrIndex
+from django.db.models.lookups import GreaterThan
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
+from msgspec import Struct
+
+from ..errors import RETRYABLE, UnknownTask
+from ..models import AuditEvent, DeadLetter, Job, Key
+from ..models.deadletter import LetterState
+from ..models.job import TERMINAL, JobState
+from ..policy.definitions import find_task
+from ..store import audit
+
+
+class Cause(TextChoices):
+    """All but the first are blocks, which no choice lifts."""
+
+    NOT_RETRYABLE = "not_retryable", _("Its error is not retryable")
+    CHANGED = "changed", _("It has changed since the preview")
+    NOT_OPEN = "not_open", _("It is not open")
+    TASK_GONE = "task_gone", _("Its task cannot be loaded")
+    KEY_SUCCEEDED = "key_succeeded", _("Another job has succeeded with its key")
+    KEY_IN_USE = "key_in_use", _("An unfinished job has its key")
+    KEY_REPEATED = "key_repeated", _("Another dead letter in this replay has its key")
+
+
+class Verdict(Struct, gc=False):
+    letter: int
+    job: int
+    revision: int
+    task: str
+    # None is "ready".
+    cause: Cause | None = None
+    other_job: int | None = None
+    # The last thing that a person did to it, where that explains the cause.
+    event: AuditEvent | None = None
+
+    @property
+    def is_blocked(self) -> bool:
+        return self.cause is not None and self.cause is not Cause.NOT_RETRYABLE
+
+    @property
+    def kind(self) -> str:
+        return "blocked" if self.is_blocked else "needs_choice" if self.cause else "ready"
+
+    @property
+    def detail(self) -> str:
+        """Who or what stands in its way."""
+        if self.event:
+            names = {"action": self.event.get_action_display(), "actor": self.event.actor}
+            return gettext("%(action)s by %(actor)s") % names
+        return gettext("Job %(id)s") % {"id": self.other_job} if self.other_job else ""
+
+
+Letters = QuerySet[DeadLetter]
+# Given the dead letters, and the verdicts that nothing has blocked yet, a check yields the id of
+# each dead letter that it blocks, with the id of the job that is in its way, if there is one.
+Check = Callable[[Letters, Sequence[Verdict]], Iterable[tuple[int, int | None]]]
+
+
+def _task_gone(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, None]]:
+    gone = set()
+    for name in {verdict.task for verdict in verdicts}:
+        try:
+            find_task(name)
+        except UnknownTask:
+            gone.add(name)
+    return [(verdict.letter, None) for verdict in verdicts if verdict.task in gone]
+
+
+def _key_succeeded(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, int]]:
+    keys = Key.objects.filter(
+        _in_scope("task", OuterRef("job__key_scope")),
+        digest=OuterRef("job__key_digest"),
+        succeeded_by__isnull=False,
+    )
+    return _keyed_with(letters, keys, "succeeded_by")
+
+
+def _key_in_use(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, int]]:
+    unfinished = _sharing_key().filter(state__in=[s for s in JobState.values if s not in TERMINAL])
+    return _keyed_with(letters, unfinished, "pk")
+
+
+def _key_repeated(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, int]]:
+    """Of those with one key, a ready one goes before the others, and then the newest."""
+    rivals = letters.filter(Exists(_sharing_key()), job__key_digest__gt="")
+    keys = {
+        letter: [(digest, task) for task in scope.split()]
+        for letter, digest, scope in rivals.values_list("pk", "job__key_digest", "job__key_scope")
+    }
+    taken: dict[tuple[str, str], int] = {}
+    contenders = (verdict for verdict in verdicts if verdict.letter in keys)
+    for verdict in sorted(contenders, key=lambda v: (v.cause is not None, -v.job)):
+        if winner := next((taken[key] for key in keys[verdict.letter] if key in taken), None):
+            yield verdict.letter, winner
+        else:
+            taken.update(dict.fromkeys(keys[verdict.letter], verdict.job))
+
+
+# The first that applies is the cause. KEY_REPEATED stays last: it chooses among what is left.
+BLOCKS: dict[Cause, Check] = {
+    Cause.TASK_GONE: _task_gone,
+    Cause.KEY_SUCCEEDED: _key_succeeded,
+    Cause.KEY_IN_USE: _key_in_use,
+    Cause.KEY_REPEATED: _key_repeated,
+}
+
+
+def for_replay(
+    letters: Letters,
+    revisions: Mapping[int, int] | None = None,
+    state: LetterState = LetterState.OPEN,
+) -> list[Verdict]:
+    """`revisions` are those that were previewed, and `state` is the one they should be in."""
+    verdicts = _read(letters, revisions, state, needs_choice=lambda c: c not in RETRYABLE)
+    left = [verdict for verdict in verdicts if not verdict.is_blocked]
+    for cause, check in BLOCKS.items():
+        if left and (found := dict(check(letters.order_by(), left))):
+            for verdict in left:
+                if verdict.letter in found:
+                    verdict.cause, verdict.other_job = cause, found[verdict.letter]
+            left = [verdict for verdict in left if verdict.letter not in found]
+    return verdicts
+
+
+def for_dismissal(letters: Letters, revisions: Mapping[int, int] | None = None) -> list[Verdict]:
+    return _read(letters, revisions, LetterState.OPEN, needs_choice=lambda category: False)
+
+
+def _read(
+    letters: Letters,
+    revisions: Mapping[int, int] | None,
+    expected: LetterState,
+    needs_choice: Callable[[str], bool],
+) -> list[Verdict]:
+    """The verdicts that follow from the dead letters' own columns, in the order of their ids."""
+    verdicts, touched = [], []
+    rows = letters.order_by("pk").values_list("pk", "job", "revision", "task", "state", "category")
+    for letter, job, revision, task, state, category in rows:
+        verdicts.append(verdict := Verdict(letter, job, revision, task))
+        if revisions is not None and revisions[letter] != revision:
+            verdict.cause = Cause.CHANGED
+            touched.append(verdict)
+        elif state != expected:
+            verdict.cause = Cause.NOT_OPEN
+            touched.append(verdict)
+        elif needs_choice(category):
+            verdict.cause = Cause.NOT_RETRYABLE
+    events = audit.latest([verdict.letter for verdict in touched])
+    for verdict in touched:
+        verdict.event = events.get(verdict.letter)
+    return verdicts
+
+
+def _sharing_key() -> QuerySet[Job]:
+    """The other jobs with the outer dead letter's key, under its task's name or an alias."""
+    return Job.objects.filter(
+        _in_scope("task", OuterRef("job__key_scope")) | _in_scope(OuterRef("task"), "key_scope"),
+        ~Q(pk=OuterRef("job")),
+        key_digest=OuterRef("job__key_digest"),
+        # The condition of the index on digests.
+        key_digest__gt="",
+    )
+
+
+def _in_scope(task: str | OuterRef, scope: str | OuterRef) -> Q:
+    # Not LIKE, which reads "_" as a wildcard and, on SQLite, ignores case.
+    padded = (Concat(Value(" "), x, Value(" "), output_field=TextField()) for x in (scope, task))
+    return Q(GreaterThan(StrIndex(*padded), 0))
+
+
+def _keyed_with(letters: Letters, related: QuerySet[Any], job: str) -> Iterable[tuple[int, int]]:
+    # EXISTS lets the database join whole tables, and leaves the subquery only the matches.
+    matches = letters.filter(Exists(related), job__key_digest__gt="")
+    return matches.values_list("pk", Subquery(related.values(job)[:1]))

@@ -1,0 +1,47 @@
+"""Writing the audit log, and asking it who did something."""
+
+from collections.abc import Collection
+from typing import Any
+
+from ..models import AuditEvent, AuditSubject
+from . import db
+from .db import LETTER
+from .sets import id_set
+
+
+def record(
+    action: AuditEvent.Action,
+    letter_ids: Collection[int],
+    *,
+    actor: str,
+    actor_id: str,
+    reason: str,
+    details: dict[str, Any],
+) -> AuditEvent:
+    """Call it in the transaction that makes the change."""
+    event = AuditEvent.objects.create(
+        action=action,
+        actor=actor,
+        actor_id=actor_id,
+        reason=reason,
+        count=len(letter_ids),
+        details=details,
+    )
+    db.query(
+        f"""INSERT INTO {AuditSubject._meta.db_table} (event_id, letter_id, job_id, task)
+            SELECT %(event)s, letter.id, job_id, task
+            FROM {db.dialect().rows(id="bigint")} JOIN {LETTER} AS letter ON letter.id = v.id""",
+        {"event": event.pk},
+        [{"id": letter_id} for letter_id in letter_ids],
+    )
+    return event
+
+
+def latest(letter_ids: Collection[int]) -> dict[int, AuditEvent]:
+    """The last entry about each of these dead letters that has one."""
+    if not letter_ids:
+        return {}
+    subjects = AuditSubject.objects.filter(letter_id__in=id_set(letter_ids)).order_by("event_id")
+    event_ids = dict(subjects.values_list("letter_id", "event_id"))
+    events = {e.pk: e for e in AuditEvent.objects.filter(pk__in=id_set(set(event_ids.values())))}
+    return {letter_id: events[event_id] for letter_id, event_id in event_ids.items()}
