@@ -37,7 +37,7 @@ def enqueue(
         backend=backend.alias,
         queue=task.queue_name,
         priority=int(task.priority),
-        run_after=task.run_after and _epoch(task.run_after),
+        run_after=_epoch(task.run_after) if task.run_after else None,
     )
     made = [
         results.of_new_job(task, job_id, enqueued_at, job.payload)

@@ -49,3 +49,12 @@ def policy(settings):
 
     set_policy()
     return set_policy
+
+
+@pytest.fixture
+def workers(transactional_db, tmp_path):
+    from tests.support.workers import Fleet
+
+    fleet = Fleet(tmp_path)
+    yield fleet
+    fleet.close()

@@ -44,8 +44,10 @@ def describe(task: str, error: BaseException, known: JobError, redactor: Redacto
     )
 
 
-def describe_loss(task: str, error: JobError) -> Failure:
-    """A time-out or a lost process, which we found from outside and no handler raised."""
+def describe_loss(task: str, error: JobError, stack: str = "") -> Failure:
+    """A time-out or a lost process, which we found from outside. `stack` is where it stood."""
+    if stack:
+        error.add_note(f"\n{stack}")
     return describe(task, error, error, Redactor())
 
 

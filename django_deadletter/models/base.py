@@ -29,7 +29,7 @@ class Model(models.Model):
         abstract = True
         base_manager_name = "objects"
         # Rows change only through the services, so there is nothing else to permit.
-        default_permissions: tuple[str, ...] = ()
+        default_permissions: ClassVar[tuple[str, ...]] = ()
 
 
 def as_local(moment: datetime) -> datetime:

@@ -11,6 +11,8 @@ class Worker(Model):
     code_version = models.TextField(_("code version"))
     started_at = InstantField(_("started"))
     heartbeat_at = InstantField(_("last heartbeat"))
+    # When it last got through after being cut off from the database.
+    recovered_at = InstantField(null=True)
     # The worker's own LEASE, so that a reaper with other settings judges it fairly.
     lease = models.FloatField(_("lease"))
 

@@ -1,8 +1,8 @@
 """Taking jobs, and looking for jobs to take."""
 
+import math
 from collections.abc import Collection
 
-from ..models import Job
 from ..records import Claim
 from . import db, gate, transitions, wakeups
 from .db import JOB
@@ -27,32 +27,43 @@ def take(
 
 def peek(queues: Collection[str]) -> int | None:
     """None if nothing is queued, else the most `shared_losses` among what is. It takes no lock."""
-    wanted = f"AND queue IN (SELECT name FROM {db.dialect().rows(name='text')})" if queues else ""
-    queued = f"FROM {JOB} WHERE state = 'queued' {wanted}"
+    queued = f"FROM {JOB} WHERE state = 'queued' AND {db.in_queues(queues)}"
     any_queue, losses = db.query(
         f"""SELECT (SELECT queue {queued} ORDER BY queue LIMIT 1),
                    (SELECT max(shared_losses) {queued} AND shared_losses > 0)""",
-        rows=transitions.queue_rows(queues),
+        rows=db.queue_rows(queues),
     )[0]
     return None if any_queue is None else losses or 0
 
 
-def promote() -> float | None:
-    """Queue a batch of due jobs. Returns the seconds until the next one, or 0 if some moved."""
+def any_due(queues: Collection[str]) -> bool:
+    due = f"state = 'scheduled' AND run_at <= {db.dialect().now} AND {db.in_queues(queues)}"
+    rows = db.queue_rows(queues)
+    return bool(db.query(f"SELECT 1 FROM {JOB} WHERE {due} LIMIT 1", rows=rows))
+
+
+def promote() -> tuple[int, float]:
+    """Queue a batch of due jobs. Returns how many, and the seconds until it is worth repeating."""
     sql = db.dialect()
     age = db.query(f"SELECT {sql.age('min(run_at)')} FROM {JOB} WHERE state = 'scheduled'")[0][0]
     if age is None or age < 0:
-        return age and float(-age)
+        return 0, math.inf if age is None else -age
     with db.transaction():
         due = db.query(
             f"""SELECT id FROM {JOB} WHERE state = 'scheduled' AND run_at <= {sql.now}
                 ORDER BY run_at LIMIT {BATCH} {sql.skip_locked}"""
         )
+        moved = transitions.apply_to_ids(transitions.PROMOTE, (id for (id,) in due))
         wakeups.send_on_commit()
-        return 0.0 if transitions.apply_to_ids(transitions.PROMOTE, (id for (id,) in due)) else None
+    return len(moved), 0.0 if len(moved) == BATCH else 0.05
 
 
-def running_under(worker: str) -> dict[int, int]:
-    """The token of each job that the database says this worker holds."""
-    jobs = Job.objects.filter(state=Job.State.RUNNING, worker=worker)
-    return dict(jobs.values_list("pk", "token"))  # type: ignore[arg-type]
+def held_by(worker: str, lock: bool = False) -> list[Claim]:
+    """The jobs that the database says a worker holds. With `lock`, those that could be locked."""
+    sql = db.dialect()
+    rows = db.query(
+        f"""SELECT {transitions.claim_columns(sql)} FROM {JOB}
+            WHERE state = 'running' AND worker = %(worker)s {sql.skip_locked if lock else ""}""",
+        {"worker": worker},
+    )
+    return [Claim(*row) for row in rows]

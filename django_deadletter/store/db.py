@@ -1,6 +1,6 @@
 """The connection, transactions, and the few places where the two databases' SQL differs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -91,7 +91,16 @@ def query(sql: str, params: Mapping[str, Any] | None = None, rows: Any = None) -
     params = {**(params or {}), "rows": msgspec.json.encode(rows).decode()}
     with connection().cursor() as cursor:
         cursor.execute(sql, params)
-        return cursor.fetchall() if cursor.description else []  # type: ignore[no-any-return]
+        return cursor.fetchall() if cursor.description else []
+
+
+def queue_rows(queues: Collection[str]) -> list[dict[str, str]]:
+    return [{"name": name} for name in set(queues)]
+
+
+def in_queues(queues: Collection[str]) -> str:
+    """A condition on jobs, for a statement whose rows are `queue_rows`. None means all."""
+    return f"queue IN (SELECT name FROM {dialect().rows(name='text')})" if queues else "true"
 
 
 def now() -> float:

@@ -7,7 +7,7 @@ in sorted order, then on the jobs that wait for them.
 
 from collections.abc import Collection, Sequence
 
-from django.db.models.functions import Now
+from django.db.models import Exists, OuterRef
 
 from ..models import Job, Key
 from ..models.job import TERMINAL
@@ -73,24 +73,27 @@ def release(ended: Sequence[Moved], succeeded: Collection[int]) -> None:
     _wake([key.pk for key in keys])
 
 
-def wake_forgotten() -> int:
-    """Wake jobs that wait for a key which no unfinished job holds, such as a deleted job's."""
-    waited_for = Job.objects.filter(state=Job.State.BLOCKED).values("blocked_on")
-    forgotten = db.query(
+def forgotten_keys(queues: Collection[str] = ()) -> list[int]:
+    """Keys that jobs wait for though no unfinished job holds them, such as a deleted job's."""
+    rows = db.query(
         f"""SELECT DISTINCT blocked_on FROM {JOB} AS waiting
-            WHERE state = 'blocked' AND NOT EXISTS (
+            WHERE state = 'blocked' AND {db.in_queues(queues)} AND NOT EXISTS (
                 SELECT 1 FROM {KEY} JOIN {JOB} AS holder ON holder.id = held_by
                 WHERE {KEY}.id = waiting.blocked_on AND holder.state NOT IN {TERMINAL}
-            ) LIMIT {_WAKE_LIMIT}"""
+            ) LIMIT {_WAKE_LIMIT}""",
+        rows=db.queue_rows(queues),
     )
-    if not forgotten:
+    return [key_id for (key_id,) in rows]
+
+
+def wake_forgotten() -> int:
+    if not (key_ids := forgotten_keys()):
         return 0
-    key_ids = [key_id for (key_id,) in forgotten]
     with db.transaction():
-        keys = Key.objects.filter(pk__in=key_ids).filter(pk__in=waited_for)
-        holders = [key.held_by for key in _lock(set(keys.values_list("digest", flat=True)))]
-        unfinished = Job.objects.filter(pk__in=holders).exclude(state__in=TERMINAL)
-        keys.exclude(held_by__in=unfinished.values("pk")).update(held_by=None, used_at=Now())
+        keys = Key.objects.filter(pk__in=key_ids)
+        _lock(set(keys.values_list("digest", flat=True)))
+        holder = Job.objects.filter(pk=OuterRef("held_by")).exclude(state__in=TERMINAL)
+        keys.filter(~Exists(holder)).update(held_by=None)
         return _wake(key_ids)
 
 
@@ -101,9 +104,8 @@ def _lock(digests: Collection[str]) -> list[Key]:
 def _wake(key_ids: Collection[int]) -> int:
     """Wake the next job for a free key, and all the duplicates for one that has succeeded."""
     blocked = Job.objects.filter(state=Job.State.BLOCKED)
-    waited_for = set(
-        blocked.filter(blocked_on__in=key_ids).values_list("blocked_on", flat=True).distinct()
-    )
+    waiting = blocked.filter(blocked_on__in=key_ids).values_list("blocked_on", flat=True)
+    waited_for = [key_id for key_id in waiting.distinct() if key_id]
     if not waited_for:
         return 0
     done = Key.objects.filter(pk__in=waited_for, succeeded_by__isnull=False)

@@ -156,7 +156,7 @@ def claim(worker: str, queues: Collection[str], limit: int, losses: range) -> li
         "most": losses.stop - 1,
     }
     statement = _claim_statement(db.dialect(), every_queue=not queues)
-    claims = [Claim(*row) for row in db.query(statement, params, queue_rows(queues))]
+    claims = [Claim(*row) for row in db.query(statement, params, db.queue_rows(queues))]
     claims.sort(key=lambda claim: (-claim.priority, claim.id))
     return claims
 
@@ -176,7 +176,7 @@ def _claim_statement(sql: Dialect, every_queue: bool) -> str:
         heads = f"queues CROSS JOIN {JOB} AS head ON head.id IN (SELECT id {head})"
         picked = "IN (SELECT id FROM picked)"
     return f"""
-        WITH RECURSIVE {queues_cte(sql, every_queue)},
+        WITH RECURSIVE {_queues(sql, every_queue)},
         picked AS MATERIALIZED (
             SELECT head.id FROM {heads} ORDER BY head.priority DESC, head.id LIMIT %(limit)s
         )
@@ -185,11 +185,7 @@ def _claim_statement(sql: Dialect, every_queue: bool) -> str:
     """
 
 
-def queue_rows(queues: Collection[str]) -> list[dict[str, str]]:
-    return [{"name": name} for name in set(queues)]
-
-
-def queues_cte(sql: Dialect, every_queue: bool) -> str:
+def _queues(sql: Dialect, every_queue: bool) -> str:
     """`queues(name)`: those in `queue_rows`, or every queue with work, by index hops."""
     if not every_queue:
         return f"queues AS (SELECT name FROM {sql.rows(name='text')})"

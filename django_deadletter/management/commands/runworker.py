@@ -1,0 +1,88 @@
+import logging
+import os
+import sys
+from argparse import ArgumentParser, ArgumentTypeError
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandError
+
+from ... import checks
+from ...store import db
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal():
+        raise ArgumentTypeError(f"expected a number of seconds, got {text!r}")
+    return float(text)
+
+
+class Command(BaseCommand):
+    help = "Run jobs, and the maintenance that retries, reaps and replays them."
+    # Only ours: the others import every view, and a broken one should not stop the jobs.
+    requires_system_checks = [checks.TAG]
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        add = parser.add_argument
+        add("--processes", type=_count, default=2, help="Children that run jobs (default: 2).")
+        add("--threads", type=_count, default=1, help="Jobs at once in each child (default: 1).")
+        add("--queues", default="", help="Queues to serve, with commas between (default: all).")
+        add(
+            "--grace",
+            type=_seconds,
+            default=25.0,
+            help="Seconds that running jobs get to finish after SIGTERM (default: 25).",
+        )
+        add("--burst", action="store_true", help="Exit when nothing runs or could run now.")
+        add("--reload", action="store_true", help="Restart when code changes. For development.")
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        _refuse_what_cannot_work()
+        # These need a POSIX system even to be imported.
+        from ...worker import reload
+        from ...worker.options import Options
+        from ...worker.supervisor import Supervisor
+
+        queues = tuple(filter(None, map(str.strip, options["queues"].split(","))))
+        for warning in checks.unknown_queues(queues):
+            self.stderr.write(warning)
+        _show_the_log(options["verbosity"])
+        supervisor = Supervisor(
+            Options(
+                options["processes"], options["threads"], queues, options["grace"], options["burst"]
+            )
+        )
+        watcher = reload.Watcher(supervisor.stop)
+        try:
+            supervisor.run(watcher.thread if options["reload"] else None)
+        except ChildProcessError as error:
+            raise CommandError(str(error)) from error
+        if watcher.changed:
+            reload.restart()
+
+
+def _refuse_what_cannot_work() -> None:
+    if not hasattr(os, "fork"):
+        raise CommandError("The worker needs Linux or macOS. On Windows, run it in WSL.")
+    connection = db.connection()
+    if connection.vendor == "sqlite" and connection.is_in_memory_db():
+        raise CommandError("The worker's processes cannot share an in-memory SQLite database.")
+    if connection.in_atomic_block:
+        raise CommandError("The worker cannot start inside a transaction, such as a TestCase's.")
+
+
+def _show_the_log(verbosity: int) -> None:
+    """On stderr, unless the project's LOGGING already sends it somewhere."""
+    logger = logging.getLogger("django_deadletter")
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler(sys.stderr)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+    if verbosity != 1:
+        logger.setLevel(logging.DEBUG if verbosity else logging.WARNING)

@@ -1,0 +1,92 @@
+"""Workers' leases: one heartbeat row each."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ..conf import config
+from ..models import Worker
+from . import db
+from .db import JOB, WORKER
+
+
+class Lost(NamedTuple):
+    name: str
+    code_version: str
+    # Seconds since its last heartbeat.
+    silent_for: float
+
+
+def renew(name: str, after_outage: bool) -> None:
+    """It also makes the row again, for a worker that was reaped while it was frozen."""
+    sql = db.dialect()
+    cut_off = f"%(after_outage)s OR {sql.age(f'{WORKER}.heartbeat_at')} > {WORKER}.lease / 2"
+    db.query(
+        f"""INSERT INTO {WORKER} (name, code_version, lease, started_at, heartbeat_at, recovered_at)
+            VALUES (%(name)s, %(code_version)s, %(lease)s, {sql.now}, {sql.now},
+                    CASE WHEN %(after_outage)s THEN {sql.now} END)
+            ON CONFLICT (name) DO UPDATE SET heartbeat_at = {sql.now}, recovered_at =
+                CASE WHEN {cut_off} THEN {sql.now} ELSE {WORKER}.recovered_at END""",
+        {
+            "name": name,
+            "code_version": config().CODE_VERSION,
+            "lease": config().LEASE,
+            "after_outage": after_outage,
+        },
+    )
+
+
+def end(name: str) -> None:
+    Worker.objects.filter(name=name).delete()
+
+
+def _expired() -> str:
+    sql = db.dialect()
+    expired = f"{sql.age('heartbeat_at')} > lease"
+    if sql is db.POSTGRES:
+        expired += f" AND {sql.age('pg_postmaster_start_time()')} > lease"
+    return expired
+
+
+def lost() -> list[Lost]:
+    """Workers whose lease has ended, and those that hold jobs with no lease at all."""
+    rows = db.query(
+        f"""SELECT name, code_version, {db.dialect().age("heartbeat_at")}
+            FROM {WORKER} WHERE {_expired()}
+            UNION SELECT worker, '', 0 FROM {JOB}
+            WHERE state = 'running' AND worker NOT IN (SELECT name FROM {WORKER})"""
+    )
+    return [Lost(*row) for row in rows]
+
+
+def end_if_expired(name: str) -> bool:
+    """False if the worker has come back. Otherwise its heartbeat waits for our transaction."""
+    db.query(f"DELETE FROM {WORKER} WHERE name = %(name)s AND {_expired()}", {"name": name})
+    return not Worker.objects.filter(name=name).exists()
+
+
+def is_steady(name: str) -> bool:
+    """Whether this worker's heartbeats have been getting through for a whole lease."""
+    sql = db.dialect()
+    return bool(
+        db.query(
+            f"""SELECT 1 FROM {WORKER} WHERE name = %(name)s
+                AND {sql.age("heartbeat_at")} <= lease / 2
+                AND (recovered_at IS NULL OR {sql.age("recovered_at")} > lease)""",
+            {"name": name},
+        )
+    )
+
+
+def any_unproven(name: str, queues: Collection[str]) -> bool:
+    """Whether jobs are held by a worker that has shown no sign of life since this one started."""
+    return bool(
+        db.query(
+            f"""SELECT 1 FROM {JOB} WHERE state = 'running' AND {db.in_queues(queues)}
+                AND worker NOT IN (
+                    SELECT name FROM {WORKER} WHERE NOT ({_expired()})
+                    AND heartbeat_at >= (SELECT started_at FROM {WORKER} WHERE name = %(name)s)
+                ) LIMIT 1""",
+            {"name": name},
+            db.queue_rows(queues),
+        )
+    )

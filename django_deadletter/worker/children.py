@@ -1,0 +1,150 @@
+"""The supervisor's view of its children: keep enough of them, and stop those that must stop."""
+
+import math
+import os
+import signal
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from itertools import count
+
+from .board import Board, Running
+from .channels import Report, ReportReader
+from .logs import logger
+from .nursery import Nursery, Role
+
+# Time for a child to write its stack before it is killed.
+_DUMP_SECONDS = 0.04
+# Between starts of a child that died with no job to blame.
+_RESPAWN_SECONDS = 1.0
+
+
+@dataclass
+class Child:
+    number: int
+    role: Role
+    board: Board
+    reports: ReportReader
+    # Closing it wakes the child's idle slots, so that they exit.
+    leash: int | None
+    # What the board showed at the last look.
+    running: list[Running] = field(default_factory=list)
+    overdue: dict[int, Running] = field(default_factory=dict)
+    kill_at: float = math.inf
+    killed: bool = False
+
+
+@dataclass(frozen=True)
+class Death:
+    running: list[Running]
+    overdue: dict[int, Running]
+    # None if we killed it.
+    cause: str | None
+    stack: str
+
+
+class Children:
+    def __init__(self, nursery: Nursery, grace: float) -> None:
+        self._nursery = nursery
+        self._grace = grace
+        self._all: dict[int, Child] = {}
+        self._numbers = count(1)
+        self._no_spawn_before: dict[Role, float] = {}
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def fds(self) -> list[int]:
+        pipes = [child.reports.fd for child in self._all.values() if not child.reports.at_end]
+        return [self._nursery.fileno(), *pipes]
+
+    def keep(self, role: Role, wanted: int, slots: int, now: float) -> None:
+        """Have this many children that take work. One that is retiring is replaced at once."""
+        active = [c for c in self._all.values() if c.role == role and c.leash is not None]
+        for child in active[wanted:]:
+            self._retire(child)
+        if now >= self._no_spawn_before.get(role, 0):
+            for _ in range(wanted - len(active)):
+                self._spawn(role, slots)
+
+    def look(self) -> tuple[set[int], list[Report]]:
+        """The announced tickets, then the reports: in that order no ticket slips between them."""
+        announced: set[int] = set()
+        reports: list[Report] = []
+        for child in self._all.values():
+            child.running = child.board.running()
+            announced.update(slot.ticket for slot in child.running)
+            reports += child.reports.read()
+            if child.board.retiring:
+                self._retire(child)
+        return announced, reports
+
+    def enforce_deadlines(self, now: float) -> None:
+        for child in self._all.values():
+            for slot in child.running:
+                if slot.deadline < now and slot.ticket not in child.overdue:
+                    if not child.overdue:
+                        self._nursery.dump_stack(child.number)
+                    child.overdue[slot.ticket] = slot
+                    self._retire(child)
+            if child.overdue:
+                # A thread cannot be killed alone, so its neighbours get the grace period.
+                alone = all(slot.ticket in child.overdue for slot in child.running)
+                wait = _DUMP_SECONDS if alone else max(self._grace, _DUMP_SECONDS)
+                child.kill_at = min(child.kill_at, now + wait)
+            if now >= child.kill_at:
+                self._kill(child)
+
+    def stop_running(self, tickets: Collection[int]) -> None:
+        for child in self._all.values():
+            if any(slot.ticket in tickets for slot in child.board.running()):
+                self._kill(child)
+
+    def kill_all(self) -> None:
+        for child in self._all.values():
+            self._kill(child)
+
+    def bury_next(self, now: float) -> tuple[list[Report], Death]:
+        """Call it when the nursery is readable. Returns the child's last reports too."""
+        number, code = self._nursery.next_exit()
+        child = self._all.pop(number)
+        cause = None if child.killed else _describe_exit(code)
+        death = Death(child.board.running(), child.overdue, cause, child.board.last_stack())
+        if cause and code and not any(slot.ticket > 0 for slot in death.running):
+            logger.warning("A child that ran no job ended: %s", cause)
+            self._no_spawn_before[child.role] = now + _RESPAWN_SECONDS
+        reports = child.reports.read()
+        self._retire(child)
+        os.close(child.reports.fd)
+        os.close(child.board.fd)
+        return reports, death
+
+    def _spawn(self, role: Role, slots: int) -> None:
+        board = Board.create(slots)
+        reports, their_reports = os.pipe()
+        their_leash, leash = os.pipe()
+        child = Child(next(self._numbers), role, board, ReportReader(reports), leash)
+        self._all[child.number] = child
+        self._nursery.spawn(child.number, role, [board.fd, their_reports, their_leash])
+        os.close(their_reports)
+        os.close(their_leash)
+
+    def _retire(self, child: Child) -> None:
+        if child.leash is not None:
+            child.board.retire()
+            os.close(child.leash)
+            child.leash = None
+
+    def _kill(self, child: Child) -> None:
+        self._retire(child)
+        if not child.killed:
+            child.killed = True
+            self._nursery.kill(child.number)
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    try:
+        return f"killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"killed by signal {-code}"

@@ -1,0 +1,143 @@
+"""Database connections in a worker's processes: none shared, none silent, none left dirty."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from django.db import Error, connections
+from django.db.backends.signals import connection_created
+
+from ..conf import config
+from ..errors import Category
+from ..policy.recognise import recognise
+from ..store.wakeups import is_direct
+from .channels import readable
+
+_PING_EVERY = 1.0
+
+
+def patience() -> float:
+    """How long a connection may be silent. It leaves time to reconnect within the lease."""
+    return config().LEASE / 3
+
+
+def is_outage(error: Exception) -> bool:
+    """A lost connection or a busy database, as opposed to a statement that is wrong."""
+    known = recognise(error)
+    return known is not None and known.category == Category.TRANSIENT
+
+
+def prepare_to_fork() -> None:
+    connections.close_all()
+    connection: Any
+    for connection in connections.all():
+        connection.settings_dict["AUTOCOMMIT"] = True
+        if connection.vendor == "postgresql":
+            # Each thread keeps its one connection, so a pool would only hold idle ones.
+            connection.close_pool()
+            seconds = max(2, int(patience()))
+            options = {
+                "connect_timeout": seconds,
+                "keepalives_idle": seconds,
+                "keepalives_interval": max(1, seconds // 3),
+                "keepalives_count": 3,
+                "tcp_user_timeout": seconds * 2000,
+                **connection.settings_dict["OPTIONS"],
+            }
+            options.pop("pool", None)
+            connection.settings_dict["OPTIONS"] = options
+    connection_created.connect(_end_statements_with_their_client)
+
+
+def _end_statements_with_their_client(connection: Any, **kwargs: Any) -> None:
+    """Otherwise a killed handler's slow query runs on in the server, with its locks."""
+    if is_direct(connection):
+        with suppress(Error), connection.cursor() as cursor:  # A server on Windows refuses.
+            cursor.execute("SET client_connection_check_interval = 1000")
+
+
+@contextmanager
+def cut_if_silent(connection: Any) -> Iterator[None]:
+    """Make a statement fail, not hang, if the other end has gone quiet without closing."""
+    if connection.vendor != "postgresql":
+        yield
+        return
+
+    def cut() -> None:
+        with suppress(Exception), socket.socket(fileno=os.dup(connection.connection.fileno())) as s:
+            s.shutdown(socket.SHUT_RDWR)
+
+    timer = threading.Timer(patience(), cut)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def discard(connection: Any) -> None:
+    """Close a connection in any state. The next use opens a new one."""
+    connection.in_atomic_block = False
+    connection.atomic_blocks, connection.savepoint_ids = [], []
+    with suppress(Error):
+        connection.close()
+    connection.connection = None
+
+
+def _in_transaction(connection: Any) -> bool:
+    if connection.in_atomic_block:
+        return True
+    driver = connection.connection
+    if connection.vendor == "postgresql":
+        return not driver.closed and bool(driver.info.transaction_status)
+    return bool(getattr(driver, "in_transaction", False))
+
+
+class Keeper:
+    """Looks after one thread's connections from job to job."""
+
+    def __init__(self) -> None:
+        self._all: list[Any] = connections.all()
+        self._pinged_at = time.monotonic()
+
+    def before_job(self) -> None:
+        """A connection that died while it was idle must not cost the next job an attempt."""
+        if stale := time.monotonic() - self._pinged_at > _PING_EVERY:
+            self._pinged_at = time.monotonic()
+        for connection in self._all:
+            if connection.connection is not None and (stale or _has_news(connection)):
+                with cut_if_silent(connection):
+                    if not connection.is_usable():
+                        discard(connection)
+
+    def check(self) -> None:
+        for connection in self._all:
+            if connection.connection is not None and _in_transaction(connection):
+                raise RuntimeError(
+                    f"The handler returned with a transaction open on {connection.alias!r}. "
+                    "Its writes were rolled back."
+                )
+
+    def after_job(self) -> None:
+        for connection in self._all:
+            connection.queries_log.clear()
+            if connection.connection is None:
+                continue
+            if _in_transaction(connection) or not connection.autocommit:
+                discard(connection)
+            elif connection.errors_occurred:
+                connection.errors_occurred = False
+                self._pinged_at = float("-inf")
+
+
+def _has_news(connection: Any) -> bool:
+    """An idle connection has something to read when the server has said goodbye."""
+    driver = connection.connection
+    if connection.vendor != "postgresql":
+        return False
+    return bool(driver.closed or readable([driver.fileno()], 0))

@@ -1,0 +1,119 @@
+"""The jobs that a supervisor holds, from their claim until they have an outcome."""
+
+from collections import deque
+from collections.abc import Collection, Iterable
+from itertools import count
+
+from ..errors import JobError, Timeout, WorkerLost
+from ..execution.failures import describe_loss
+from ..policy.options import Policy
+from ..policy.retries import rule
+from ..records import Claim, Ending, Failure, Outcome
+from .channels import Report, Ticket, Tickets
+from .children import Death
+from .ledger import Ended, hand_back
+from .logs import logger
+
+# How long a ticket may wait for a child. One claimed ahead is soon wanted by other workers.
+_FOR_A_FREE_SLOT = 1.0
+_AHEAD = 0.1
+# Covers the moment between a child's write to the board and our seeing it.
+_MARGIN = 0.005
+
+
+class Holdings:
+    def __init__(self, tickets: Tickets) -> None:
+        self._tickets = tickets
+        self._held: dict[int, Ticket] = {}
+        self._unsent: deque[Ticket] = deque()
+        self._numbers = count(1)
+        self._ended: list[Ended] = []
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def take_ended(self) -> list[Ended]:
+        ended, self._ended = self._ended, []
+        return ended
+
+    def claims(self) -> set[tuple[int, int]]:
+        return {(ticket.claim.id, ticket.claim.token) for ticket in self._held.values()}
+
+    def keyed(self) -> set[int]:
+        return {n for n, t in self._held.items() if t.claim.key_digest and not t.loss}
+
+    def dispatch(self, claims: Iterable[Claim], slots: int, now: float, not_after: float) -> None:
+        for claim in claims:
+            wait = _FOR_A_FREE_SLOT if len(self._held) < slots else _AHEAD
+            self._issue(claim, min(now + wait, not_after))
+        self.send()
+
+    def send(self) -> None:
+        while self._unsent:
+            if self._unsent[0].number in self._held and not self._tickets.offer(self._unsent[0]):
+                return
+            self._unsent.popleft()
+
+    def settle(self, report: Report) -> Outcome | None:
+        if report.outcome and (ticket := self._held.pop(report.ticket, None)):
+            self._ended.append(Ended(ticket.claim, report.outcome))
+        return report.outcome
+
+    def take_back_unstarted(self, announced: Collection[int], now: float) -> None:
+        """`now` was read before the boards were."""
+        for ticket in [t for t in self._held.values() if t.start_by + _MARGIN < now]:
+            if ticket.number not in announced:
+                del self._held[ticket.number]
+                if ticket.loss:
+                    self._issue(
+                        ticket.claim, now + _FOR_A_FREE_SLOT, ticket.loss, ticket.lost_after
+                    )
+                else:
+                    self._ended.append(hand_back(ticket.claim))
+
+    def take_back_all(self) -> None:
+        """When no child is left. A loss that was never judged is left for the reaper."""
+        self._ended += [hand_back(t.claim) for t in self._held.values() if not t.loss]
+        self._held.clear()
+
+    def forget(self, gone: Collection[tuple[int, int]]) -> set[int]:
+        """Drop jobs that are no longer ours, and return their tickets."""
+        numbers = {n for n, t in self._held.items() if (t.claim.id, t.claim.token) in gone}
+        for number in numbers:
+            logger.warning("Job %s is no longer this worker's.", self._held.pop(number).claim.id)
+        return numbers
+
+    def blame(self, death: Death, now: float) -> None:
+        for slot in death.running:
+            if (ticket := self._held.pop(slot.ticket, None)) is None:
+                continue
+            claim, seconds = ticket.claim, now - (slot.deadline - slot.allowed)
+            error: JobError
+            if slot.ticket in death.overdue:
+                message = f"The attempt was stopped at its time-out of {slot.allowed:g} s."
+                error = Timeout(message, reason="timed_out")
+            elif death.cause:
+                error = WorkerLost(f"Its process ended: {death.cause}.", reason=death.cause)
+            elif ticket.loss:
+                self._issue(claim, now + _FOR_A_FREE_SLOT, ticket.loss, ticket.lost_after)
+                continue
+            else:
+                self._ended.append(hand_back(claim))
+                continue
+
+            failure = describe_loss(claim.task, error, death.stack)
+            if ticket.loss:
+                # Merely loading its policy kills a child, so the defaults decide.
+                self._ended.append(Ended(claim, rule(Policy(), claim, ticket.loss, seconds)))
+            elif isinstance(error, WorkerLost) and len(death.running) > 1:
+                suspect = Outcome(claim.id, claim.token, Ending.SUSPECT, failure=failure)
+                self._ended.append(Ended(claim, suspect))
+            else:
+                self._issue(claim, now + _FOR_A_FREE_SLOT, failure, seconds)
+
+    def _issue(
+        self, claim: Claim, start_by: float, loss: Failure | None = None, lost_after: float = 0.0
+    ) -> None:
+        ticket = Ticket(next(self._numbers), start_by, claim, loss, lost_after)
+        self._held[ticket.number] = ticket
+        self._unsent.append(ticket)

@@ -1,0 +1,85 @@
+"""When to claim, how many jobs, and which."""
+
+from collections import deque
+from typing import NamedTuple
+
+from ..conf import config
+from ..store.claims import ALONE_AFTER, MAY_SHARE, MUST_RUN_ALONE, UNSUSPECTED
+from ..store.wakeups import QUIET_SECONDS
+
+# Claim ahead as many jobs as were finished in this long, counting only those quicker than it.
+_AHEAD_SECONDS = 0.05
+_MOST_AHEAD = 500
+_FIRST_PAUSE = 5.0
+
+
+class Order(NamedTuple):
+    limit: int
+    losses: range
+    # Without reason to expect work, a read that takes no lock comes first.
+    peek_first: bool
+
+
+class Intake:
+    def __init__(self, slots: int) -> None:
+        self.slots = slots
+        self.next_poll = 0.0
+        # The most `shared_losses` among the queued jobs.
+        self.suspicion = 0
+        self._expecting = False
+        self._poll_delay = QUIET_SECONDS
+        self._quick: deque[float] = deque(maxlen=_MOST_AHEAD)
+        self._alone = False
+        self._pause = _FIRST_PAUSE
+        self._pause_ends = self._next_pause = 0.0
+
+    def finished(self, seconds: float, now: float) -> None:
+        self.next_poll = now
+        if seconds < _AHEAD_SECONDS:
+            self._quick.append(now)
+
+    def expect_work(self) -> None:
+        self._expecting, self.next_poll, self._poll_delay = True, 0.0, QUIET_SECONDS
+
+    def look_soon(self, now: float) -> None:
+        self._poll_delay = QUIET_SECONDS
+        self.next_poll = min(self.next_poll, now + QUIET_SECONDS)
+
+    def room(self, held: int, now: float) -> Order | None:
+        """What could be claimed now, beside `held` unfinished jobs."""
+        if self._alone and held:
+            return None
+        self._alone = False
+        if self.suspicion < ALONE_AFTER:
+            self._pause, self._next_pause = _FIRST_PAUSE, 0.0
+        elif not held:
+            return Order(1, MUST_RUN_ALONE, peek_first=False)
+        elif self._is_making_room(now):
+            return None
+
+        while self._quick and self._quick[0] < now - _AHEAD_SECONDS:
+            self._quick.popleft()
+        # A suspect is never claimed ahead, so while one waits nothing is.
+        ahead = 0 if self.suspicion else len(self._quick)
+        limit = self.slots + ahead - held
+        losses = UNSUSPECTED if ahead else MAY_SHARE
+        return Order(limit, losses, not self._expecting) if limit > 0 else None
+
+    def filled(self, order: Order, claimed: int, now: float) -> None:
+        self._alone = bool(claimed) and order.losses == MUST_RUN_ALONE
+        self._expecting = claimed == order.limit
+        if claimed:
+            self._poll_delay = QUIET_SECONDS
+        self.next_poll = now if self._expecting else now + self._poll_delay
+        self._poll_delay = min(self._poll_delay * 2, config().POLL_INTERVAL)
+
+    def _is_making_room(self, now: float) -> bool:
+        """
+        Stop claiming so that a job can run alone, in pauses that double in length.
+
+        Without the breaks, one long job would idle every other slot until it ended.
+        """
+        if now >= self._next_pause:
+            self._pause_ends, self._next_pause = now + self._pause, now + 2 * self._pause
+            self._pause *= 2
+        return now < self._pause_ends

@@ -1,0 +1,165 @@
+"""The supervisor's work in the database. It has its own thread, so that waiting stops nothing."""
+
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ..conf import MIB
+from ..records import Claim, Ending, Outcome
+from ..replay import driver
+from ..store import claims, db, gate, leases, outcomes
+from ..store.wakeups import Listener
+from .connections import cut_if_silent, discard, is_outage
+from .intake import Order
+from .logs import brief, log_outcome, logger
+from .options import Options
+
+
+class Ended(NamedTuple):
+    claim: Claim
+    outcome: Outcome
+
+
+def hand_back(claim: Claim) -> Ended:
+    return Ended(claim, Outcome(claim.id, claim.token, Ending.HAND_BACK))
+
+
+@dataclass
+class Exchange:
+    """What the supervisor asks for, and then what came of it. One thread has it at a time."""
+
+    ended: list[Ended]
+    order: Order | None = None
+    # With a heartbeat: the id and token of every job that the supervisor still runs.
+    held: set[tuple[int, int]] | None = None
+    peek: bool = False
+    check_for_work: bool = False
+    sign_off: bool = False
+
+    renewed_at: float | None = None
+    gone: set[tuple[int, int]] = field(default_factory=set)
+    suspicion: int | None = None
+    admitted: list[Claim] = field(default_factory=list)
+    claimed: int = 0
+    out_of_work: bool = False
+    heard: bool = False
+    listening_on: int | None = None
+    unrecorded: int = 0
+    failed: bool = False
+
+
+class Ledger:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._listener: Listener | None = None
+        self._pending: list[Ended] = []
+        # Outcomes that the database refused. They are tried again at each heartbeat.
+        self._refused: list[Ended] = []
+        self._cut_off = False
+        self._started = False
+
+    def carry_out(self, exchange: Exchange) -> None:
+        self._pending += exchange.ended
+        connection = db.connection()
+        try:
+            with cut_if_silent(connection):
+                self._steps(exchange)
+        except Exception as error:
+            exchange.failed = True
+            self._listener = None
+            discard(connection)
+            if not self._cut_off:
+                hint = "" if self._started or is_outage(error) else " Has `migrate` been run?"
+                logger.warning("Waiting for the database (%s).%s", brief(error), hint)
+            self._cut_off = True
+        connection.queries_log.clear()
+        exchange.unrecorded = len(self._pending) + len(self._refused)
+        if exchange.sign_off:
+            discard(connection)
+
+    def _steps(self, exchange: Exchange) -> None:
+        name, queues = self._options.name, self._options.queues
+        listener = self._listener = self._listener or Listener()
+        if exchange.held is not None:
+            self._heartbeat(exchange, exchange.held)
+        self._record()
+        if self._cut_off:
+            logger.info("The database is ready.")
+        self._cut_off, self._started = False, True
+
+        order = exchange.order
+        if exchange.peek or (order and order.peek_first):
+            queued = claims.peek(queues)
+            exchange.suspicion = queued or 0
+            order = None if queued is None else order
+        if order:
+            admitted, duplicates, count = claims.take(name, queues, order.limit, order.losses)
+            exchange.admitted, exchange.claimed = admitted, count
+            for claim in duplicates:
+                skip = Outcome(claim.id, claim.token, Ending.SKIP, reason=gate.DUPLICATE)
+                log_outcome(claim, skip)
+        if exchange.check_for_work and not exchange.claimed:
+            exchange.out_of_work = not self._has_work()
+        if exchange.sign_off:
+            leases.end(name)
+        exchange.heard, listener.heard = listener.heard, False
+        exchange.listening_on = listener.fileno()
+
+    def _heartbeat(self, exchange: Exchange, held: set[tuple[int, int]]) -> None:
+        began = time.monotonic()
+        leases.renew(self._options.name, after_outage=self._cut_off and not self._started)
+        exchange.renewed_at = began
+
+        self._pending, self._refused = self._refused + self._pending, []
+        ours = {(claim.id, claim.token): claim for claim in claims.held_by(self._options.name)}
+        exchange.gone = held - ours.keys()
+        # A claim can commit while its answer is lost with the connection.
+        known = held | {(claim.id, claim.token) for claim, _ in self._pending}
+        self._pending += [hand_back(claim) for key, claim in ours.items() if key not in known]
+
+    def _record(self) -> None:
+        # A large result goes alone, so that no statement grows without bound.
+        small = [ended for ended in self._pending if len(ended.outcome.result) < MIB]
+        if len(small) > 1 and self._write(small) is None:
+            self._pending = [e for e in self._pending if len(e.outcome.result) >= MIB]
+        while self._pending:
+            ended = self._pending[-1]
+            if (error := self._write([ended])) and self._write([_bare(ended, error)]):
+                logger.error("Job %s's outcome was refused (%s).", ended.claim.id, brief(error))
+                self._refused.append(ended)
+            self._pending.pop()
+
+    def _write(self, batch: list[Ended]) -> Exception | None:
+        """Returns an error that may be an outcome's own fault. An outage is raised."""
+        try:
+            recorded = {id(outcome) for outcome in outcomes.record([e.outcome for e in batch])}
+        except Exception as error:
+            if is_outage(error):
+                raise
+            return error
+        for claim, outcome in batch:
+            log_outcome(claim, outcome, id(outcome) in recorded)
+        return None
+
+    def _has_work(self) -> bool:
+        # Upstream first, so that a job which moves meanwhile is met again further down.
+        queues = self._options.queues
+        return (
+            driver.has_work(queues)
+            or leases.any_unproven(self._options.name, queues)
+            or claims.any_due(queues)
+            or bool(gate.forgotten_keys(queues))
+            or claims.peek(queues) is not None
+        )
+
+
+def _bare(ended: Ended, error: Exception) -> Ended:
+    """The same ending without the text that the database may have choked on."""
+    claim, outcome = ended
+    refusal = f"not kept: the database refused it ({type(error).__name__})"
+    if outcome.failure:
+        failure = replace(outcome.failure, reason=refusal, message="", causes="", traceback="")
+        return Ended(claim, replace(outcome, reason=f"error {refusal}", failure=failure))
+    return Ended(claim, replace(outcome, reason=f"result {refusal}", result=""))

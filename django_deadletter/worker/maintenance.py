@@ -1,0 +1,45 @@
+"""The work that gives every waiting job a way out. Any number of workers may do it at once."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..conf import config
+from ..models import Job
+from ..replay import driver
+from ..store import claims, gate
+from . import reaper
+
+
+@dataclass
+class Step:
+    name: str
+    # The state that it moves jobs out of.
+    frees: str
+    interval: float
+    # Returns how many jobs it moved, and how soon it wants to run again.
+    run: Callable[[], tuple[int, float]]
+    due: float = 0.0
+
+
+def steps(witness: str | None = None) -> list[Step]:
+    poll, seldom = config().POLL_INTERVAL, config().LEASE / 10
+    state = Job.State
+    return [
+        Step("reaped", state.RUNNING, seldom, lambda: (reaper.reap(witness), math.inf)),
+        Step("promoted", state.SCHEDULED, poll, claims.promote),
+        Step("admitted", state.BLOCKED, seldom, lambda: (gate.wake_forgotten(), math.inf)),
+        Step("replayed", state.DEAD, poll, lambda: (driver.drive(), math.inf)),
+    ]
+
+
+def run_once() -> dict[str, int]:
+    """One pass, alone. Returns how many jobs each step moved."""
+    reaper.let_workers_answer()
+    counts = {}
+    for step in steps():
+        counts[step.name], again_in = step.run()
+        while not again_in:
+            moved, again_in = step.run()
+            counts[step.name] += moved
+    return counts

@@ -1,0 +1,167 @@
+"""Tasks for real workers. They leave marks in files, which outlive any crash or rollback."""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from django.db import connection, transaction
+from django.utils import timezone, translation
+
+from django_deadletter import current_job, errors, task
+
+leaked = []
+
+
+def folder():
+    return Path(os.environ["TEST_FOLDER"])
+
+
+def mark(name, **more):
+    line = {"job": current_job().id, "pid": os.getpid(), **more}
+    with (folder() / f"{name}.marks").open("a") as marks:
+        marks.write(json.dumps(line) + "\n")
+
+
+def hold(name):
+    mark(name)
+    while not (folder() / f"{name}.released").exists():
+        time.sleep(0.01)
+
+
+def supervisor_pid():
+    return int(subprocess.check_output(["ps", "-o", "ppid=", "-p", str(os.getppid())]))
+
+
+@task
+def quick(name="quick"):
+    mark(name)
+    return os.getpid()
+
+
+@task
+def held(name="held"):
+    hold(name)
+    return os.getpid()
+
+
+@task(idempotency_key="{key}")
+def keyed(key, name=None):
+    hold(name) if name else mark(f"key-{key}")
+
+
+@task
+def fails(times):
+    mark("fails", at=time.monotonic())
+    if current_job().attempt <= times:
+        raise errors.Transient("not yet")
+
+
+@task
+def holds_the_gil(seconds):
+    mark("gil")
+    ctypes.PyDLL(None).sleep(seconds)
+
+
+@task
+def crashes(how, after=None):
+    if after:
+        hold(after)
+    mark("crashes")
+    if how == "segfault":
+        ctypes.string_at(0)
+    elif how == "exit":
+        os._exit(3)
+    elif how == "whole worker":
+        os.kill(supervisor_pid(), signal.SIGKILL)
+        time.sleep(600)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@task(timeout=0.5, max_attempts=1)
+def overruns(how):
+    mark("overruns")
+    if how == "in C":
+        ctypes.PyDLL(None).sleep(600)
+    elif how == "in the database":
+        connection.cursor().execute("SELECT pg_sleep(600)")
+    elif how == "with subprocesses":
+        for new_session in False, True:
+            mark(
+                "started",
+                child=subprocess.Popen(["sleep", "600"], start_new_session=new_session).pid,
+            )
+    while True:
+        with suppress(BaseException):
+            time.sleep(600)
+
+
+@task
+def counts_to(target):
+    job = current_job()
+    for number in range((job.checkpoint or 0) + 1, target + 1):
+        mark("counted", number=number)
+        job.save_checkpoint(number)
+        if number == 2:
+            hold("half way")
+
+
+@task
+def saves_late():
+    hold(f"attempt-{current_job().attempt}")
+    current_job().save_checkpoint(current_job().attempt)
+
+
+@task
+def leaks(mib):
+    leaked.append(b"x" * mib * 2**20)
+    return os.getpid()
+
+
+@task
+def queries():
+    """Returns how long the query log was, and which connection it used."""
+    logged = len(connection.queries_log)
+    with connection.cursor() as cursor:
+        cursor.execute(
+            "SELECT pg_backend_pid()" if connection.vendor == "postgresql" else "SELECT 0"
+        )
+        return {"logged": logged, "backend": cursor.fetchone()[0], "pid": os.getpid()}
+
+
+@task
+def changes_locale():
+    before = [translation.get_language(), timezone.get_current_timezone_name()]
+    translation.activate("fr")
+    timezone.activate("Asia/Tokyo")
+    return before
+
+
+@task
+def leaves_a_transaction_open():
+    transaction.atomic().__enter__()
+    quick.enqueue("never")
+
+
+@task
+def enqueues_another():
+    quick.enqueue()
+
+
+@task
+def misbehaves(how):
+    class Unpicklable(Exception):
+        def __init__(self, *, code):
+            super().__init__(f"code {code}")
+            self.stream = sys.stdout
+
+    if how == "unpicklable error":
+        raise Unpicklable(code=7)
+    if how == "NUL in the error":
+        raise ValueError("a\0b")
+    return {"unstorable result": sys.stdout, "large result": "x" * 5_000_000}.get(how, how)
