@@ -4,7 +4,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -102,7 +102,7 @@ class Keeper:
     """Looks after one thread's connections from job to job."""
 
     def __init__(self) -> None:
-        self._all: list[Any] = connections.all()
+        self._all: Sequence[Any] = connections.all()
         self._pinged_at = time.monotonic()
 
     def before_job(self) -> None:

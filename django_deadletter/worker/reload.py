@@ -28,7 +28,7 @@ class Watcher(autoreload.StatReloader):
         for root in {Path.cwd(), *(home for home in homes if "site-packages" not in home.parts)}:
             yield from _sources(root)
 
-    def notify_file_changed(self, path: Path) -> None:
+    def notify_file_changed(self, path: object) -> None:
         if not self.changed:
             logger.info("%s changed, so the worker restarts.", path)
             self.changed = True
