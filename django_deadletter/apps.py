@@ -1,4 +1,5 @@
 from django.apps import AppConfig
+from django.db.models.signals import post_migrate
 from django.utils.translation import gettext_lazy as _
 
 
@@ -9,3 +10,6 @@ class DeadLetterConfig(AppConfig):
 
     def ready(self) -> None:
         from . import checks  # noqa: F401
+        from .replay.roles import create_groups
+
+        post_migrate.connect(create_groups, sender=self)

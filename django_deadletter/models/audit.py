@@ -30,7 +30,7 @@ class _AppendOnly(Model):
     class Meta(Model.Meta):
         abstract = True
 
-    def save(self, **kwargs: Any) -> None:  # type: ignore[override]
+    def save(self, **kwargs: Any) -> None:
         if self.pk is not None:
             _refuse()
         super().save(**kwargs)

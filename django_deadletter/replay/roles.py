@@ -1,0 +1,97 @@
+"""Who may do what, and the three groups that `migrate` makes."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from django.apps import AppConfig, apps
+from django.contrib.auth import get_user_model
+from django.core.exceptions import PermissionDenied
+from django.db import router
+from django.utils.translation import gettext as _
+
+REPLAY = "replay_deadletter"
+BULK_REPLAY = "bulk_replay_deadletter"
+DISMISS = "dismiss_deadletter"
+
+_VIEW = ("view_deadletter", "view_job", "view_replay", "view_auditevent")
+# None is every permission of the app.
+GROUPS: dict[str, tuple[str, ...] | None] = {
+    "Dead letter viewers": _VIEW,
+    "Dead letter operators": (*_VIEW, REPLAY, BULK_REPLAY, DISMISS),
+    "Dead letter supervisors": None,
+}
+
+
+class User(Protocol):
+    @property
+    def pk(self) -> Any: ...
+
+    def get_username(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class _NamedOnly:
+    """In a project without users, access to the shell is the only permission there is."""
+
+    name: str
+    pk = ""
+    is_active = True
+
+    def get_username(self) -> str:
+        return self.name
+
+    def has_perm(self, permission: str) -> bool:
+        return True
+
+
+def find_user(username: str) -> User:
+    if not apps.is_installed("django.contrib.auth"):
+        return _NamedOnly(username)
+    model = get_user_model()
+    try:
+        return model._default_manager.get_by_natural_key(username)
+    except model.DoesNotExist:
+        raise PermissionDenied(_("There is no user %(name)r.") % {"name": username}) from None
+
+
+def may(user: Any, permission: str) -> bool:
+    # Django's own backend refuses inactive users, but another one may not.
+    active = user.is_active and hasattr(user, "has_perm")
+    return bool(active and user.has_perm(f"django_deadletter.{permission}"))
+
+
+def require(user: User, permission: str) -> None:
+    if not may(user, permission):
+        raise PermissionDenied(
+            _("%(name)s is not an active user with the permission %(permission)s.")
+            % {"name": user.get_username(), "permission": f"django_deadletter.{permission}"}
+        )
+
+
+def to_replay(bulk: bool) -> str:
+    return BULK_REPLAY if bulk else REPLAY
+
+
+def create_groups(app_config: AppConfig, using: str, **kwargs: Any) -> None:
+    """Runs after `migrate`. It only ever adds, so an upgrade brings its new permissions along."""
+    registry = kwargs.get("apps", apps)
+    try:
+        groups = registry.get_model("auth", "Group")
+        registry.get_model("django_deadletter", "DeadLetter")
+    except LookupError:  # Not installed, or not migrated yet.
+        return
+    if not router.allow_migrate_model(using, groups):
+        return
+    from django.contrib.auth.management import create_permissions
+
+    # Django's own receiver runs after this one if our app is listed before `auth`.
+    create_permissions(app_config, verbosity=0, using=using, apps=registry)
+    permissions = registry.get_model("auth", "Permission").objects.using(using)
+    ours = list(permissions.filter(content_type__app_label=app_config.label))
+    for name, codenames in GROUPS.items():
+        group = groups.objects.using(using).get_or_create(name=name)[0]
+        granted = group.permissions.through.objects.using(using)
+        had = set(granted.filter(group=group).values_list("permission", flat=True))
+        for permission in ours:
+            if permission.pk not in had and (codenames is None or permission.codename in codenames):
+                granted.create(group_id=group.pk, permission_id=permission.pk)
