@@ -1,0 +1,29 @@
+"""The console. Importing it registers its pages on Django's default admin site."""
+
+from django.contrib import admin
+
+from ..models import AuditEvent, DeadLetter, Job, Replay
+from .audit import AuditEventAdmin
+from .jobs import JobAdmin
+from .letters import DeadLetterAdmin
+from .replays import ReplayAdmin
+
+__all__ = ["register"]
+
+_PAGES = {
+    DeadLetter: DeadLetterAdmin,
+    Job: JobAdmin,
+    Replay: ReplayAdmin,
+    AuditEvent: AuditEventAdmin,
+}
+
+
+def register(site: admin.AdminSite) -> None:
+    """Put the console on an `AdminSite`. Its pages link to each other, so they go together."""
+    for model, model_admin in _PAGES.items():
+        # A project's own site may also be its default one.
+        if not site.is_registered(model):
+            site.register(model, model_admin)
+
+
+register(admin.site)

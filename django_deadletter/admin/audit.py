@@ -1,0 +1,43 @@
+import re
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest
+from django.utils.text import Truncator
+from django.utils.translation import gettext_lazy as _
+
+from ..models import AuditEvent, AuditSubject
+from .base import ReadOnlyAdmin
+
+_SUBJECTS_SHOWN = 100
+_BY_ID = re.compile(r"(?:(job|letter)[: ]*)?#?([0-9]{1,18})")
+
+
+class AuditEventAdmin(ReadOnlyAdmin):
+    list_display = ["at", "actor", "action", "count", "short_reason"]
+    list_display_links = ["at"]
+    list_filter = ["action", "at"]
+    search_fields = ["actor", "reason"]
+    search_help_text = _("A name, words of a reason, or an id: 12, letter:12 or job:12.")
+    detail_template = "audit_entry.html"
+
+    @admin.display(description=_("reason"))
+    def short_reason(self, event: AuditEvent) -> str:
+        return Truncator(event.reason).chars(200)
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[AuditEvent], search_term: str
+    ) -> tuple[QuerySet[AuditEvent], bool]:
+        by_text = super().get_search_results(request, queryset, search_term)[0]
+        if not (match := _BY_ID.fullmatch(search_term.strip().lower())):
+            return by_text, False
+        kind, number = match[1], int(match[2])
+        about = Q((f"{kind}_id", number)) if kind else Q(job_id=number) | Q(letter_id=number)
+        by_id = queryset.filter(pk__in=AuditSubject.objects.filter(about).values("event"))
+        # A bare number may also be a ticket that a reason names.
+        return (by_id if kind else by_id | by_text), False
+
+    def detail_context(self, request: HttpRequest, obj: AuditEvent) -> dict[str, Any]:
+        subjects = AuditSubject.objects.filter(event=obj).order_by("letter_id")[:_SUBJECTS_SHOWN]
+        return {"event": obj, "subjects": subjects, "more": max(0, obj.count - _SUBJECTS_SHOWN)}

@@ -1,0 +1,121 @@
+"""What the console's pages share: Django's list, a detail page of our own, and no forms."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import django
+from django.contrib import admin
+from django.core.exceptions import PermissionDenied
+from django.http import Http404, HttpRequest, HttpResponse
+from django.template.response import TemplateResponse
+from django.urls import reverse
+from django.utils.html import format_html
+from django.utils.text import capfirst
+from django.utils.translation import gettext as _
+
+from ..redacted import LARGE_FIELDS
+
+if TYPE_CHECKING:
+    _ModelAdmin = admin.ModelAdmin[Any]
+else:
+    _ModelAdmin = admin.ModelAdmin
+
+
+def badge(state: str, label: str) -> str:
+    return format_html('<span class="dl-badge dl-{}">{}</span>', state, label)
+
+
+def task_name(name: str) -> str:
+    """The function stands out from its module, and may go on a line of its own."""
+    module, dot, function = name.rpartition(".")
+    return format_html('<span class="dl-module">{}{}</span><wbr>{}', module, dot, function)
+
+
+class ReadOnlyAdmin(_ModelAdmin):
+    """Rows change only through the services, so not even a superuser gets a form."""
+
+    ordering = ["-pk"]
+    list_display_links = ["number", "task_name"]
+    # It would count the whole table on every page.
+    show_full_result_count = False
+    detail_template: str
+
+    class Media:
+        css = {"all": ["django_deadletter/console.css"]}
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest) -> bool:
+        # Django lets a URL filter on any column, and ?payload__contains= would spell out secrets.
+        if lookup.partition("__")[0] in (*LARGE_FIELDS, "key_digest"):
+            return False
+        return super().lookup_allowed(lookup, value, request)
+
+    @admin.display(description="#", ordering="pk")
+    def number(self, obj: Any) -> str:
+        return str(obj.pk)
+
+    def detail_context(self, request: HttpRequest, obj: Any) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def change_view(
+        self,
+        request: HttpRequest,
+        object_id: str,
+        form_url: str = "",
+        extra_context: dict[str, Any] | None = None,
+    ) -> HttpResponse:
+        if request.method == "POST" or not self.has_view_permission(request):
+            raise PermissionDenied
+        obj = self.find(request, object_id)
+        context = self.detail_context(request, obj) | (extra_context or {})
+        return self.page(request, self.detail_template, self.title_of(obj), context)
+
+    def find(self, request: HttpRequest, object_id: str) -> Any:
+        if (obj := self.get_object(request, object_id)) is None:
+            raise Http404
+        return obj
+
+    def title_of(self, obj: Any) -> str:
+        return f"{capfirst(self.opts.verbose_name)} {obj.pk}"
+
+    def url(self, name: str, *args: object) -> str:
+        """One of the console's pages on this site, such as "job_change"."""
+        view = f"admin:django_deadletter_{name}"
+        return reverse(view, args=args, current_app=self.admin_site.name)
+
+    def page(
+        self,
+        request: HttpRequest,
+        template: str,
+        title: str,
+        context: dict[str, Any],
+        parents: Sequence[tuple[Any, str]] = (),
+    ) -> HttpResponse:
+        """`parents` are the breadcrumbs between the list and this page."""
+        request.current_app = site = self.admin_site.name
+        app = reverse("admin:app_list", args=[self.opts.app_label], current_app=site)
+        breadcrumbs = [
+            (_("Home"), reverse("admin:index", current_app=site)),
+            (self.opts.app_config.verbose_name, app),
+            (
+                capfirst(self.opts.verbose_name_plural),
+                self.url(f"{self.opts.model_name}_changelist"),
+            ),
+            *parents,
+        ]
+        shared = {
+            **self.admin_site.each_context(request),
+            "title": title,
+            "opts": self.opts,
+            "breadcrumbs": breadcrumbs,
+            "breadcrumbs_are_a_list": django.VERSION >= (6, 1),
+        }
+        return TemplateResponse(request, f"django_deadletter/{template}", shared | context)

@@ -1,0 +1,77 @@
+import json
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import QuerySet
+from django.http import HttpRequest
+from django.utils.translation import gettext_lazy as _
+
+from .. import redacted
+from ..models import Attempt, AuditEvent, DeadLetter, Job
+from ..replay import roles
+from .base import ReadOnlyAdmin, badge, task_name
+
+# Characters of each stored value that a page shows.
+_SHOWN = 10_000
+_LABELS = {
+    "arguments": _("Arguments"),
+    "result": _("Result"),
+    "checkpoint": _("Checkpoint"),
+    "metadata": _("Metadata"),
+}
+
+
+def shown_values(job: Job) -> list[tuple[Any, str]]:
+    return [
+        (_LABELS[name], _printable(json.dumps(value, indent=2, ensure_ascii=False)))
+        for name, value in redacted.values_of(job, _SHOWN).items()
+    ]
+
+
+def _printable(text: str) -> str:
+    # An argument may hold half a surrogate pair, which no page can encode.
+    return text.encode(errors="backslashreplace").decode()
+
+
+def job_context(request: HttpRequest, job: Job) -> dict[str, Any]:
+    """What the pages of a job and of its dead letter both show."""
+    history = Attempt.objects.filter(job=job)
+    first, last = history.first(), history.last()
+    events = AuditEvent.objects.filter(subjects__job_id=job.pk).order_by("pk")
+    return {
+        "job": job,
+        "values": shown_values(job),
+        "last_error": last,
+        "first_error": None if first == last else first,
+        "attempts": history.defer("message", "causes", "traceback"),
+        "events": events if roles.may(request.user, "view_auditevent") else [],
+    }
+
+
+class JobAdmin(ReadOnlyAdmin):
+    list_display = [
+        "number",
+        "task_name",
+        "state_badge",
+        "queue",
+        "attempts",
+        "reason",
+        "enqueued_at",
+    ]
+    list_filter = ["state", "enqueued_at"]
+    detail_template = "job.html"
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Job]:
+        return super().get_queryset(request).defer(*redacted.LARGE_FIELDS)
+
+    @admin.display(description=_("task"), ordering="task")
+    def task_name(self, job: Job) -> str:
+        return task_name(job.task)
+
+    @admin.display(description=_("state"), ordering="state")
+    def state_badge(self, job: Job) -> str:
+        return badge(job.state, job.get_state_display())
+
+    def detail_context(self, request: HttpRequest, obj: Job) -> dict[str, Any]:
+        obj.refresh_from_db(fields=redacted.LARGE_FIELDS)
+        return {**job_context(request, obj), "letter": DeadLetter.objects.filter(job=obj).first()}

@@ -1,0 +1,98 @@
+from collections.abc import Iterator
+from typing import Any
+
+from django.contrib import admin
+from django.core.exceptions import PermissionDenied
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.urls import URLPattern
+from django.utils.translation import gettext_lazy as _
+
+from ..models import DeadLetter, Job
+from ..replay import service
+from ..store import replays
+from .base import ReadOnlyAdmin, badge, task_name
+from .decisions import DECISIONS, Dismissal, Replaying
+from .jobs import job_context
+
+
+class StateFilter(admin.SimpleListFilter):
+    """Open dead letters are the work, so they are what the list starts with."""
+
+    title = _("state")
+    parameter_name = "state"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        return [*DeadLetter.State.choices, ("all", _("All"))]
+
+    def value(self) -> str:
+        return super().value() or DeadLetter.State.OPEN
+
+    def choices(self, changelist: Any) -> Iterator[Any]:
+        choices = super().choices(changelist)
+        next(choices)  # Django's "All", which here would mean "open".
+        return choices
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        return queryset if self.value() == "all" else queryset.filter(state=self.value())
+
+
+class DeadLetterAdmin(ReadOnlyAdmin):
+    list_display = ["number", "task_name", "reason", "category", "state_badge", "died_at"]
+    list_filter = [StateFilter, "task", "category", "died_at", "environment"]
+    ordering = ["-died_at", "-pk"]
+    actions = ["replay", "dismiss"]
+    change_list_template = "django_deadletter/letters.html"
+    detail_template = "letter.html"
+
+    @admin.display(description=_("task"), ordering="task")
+    def task_name(self, letter: DeadLetter) -> str:
+        return task_name(letter.task)
+
+    @admin.display(description=_("state"), ordering="state")
+    def state_badge(self, letter: DeadLetter) -> str:
+        return badge(letter.state, letter.get_state_display())
+
+    @admin.action(description=_("Replay selected dead letters…"), permissions=["replay"])
+    def replay(self, request: HttpRequest, queryset: QuerySet[DeadLetter]) -> HttpResponse:
+        return Replaying(self, request).preview(queryset)
+
+    @admin.action(description=_("Dismiss selected dead letters…"), permissions=["dismiss"])
+    def dismiss(self, request: HttpRequest, queryset: QuerySet[DeadLetter]) -> HttpResponse:
+        return Dismissal(self, request).preview(queryset)
+
+    def has_replay_permission(self, request: HttpRequest) -> bool:
+        return Replaying(self, request).is_allowed()
+
+    def has_dismiss_permission(self, request: HttpRequest) -> bool:
+        return Dismissal(self, request).is_allowed()
+
+    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest) -> bool:
+        # A replay's page links to its dead letters by outcome.
+        by_replay = lookup in ("replay_items__replay", "replay_items__state")
+        return by_replay or super().lookup_allowed(lookup, value, request)
+
+    def get_urls(self) -> list[URLPattern]:
+        ours = [url for decision in DECISIONS for url in decision.urls(self)]
+        return ours + super().get_urls()
+
+    def changelist_view(
+        self, request: HttpRequest, extra_context: dict[str, Any] | None = None
+    ) -> HttpResponse:
+        allowed = self._allowed(request)
+        # Django would answer 200, as if no action had been chosen.
+        if not all(allowed.get(name, True) for name in request.POST.getlist("action")):
+            raise PermissionDenied
+        return super().changelist_view(request, {"may": allowed, **(extra_context or {})})
+
+    def detail_context(self, request: HttpRequest, obj: DeadLetter) -> dict[str, Any]:
+        (verdict,) = service.preview_replay(replays.letters([obj.pk])).verdicts
+        return {
+            **job_context(request, Job.objects.get(pk=obj.job_id)),
+            "letter": obj,
+            "verdict": verdict,
+            "may": self._allowed(request),
+        }
+
+    def _allowed(self, request: HttpRequest) -> dict[str, bool]:
+        return {decision.name: decision(self, request).is_allowed() for decision in DECISIONS}
