@@ -1,0 +1,45 @@
+import json
+from argparse import SUPPRESS, Namespace
+from typing import Any
+
+from django.core.exceptions import PermissionDenied
+from django.core.management import BaseCommand, CommandError, CommandParser
+from django.core.serializers.json import DjangoJSONEncoder
+
+from ...replay.service import BadReason
+from ...text import one_line
+from ..subcommands import Exit, Report, reap, replay
+
+SUBCOMMANDS = {"reap": reap, "replay": replay}
+
+
+class Command(BaseCommand):
+    help = "Look after jobs and dead letters."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        subparsers = parser.add_subparsers(dest="subcommand", required=True)
+        for name, module in SUBCOMMANDS.items():
+            sub = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
+            module.add_arguments(sub)
+            sub.add_argument("--json", action="store_true", help="print one JSON object")
+            # People put Django's own options last, where only the subcommand's parser sees them.
+            hidden: dict[str, Any] = {"default": SUPPRESS, "help": SUPPRESS}
+            sub.add_argument("--settings", **hidden)
+            sub.add_argument("--pythonpath", **hidden)
+            sub.add_argument("-v", "--verbosity", type=int, **hidden)
+            for flag in ("--traceback", "--no-color", "--skip-checks"):
+                sub.add_argument(flag, action="store_true", **hidden)
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        try:
+            report = SUBCOMMANDS[options["subcommand"]].run(Namespace(**options))
+        except (BadReason, CommandError, PermissionDenied) as error:
+            code = Exit(getattr(error, "returncode", Exit.REFUSED))
+            report = Report({"error": str(error)}, [], code, str(error))
+        if options["json"]:
+            self.stdout.write(json.dumps(report.data, cls=DjangoJSONEncoder))
+        else:
+            for line in report.lines:
+                self.stdout.write(one_line(line, 500))
+        if report.exit:
+            raise CommandError(one_line(report.problem, 500), returncode=int(report.exit))

@@ -1,0 +1,15 @@
+"""Run one pass of the maintenance that every worker runs by itself."""
+
+from argparse import ArgumentParser, Namespace
+
+from ...worker import maintenance
+from . import Report
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """It has none of its own."""
+
+
+def run(options: Namespace) -> Report:
+    counts = maintenance.run_once()
+    return Report(counts, [f"{step}: {count}" for step, count in counts.items()])
