@@ -70,7 +70,7 @@ def test_a_key_belongs_to_its_task_and_to_the_names_in_its_scope(script):
     assert causes(letter) == [(None, None)]
 
     scope = "tests.testapp.tasks.keyed_too tests.testapp.tasks.keyed"
-    Job.objects.filter(pk=letter.job_id).update(key_scope=scope)
+    DeadLetter.objects.update(key_scope=scope)
     assert causes(letter) == [("key_succeeded", other)]
 
 

@@ -25,9 +25,11 @@ class DeadLetter(Model):
     # Grows with every change, so that a preview can tell that it has gone stale.
     revision = models.IntegerField(db_default=0)
 
-    # Copied from the job and its last attempt, so that lists and filters need no join.
+    # Copied from the job and its last attempt, so that lists and previews need no join.
     task = models.TextField(_("task"))
     queue = models.TextField(_("queue"))
+    key_digest = models.CharField(max_length=64, db_default="")
+    key_scope = models.TextField(db_default="")
     category = models.CharField(_("category"), max_length=16, choices=Category)
     reason = models.TextField(_("reason"))
     error_type = models.TextField(_("error type"))
@@ -37,7 +39,7 @@ class DeadLetter(Model):
     owner = models.TextField(_("owner"))
 
     created_at = InstantField(_("first died"), db_default=Now())
-    died_at = InstantField(_("died"), db_default=Now())
+    died_at = InstantField(_("time of death"), db_default=Now())
     state_changed_at = InstantField(_("state changed"), db_default=Now())
 
     class Meta(Model.Meta):

@@ -1,9 +1,21 @@
 """Whether each dead letter may run again, and if not, why. The queries do not grow with rows."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
+from operator import or_
 from typing import Any
 
-from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery, TextChoices, TextField, Value
+from django.db.models import (
+    Count,
+    Exists,
+    OuterRef,
+    Q,
+    QuerySet,
+    Subquery,
+    TextChoices,
+    TextField,
+    Value,
+)
 from django.db.models.functions import Concat, StrIndex
 from django.db.models.lookups import GreaterThan
 from django.utils.translation import gettext
@@ -76,24 +88,31 @@ def _task_gone(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[
 
 def _key_succeeded(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, int]]:
     keys = Key.objects.filter(
-        _in_scope("task", OuterRef("job__key_scope")),
-        digest=OuterRef("job__key_digest"),
+        _in_scope("task", OuterRef("key_scope")),
+        digest=OuterRef("key_digest"),
         succeeded_by__isnull=False,
     )
     return _keyed_with(letters, keys, "succeeded_by")
 
 
 def _key_in_use(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, int]]:
-    unfinished = _sharing_key().filter(state__in=[s for s in JobState.values if s not in TERMINAL])
+    unfinished = Job.objects.filter(
+        # One condition for each state, because each state has a small index of its own.
+        reduce(or_, (Q(state=state) for state in JobState.values if state not in TERMINAL)),
+        _in_scope("task", OuterRef("key_scope")) | _in_scope(OuterRef("task"), "key_scope"),
+        key_digest=OuterRef("key_digest"),
+        key_digest__gt="",
+    )
     return _keyed_with(letters, unfinished, "pk")
 
 
 def _key_repeated(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, int]]:
     """Of those with one key, a ready one goes before the others, and then the newest."""
-    rivals = letters.filter(Exists(_sharing_key()), job__key_digest__gt="")
+    digests = letters.filter(key_digest__gt="").values("key_digest").annotate(count=Count("*"))
+    rivals = letters.filter(key_digest__in=digests.filter(count__gt=1).values("key_digest"))
     keys = {
         letter: [(digest, task) for task in scope.split()]
-        for letter, digest, scope in rivals.values_list("pk", "job__key_digest", "job__key_scope")
+        for letter, digest, scope in rivals.values_list("pk", "key_digest", "key_scope")
     }
     taken: dict[tuple[str, str], int] = {}
     contenders = (verdict for verdict in verdicts if verdict.letter in keys)
@@ -159,17 +178,6 @@ def _read(
     return verdicts
 
 
-def _sharing_key() -> QuerySet[Job]:
-    """The other jobs with the outer dead letter's key, under its task's name or an alias."""
-    return Job.objects.filter(
-        _in_scope("task", OuterRef("job__key_scope")) | _in_scope(OuterRef("task"), "key_scope"),
-        ~Q(pk=OuterRef("job")),
-        key_digest=OuterRef("job__key_digest"),
-        # The condition of the index on digests.
-        key_digest__gt="",
-    )
-
-
 def _in_scope(task: str | OuterRef, scope: str | OuterRef) -> Q:
     # Not LIKE, which reads "_" as a wildcard and, on SQLite, ignores case.
     padded = (Concat(Value(" "), x, Value(" "), output_field=TextField()) for x in (scope, task))
@@ -178,5 +186,5 @@ def _in_scope(task: str | OuterRef, scope: str | OuterRef) -> Q:
 
 def _keyed_with(letters: Letters, related: QuerySet[Any], job: str) -> Iterable[tuple[int, int]]:
     # EXISTS lets the database join whole tables, and leaves the subquery only the matches.
-    matches = letters.filter(Exists(related), job__key_digest__gt="")
+    matches = letters.filter(Exists(related), key_digest__gt="")
     return matches.values_list("pk", Subquery(related.values(job)[:1]))

@@ -19,6 +19,7 @@ _ATTEMPT_OUTCOMES = {
     Ending.SKIP: Attempt.Outcome.SKIPPED,
     Ending.DIE: Attempt.Outcome.DEAD,
 }
+_COPIED = ("task", "queue", "key_digest", "key_scope")
 _SUMMARY = ("category", "reason", "error_type", "fingerprint", "code_version")
 _DETAIL = ("message", "causes", "traceback")
 
@@ -56,10 +57,10 @@ def open_for(deaths: Sequence[Outcome], moved: Sequence[Moved]) -> None:
 
     sql = db.dialect()
     given = dict.fromkeys(("owner", *_SUMMARY), "text")
-    renewed = (f"{name} = excluded.{name}" for name in ("queue", "environment", *_SUMMARY))
+    renewed = (f"{name} = excluded.{name}" for name in (*_COPIED, "environment", *_SUMMARY))
     db.query(
-        f"""INSERT INTO {LETTER} (job_id, state, task, queue, environment, {", ".join(given)})
-            SELECT job.id, 'open', job.task, job.queue, %(environment)s,
+        f"""INSERT INTO {LETTER} (job_id, state, environment, {", ".join([*_COPIED, *given])})
+            SELECT job.id, 'open', %(environment)s, {", ".join(f"job.{name}" for name in _COPIED)},
                 {", ".join(f"v.{name}" for name in given)}
             FROM {sql.rows(id="bigint", **given)} JOIN {JOB} AS job ON job.id = v.id
             WHERE true ORDER BY job.id
