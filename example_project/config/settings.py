@@ -1,0 +1,85 @@
+"""
+Settings for the example shop. Not for production.
+
+SHOP_DATA          the folder of the SQLite database
+SHOP_POSTGRES      the name of a PostgreSQL database to use instead; PGHOST, PGUSER... say where
+SHOP_PROVIDER_URL  where `python -m provider` listens
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from provider import API_KEY
+
+DATA_DIR = Path(os.environ.get("SHOP_DATA") or Path(__file__).resolve().parent.parent)
+
+INSTALLED_APPS = [
+    "django.contrib.admin",
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.messages",
+    "django.contrib.sessions",
+    "django.contrib.staticfiles",
+    "django_deadletter",
+    "shop",
+]
+
+TASKS = {"default": {"BACKEND": "django_deadletter.backend.DeadLetterBackend"}}
+
+# Far less patient than the defaults, so that you can watch a job die.
+DEADLETTER = {"POLICY": {"max_attempts": 3, "backoff": [1, 2], "jitter": 0.5, "retry_window": 12}}
+
+DATABASES: dict[str, dict[str, Any]] = {
+    "default": {
+        "ENGINE": "django.db.backends.sqlite3",
+        "NAME": DATA_DIR / "db.sqlite3",
+        # The site and the worker write at once. WAL lets readers carry on, and an immediate
+        # transaction waits for the write lock where a deferred one would fail.
+        "OPTIONS": {
+            "init_command": "PRAGMA journal_mode=WAL",
+            "transaction_mode": "IMMEDIATE",
+            "timeout": 20,
+        },
+    }
+}
+if postgres := os.environ.get("SHOP_POSTGRES"):
+    DATABASES["default"] = {"ENGINE": "django.db.backends.postgresql", "NAME": postgres}
+
+PROVIDER_URL = os.environ.get("SHOP_PROVIDER_URL", "http://127.0.0.1:8001")
+PROVIDER_API_KEY = API_KEY
+
+# Under DEBUG, Django logs each start and finish, which would bury the worker's own lines.
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "loggers": {"django.tasks": {"level": "WARNING"}},
+}
+
+DEBUG = True
+SECRET_KEY = "only for the example"
+ROOT_URLCONF = "config.urls"
+STATIC_URL = "static/"
+TIME_ZONE = "UTC"
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+MIDDLEWARE = [
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+]
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ]
+        },
+    }
+]

@@ -1,0 +1,46 @@
+"""What the demo starts with: its logins, and a bad day at the provider."""
+
+from django.contrib.auth.models import Group, User
+from provider import Provider
+
+from . import services, tasks
+from .models import Order
+
+PASSWORD = "demo"
+LOGINS = {
+    "admin": None,
+    "viewer": "Dead letter viewers",
+    "operator": "Dead letter operators",
+    "supervisor": "Dead letter supervisors",
+}
+
+
+def create_logins() -> None:
+    for username, group in LOGINS.items():
+        user, _ = User.objects.get_or_create(username=username)
+        user.is_staff, user.is_superuser = True, group is None
+        if not user.password:  # A new hash would log out the last run's sessions.
+            user.set_password(PASSWORD)
+        user.save()
+        if group:
+            user.groups.add(Group.objects.get(name=group))
+
+
+def start_incidents(provider: Provider) -> None:
+    """Each fault hits one mail domain only, so they can all happen at once."""
+    for mode in ["outage", "throttled", "expired_key", "slow", "corrupt"]:
+        provider.service.switch(mode, only=f"@{mode.replace('_', '-')}.example", retry_after="3")
+
+    # One invoice times out, and the other crashes its process.
+    for email in ["customer@slow.example", "customer@corrupt.example"]:
+        tasks.archive_invoice.enqueue(order_id=Order.objects.create(email=email).pk)
+    services.place_order("customer@expired-key.example", "tok_visa")
+    services.sign_up("customer@throttled.example")
+    services.sign_up("alex@@example.com")
+    for number in range(1, 6):
+        services.sign_up(f"customer{number}@outage.example")
+
+    # These make no dead letter.
+    services.sign_up("customer@example.com")
+    services.place_order("customer@example.com", "tok_visa")
+    services.place_order("customer@example.com", "tok_declined")

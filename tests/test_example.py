@@ -1,0 +1,140 @@
+"""The example project, run for real."""
+
+import os
+import re
+import signal
+import socket
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+
+pytestmark = pytest.mark.sqlite
+
+EXAMPLE = Path(__file__).parent.parent / "example_project"
+
+
+def wait_for(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.1)
+    return result
+
+
+class Demo:
+    def __init__(self, folder, port):
+        self.folder = folder
+        self.env = os.environ | {
+            "DJANGO_SETTINGS_MODULE": "config.settings",
+            "PORT": str(port),
+            "SHOP_DATA": str(folder),
+            "SHOP_POSTGRES": "",
+        }
+
+    def run(self, script, *args):
+        command = [sys.executable, EXAMPLE / script, *args]
+        return subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=60)
+
+    @contextmanager
+    def running(self):
+        with (self.folder / "log").open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, EXAMPLE / "demo.py"],
+                env=self.env,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        try:
+            yield
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+            print((self.folder / "log").read_text())
+
+    def printed(self, pattern):
+        def search():
+            assert self.process.poll() is None, "the demo stopped"
+            return re.search(pattern, (self.folder / "log").read_text())
+
+        return wait_for(search)
+
+    def rows(self, sql):
+        with closing(sqlite3.connect(self.folder / "db.sqlite3")) as database:
+            return database.execute(sql).fetchall()
+
+
+@pytest.fixture
+def demo(tmp_path):
+    """Its preferred port is always busy."""
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        yield Demo(tmp_path, busy.getsockname()[1])
+
+
+def submit(browser, url, **fields):
+    browser.get(url)
+    return browser.post(url, data={"csrfmiddlewaretoken": browser.cookies["csrftoken"], **fields})
+
+
+def test_the_demos_jobs_really_die_in_six_ways_and_a_replay_succeeds(demo):
+    with demo.running(), httpx.Client(follow_redirects=True, trust_env=False) as browser:
+        demo.printed("has recovered")
+        letters = demo.rows("SELECT category, reason, task FROM django_deadletter_deadletter")
+        assert {category for category, _, _ in letters} == {
+            *["transient", "throttled", "invalid_input"],
+            *["unauthorized", "worker_lost", "timeout"],
+        }
+        assert set(letters) >= {
+            ("transient", "http_503", "shop.tasks.send_welcome_email"),
+            ("throttled", "http_429", "shop.tasks.send_welcome_email"),
+            ("invalid_input", "invalid_recipient", "shop.tasks.send_welcome_email"),
+            ("unauthorized", "http_401", "shop.tasks.pay_order"),
+        }
+
+        replay = "deadletter replay --all --force --now --yes --as supervisor --reason recovered"
+        done = demo.run("manage.py", *replay.split())
+        assert done.returncode == 0, done.stderr
+        left = "SELECT reason, state FROM django_deadletter_deadletter WHERE state != 'resolved'"
+        wait_for(lambda: demo.rows(left) == [("invalid_recipient", "open")])
+
+        counts = browser.get(demo.printed(r"Provider +(\S+)")[1]).json()
+        paid = demo.rows("SELECT id FROM shop_order WHERE status = 'paid'")
+        assert counts["done"]["charges"] == len(paid) == 2
+        assert counts["recipients"]["customer1@outage.example"] == 1
+
+
+def test_the_demo_takes_orders_and_every_login_sees_the_dead_letters(demo):
+    with demo.running(), httpx.Client(follow_redirects=True, trust_env=False) as browser:
+        order = {"order": "", "order-email": "new@example.com", "order-card_token": "tok_visa"}
+        assert "new@example.com" in submit(browser, demo.printed(r"Shop +(\S+)")[1], **order).text
+        status = "SELECT status FROM shop_order WHERE email = 'new@example.com'"
+        wait_for(lambda: demo.rows(status) == [("paid",)])
+
+        admin = demo.printed(r"Admin +(\S+)")[1]
+        for username in ["admin", "viewer", "operator", "supervisor"]:
+            browser.cookies.clear()
+            page = submit(browser, browser.get(admin).url, username=username, password="demo")
+            assert (page.status_code, page.url.path) == (200, httpx.URL(admin).path)
+
+
+def test_the_demo_runs_once_at_a_time_stops_cleanly_and_starts_again(demo):
+    for stop in [signal.SIGTERM, signal.SIGINT]:
+        with demo.running():
+            demo.printed("Logins")
+            assert "already running" in demo.run("demo.py").stderr
+            demo.process.send_signal(stop)
+            assert demo.process.wait(30) == 0
+            wait_for(lambda: group_is_gone(demo.process.pid), seconds=10)
+
+
+def group_is_gone(group):
+    # A zombie has stopped, although a container may have no init to collect it.
+    table = subprocess.check_output(["ps", "-A", "-o", "pgid=,stat="], text=True)
+    return not re.search(rf"^\s*{group}\s+[^Z\s]", table, re.MULTILINE)
