@@ -1,0 +1,60 @@
+# make demo   the example shop, its provider and a worker
+# make test   the suite on SQLite, then on a throwaway PostgreSQL cluster
+# make lint   style, types and missing migrations
+#
+# For example: make test PYTHON=python3.11 VENV=.venv-5.2 DJANGO=5.2 TESTS="-k replay"
+
+PYTHON ?= python3
+VENV ?= .venv
+# A release series. Left empty, it is the newest that this Python can run.
+DJANGO ?=
+TESTS ?=
+
+BIN = $(VENV)/bin
+# Most tests wait on processes, so more of them than cores can run at once.
+PYTEST = $(BIN)/python -m pytest -q -n 4 $(TESTS)
+INSTALLED = $(VENV)/.installed-django$(DJANGO)
+
+.PHONY: demo test test-sqlite test-postgres lint
+.NOTPARALLEL:
+
+demo: $(INSTALLED)/demo
+	@exec $(BIN)/python example_project/demo.py
+
+test: test-sqlite test-postgres
+
+test-sqlite: $(INSTALLED)/test
+	TEST_DATABASE=sqlite $(PYTEST)
+
+test-postgres: $(INSTALLED)/test
+	@if $(BIN)/python -c 'from tests.support.postgres import *; exit(not find_programs())'; then \
+		echo TEST_DATABASE=postgres $(PYTEST); \
+		TEST_DATABASE=postgres $(PYTEST); \
+	else \
+		echo '************************************************************************'; \
+		echo '* THE TESTS DID NOT RUN ON POSTGRESQL: initdb and pg_ctl are missing.'; \
+		echo '* Install them with "apt install postgresql" or "brew install postgresql".'; \
+		echo '************************************************************************'; \
+		test -z "$$CI"; \
+	fi
+
+lint: $(INSTALLED)/lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python example_project/manage.py makemigrations --check --dry-run --settings config.settings
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo 'Python 3.11 or later is needed. Name one with PYTHON=python3.13.'; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(INSTALLED)/test: EXTRAS = [test]
+$(INSTALLED)/lint: EXTRAS = [test,lint]
+
+# One stamp for each set of packages, in a folder that a change of DJANGO removes.
+$(INSTALLED)/%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check \
+		-e '.$(EXTRAS)' $(if $(DJANGO),'Django~=$(DJANGO).0')
+	@test -d $(@D) || { rm -rf $(VENV)/.installed-*; mkdir $(@D); }
+	@touch $@
