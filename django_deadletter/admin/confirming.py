@@ -160,6 +160,7 @@ def _explain(left_out: Plan) -> list[str]:
             "%(count)s dead letters were left out. %(cause)s.",
             len(group),
         ) % {"count": len(group), "cause": cause.label}
-        details = dict.fromkeys(f"{verdict.detail}." for verdict in group if verdict.detail)
-        warnings.append(" ".join([text, *list(details)[:_EXAMPLES]]))
+        distinct = list({(verdict.event, verdict.other_job): verdict for verdict in group}.values())
+        details = (f"{verdict.detail}." for verdict in distinct[:_EXAMPLES] if verdict.detail)
+        warnings.append(" ".join([text, *details]))
     return warnings

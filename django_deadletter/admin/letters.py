@@ -40,7 +40,7 @@ class StateFilter(admin.SimpleListFilter):
 class DeadLetterAdmin(ReadOnlyAdmin):
     list_display = ["number", "task_name", "reason", "category", "state_badge", "died_at"]
     list_filter = [StateFilter, "task", "category", "died_at", "environment"]
-    ordering = ["-died_at", "-pk"]
+    ordering = ["-died_at"]
     actions = ["replay", "dismiss"]
     change_list_template = "django_deadletter/letters.html"
     detail_template = "letter.html"
