@@ -1,0 +1,10 @@
+"""The job, for the queues that are django.tasks backends."""
+
+from django.tasks import task
+
+from . import work
+
+
+@task
+def perform(kind: str, number: int) -> None:
+    work.perform(kind, number)
