@@ -1,6 +1,7 @@
 # make demo   the example shop, its provider and a worker
 # make test   the suite on SQLite, then on a throwaway PostgreSQL cluster
 # make lint   style, types and missing migrations
+# make bench  drain rates beside other queues; flags go in BENCH, as in BENCH=--help
 #
 # For example: make test PYTHON=python3.11 VENV=.venv-5.2 DJANGO=5.2 TESTS="-k replay"
 
@@ -15,7 +16,7 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n 4 $(TESTS)
 INSTALLED = $(VENV)/.installed-django$(DJANGO)
 
-.PHONY: demo test test-sqlite test-postgres lint
+.PHONY: demo test test-sqlite test-postgres lint bench
 .NOTPARALLEL:
 
 demo: $(INSTALLED)/demo
@@ -43,6 +44,14 @@ lint: $(INSTALLED)/lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python example_project/manage.py makemigrations --check --dry-run --settings config.settings
+
+bench:
+	@test -x .venv-bench/bin/pip || $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12))' || \
+		{ echo 'The peers need Python 3.12 or later. Name one with PYTHON=python3.13.'; exit 1; }
+	test -x .venv-bench/bin/pip || $(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install --quiet --disable-pip-version-check \
+		-e '.[postgres]' -r benchmarks/requirements.txt
+	.venv-bench/bin/python -m benchmarks.drain $(BENCH)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
