@@ -8,11 +8,18 @@ if TYPE_CHECKING:
     from .backend import enqueue_many
     from .context import current_job
     from .decorator import task
+    from .effects import aeffect, effect
 
-__all__ = ["current_job", "enqueue_many", "errors", "task"]
+__all__ = ["aeffect", "current_job", "effect", "enqueue_many", "errors", "task"]
 
 # Django imports this package before models may be loaded, so the exports are lazy.
-_HOMES = {"current_job": "context", "enqueue_many": "backend", "task": "decorator"}
+_HOMES = {
+    "aeffect": "effects",
+    "current_job": "context",
+    "effect": "effects",
+    "enqueue_many": "backend",
+    "task": "decorator",
+}
 
 
 def __getattr__(name: str) -> Any:

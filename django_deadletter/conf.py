@@ -60,6 +60,9 @@ class Config:
     POLICY: dict[str, Any] = option({}, values.mapping)
     OVERRIDES: dict[str, dict[str, Any]] = option({}, values.mapping)
     MIDDLEWARE: tuple[str, ...] = option((), values.texts)
+    # Modules with tasks, besides each app's `tasks`. They are searched for old names.
+    TASK_MODULES: tuple[str, ...] = option((), values.texts)
+    ENCRYPTION_KEYS: tuple[str, ...] = option((), values.secret_texts)
     ENVIRONMENT: str = option("", values.text)
     CODE_VERSION: str = option("", values.text)
     MAX_PAYLOAD_BYTES: int = option(16 * MIB, values.count)

@@ -1,6 +1,7 @@
 """What a handler can know about the job that it runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -21,6 +22,7 @@ class CurrentJob:
     metadata: dict[str, Any] = field(default_factory=dict)
     checkpoint: Any = None
     _store_checkpoint: Callable[[str], None] = field(default=lambda text: None, repr=False)
+    _effect: Callable[..., Any] | None = field(default=None, repr=False)
 
     def save_checkpoint(self, value: Any) -> None:
         """Keep a JSON value for later attempts, which find it in `checkpoint`."""
@@ -30,6 +32,15 @@ class CurrentJob:
 
 
 running: ContextVar[CurrentJob | None] = ContextVar("django_deadletter.running", default=None)
+
+
+@contextmanager
+def running_as(job: CurrentJob) -> Iterator[None]:
+    outer = running.set(job)
+    try:
+        yield
+    finally:
+        running.reset(outer)
 
 
 def current_job() -> CurrentJob:

@@ -8,6 +8,7 @@ from . import compat, values
 from .compat import Task, TaskContext
 from .policy.definitions import OPTIONS_ATTRIBUTE
 from .policy.keys import fields_of
+from .policy.names import renamed
 from .policy.options import check_options
 
 P = ParamSpec("P")
@@ -32,20 +33,29 @@ def task(function: Callable[..., Any] | None = None, **options: Any) -> Any:
         made = compat.task(function, **for_django)
         try:
             declared = check_options(options)
-            _check_argument_names(function, declared)
+            _check_against(function, declared)
         except ValueError as error:
             raise TypeError(f"@task on {made.module_path}: {error}") from None
         setattr(function, OPTIONS_ATTRIBUTE, declared)
+        renamed.update(dict.fromkeys(declared.get("aliases", ()), made.module_path))
         return made
 
     return decorate if function is None else decorate(function)
 
 
-def _check_argument_names(function: Callable[..., Any], options: dict[str, Any]) -> None:
+def _check_against(function: Callable[..., Any], options: dict[str, Any]) -> None:
+    if options.get("atomic") and inspect.iscoroutinefunction(function):
+        raise ValueError("atomic: Django has no transactions in async code")
     parameters = inspect.signature(function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return
+    rest = next((name for name, p in parameters.items() if p.kind is p.VAR_KEYWORD), None)
     key = options.get("idempotency_key")
-    for name in fields_of(key) if isinstance(key, str) else ():
-        if name not in parameters:
-            raise ValueError(f"idempotency_key: {values.unknown('argument', name, parameters)}")
+    used = {
+        "idempotency_key": fields_of(key) if isinstance(key, str) else (),
+        "secret_args": options.get("secret_args", ()),
+    }
+    for option, names in used.items():
+        for name in names:
+            if name == rest:
+                raise ValueError(f"{option}: name the keywords themselves, not **{rest}")
+            if name not in parameters and not rest:
+                raise ValueError(f"{option}: {values.unknown('argument', name, parameters)}")

@@ -6,12 +6,12 @@ from typing import Any
 
 from django.utils import timezone
 
-from . import middleware, payloads, results
+from . import middleware, results
+from .arguments import Arguments
 from .compat import BaseTaskBackend, Task, TaskResult, signals
 from .policy import keys
 from .policy.definitions import Definition, define
 from .store import jobs
-from .text import one_line
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -23,10 +23,11 @@ def enqueue(
         return []
     definition = define(task)
     metadata = middleware.capture(task)
-    new_jobs = []
+    given, new_jobs = [], []
     for index, (args, kwargs) in enumerate(calls):
         try:
-            new_jobs.append(_prepare(definition, args, kwargs, metadata))
+            given.append(definition.arguments(args, kwargs))
+            new_jobs.append(_prepare(definition, given[-1], metadata))
         except Exception as error:
             item = f" (item {index})" if len(calls) > 1 else ""
             error.add_note(f"While enqueueing {definition.name}{item}. Nothing was enqueued.")
@@ -37,28 +38,28 @@ def enqueue(
         backend=backend.alias,
         queue=task.queue_name,
         priority=int(task.priority),
+        version=definition.policy.version,
         run_after=_epoch(task.run_after) if task.run_after else None,
     )
     made = [
-        results.of_new_job(task, job_id, enqueued_at, job.payload)
-        for (job_id, enqueued_at), job in zip(stored, new_jobs, strict=True)
+        results.of_new_job(task, job_id, enqueued_at, arguments)
+        for (job_id, enqueued_at), arguments in zip(stored, given, strict=True)
     ]
     for result in made:
         signals.task_enqueued.send(type(backend), task_result=result)
     return made
 
 
-def _prepare(
-    definition: Definition, args: Sequence[Any], kwargs: Mapping[str, Any], metadata: str
-) -> jobs.NewJob:
-    job = jobs.NewJob(payloads.dump_arguments(args, kwargs, definition.positional_names), metadata)
-    if rule := definition.policy.idempotency_key:
-        # From the stored form, so that a tuple and a list make the same key.
-        arguments = definition.with_defaults(*payloads.load_arguments(job.payload))
-        if (key := keys.compute(rule, arguments)) is not None:
-            job.idempotency_key = one_line(definition.redactor(arguments).text(key))
+def _prepare(definition: Definition, arguments: Arguments, metadata: str) -> jobs.NewJob:
+    policy = definition.policy
+    job = jobs.NewJob(*arguments.dump(policy.secret_args), metadata)
+    definition.check(arguments)
+    if rule := policy.idempotency_key:
+        named = definition.with_defaults(arguments)
+        if (key := keys.compute(rule, named)) is not None:
+            job.idempotency_key = keys.label(key, rule, named, definition.redactor(arguments))
             job.key_digest = keys.digest(key)
-            job.key_scope = definition.name
+            job.key_scope = " ".join(definition.names)
     return job
 
 

@@ -91,8 +91,8 @@ class Unauthorized(JobError):
 class Skip(JobError):
     """An expected ending. The job is `skipped` with this reason, and makes no dead letter."""
 
-    def __init__(self, reason: str = "skipped") -> None:
-        super().__init__(reason=reason)
+    def __init__(self, reason: str = "skipped", *, performed: bool | None = None) -> None:
+        super().__init__(reason=reason, performed=performed)
 
 
 class Timeout(JobError):
@@ -111,6 +111,12 @@ class UnknownTask(JobError):
     """Recorded when the running code cannot load a job's task."""
 
     category = Category.UNKNOWN_TASK
+
+
+class EffectInDoubt(JobError):
+    """Recorded when an effect began and nobody knows whether it happened."""
+
+    category = Category.EFFECT_IN_DOUBT
 
 
 class ClaimLost(BaseException):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar
 
 from django.core.exceptions import ImproperlyConfigured
 
@@ -10,6 +10,8 @@ from . import payloads, values
 from .compat import Task
 from .conf import cached_until_settings_change, config
 from .context import CurrentJob
+
+T = TypeVar("T")
 
 
 @cached_until_settings_change
@@ -37,7 +39,7 @@ def capture(task: "Task[Any, Any]") -> str:
     return payloads.dump(metadata, "The metadata") if metadata else ""
 
 
-def wrap(job: CurrentJob, call: Callable[[], Any]) -> Any:
+def wrap(job: CurrentJob, call: Callable[[], T]) -> T:
     if not (wrappers := hooks("wrap")):
         return call()
     failure: BaseException = RuntimeError("A middleware swallowed another middleware's error.")

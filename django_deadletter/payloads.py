@@ -1,15 +1,33 @@
 """Arguments, results and other JSON values, stored so that they come back exactly as they went."""
 
+import datetime
 import json
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from enum import Enum
 from typing import Any
+from uuid import UUID
 
+from django.core.serializers.json import DjangoJSONEncoder
+from django.db.models import Model, QuerySet
+from django.utils.functional import Promise
+
+from . import encryption
 from .conf import config
 
 _PLAIN = frozenset({str, int, float, bool, type(None)})
+_ADVICE: dict[Any, str] = {
+    Model: "Pass its primary key, and load it in the task.",
+    QuerySet: 'Pass list(queryset.values_list("pk", flat=True)).',
+    UUID | Decimal | Promise: "Pass str(value).",
+    datetime.date | datetime.time: "Pass value.isoformat().",
+    datetime.timedelta: "Pass value.total_seconds().",
+    set | frozenset: "Pass a list.",
+    object: "Only JSON can be stored.",
+}
 
 # ASCII only, so NUL and lone surrogates travel as escapes that any database can hold.
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class _Refusal(Exception):
@@ -20,7 +38,9 @@ class _Refusal(Exception):
 
 
 def normalize(value: Any, name: str) -> Any:
-    """`value` as Django's own backends would deliver it, or an error that names it."""
+    """`value` as a handler will get it, or an error that names it."""
+    if type(value) in _PLAIN:
+        return value
     try:
         return _normalize(value, config().MAX_PAYLOAD_DEPTH)
     except _Refusal as refusal:
@@ -28,8 +48,10 @@ def normalize(value: Any, name: str) -> Any:
 
 
 def _normalize(value: Any, depth: int) -> Any:
-    if type(value) in _PLAIN or isinstance(value, str | int | float):
+    if type(value) in _PLAIN:
         return value
+    if isinstance(value, str | int | float):  # A subclass, such as a member of TextChoices.
+        return json.loads(to_json(value))
     if isinstance(value, bytes):
         try:
             return value.decode()
@@ -37,7 +59,8 @@ def _normalize(value: Any, depth: int) -> Any:
             problem = f"Unsupported value: {type(value)}. Only UTF-8 bytes can be stored."
             raise _Refusal(ValueError, problem) from None
     if not isinstance(value, Mapping | Sequence):
-        raise _Refusal(TypeError, f"Unsupported type: {type(value)}. Only JSON can be stored.")
+        advice = next(text for kind, text in _ADVICE.items() if isinstance(value, kind))
+        raise _Refusal(TypeError, f"Unsupported type: {type(value)}. {advice}")
     if not depth:
         limit = config().MAX_PAYLOAD_DEPTH
         raise _Refusal(ValueError, f"nested more than {limit} levels deep (MAX_PAYLOAD_DEPTH).")
@@ -58,46 +81,43 @@ def _normalize(value: Any, depth: int) -> Any:
 
 def dump(value: Any, name: str) -> str:
     """One value as stored text."""
-    return _within_limit(_encode(normalize(value, name), name), name)
+    value = normalize(value, name)
+    try:
+        text = to_json(value)
+    except ValueError as error:  # An integer with thousands of digits.
+        raise ValueError(f"{name}: {error}") from None
+    check_size(len(text), name)
+    return text
+
+
+def dump_effect_result(value: Any) -> tuple[str, str]:
+    """The stored text, or else why it is not kept. It never raises: the effect has happened."""
+    try:
+        return dump(json.loads(json.dumps(value, default=_from_sdk)), "The result"), ""
+    except Exception as error:
+        return "", f"result not kept: {error}"
+
+
+def _from_sdk(value: Any) -> Any:
+    for method in "to_dict", "model_dump":
+        if callable(convert := getattr(value, method, None)):
+            return convert()
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, bytes | Mapping | Sequence):
+        return normalize(value, "The result")
+    return DjangoJSONEncoder().default(value)
 
 
 def load(text: str) -> Any:
-    return json.loads(text) if text else None
+    if not text:
+        return None
+    return json.loads(encryption.decrypt(text) if encryption.is_encrypted(text) else text)
 
 
-def dump_arguments(
-    args: Sequence[Any], kwargs: Mapping[str, Any], positional_names: Sequence[str] = ()
-) -> str:
-    """A call's arguments as stored text. Errors name a positional argument by its parameter."""
-    labels = [*map(repr, positional_names), *map(str, range(len(positional_names), len(args)))]
-    names = [f"Argument {label}" for label in [*labels[: len(args)], *map(repr, kwargs)]]
-    parts = [
-        _encode(normalize(value, name), name)
-        for name, value in zip(names, [*args, *kwargs.values()], strict=True)
-    ]
-    if sum(map(len, parts)) > config().MAX_PAYLOAD_BYTES:
-        largest = names[parts.index(max(parts, key=len))]
-        _within_limit("".join(parts), largest)
-    named = (f"{_to_json(k)}:{part}" for k, part in zip(kwargs, parts[len(args) :], strict=True))
-    return f'{{"args":[{",".join(parts[: len(args)])}],"kwargs":{{{",".join(named)}}}}}'
-
-
-def load_arguments(payload: str) -> tuple[list[Any], dict[str, Any]]:
-    loaded = json.loads(payload)
-    return loaded["args"], loaded["kwargs"]
-
-
-def _encode(value: Any, name: str) -> str:
-    try:
-        return _to_json(value)
-    except ValueError as error:  # An integer with thousands of digits.
-        raise ValueError(f"{name}: {error}") from None
-
-
-def _within_limit(text: str, name: str) -> str:
-    if len(text) > (limit := config().MAX_PAYLOAD_BYTES):
+def check_size(size: int, name: str) -> None:
+    if size > (limit := config().MAX_PAYLOAD_BYTES):
         raise ValueError(
-            f"{name}: too large. The JSON takes {len(text):,} bytes, and the limit is {limit:,} "
+            f"{name}: too large. The JSON takes {size:,} bytes, and the limit is {limit:,} "
             f"({limit / 2**20:g} MiB, MAX_PAYLOAD_BYTES). Store the data and pass a reference."
         )
-    return text

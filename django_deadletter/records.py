@@ -26,10 +26,13 @@ class Claim(Struct, array_like=True, gc=False):
     claimed_at: float
     key_digest: str
     key_scope: str
+    version: int
+    has_effects: bool | int
     # None where they are large: the child that runs the job reads them itself.
     payload: str | None
     metadata: str | None
     checkpoint: str | None
+    secrets: str | None
 
 
 class Failure(Struct, gc=False):
@@ -70,3 +73,5 @@ class Outcome(Struct, array_like=True, gc=False):
     failure: Failure | None = None
     # How long the attempt took.
     seconds: float = 0.0
+    # An atomic job writes its own success, in the handler's transaction.
+    is_recorded: bool = False

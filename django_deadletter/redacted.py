@@ -2,23 +2,26 @@
 
 from typing import Any
 
-from . import payloads
+from . import encryption, payloads
+from .arguments import Arguments
 from .models import Job
 from .policy.definitions import find_definition
-from .redaction.spans import MASK
+from .redaction import MASK, Redactor
 
-LARGE_FIELDS = ("payload", "result", "checkpoint", "metadata")
+LARGE_FIELDS = ("payload", "secrets", "result", "checkpoint", "metadata")
 
 
 def values_of(job: Job, limit: int) -> dict[str, Any]:
     """Its arguments by name and whatever else it holds, each cut to about `limit` characters."""
-    definition = find_definition(job.task)
-    try:
-        arguments = definition.by_name(*payloads.load_arguments(job.payload))
-    except (LookupError, TypeError, ValueError):
-        # Without the arguments, nobody can tell which of the other values echo a secret.
-        return {"arguments": MASK}
+    arguments = Arguments.load_what_can_be(job.payload, job.secrets)
+    redactor = find_definition(job.task).redactor(arguments)
     stored = {"result": job.result, "checkpoint": job.checkpoint, "metadata": job.metadata}
-    values = {"arguments": arguments} | {k: payloads.load(v) for k, v in stored.items() if v}
-    redactor = definition.redactor(arguments)
-    return {name: redactor.value(value, limit) for name, value in values.items()}
+    return {
+        "arguments": redactor.value(arguments.by_name(), limit),
+        **{name: stored_value(text, redactor, limit) for name, text in stored.items() if text},
+    }
+
+
+def stored_value(text: str, redactor: Redactor, limit: int) -> Any:
+    # It was encrypted for repeating a secret, which may since have been erased from the job.
+    return MASK if encryption.is_encrypted(text) else redactor.value(payloads.load(text), limit)

@@ -1,15 +1,17 @@
 """Jobs in the shape of Django's `TaskResult`."""
 
+from contextlib import suppress
 from dataclasses import fields
 from datetime import UTC, datetime
 from typing import Any
 
 from . import payloads
+from .arguments import Arguments
 from .compat import Task, TaskError, TaskResult, TaskResultStatus
 from .errors import Skip, UnknownTask
 from .models import Attempt, Job
 from .models.base import as_local
-from .policy.definitions import find_task
+from .policy.names import find_task
 from .records import Claim, Ending, Outcome
 
 _STATUSES = {
@@ -28,17 +30,17 @@ def moment(epoch: float) -> datetime:
 
 
 def of_new_job(
-    task: "Task[Any, Any]", job_id: int, enqueued_at: float, payload: str
+    task: "Task[Any, Any]", job_id: int, enqueued_at: float, arguments: Arguments
 ) -> "TaskResult[Any, Any]":
-    return _result(task, job_id, payload, TaskResultStatus.READY, enqueued_at=moment(enqueued_at))
+    return _result(task, job_id, arguments, TaskResultStatus.READY, enqueued_at=moment(enqueued_at))
 
 
-def of_claim(claim: Claim) -> "TaskResult[Any, Any]":
+def of_claim(claim: Claim, arguments: Arguments) -> "TaskResult[Any, Any]":
     delayed = claim.scheduled_at != claim.enqueued_at
     return _result(
         _task_of(claim, moment(claim.scheduled_at) if delayed else None),
         claim.id,
-        claim.payload or "",
+        arguments,
         TaskResultStatus.RUNNING,
         enqueued_at=moment(claim.enqueued_at),
         started_at=moment(claim.started_at),
@@ -69,7 +71,7 @@ def of_job(job: Job) -> "TaskResult[Any, Any]":
     result = _result(
         _task_of(job, job.scheduled_at if job.scheduled_at != job.enqueued_at else None),
         job.pk,
-        job.payload,
+        Arguments.load_what_can_be(job.payload, job.secrets),
         status,
         enqueued_at=job.enqueued_at,
         started_at=job.started_at,
@@ -79,21 +81,25 @@ def of_job(job: Job) -> "TaskResult[Any, Any]":
     )
     if status == TaskResultStatus.FAILED and len(result.errors) < job.attempts:
         result.errors.append(_error(_SKIP, job.reason))
-    object.__setattr__(result, "_return_value", payloads.load(returned))
+    with suppress(UnknownTask):  # Encrypted with a key that has been retired.
+        object.__setattr__(result, "_return_value", payloads.load(returned))
     return result
 
 
 def _result(
-    task: "Task[Any, Any]", job_id: int, payload: str, status: TaskResultStatus, **known: Any
+    task: "Task[Any, Any]",
+    job_id: int,
+    arguments: Arguments,
+    status: TaskResultStatus,
+    **known: Any,
 ) -> "TaskResult[Any, Any]":
-    args, kwargs = payloads.load_arguments(payload)
     blank: dict[str, Any] = {"started_at": None, "last_attempted_at": None, "finished_at": None}
     return TaskResult(
         task=task,
         id=str(job_id),
         status=status,
-        args=args,
-        kwargs=kwargs,
+        args=arguments.args,
+        kwargs=arguments.kwargs,
         backend=task.backend,
         **{**blank, "errors": [], "worker_ids": [], **known},
     )

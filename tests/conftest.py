@@ -25,7 +25,7 @@ def cluster():
 def django_db_modify_db_settings(request, tmp_path_factory):
     database = settings.DATABASES["default"]
     if settings.POSTGRES:
-        database.update(HOST="127.0.0.1", PORT=request.getfixturevalue("cluster").port)
+        database["PORT"] = request.getfixturevalue("cluster").port
     else:
         # A file, because worker processes share it.
         database["TEST"]["NAME"] = str(tmp_path_factory.mktemp("sqlite") / "db.sqlite3")

@@ -2,11 +2,19 @@
 
 import os
 
+import django
+
 POSTGRES = os.environ.get("TEST_DATABASE", "sqlite") == "postgres"
 
 # conftest.py fills in where the database is.
 DATABASES = {
-    "default": {"ENGINE": "django.db.backends.postgresql", "NAME": "postgres", "USER": "postgres"}
+    "default": {
+        "ENGINE": "django.db.backends.postgresql",
+        "NAME": "postgres",
+        "USER": "postgres",
+        "HOST": "127.0.0.1",
+        "PORT": "no cluster yet",
+    }
     if POSTGRES
     else {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
 }
@@ -49,6 +57,8 @@ TEMPLATES = [
         },
     }
 ]
+if django.VERSION >= (6, 1):
+    MAILERS = {"default": {"BACKEND": "django.core.mail.backends.locmem.EmailBackend"}}
 TASKS = {
     "default": {
         "BACKEND": "django_deadletter.backend.DeadLetterBackend",

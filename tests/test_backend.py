@@ -11,9 +11,11 @@ from django.utils import timezone
 from hypothesis import given
 from hypothesis import strategies as st
 
-from django_deadletter import current_job, enqueue_many, errors, payloads, task
+from django_deadletter import current_job, enqueue_many, errors, task
+from django_deadletter.arguments import Arguments
 from django_deadletter.compat import BaseTaskBackend, Task, TaskResultDoesNotExist, signals
 from django_deadletter.models import Job
+from django_deadletter.redaction import MASK
 from tests.support import inline
 from tests.testapp import tasks
 
@@ -128,7 +130,7 @@ def test_a_job_in_a_transaction_that_rolls_back_does_not_exist():
 def test_enqueue_many_returns_ids_in_order_across_chunks():
     ids = enqueue_many(tasks.echo, ({"value": n} for n in range(5003)))
     stored = dict(Job.objects.values_list("pk", "payload"))
-    assert [payloads.load_arguments(stored[int(id)])[1]["value"] for id in ids] == [*range(5003)]
+    assert [Arguments.load(stored[int(id)]).kwargs["value"] for id in ids] == [*range(5003)]
     assert enqueue_many(tasks.echo, []) == []
 
 
@@ -172,7 +174,9 @@ def circular():
     ("make", "kind", "words"),
     [
         (lambda: {1}, TypeError, "Unsupported type: <class 'set'>"),
-        (uuid4, TypeError, "Unsupported type: <class 'uuid.UUID'>"),
+        (uuid4, TypeError, r"Unsupported type: <class 'uuid.UUID'>. Pass str\(value\)"),
+        (Job, TypeError, "Pass its primary key"),
+        (timezone.now, TypeError, "Pass value.isoformat"),
         (lambda: {"a": [date.min]}, TypeError, r"\['a'\]\[0\]: Unsupported type"),
         (Decimal, TypeError, "Unsupported type"),
         (lambda: b"\xff", ValueError, "Unsupported value: <class 'bytes'>"),
@@ -210,11 +214,17 @@ json_values = st.recursive(
 )
 
 
-@given(st.lists(json_values, max_size=3), st.dictionaries(st.text(), json_values, max_size=3))
-def test_any_json_arguments_survive_the_round_trip(args, kwargs):
-    stored = payloads.dump_arguments(args, kwargs)
-    assert stored.isascii()
-    assert repr(payloads.load_arguments(stored)) == repr((args, kwargs))
+@given(
+    args=st.lists(json_values, max_size=4),
+    kwargs=st.dictionaries(st.text(min_size=5), json_values, max_size=3),
+    secret=st.sets(st.sampled_from(["a", "b", "rest"])),
+)
+def test_any_json_arguments_survive_the_round_trip(args, kwargs, secret):
+    payload, secrets = Arguments.of_call(args, kwargs, ["a", "b", "*rest"]).dump(secret)
+    loaded = Arguments.load(payload, secrets)
+    assert payload.isascii()
+    assert repr((loaded.args, loaded.kwargs)) == repr((args, kwargs))
+    assert all(Arguments.load(payload).by_name().get(n, MASK) in (MASK, [MASK]) for n in secret)
 
 
 def test_a_result_that_cannot_be_stored_is_still_a_success(script):
@@ -261,6 +271,8 @@ def test_middleware_carries_metadata_and_sees_the_live_exception(settings, scrip
         ({"retry_on": [3]}, "exception classes"),
         ({"side_effects": "charges"}, "list of strings"),
         ({"idempotency_key": "{valeu}"}, "did you mean 'value'"),
+        ({"secret_args": ["valeu"]}, "secret_args: unknown argument"),
+        ({"aliases": ["old_name"]}, "full dotted name"),
     ],
 )
 def test_a_bad_option_is_refused_where_it_is_declared(options, words):

@@ -1,20 +1,26 @@
 """One attempt of a job, from its claim to its outcome. All of a task's own code runs from here."""
 
 import time
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from .. import context, middleware, payloads, results
+from .. import context, middleware, payloads, results, values
+from ..arguments import Arguments
 from ..backend import DeadLetterBackend
 from ..compat import Task, TaskContext, TaskResult, signals
-from ..errors import ClaimLost, InvalidInput, Skip
+from ..errors import ClaimLost, Skip
 from ..policy.classification import classify
-from ..policy.definitions import Definition, define, find_definition, find_task
+from ..policy.definitions import define, find_definition
+from ..policy.names import find_task
 from ..policy.retries import rule
 from ..records import Claim, Ending, Failure, Outcome
 from ..redaction import Redactor
 from ..store import jobs
+from .atomic import run_atomically
 from .failures import describe, short_reason
+from .journal import Journal, account_for_doubt
 
 _FINAL = (Ending.SUCCEED, Ending.SKIP, Ending.DIE)
 
@@ -25,8 +31,9 @@ class Host:
     def allow(self, seconds: float) -> None:
         """The attempt has this much time from now."""
 
-    def check_connections(self) -> None:
-        """Raise if the handler left a transaction open."""
+    def around_handler(self) -> AbstractContextManager[Any]:
+        """Leaves the connections fit for use, whatever the handler did to them."""
+        return nullcontext()
 
 
 class Run:
@@ -37,41 +44,48 @@ class Run:
         self.host = host
         self._began = time.monotonic()
         self._result: TaskResult[Any, Any] | None = None
+        self._committed: Outcome | None = None
 
     def execute(self) -> Outcome:
         try:
-            returned = self._call_handler()
+            with self.host.around_handler():
+                outcome = self._attempt()
         except ClaimLost:
             return self._outcome(Ending.HAND_BACK)
         except BaseException as error:
-            return self._failed(error)
-        try:
-            text = "" if returned is None else payloads.dump(returned, "The result")
-        except Exception as error:
-            # The work is done, so running it again would be the worse mistake.
-            reason = short_reason(f"result not kept: {error}", self._redactor())
-            return self._outcome(Ending.SUCCEED, reason=reason)
-        return self._outcome(Ending.SUCCEED, result=text)
+            if self._committed:
+                reason = f"after its commit: {type(error).__name__}: {error}"
+                self._committed.reason = short_reason(reason, self._redactor())
+                return self._committed
+            outcome = self._failed(error)
+        if self.claim.has_effects and not self._committed:
+            return account_for_doubt(outcome, self.claim, find_definition(self.claim.task))
+        return outcome
 
     def judge_loss(self, failure: Failure, seconds: float, ago: float = 0.0) -> Outcome:
         """Apply the task's policy to an attempt whose process is gone."""
-        return rule(find_definition(self.claim.task).policy, self.claim, failure, seconds, ago)
+        definition = find_definition(self.claim.task)
+        outcome = rule(definition.policy, self.claim, failure, seconds, ago)
+        self.host.allow(values.LONGEST)  # Only the database is left to wait for.
+        return account_for_doubt(outcome, self.claim, definition)
 
     def announce(self, outcome: Outcome) -> None:
         """Outside any `except` block: Django's own receiver would log the unscrubbed exception."""
         if outcome.ending in _FINAL:
-            result = self._task_result()
+            jobs.load_large_parts(self.claim)
+            result = self._result or results.of_claim(self.claim, self._stored_arguments())
             results.finish(result, self.claim, outcome)
             signals.task_finished.send_robust(DeadLetterBackend, task_result=result)
 
-    def _call_handler(self) -> Any:
+    def _attempt(self) -> Outcome:
         claim = self.claim
         task = find_task(claim.task)
         definition = define(task)
         self.host.allow(definition.policy.timeout)
-        result = self._task_result()
-        args, kwargs = payloads.load_arguments(claim.payload or "")
-        _check_fit(definition, args, kwargs)
+        jobs.load_large_parts(claim)
+        stored = Arguments.load(claim.payload or "", claim.secrets or "")
+        result = self._result = results.of_claim(claim, stored)
+        arguments = definition.prepare(stored, claim.version)
         job = context.CurrentJob(
             id=result.id,
             task=claim.task,
@@ -79,24 +93,31 @@ class Run:
             scheduled_at=results.moment(claim.scheduled_at),
             metadata=payloads.load(claim.metadata or "") or {},
             checkpoint=payloads.load(claim.checkpoint or ""),
-            _store_checkpoint=partial(jobs.save_checkpoint, claim),
+            _store_checkpoint=lambda text: jobs.update_held(claim, checkpoint=stored.protect(text)),
+            _effect=Journal(claim, definition, stored).meet,
         )
         if task.takes_context:
-            args.insert(0, TaskContext(task_result=result))
-        outer = context.running.set(job)
-        try:
+            arguments = replace(arguments, args=[TaskContext(task_result=result), *arguments.args])
+        handler = partial(self._call, task, arguments, stored)
+        if definition.policy.atomic:
+            handler = partial(run_atomically, handler, self._commit)
+        with context.running_as(job):
             signals.task_started.send_robust(DeadLetterBackend, task_result=result)
-            returned = middleware.wrap(job, partial(_call, task, args, kwargs))
-        finally:
-            context.running.reset(outer)
-        self.host.check_connections()
-        return returned
+            return middleware.wrap(job, handler)
 
-    def _task_result(self) -> "TaskResult[Any, Any]":
-        if self._result is None:
-            jobs.load_large_parts(self.claim)
-            self._result = results.of_claim(self.claim)
-        return self._result
+    def _call(self, task: "Task[Any, Any]", arguments: Arguments, stored: Arguments) -> Outcome:
+        returned = task.call(*arguments.args, **arguments.kwargs)
+        try:
+            text = "" if returned is None else payloads.dump(returned, "The result")
+        except Exception as error:
+            # The work is done, so running it again would be the worse mistake.
+            reason = short_reason(f"result not kept: {error}", self._redactor())
+            return self._outcome(Ending.SUCCEED, reason=reason)
+        return self._outcome(Ending.SUCCEED, result=stored.protect(text))
+
+    def _commit(self, outcome: Outcome) -> None:
+        outcome.is_recorded = True
+        self._committed = outcome
 
     def _failed(self, error: BaseException) -> Outcome:
         policy = find_definition(self.claim.task).policy
@@ -106,26 +127,13 @@ class Run:
         failure = describe(self.claim.task, error, known, self._redactor())
         return rule(policy, self.claim, failure, time.monotonic() - self._began)
 
+    def _stored_arguments(self) -> Arguments:
+        return Arguments.load_what_can_be(self.claim.payload or "", self.claim.secrets or "")
+
     def _redactor(self) -> Redactor:
         # From the stored payload, because the handler may have changed the arguments it was given.
-        definition = find_definition(self.claim.task)
-        try:
-            arguments = definition.by_name(*payloads.load_arguments(self.claim.payload or ""))
-        except (LookupError, TypeError, ValueError):
-            arguments = {}
-        return definition.redactor(arguments)
+        return find_definition(self.claim.task).redactor(self._stored_arguments())
 
     def _outcome(self, ending: Ending, *, result: str = "", reason: str = "") -> Outcome:
         seconds = time.monotonic() - self._began
         return Outcome(self.claim.id, self.claim.token, ending, result, reason, seconds=seconds)
-
-
-def _call(task: "Task[Any, Any]", args: list[Any], kwargs: dict[str, Any]) -> Any:
-    return task.call(*args, **kwargs)
-
-
-def _check_fit(definition: Definition, args: list[Any], kwargs: dict[str, Any]) -> None:
-    try:
-        definition.signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise InvalidInput(f"{definition.name}: {error}", reason="arguments_do_not_fit") from None

@@ -1,6 +1,7 @@
 """From a live exception to a `Failure`: plain text, scrubbed, and fit to store."""
 
 import traceback
+from collections.abc import Iterable
 from hashlib import sha256
 from itertools import islice
 from types import TracebackType
@@ -35,7 +36,9 @@ def describe(task: str, error: BaseException, known: JobError, redactor: Redacto
         category=str(known.category),
         reason=short_reason(reason, redactor),
         error_type=error_type,
-        fingerprint=_fingerprint(task, known.category, error_type, frames),
+        # The category is in it because one raise_for_status() raises both a 503 and a 401, and
+        # those need different remedies.
+        fingerprint=fingerprint(task, known.category, error_type, *_places(frames)),
         code_version=config().CODE_VERSION,
         message=message,
         causes="\n".join(causes),
@@ -71,18 +74,19 @@ def _format(error: BaseException, frames: TracebackType | None) -> str:
 
 def _without_our_frames(frames: TracebackType | None) -> TracebackType | None:
     """Start where the project's code starts."""
-    plumbing = ("django_deadletter.", "django.tasks.", "django_tasks.")
+    plumbing = ("django_deadletter.", "django.tasks.", "django_tasks.", "contextlib")
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(plumbing):
         frames = frames.tb_next
     return frames
 
 
-def _fingerprint(task: str, category: str, error_type: str, frames: TracebackType | None) -> str:
-    # The category is in it because one raise_for_status() raises both a 503 and a 401, and those
-    # need different remedies. Line numbers and messages are not, so a deploy keeps its groups.
-    places = dict.fromkeys(
+def _places(frames: TracebackType | None) -> Iterable[str]:
+    """Without line numbers, so that a deploy keeps its failure groups."""
+    return dict.fromkeys(
         f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
         for frame, _ in traceback.walk_tb(frames)
     )
-    text = "\n".join([task, category, error_type, *places])
-    return sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def fingerprint(*parts: str) -> str:
+    return sha256("\n".join(parts).encode(errors="replace")).hexdigest()[:16]

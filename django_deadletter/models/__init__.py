@@ -1,5 +1,6 @@
 from .audit import AuditEvent, AuditSubject
 from .deadletter import DeadLetter
+from .effect import Effect
 from .job import Attempt, Job
 from .key import Key
 from .replay import Replay, ReplayItem, ReplayPace
@@ -10,6 +11,7 @@ __all__ = [
     "AuditEvent",
     "AuditSubject",
     "DeadLetter",
+    "Effect",
     "Job",
     "Key",
     "Replay",

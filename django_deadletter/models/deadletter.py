@@ -50,6 +50,7 @@ class DeadLetter(Model):
             ("replay_deadletter", "Can replay one dead letter"),
             ("bulk_replay_deadletter", "Can replay dead letters in bulk"),
             ("dismiss_deadletter", "Can dismiss dead letters"),
+            ("settle_deadletter", "Can record whether an effect in doubt happened"),
         ]
         indexes = [models.Index(name="deadletter_letter_state", fields=["state", "died_at"])]
         constraints = [

@@ -62,6 +62,11 @@ class Job(Model):
     window_used = models.FloatField(db_default=0)
     window_since = InstantField(null=True)
 
+    # The task's `version` when the payload was written.
+    version = models.IntegerField(_("version"), db_default=1)
+    # Whether it has met an effect. Other jobs are spared the look for unsettled ones.
+    has_effects = models.BooleanField(db_default=False)
+
     # The key as people may see it, its digest, and the task names that share it (space-separated).
     idempotency_key = models.TextField(_("idempotency key"), db_default="")
     key_digest = models.CharField(max_length=64, db_default="")
@@ -75,6 +80,8 @@ class Job(Model):
     metadata = models.TextField(db_default="")
     checkpoint = models.TextField(db_default="")
     result = models.TextField(db_default="")
+    # The encrypted `secret_args`, until the job can never run again.
+    secrets = models.TextField(db_default="")
     payload = models.TextField()
 
     class Meta(Model.Meta):

@@ -25,6 +25,21 @@ def classify(error: BaseException, policy: Policy) -> JobError:
     return JobError()
 
 
+def certainly_not_performed(error: BaseException, policy: Policy) -> bool:
+    """
+    Only our own errors are looked through. Any other wrapper may stand for several tries, of
+    which an earlier one got through.
+    """
+    for link in cause_chain(error):
+        chosen = link if isinstance(link, JobError) else _ask_the_project(link, policy)
+        if chosen is not None and chosen.performed is not None:
+            return not chosen.performed
+        if chosen is not link:
+            known = recognise(link)
+            return known is not None and known.performed is False
+    return False
+
+
 def _classify_one(error: BaseException, policy: Policy) -> JobError | None:
     if isinstance(error, JobError):
         return error
@@ -32,14 +47,11 @@ def _classify_one(error: BaseException, policy: Policy) -> JobError | None:
         return chosen
     known = recognise(error)
     if isinstance(error, policy.retry_on) and not (known and known.category in RETRYABLE):
-        return Transient(reason=known.reason, performed=known.performed) if known else Transient()
+        return Transient(reason=known.reason if known else "")
     if isinstance(error, BaseExceptionGroup):
         # One member that a retry cannot help decides for the group.
         members = [classify(member, policy) for member in error.exceptions]
-        worst = next((item for item in members if item.category not in RETRYABLE), members[0])
-        if len(members) > 1:
-            worst.performed = None
-        return worst
+        return next((item for item in members if item.category not in RETRYABLE), members[0])
     return known
 
 

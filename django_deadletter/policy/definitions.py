@@ -1,16 +1,20 @@
-"""From a task's name to its function and policy, as the running code has them."""
+"""A task's function and policy, as the running code has them."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from importlib import import_module
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from django.core.exceptions import ImproperlyConfigured, ValidationError
+
+from ..arguments import Arguments
 from ..compat import Task
 from ..conf import cached_until_settings_change
-from ..errors import UnknownTask
+from ..errors import InvalidInput, UnknownTask
 from ..redaction import Redactor
+from .names import find_task
 from .options import Policy, build_policy
+from .validation import Hint, hints_of
 
 # An attribute of the function survives `Task.using()` and works under every backend.
 OPTIONS_ATTRIBUTE = "_deadletter_options"
@@ -21,25 +25,81 @@ class Definition:
     name: str
     policy: Policy
     # Without the `context` parameter, which callers never pass.
-    signature: inspect.Signature
-    positional_names: tuple[str, ...]
+    signature: inspect.Signature = field(default_factory=inspect.Signature)
+    positional_names: tuple[str, ...] = ("*args",)
+    hints: Mapping[str, Hint] = field(default_factory=dict)
+    checks_signature: bool = True
+    is_async: bool = False
 
-    def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments under their parameters' names. It works for calls that do not fit too."""
-        named = dict(zip(self.positional_names, args, strict=False))
-        if rest := list(args[len(named) :]):
-            parameters = self.signature.parameters.values()
-            named[next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "*")] = rest
-        return {**named, **kwargs}
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Keys and effects belong to all of them."""
+        return (self.name, *self.policy.aliases)
 
-    def with_defaults(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        return Arguments.of_call(args, kwargs, self.positional_names)
+
+    def with_defaults(self, arguments: Arguments) -> dict[str, Any]:
         parameters = self.signature.parameters.values()
         defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        return defaults | self.by_name(args, kwargs)
+        return defaults | arguments.by_name()
 
-    def redactor(self, arguments: Mapping[str, Any]) -> Redactor:
-        """The redactor for one job, from its arguments by name."""
-        return Redactor.for_arguments(arguments)
+    def redactor(self, arguments: Arguments) -> Redactor:
+        return arguments.redactor(self.policy.secret_args)
+
+    def check(self, arguments: Arguments) -> None:
+        """Raises `TypeError`, or a validator's `ValidationError`, with no secret in it."""
+        if self.policy.atomic and self.is_async:
+            raise ImproperlyConfigured(f"{self.name} is async, so it cannot be atomic.")
+        try:
+            if self.checks_signature:
+                self.signature.bind(*arguments.args, **arguments.kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self.name}(): {error}") from None
+        for name, value in arguments.by_name().items() if self.hints else ():
+            try:
+                if hint := self.hints.get(name if name in self.signature.parameters else "**"):
+                    hint.check(value)
+            except (TypeError, ValidationError) as error:
+                problem = self.redactor(arguments).text(_words(error), 1000)
+                kind = TypeError if isinstance(error, TypeError) else ValidationError
+                raise kind(f"Argument {name!r}: {problem}") from None
+
+    def prepare(self, stored: Arguments, version: int) -> Arguments:
+        """Stored arguments, upgraded and checked for today's function. Raises a `JobError`."""
+        if version > self.policy.version:
+            raise UnknownTask(
+                f"The job has version {version} of {self.name}, and this code only knows "
+                f"version {self.policy.version}.",
+                reason="payload_too_new",
+            )
+        if version < self.policy.version and self.policy.upgrade:
+            stored = replace(
+                self._from_names(self.policy.upgrade(stored.by_name(), version)),
+                secret=stored.secret,
+            )
+        try:
+            self.check(stored)
+        except (TypeError, ValidationError) as error:
+            raise InvalidInput(_words(error), reason="arguments_do_not_fit") from None
+        return stored
+
+    def _from_names(self, named: Any) -> Arguments:
+        if not isinstance(named, Mapping):
+            raise TypeError(f"`upgrade` must return a dictionary of arguments, not {type(named)}")
+        kwargs, parameters = dict(named), self.signature.parameters.values()
+        has_rest = any(p.kind is p.VAR_POSITIONAL and p.name in kwargs for p in parameters)
+        args: list[Any] = []
+        for p in parameters:
+            if p.name in kwargs and p.kind is p.VAR_POSITIONAL:
+                args += kwargs.pop(p.name)
+            elif p.name in kwargs and p.kind <= (p.POSITIONAL_OR_KEYWORD if has_rest else 0):
+                args.append(kwargs.pop(p.name))
+        return self.arguments(args, kwargs)
+
+
+def _words(error: Exception) -> str:
+    return " ".join(error.messages) if isinstance(error, ValidationError) else str(error)
 
 
 def define(task: "Task[Any, Any]") -> Definition:
@@ -49,56 +109,32 @@ def define(task: "Task[Any, Any]") -> Definition:
 @cached_until_settings_change
 def _define(function: Callable[..., Any], takes_context: bool) -> Definition:
     name = f"{function.__module__}.{function.__qualname__}"
+    declared = getattr(function, OPTIONS_ATTRIBUTE, None)
     parameters = list(inspect.signature(function).parameters.values())[takes_context:]
+    signature = inspect.Signature(parameters)
+    by_kind = {p.kind: p.name for p in parameters}
+    # Django promises nothing about hints, so a plain task's are left alone.
+    hints = {} if declared is None else hints_of(function, signature)
+    if rest := hints.pop(by_kind.get(inspect.Parameter.VAR_KEYWORD, ""), None):
+        hints["**"] = rest
     return Definition(
         name=name,
-        policy=build_policy(name, getattr(function, OPTIONS_ATTRIBUTE, {})),
-        signature=inspect.Signature(parameters),
-        positional_names=tuple(p.name for p in parameters if p.kind < p.VAR_POSITIONAL),
+        policy=build_policy(name, declared or {}),
+        signature=signature,
+        positional_names=(
+            *(p.name for p in parameters if p.kind < p.VAR_POSITIONAL),
+            "*" + by_kind.get(inspect.Parameter.VAR_POSITIONAL, "args"),
+        ),
+        hints=hints,
+        # Another decorator may add or consume arguments, and still show the inner signature.
+        checks_signature=declared is not None or not hasattr(function, "__wrapped__"),
+        is_async=inspect.iscoroutinefunction(function),
     )
 
 
-def define_missing(name: str) -> Definition:
-    """What is known about a task that this code lacks: only what the settings say."""
-    return Definition(name, build_policy(name, {}), inspect.Signature(), ())
-
-
-@cached_until_settings_change
-def find_task(name: str) -> "Task[Any, Any]":
-    """Import a task. Whatever goes wrong is the cause of an `UnknownTask`."""
-    try:
-        return _import_task(name)
-    except (Exception, SystemExit) as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise UnknownTask(f"{name} cannot be loaded: {cause}", reason=cause) from error
-
-
 def find_definition(name: str) -> Definition:
+    """For a task that this code lacks, it has only what the settings say."""
     try:
         return define(find_task(name))
     except UnknownTask:
-        return define_missing(name)
-
-
-def _import_task(name: str) -> "Task[Any, Any]":
-    home, _, attribute = name.rpartition(".")
-    holder = _import_holder(home)
-    found = getattr(holder, attribute)
-    # `send_later = task(send)` leaves the plain function under the task's name.
-    for candidate in [found, *vars(holder).values()]:
-        # Not isinstance(), which would wake a lazy object.
-        if issubclass(type(candidate), Task) and (candidate is found or candidate.func is found):
-            return candidate  # type: ignore[no-any-return]
-    raise TypeError("it is not a task")
-
-
-def _import_holder(path: str) -> Any:
-    """A module, or a class in one."""
-    try:
-        return import_module(path)
-    except ModuleNotFoundError as error:
-        parent, _, attribute = path.rpartition(".")
-        is_ours = parent and f"{path}.".startswith(f"{error.name}.")
-        if is_ours and inspect.isclass(holder := getattr(_import_holder(parent), attribute, None)):
-            return holder
-        raise
+        return Definition(name, build_policy(name, {}))

@@ -6,6 +6,9 @@ from hashlib import sha256
 from string import Formatter
 from typing import Any
 
+from ..redaction import MASK, Redactor
+from ..text import one_line
+
 
 def fields_of(template: str) -> set[str]:
     """The arguments that a format string uses."""
@@ -31,3 +34,31 @@ def compute(rule: str | Callable[..., Any], arguments: Mapping[str, Any]) -> str
 def digest(key: str) -> str:
     # Not salted with SECRET_KEY: a key must still match after that is rotated.
     return sha256(key.encode(errors="surrogatepass")).hexdigest()
+
+
+def label(
+    key: str, rule: str | Callable[..., Any], arguments: Mapping[str, Any], redactor: Redactor
+) -> str:
+    """The key as people may see it."""
+    used = arguments.keys() if callable(rule) else fields_of(rule)
+    hidden = {name for name in used if redactor.hides(name)}
+    if hidden and callable(rule):
+        # A function can turn a secret into something that no redactor would recognise.
+        return f"sha256:{digest(key)[:16]}"
+    if hidden and isinstance(rule, str):
+        key = "".join(
+            text + ("" if field is None else _shown(field, spec, conversion, arguments, hidden))
+            for text, field, spec, conversion in Formatter().parse(rule)
+        )
+    return one_line(redactor.text(key, 2000))
+
+
+def _shown(
+    field: str,
+    spec: str | None,
+    conversion: str | None,
+    arguments: Mapping[str, Any],
+    hidden: set[str],
+) -> str:
+    template = "{" + field + (f"!{conversion}" if conversion else "") + f":{spec or ''}" + "}"
+    return MASK if fields_of(template) & hidden else template.format_map(arguments)

@@ -50,6 +50,13 @@ def _key(value: object) -> object:
     return value if callable(value) else values.text(value)
 
 
+def _task_names(value: object) -> tuple[str, ...]:
+    for name in (names := values.texts(value)):
+        if "." not in name or name.split() != [name]:
+            raise ValueError(f"expected a task's full dotted name, got {name!r}")
+    return names
+
+
 def _rate(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
         raise ValueError(f"expected jobs a second, above zero, got {value!r}")
@@ -73,6 +80,15 @@ class Policy:
     idempotency_key: str | Callable[..., Any] | None = option(None, values.optional(_key))
     # None is "not declared", which is different from a declared empty list.
     side_effects: tuple[str, ...] | None = option(None, values.optional(values.texts))
+    secret_args: tuple[str, ...] = option((), values.texts)
+    atomic: bool = option(False, values.flag)
+    precheck: Callable[..., Any] | None = option(None, values.optional(values.function))
+
+    version: int = option(1, values.count)
+    upgrade: Callable[[dict[str, Any], int], Any] | None = option(
+        None, values.optional(values.function)
+    )
+    aliases: tuple[str, ...] = option((), _task_names)
 
     owner: str = option("", values.text)
     replay_rate: float = option(50.0, _rate)

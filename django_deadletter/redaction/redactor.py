@@ -55,6 +55,15 @@ class Redactor:
             limit = None
         return self._copy(value, limit, 0)[0]
 
+    def hides(self, argument: str) -> bool:
+        """Whether an argument of this name is masked whole."""
+        return argument in self._secret_args or is_secret_name(argument)
+
+    def is_echoed_in(self, value: Any) -> bool:
+        """Whether text, or a JSON value, repeats one of the secrets."""
+        texts = (value,) if isinstance(value, str) else _leaves([value])
+        return bool(self._secrets) and any(next(self._echoes.find(text), None) for text in texts)
+
     @cached_property
     def _echoes(self) -> Echoes:
         return Echoes(self._secrets)

@@ -26,7 +26,7 @@ from ..errors import RETRYABLE, UnknownTask
 from ..models import AuditEvent, DeadLetter, Job, Key
 from ..models.deadletter import LetterState
 from ..models.job import TERMINAL, JobState
-from ..policy.definitions import find_task
+from ..policy.names import find_task
 from ..store import audit
 
 

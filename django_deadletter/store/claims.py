@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 
+from ..models import Job
 from ..records import Claim
 from . import db, gate, transitions, wakeups
 from .db import JOB
@@ -67,3 +68,11 @@ def held_by(worker: str, lock: bool = False) -> list[Claim]:
         {"worker": worker},
     )
     return [Claim(*row) for row in rows]
+
+
+def succeeded(claims: Collection[tuple[int, int]]) -> set[tuple[int, int]]:
+    """Which of these ids and tokens ended in success."""
+    if not claims:
+        return set()
+    jobs = Job.objects.filter(pk__in=[job_id for job_id, _ in claims], state=Job.State.SUCCEEDED)
+    return {claim for claim in jobs.values_list("pk", "token") if claim in claims}  # type: ignore[misc]

@@ -1,17 +1,22 @@
 """The connection, transactions, and the few places where the two databases' SQL differs."""
 
-from collections.abc import Collection, Iterator, Mapping
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections
+from django.db import Error, connections
 from django.db.transaction import atomic
 
 from ..conf import config
+from ..errors import Category
 from ..models.base import database
+from ..policy.recognise import recognise
+
+T = TypeVar("T")
 
 JOB = "django_deadletter_job"
 ATTEMPT = "django_deadletter_attempt"
@@ -126,11 +131,45 @@ def transaction() -> Iterator[None]:
             db.transaction_mode = usual
     else:
         with atomic(using=db.alias):
-            # The time-out frees our row locks if this process freezes or its host vanishes.
-            idle = int(max(config().LEASE, 5) * 1000)
             with db.cursor() as cursor:
-                cursor.execute(
-                    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; "
-                    f"SET LOCAL idle_in_transaction_session_timeout = {idle}"
-                )
+                cursor.execute(f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {_idle_limit()}")
             yield
+
+
+def limit_idling() -> None:
+    """In a project's own transaction, before it takes our locks."""
+    if dialect() is POSTGRES:
+        query(_idle_limit())
+
+
+def _idle_limit() -> str:
+    # It frees our row locks if this process freezes or its host vanishes.
+    return f"SET LOCAL idle_in_transaction_session_timeout = {int(max(config().LEASE, 5) * 1000)}"
+
+
+def in_transaction() -> bool:
+    """The blocks that a `TestCase` wraps around a test do not count."""
+    db = connection()
+    if db.in_atomic_block:
+        return not all(block._from_testcase for block in db.atomic_blocks)
+    return db.connection is not None and not db.get_autocommit()
+
+
+def patiently(work: Callable[[], T]) -> T:
+    """Wait out an outage, for a write that must not be given up. A time-out bounds the wait."""
+    delay = 0.05
+    while True:
+        try:
+            return work()
+        except Error as error:
+            if not is_outage(error) or connection().in_atomic_block:
+                raise
+            connection().close()
+        time.sleep(delay)
+        delay = min(delay * 2, 2)
+
+
+def is_outage(error: Exception) -> bool:
+    """A lost connection or a busy database, as opposed to a statement that is wrong."""
+    known = recognise(error)
+    return known is not None and known.category == Category.TRANSIENT

@@ -17,6 +17,7 @@ _CHUNK_BYTES = 32 * 1024 * 1024
 
 class NewJob(Struct, gc=False):
     payload: str
+    secrets: str = ""
     metadata: str = ""
     idempotency_key: str = ""
     key_digest: str = ""
@@ -30,6 +31,7 @@ def insert(
     backend: str,
     queue: str,
     priority: int,
+    version: int,
     run_after: float | None,
 ) -> list[tuple[int, float]]:
     """Write jobs in the caller's transaction, all or none. Returns each id and its time."""
@@ -38,6 +40,7 @@ def insert(
         "backend": backend,
         "queue": queue,
         "priority": priority,
+        "version": version,
         "run_after": run_after,
     }
     statement = _insert_statement(db.dialect())
@@ -55,7 +58,7 @@ def insert(
 def _chunks(jobs: Sequence[NewJob]) -> Iterator[Sequence[NewJob]]:
     start = size = 0
     for index, job in enumerate(jobs, 1):
-        size += len(job.payload) + len(job.metadata)
+        size += len(job.payload) + len(job.secrets) + len(job.metadata)
         if index - start == _CHUNK_ROWS or size > _CHUNK_BYTES or index == len(jobs):
             yield jobs[start:index]
             start, size = index, 0
@@ -66,8 +69,9 @@ def _insert_statement(sql: Dialect) -> str:
     columns = ", ".join(NewJob.__struct_fields__)
     due = f"coalesce({sql.from_epoch('CAST(%(run_after)s AS float8)')}, {sql.now})"
     return f"""
-        INSERT INTO {JOB} (task, backend, queue, priority, state, scheduled_at, run_at, {columns})
-        SELECT %(task)s, %(backend)s, %(queue)s, %(priority)s,
+        INSERT INTO {JOB}
+            (task, backend, queue, priority, version, state, scheduled_at, run_at, {columns})
+        SELECT %(task)s, %(backend)s, %(queue)s, %(priority)s, %(version)s,
             CASE WHEN {due} > {sql.now} THEN 'scheduled' ELSE 'queued' END, {due}, {due}, {columns}
         FROM {sql.rows(**dict.fromkeys(NewJob.__struct_fields__, "text"))}
         RETURNING id, {sql.epoch("enqueued_at")}
@@ -76,12 +80,13 @@ def _insert_statement(sql: Dialect) -> str:
 
 def load_large_parts(claim: Claim) -> None:
     if claim.payload is None:
-        job = Job.objects.filter(pk=claim.id).values_list("payload", "metadata", "checkpoint")
-        claim.payload, claim.metadata, claim.checkpoint = job.get()
+        job = Job.objects.filter(pk=claim.id)
+        parts = job.values_list("payload", "metadata", "checkpoint", "secrets").get()
+        claim.payload, claim.metadata, claim.checkpoint, claim.secrets = parts
 
 
-def save_checkpoint(claim: Claim, checkpoint: str) -> None:
+def update_held(claim: Claim, **changes: object) -> None:
     # An UPDATE locks the row, so it waits for a reaper's uncommitted write and then sees it.
     held = Job.objects.filter(pk=claim.id, token=claim.token, state=Job.State.RUNNING)
-    if not held.update(checkpoint=checkpoint):
+    if not held.update(**changes):
         raise ClaimLost(f"Job {claim.id} now belongs to another worker.")

@@ -137,6 +137,8 @@ def _assignments(transition: Transition, sql: Dialect) -> str:
     changes = [f"state = '{transition.target}'", "state_changed_at = {now}", *transition.changes]
     if transition.target in TERMINAL:
         changes.append("finished_at = {now}")
+        if transition.target != S.DEAD:  # Only a dead job can run again.
+            changes += ["secrets = ''", "checkpoint = ''"]
     return ", ".join(changes).format(
         now=sql.now, after_delay=sql.after("v.delay"), window_at_claim=_window_at_claim(sql)
     )
@@ -199,14 +201,14 @@ def _queues(sql: Dialect, every_queue: bool) -> str:
 def claim_columns(sql: Dialect) -> str:
     """The fields of a `Claim`, in their order."""
     times = ("enqueued_at", "scheduled_at", "started_at", "attempted_at")
-    large = ("payload", "metadata", "checkpoint")
+    large = ("payload", "metadata", "checkpoint", "secrets")
     size = " + ".join(map(sql.size, large))
     return ", ".join(
         [
             "id, token, task, backend, queue, priority, attempts, worker, shared_losses, budget",
             f"window_used + {_window_at_claim(sql)}",
             *map(sql.epoch, times),
-            "key_digest, key_scope",
+            "key_digest, key_scope, version, has_effects",
             *(f"CASE WHEN {size} <= {INLINE_BYTES} THEN {name} END" for name in large),
         ]
     )

@@ -12,8 +12,6 @@ from django.db import Error, connections
 from django.db.backends.signals import connection_created
 
 from ..conf import config
-from ..errors import Category
-from ..policy.recognise import recognise
 from ..store.wakeups import is_direct
 from .channels import readable
 
@@ -23,12 +21,6 @@ _PING_EVERY = 1.0
 def patience() -> float:
     """How long a connection may be silent. It leaves time to reconnect within the lease."""
     return config().LEASE / 3
-
-
-def is_outage(error: Exception) -> bool:
-    """A lost connection or a busy database, as opposed to a statement that is wrong."""
-    known = recognise(error)
-    return known is not None and known.category == Category.TRANSIENT
 
 
 def prepare_to_fork() -> None:
@@ -105,7 +97,7 @@ class Keeper:
         self._all: Sequence[Any] = connections.all()
         self._pinged_at = time.monotonic()
 
-    def before_job(self) -> None:
+    def replace_dead(self) -> None:
         """A connection that died while it was idle must not cost the next job an attempt."""
         if stale := time.monotonic() - self._pinged_at > _PING_EVERY:
             self._pinged_at = time.monotonic()
@@ -115,15 +107,19 @@ class Keeper:
                     if not connection.is_usable():
                         discard(connection)
 
-    def check(self) -> None:
-        for connection in self._all:
-            if connection.connection is not None and _in_transaction(connection):
-                raise RuntimeError(
-                    f"The handler returned with a transaction open on {connection.alias!r}. "
-                    "Its writes were rolled back."
-                )
+    def __enter__(self) -> None:
+        """Around a handler."""
 
-    def after_job(self) -> None:
+    def __exit__(self, error_type: object, *exc_info: object) -> None:
+        left_open = [c.alias for c in self._all if c.connection is not None and _in_transaction(c)]
+        self.tidy()
+        if left_open and not error_type:
+            raise RuntimeError(
+                f"The handler returned with a transaction open on {left_open[0]!r}. "
+                "Its writes were rolled back."
+            )
+
+    def tidy(self) -> None:
         for connection in self._all:
             connection.queries_log.clear()
             if connection.connection is None:

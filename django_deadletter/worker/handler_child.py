@@ -80,8 +80,8 @@ class Slot(Host):
     def allow(self, seconds: float) -> None:
         self._child.board.allow(self._index, seconds)
 
-    def check_connections(self) -> None:
-        self._keeper.check()
+    def around_handler(self) -> Keeper:
+        return self._keeper
 
     def work(self) -> None:
         child, board = self._child, self._child.board
@@ -100,15 +100,14 @@ class Slot(Host):
         connections.close_all()
 
     def _run(self, ticket: Ticket) -> None:
-        self._keeper.before_job()
+        self._keeper.replace_dead()
         run = Run(ticket.claim, self)
         outcome = run.judge_loss(ticket.loss, ticket.lost_after) if ticket.loss else run.execute()
         self.allow(_OVERHEAD_SECONDS)
-        self._keeper.after_job()
         # Before the receivers run, so that nothing they do can undo a success.
         self._child.reports.send(Report(ticket.number, outcome))
         try:
             run.announce(outcome)
         except Exception as error:
             log_error("task_finished was not sent", error)
-        self._keeper.after_job()
+        self._keeper.tidy()

@@ -11,7 +11,7 @@ from ..records import Claim, Ending, Outcome
 from ..replay import driver
 from ..store import claims, db, gate, leases, outcomes
 from ..store.wakeups import Listener
-from .connections import cut_if_silent, discard, is_outage
+from .connections import cut_if_silent, discard
 from .intake import Order
 from .logs import brief, log_outcome, logger
 from .options import Options
@@ -61,7 +61,11 @@ class Ledger:
         self._started = False
 
     def carry_out(self, exchange: Exchange) -> None:
-        self._pending += exchange.ended
+        for ended in exchange.ended:
+            if ended.outcome.is_recorded:
+                log_outcome(*ended)
+            else:
+                self._pending.append(ended)
         connection = db.connection()
         try:
             with cut_if_silent(connection):
@@ -71,7 +75,7 @@ class Ledger:
             self._listener = None
             discard(connection)
             if not self._cut_off:
-                hint = "" if self._started or is_outage(error) else " Has `migrate` been run?"
+                hint = "" if self._started or db.is_outage(error) else " Has `migrate` been run?"
                 logger.warning("Waiting for the database (%s).%s", brief(error), hint)
             self._cut_off = True
         connection.queries_log.clear()
@@ -114,7 +118,9 @@ class Ledger:
 
         self._pending, self._refused = self._refused + self._pending, []
         ours = {(claim.id, claim.token): claim for claim in claims.held_by(self._options.name)}
-        exchange.gone = held - ours.keys()
+        # An atomic job that has committed may still be running its on_commit hooks.
+        missing = held - ours.keys()
+        exchange.gone = missing - claims.succeeded(missing)
         # A claim can commit while its answer is lost with the connection.
         known = held | {(claim.id, claim.token) for claim, _ in self._pending}
         self._pending += [hand_back(claim) for key, claim in ours.items() if key not in known]
@@ -136,7 +142,7 @@ class Ledger:
         try:
             recorded = {id(outcome) for outcome in outcomes.record([e.outcome for e in batch])}
         except Exception as error:
-            if is_outage(error):
+            if db.is_outage(error):
                 raise
             return error
         for claim, outcome in batch:

@@ -11,7 +11,7 @@ from ..store import db
 from . import reaper
 from .board import Board
 from .channels import Report, ReportWriter, readable
-from .connections import Keeper, cut_if_silent, discard, is_outage
+from .connections import Keeper, cut_if_silent, discard
 from .logs import brief, log_error, logger
 from .maintenance import Step, steps
 from .options import Options
@@ -37,7 +37,7 @@ def run(options: Options, fds: Sequence[int]) -> None:
         # The supervisor replaces a child that hangs, in a project's code or anywhere else.
         board.announce(0, _BUSY, max(config().LEASE, 30))
         moved, again_in = _run_step(step, failing)
-        keeper.after_job()
+        keeper.tidy()
         board.clear(0)
         interval = _BURST_INTERVAL if options.burst else step.interval
         step.due = time.monotonic() + min(interval, again_in)
@@ -53,7 +53,7 @@ def _run_step(step: Step, failing: set[str]) -> tuple[int, float]:
             result = step.run()
     except Exception as error:
         discard(db.connection())
-        if is_outage(error):  # The supervisor reports those.
+        if db.is_outage(error):  # The supervisor reports those.
             logger.debug("Maintenance is waiting for the database (%s).", brief(error))
         elif step.name not in failing:
             log_error(f"The maintenance step {step.name!r} failed", error)

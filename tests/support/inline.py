@@ -16,7 +16,7 @@ def claim(limit=1, worker="inline"):
 def run(claimed):
     attempt = Run(claimed, Host())
     outcome = attempt.execute()
-    outcomes.record([outcome])
+    outcomes.record([] if outcome.is_recorded else [outcome])
     attempt.announce(outcome)
     return outcome
 

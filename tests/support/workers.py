@@ -12,6 +12,7 @@ from pathlib import Path
 from django.conf import settings as django_settings
 from django.db import connection
 
+from django_deadletter import models
 from django_deadletter.models import Job
 
 ROOT = Path(__file__).parents[2]
@@ -141,6 +142,13 @@ class Fleet:
 
     def wait_for_marks(self, name, count=1):
         return wait_until(lambda: len(marks := self.marks(name)) >= count and marks)
+
+    def wait_for_heartbeats(self, count):
+        """Of the only worker."""
+        beats = set()
+        wait_until(
+            lambda: beats.add(models.Worker.objects.get().heartbeat_at) or len(beats) > count
+        )
 
     def release(self, name):
         """Let the handlers that wait in `hold(name)` go on."""

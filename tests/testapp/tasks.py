@@ -52,6 +52,16 @@ def keyed_too(order_id):
     return play()
 
 
+@task(secret_args=["card"], idempotency_key="order:{order_id}")
+def with_secret(order_id, card, note=""):
+    return script.pop(0)(card)
+
+
+@task(idempotency_key="order:{order_id}", aliases=["tests.gone.old_name"])
+def renamed(order_id):
+    return play()
+
+
 def undecorated(value):
     return value
 

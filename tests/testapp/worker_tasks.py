@@ -13,7 +13,8 @@ from pathlib import Path
 from django.db import connection, transaction
 from django.utils import timezone, translation
 
-from django_deadletter import current_job, errors, task
+from django_deadletter import current_job, effect, errors, task
+from tests.testapp.models import Entry
 
 leaked = []
 
@@ -165,3 +166,18 @@ def misbehaves(how):
     if how == "NUL in the error":
         raise ValueError("a\0b")
     return {"unstorable result": sys.stdout, "large result": "x" * 5_000_000}.get(how, how)
+
+
+@task(atomic=True, idempotency_key="only")
+def writes_atomically(pause="before the commit"):
+    Entry.objects.create(label=f"attempt {current_job().attempt}")
+    quick.enqueue("outbox")
+    if pause == "in a commit hook":
+        transaction.on_commit(lambda: (hold(pause), mark("hook finished")))
+    else:
+        hold(pause)
+
+
+@task
+def sends(name="sending"):
+    return effect("send", lambda key: hold(name) or "sent")

@@ -205,7 +205,7 @@ def test_a_late_write_waits_for_the_reapers_uncommitted_one_and_then_fails(worke
 
     def write_late():
         with pytest.raises(ClaimLost):
-            jobs.save_checkpoint(claim, "1")
+            jobs.update_held(claim, checkpoint="1")
         raised.append(outcomes.record([Outcome(claim.id, claim.token, Ending.SUCCEED)]))
         connection.close()
 
@@ -229,8 +229,7 @@ def test_a_job_runs_only_after_its_transaction_commits(workers):
     with transaction.atomic():
         result = worker_tasks.quick.enqueue("committed")
         if connection.vendor == "postgresql":
-            beat = Worker.objects.get().heartbeat_at
-            wait_until(lambda: Worker.objects.get().heartbeat_at > beat)
+            workers.wait_for_heartbeats(1)
         assert not workers.marks("committed")
     wait_for(result, "succeeded")
     assert not workers.marks("rolled back")

@@ -155,9 +155,7 @@ def test_each_outcome_is_one_log_line_without_arguments_and_idling_is_silent(wor
     worker = workers.start("--verbosity", 2, lease=SHORT_LEASE)
     wait_for(worker_tasks.quick.enqueue("an argument"), "succeeded")
     wait_for(worker_tasks.fails.enqueue(99), "dead")
-    for _ in range(2):
-        beat = Worker.objects.get().heartbeat_at
-        wait_until(lambda beat=beat: Worker.objects.get().heartbeat_at > beat)
+    workers.wait_for_heartbeats(2)
     worker.stop()
 
     lines = [line.split(maxsplit=2)[2] for line in worker.log.splitlines()]

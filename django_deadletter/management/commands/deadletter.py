@@ -8,9 +8,9 @@ from django.core.serializers.json import DjangoJSONEncoder
 
 from ...replay.service import BadReason
 from ...text import one_line
-from ..subcommands import Exit, Report, reap, replay
+from ..subcommands import Exit, Report, reap, rekey, replay
 
-SUBCOMMANDS = {"reap": reap, "replay": replay}
+SUBCOMMANDS = {"reap": reap, "rekey": rekey, "replay": replay}
 
 
 class Command(BaseCommand):

@@ -1,0 +1,49 @@
+"""Encryption at rest, for `secret_args` and for stored values that repeat one."""
+
+from base64 import urlsafe_b64encode
+from typing import TYPE_CHECKING
+
+from django.conf import settings
+from django.utils.crypto import salted_hmac
+
+from .conf import cached_until_settings_change, config
+from .errors import UnknownTask
+
+if TYPE_CHECKING:
+    from cryptography.fernet import MultiFernet
+
+# No JSON starts with it.
+PREFIX = "!"
+
+
+@cached_until_settings_change
+def _fernet() -> "MultiFernet":
+    # Imported late: it takes memory in every process, and most tasks have no secrets.
+    from cryptography.fernet import Fernet, MultiFernet
+
+    # The first encrypts and all decrypt, so a project can move from SECRET_KEY to its own key.
+    secrets = [*config().ENCRYPTION_KEYS, settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS]
+    keys = (salted_hmac(__name__, "", secret, algorithm="sha256").digest() for secret in secrets)
+    return MultiFernet([Fernet(urlsafe_b64encode(key)) for key in keys])
+
+
+def is_encrypted(text: str) -> bool:
+    return text.startswith(PREFIX)
+
+
+def encrypt(text: str) -> str:
+    return PREFIX + _fernet().encrypt(text.encode()).decode()
+
+
+def decrypt(text: str) -> str:
+    """Like a missing task, a missing key may come with the next deploy."""
+    from cryptography.fernet import InvalidToken
+
+    try:
+        return _fernet().decrypt(text.removeprefix(PREFIX)).decode()
+    except (InvalidToken, ValueError):
+        raise UnknownTask(
+            "The job's secrets cannot be decrypted with any key that this code has. They are kept "
+            "as they were: put the old key in SECRET_KEY_FALLBACKS or ENCRYPTION_KEYS.",
+            reason="cannot_decrypt",
+        ) from None

@@ -1,0 +1,30 @@
+"""An atomic job: its handler's writes and its own success commit together, or not at all."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from django.db import DEFAULT_DB_ALIAS, transaction
+
+from ..errors import ClaimLost
+from ..records import Outcome
+from ..store import db, outcomes
+
+
+def run_atomically(handler: Callable[[], Outcome], committed: Callable[[Outcome], None]) -> Outcome:
+    """`committed` is called before the project's own on_commit hooks, which may raise."""
+    alias = db.connection().alias
+    done: list[Outcome] = []
+    with ExitStack() as stack:
+        # On PostgreSQL the handler keeps the isolation level that the project chose.
+        is_sqlite = db.dialect() is db.SQLITE
+        stack.enter_context(db.transaction() if is_sqlite else transaction.atomic(alias))
+        transaction.on_commit(lambda: committed(done[0]), alias)
+        if alias != DEFAULT_DB_ALIAS:
+            # It commits first, so a crash between the two repeats its writes and loses none.
+            stack.enter_context(transaction.atomic(DEFAULT_DB_ALIAS))
+        done.append(handler())
+        db.limit_idling()
+        if not outcomes.record(done):
+            raise ClaimLost(f"Job {done[0].id} now belongs to another worker.")
+    committed(done[0])
+    return done[0]

@@ -1,0 +1,21 @@
+"""Encrypt every stored secret again with the newest key, so that old keys can be retired."""
+
+from argparse import ArgumentParser, Namespace
+
+from ...store.rekeying import rekey
+from . import Exit, Report
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """It has none of its own."""
+
+
+def run(options: Namespace) -> Report:
+    counts = rekey()
+    lines = [f"{name}: {count}" for name, count in counts.items()]
+    if counts["unreadable"]:
+        problem = (
+            "Some values cannot be decrypted with any current key. They were left as they are."
+        )
+        return Report(counts, lines, Exit.LEFT_OUT, problem)
+    return Report(counts, lines)

@@ -1,0 +1,49 @@
+from django.db import models
+from django.db.models import Q
+from django.db.models.functions import Now
+from django.utils.translation import gettext_lazy as _
+
+from .base import InstantField, Model
+
+
+class Effect(Model):
+    """One named action on the outside world. Like a `Key`, it outlives its job."""
+
+    class State(models.TextChoices):
+        STARTED = "started", _("In doubt")
+        DONE = "done", _("Done")
+        NOT_PERFORMED = "not_performed", _("Not performed")
+
+    # Whose it is: an idempotency key's digest, or "job:" and the id of a job that has no key.
+    owner = models.CharField(max_length=64)
+    task = models.TextField(_("task"))
+    name = models.TextField(_("name"))
+    state = models.CharField(_("state"), max_length=16, choices=State)
+    # Handed to the provider. It is random, so two sites on one account never share one.
+    key = models.CharField(_("provider key"), max_length=36)
+
+    # The claim that started it last, and whether a later attempt could settle it by itself.
+    job_id = models.BigIntegerField(_("job"))
+    token = models.BigIntegerField()
+    can_settle_itself = models.BooleanField()
+    # The first start whose outcome is not known to be "not performed".
+    started_at = InstantField(_("started"), db_default=Now())
+    state_changed_at = InstantField(_("state changed"), db_default=Now())
+    # Why its result was not kept, or who settled it.
+    note = models.TextField(_("note"), db_default="")
+    result = models.TextField(db_default="")
+
+    class Meta(Model.Meta):
+        verbose_name = _("effect")
+        verbose_name_plural = _("effects")
+        constraints = [
+            models.UniqueConstraint(name="deadletter_effect_once", fields=["owner", "task", "name"])
+        ]
+        indexes = [
+            models.Index(
+                name="deadletter_effect_in_doubt", fields=["owner"], condition=Q(state="started")
+            )
+        ]
+
+    def __str__(self) -> str:
+        return self.name

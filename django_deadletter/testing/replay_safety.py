@@ -1,0 +1,169 @@
+"""Interrupting a task wherever a worker could die, and counting what then happens twice."""
+
+import re
+import socket
+import ssl
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+from django.apps import apps
+from django.core import mail
+from django.db import DEFAULT_DB_ALIAS, connections, transaction
+
+from ..compat import Task
+from ..errors import ClaimLost
+from ..execution.attempt import Run
+from ..models import Job
+from ..models.base import database
+from ..records import Ending, Outcome
+from ..store import claims, effects, outcomes, transitions
+from . import running
+
+_WRITING_REQUEST = re.compile(rb"(POST|PATCH) (\S+) HTTP/1\.")
+_IDEMPOTENCY_HEADER = re.compile(rb"(?im)^[\w-]*idempotency[\w-]*:(.*)$")
+_AT_THE_END = "after the handler has returned"
+
+
+def assert_replay_safe(
+    task: "Task[Any, Any]", /, *args: Any, observe: Callable[[], int] | None = None, **kwargs: Any
+) -> None:
+    """
+    Fail if running a job of `task` again, from any point where it can be lost, repeats something.
+
+    It counts effects, emails, POST and PATCH requests outside effects, new rows and new jobs, and
+    whatever `observe()` counts. The database is rolled back afterwards.
+    """
+    running.require_our_backend(task)
+    clean = _Trial(None)
+    once = clean.count(task, args, kwargs, observe)
+    if clean.problem:
+        raise AssertionError(f"{task.module_path} fails even undisturbed: {clean.problem}")
+    for point in [*clean.points, _AT_THE_END]:
+        counts = _Trial(point).count(task, args, kwargs, observe)
+        repeats = [f"{what}: {n}, not {once[what]}" for what, n in counts.items() if n > once[what]]
+        if repeats:
+            raise AssertionError(
+                f"{task.module_path} is not safe to replay. If it is lost {point} and runs "
+                "again, it repeats itself:\n  " + "\n  ".join(repeats)
+            )
+
+
+class _Trial:
+    """One job, lost once at `stop_at` and then run to its end."""
+
+    def __init__(self, stop_at: str | None) -> None:
+        self._stop_at = stop_at
+        self.points: list[str] = []
+        self.problem = ""
+        self._effect_keys: set[str] = set()
+        self._in_effect = False
+        self._requests: Counter[str] = Counter()
+        self._request_keys: set[bytes] = set()
+
+    def count(
+        self, task: "Task[Any, Any]", args: Any, kwargs: Any, observe: Callable[[], int] | None
+    ) -> Counter[str]:
+        with ExitStack() as stack:
+            for alias in {DEFAULT_DB_ALIAS, database()}:
+                stack.enter_context(running.unnoticed_savepoint(alias))
+                stack.callback(transaction.set_rollback, True, alias)
+            # Out of the way, so that only this job is claimed.
+            Job.objects.filter(finished_at=None).update(queue="(set aside)")
+            job_id = int(task.enqueue(*args, **kwargs).id)
+            Job.objects.filter(pk=job_id).update(queue="(on trial)")
+            counts = Counter[str]()
+            counts.subtract(_census(observe))
+            with self._watching():
+                self._run_to_its_end(job_id)
+            counts.update(_census(observe))
+        counts.update({"effects": len(self._effect_keys), **self._requests})
+        return counts
+
+    def _run_to_its_end(self, job_id: int) -> None:
+        for _ in range(100):
+            admitted = claims.take("test", ["(on trial)"], 1, range(1))[0]
+            if not admitted:
+                break
+            self._in_effect = False
+            outcome = Run(admitted[0], running.InlineHost()).execute()
+            if self._stop_at == _AT_THE_END and outcome.ending is not Ending.RETRY:
+                self._stop_at = None
+                outcome = Outcome(outcome.id, outcome.token, Ending.HAND_BACK)
+            outcomes.record([outcome])
+            transitions.apply_to_ids(transitions.PROMOTE, [job_id])
+        job = Job.objects.get(pk=job_id)
+        if job.state == Job.State.DEAD and (error := job.dead_letter.last_error):
+            self.problem = f"{job.reason}\n{error.traceback}"
+        elif job.duplicate_of or not job.finished_at:
+            self.problem = f"it is {job.state} ({job.reason})"
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        begin, finish = effects.begin, effects.finish
+
+        def watched_begin(claim: Any, name: str, *args: Any) -> Any:
+            self._reach(f"before the effect {name!r}")
+            if effect := begin(claim, name, *args):
+                self._effect_keys.add(effect.key)
+                self._in_effect = True
+            return effect
+
+        def watched_finish(effect: Any, *args: Any) -> None:
+            self._in_effect = False
+            self._reach(f"inside the effect {effect.name!r}")
+            finish(effect, *args)
+            self._reach(f"after the effect {effect.name!r}")
+
+        with ExitStack() as stack:
+            stack.enter_context(
+                mock.patch.multiple(effects, begin=watched_begin, finish=watched_finish)
+            )
+            # SSLSocket.sendall() goes through its send().
+            for kind, method in (
+                (socket.socket, "send"),
+                (socket.socket, "sendall"),
+                (ssl.SSLSocket, "send"),
+            ):
+                stack.enter_context(
+                    mock.patch.object(kind, method, self._overhearing(getattr(kind, method)))
+                )
+            yield
+
+    def _reach(self, point: str) -> None:
+        if point not in self.points:
+            self.points.append(point)
+        if point == self._stop_at:
+            self._stop_at = None
+            raise ClaimLost(point)
+
+    def _overhearing(self, send: Callable[..., Any]) -> Callable[..., Any]:
+        def overhear(sock: socket.socket, data: Any, *args: Any) -> Any:
+            head = bytes(data[:16384])
+            if not self._in_effect and (request := _WRITING_REQUEST.match(head)):
+                header = _IDEMPOTENCY_HEADER.search(head)
+                key = header and request[2] + header[1]
+                if key not in self._request_keys:
+                    self._requests[f"{request[1].decode()} requests outside an effect"] += 1
+                if key:
+                    self._request_keys.add(key)
+            return send(sock, data, *args)
+
+        return overhear
+
+
+def _census(observe: Callable[[], int] | None) -> dict[str, int]:
+    counts = {"emails": len(getattr(mail, "outbox", ())), "observe()": observe() if observe else 0}
+    # Jobs that share an idempotency key run once between them.
+    counts["jobs"] = len(
+        {(task, key or pk) for pk, task, key in Job.objects.values_list("pk", "task", "key_digest")}
+    )
+    tables = connections[DEFAULT_DB_ALIAS].introspection.table_names()
+    for model in apps.get_models(include_auto_created=True):
+        if model._meta.db_table in tables and model._meta.app_label != Job._meta.app_label:
+            counts[f"rows of {model._meta.label}"] = model._base_manager.using(
+                DEFAULT_DB_ALIAS
+            ).count()
+    return counts

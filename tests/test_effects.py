@@ -1,0 +1,279 @@
+import asyncio
+from datetime import date, timedelta
+from decimal import Decimal
+
+import pytest
+import stripe
+from django.db import transaction
+from django.db.models import F
+
+from django_deadletter import aeffect, effect, errors, task
+from django_deadletter.execution.attempt import Host, Run
+from django_deadletter.models import DeadLetter, Effect, Job
+from django_deadletter.records import Ending, Outcome
+from django_deadletter.store import outcomes
+from django_deadletter.testing import run_jobs
+from tests.support import inline
+from tests.testapp import tasks
+
+pytestmark = pytest.mark.usefixtures("policy", "script")
+
+
+class Provider:
+    """Answers each call with the next of `answers`, and remembers the keys."""
+
+    def __init__(self, *answers):
+        self.answers, self.keys = list(answers), []
+
+    def __call__(self, key):
+        self.keys.append(key)
+        if isinstance(answer := self.answers.pop(0), BaseException):
+            raise answer
+        return answer
+
+
+def run(handler, declared=tasks.scripted):
+    """One job whose every attempt calls `handler`."""
+    tasks.script[:] = [handler] * 10
+    result = declared.enqueue(order_id=7)
+    run_jobs()
+    return Job.objects.get(pk=result.id)
+
+
+def caused_by(outer, cause):
+    outer.__cause__ = cause
+    return outer
+
+
+def test_a_done_effect_is_not_repeated_and_returns_the_same_json_form():
+    charge, seen = Provider({"ids": (1, 2), 3: date(2026, 1, 2), "sum": Decimal("1.50")}), []
+
+    def handler():
+        seen.append(effect("charge", charge))
+        if len(seen) == 1:
+            raise errors.Transient
+
+    assert run(handler).state == "succeeded"
+    assert len(charge.keys) == 1
+    assert seen == [{"ids": [1, 2], "3": "2026-01-02", "sum": "1.50"}] * 2
+
+
+class Pydantic:
+    def model_dump(self):
+        return {"id": "m"}
+
+
+@pytest.mark.parametrize(
+    ("returned", "stored"),
+    [
+        (
+            stripe.Charge.construct_from({"id": "ch", "a": {"b": 1}}, "k"),
+            {"id": "ch", "a": {"b": 1}},
+        ),
+        ([Pydantic()], [{"id": "m"}]),
+        (object(), None),
+    ],
+    ids=["to_dict", "model_dump", "unstorable"],
+)
+def test_whatever_an_effect_returns_it_is_done(returned, stored):
+    seen = []
+    run(lambda: seen.append(effect("charge", Provider(returned))))
+    assert (seen, Effect.objects.get().state) == ([stored], "done")
+    assert ("result not kept" in Effect.objects.get().note) == (stored is None)
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        ConnectionRefusedError(),
+        errors.Transient(performed=False),
+        caused_by(errors.Transient(), ConnectionRefusedError()),
+    ],
+)
+def test_what_certainly_did_not_happen_is_tried_again_with_the_same_key(refusal):
+    send = Provider(refusal, "sent")
+    assert run(lambda: effect("send", send)).result == '"sent"'
+    assert send.keys == [Effect.objects.get().key] * 2
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        TimeoutError(),
+        errors.Transient(),
+        KeyError(),
+        errors.Skip(),
+        caused_by(RuntimeError("retries ran out"), ConnectionRefusedError()),
+    ],
+)
+def test_an_unknown_outcome_is_dead_at_once_and_keeps_its_error(policy, error):
+    policy(best_effort=True)
+    job = run(lambda: effect("send", Provider(error)))
+    assert (job.attempts, job.dead_letter.category) == (1, "effect_in_doubt")
+    assert "'send'" in job.dead_letter.reason
+    if not isinstance(error, errors.Skip):
+        assert job.dead_letter.error_type.endswith(type(error).__name__)
+
+
+def test_a_handler_that_swallows_the_doubt_does_not_succeed():
+    def handler():
+        with pytest.raises(TimeoutError):
+            effect("send", Provider(TimeoutError()), repeat_within=60)
+
+    assert run(handler).dead_letter.category == "effect_in_doubt"
+
+
+def test_doubt_is_repeated_with_the_same_key_while_the_provider_honours_it():
+    charge = Provider(TimeoutError(), TimeoutError(), "charged")
+    job = run(lambda: effect("charge", charge, repeat_within=timedelta(hours=23)))
+    assert (job.state, len(charge.keys), len(set(charge.keys))) == ("succeeded", 3, 1)
+
+
+def test_doubt_is_not_repeated_once_the_first_start_is_too_long_ago():
+    charge = Provider(TimeoutError(), TimeoutError(), "charged twice")
+
+    def handler():
+        Effect.objects.update(started_at=F("started_at") - timedelta(hours=12))
+        effect("charge", charge, repeat_within=timedelta(hours=23))
+
+    job = run(handler)
+    assert (job.attempts, len(charge.keys), job.dead_letter.category) == (3, 2, "effect_in_doubt")
+
+
+def test_a_clean_failure_never_clears_earlier_doubt():
+    charge = Provider(TimeoutError(), errors.Unauthorized(performed=False))
+    job = run(lambda: effect("charge", charge, repeat_within=60))
+    assert (job.dead_letter.category, Effect.objects.get().state) == ("effect_in_doubt", "started")
+
+
+@pytest.mark.parametrize(
+    ("answers", "state"), [([ConnectionError(), {"id": 1}], "succeeded"), ([None], "dead")]
+)
+def test_reconcile_may_confirm_an_effect_in_doubt(answers, state):
+    send, look_up = Provider(TimeoutError()), Provider(*answers)
+    job = run(lambda: effect("send", send, reconcile=look_up))
+    assert (job.state, job.result) == (state, '{"id":1}' if state == "succeeded" else "")
+    assert set(look_up.keys) == set(send.keys)
+
+
+def test_effects_belong_to_the_key_and_outlive_their_job_and_the_secret_key(settings):
+    charge = Provider("first", "another job's")
+
+    def handler():
+        effect("charge", charge)
+        raise KeyError
+
+    run(handler, tasks.keyed)
+    DeadLetter.objects.all().delete(), Job.objects.all().delete()
+    settings.SECRET_KEY = "rotated"
+
+    assert run(lambda: effect("charge", charge), tasks.keyed).result == '"first"'
+    assert run(lambda: effect("charge", charge), tasks.keyed).state == "skipped"
+    assert run(lambda: effect("charge", charge)).result == '"another job\'s"'
+
+
+def test_another_job_with_the_key_meets_the_same_doubt():
+    send = Provider(TimeoutError())
+    for _ in range(2):
+        job = run(lambda: effect("send", send), tasks.keyed)
+        assert job.dead_letter.category == "effect_in_doubt"
+    assert len(send.keys) == 1
+
+
+def test_keys_and_effects_follow_a_rename(script):
+    charge = Provider("once")
+
+    def enqueue_under_the_old_name():
+        old = "tests.gone.old_name"
+        Job.objects.filter(pk=tasks.renamed.enqueue(7).id).update(task=old, key_scope=old)
+
+    script += [lambda: effect("charge", charge) and 1 / 0, lambda: effect("charge", charge)]
+    enqueue_under_the_old_name()
+    tasks.renamed.enqueue(7)
+    enqueue_under_the_old_name()
+    run_jobs()
+
+    assert list(Job.objects.order_by("pk").values_list("state", "result")) == [
+        ("dead", ""),
+        ("succeeded", '"once"'),
+        ("skipped", ""),
+    ]
+
+
+def lose(claim):
+    outcomes.record([Outcome(claim.id, claim.token, Ending.HAND_BACK)])
+
+
+def test_a_job_that_was_taken_away_cannot_begin_an_effect(script):
+    send = Provider("sent")
+    script.append(lambda: effect("send", send))
+    tasks.scripted.enqueue()
+    (claim,) = inline.claim()
+    lose(claim)
+    assert Run(claim, Host()).execute().ending is Ending.HAND_BACK
+    assert (send.keys, Effect.objects.count()) == ([], 0)
+
+
+@pytest.mark.parametrize(
+    ("late", "state"), [("sent", "done"), (errors.Transient(performed=False), "started")]
+)
+def test_a_late_done_is_recorded_but_a_late_refusal_clears_no_newer_start(script, late, state):
+    def overtaken(key):
+        lose(claim)
+        inline.run_once()
+        return Provider(late)(key)
+
+    script.append(lambda: effect("send", overtaken, repeat_within=60))
+    script.append(lambda: effect("send", Provider(TimeoutError()), repeat_within=60))
+    tasks.scripted.enqueue()
+    (claim,) = inline.claim()
+    inline.run(claim)
+    assert Effect.objects.get().state == state
+
+
+def in_a_transaction():
+    with transaction.atomic():
+        effect("a", Provider(1))
+
+
+@pytest.mark.parametrize(
+    ("handler", "words", "done"),
+    [
+        (in_a_transaction, "inside a transaction", 0),
+        (lambda: [effect("a", Provider(1)) for _ in "12"], "used twice", 1),
+        (lambda: effect("a\nb", Provider(1)), "one line", 0),
+        (lambda: effect("a", "already called"), "function of the key", 0),
+        (lambda: effect("a", lambda key: asyncio.sleep(0)), "aeffect", 0),
+    ],
+)
+def test_misuse_is_an_error_that_says_what_to_do(handler, words, done):
+    letter = run(handler).dead_letter
+    assert (letter.category, Effect.objects.filter(state="done").count()) == ("unexpected", done)
+    assert words in letter.last_error.message
+
+
+def test_outside_a_job_each_call_gets_a_fresh_key():
+    send = Provider((1,), (2,))
+    assert [effect("send", send), effect("send", send)] == [[1], [2]]
+    assert len(set(send.keys)) == 2
+    assert not Effect.objects.exists()
+
+
+@task
+async def sends_twice_over():
+    loop = asyncio.get_running_loop()
+
+    async def send(key):
+        assert asyncio.get_running_loop() is loop
+        return tasks.play()
+
+    sent = await asyncio.gather(aeffect("a", send), aeffect("b", lambda key: send(key)))
+    tasks.play()
+    return sent
+
+
+def test_async_effects_are_recorded_too(script):
+    script += ["A", "B", errors.Transient(), None]
+    sends_twice_over.enqueue()
+    (result,) = run_jobs()
+    assert (result.return_value, result.attempts) == (["A", "B"], 2)
