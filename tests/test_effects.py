@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import suppress
 from datetime import date, timedelta
 from decimal import Decimal
 
@@ -178,6 +179,18 @@ def test_another_job_with_the_key_meets_the_same_doubt():
         job = run(lambda: effect("send", send), tasks.keyed)
         assert job.dead_letter.category == "effect_in_doubt"
     assert len(send.keys) == 1
+
+
+@pytest.mark.parametrize("swallows", [True, False], ids=["swallowed", "best effort"])
+def test_doubt_left_by_another_job_with_the_key_cannot_be_passed_over(policy, swallows):
+    policy(best_effort=True)
+    run(lambda: effect("send", Provider(TimeoutError())), tasks.keyed)
+
+    def handler():
+        with suppress(errors.EffectInDoubt if swallows else ()):
+            effect("send", Provider("sent twice"))
+
+    assert run(handler, tasks.keyed).state == "dead"
 
 
 def test_keys_and_effects_follow_a_rename(script):

@@ -48,6 +48,7 @@ class Journal:
             if found and found.state == State.DONE:
                 return payloads.load(found.result)
             if found and found.state == State.STARTED:
+                self._claim.has_effects = True  # Another job with its key may have begun it.
                 if reconcile and (confirmed := reconcile(found.key)) is not None:
                     return self._finish(found, confirmed)
                 if repeat_within is None or effects.age(found) > repeat_within:
