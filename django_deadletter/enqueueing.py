@@ -53,6 +53,8 @@ def enqueue(
 def _prepare(definition: Definition, arguments: Arguments, metadata: str) -> jobs.NewJob:
     policy = definition.policy
     job = jobs.NewJob(*arguments.dump(policy.secret_args), metadata)
+    if metadata and job.secrets:
+        job.metadata = Arguments.load(job.payload, job.secrets).protect(metadata)
     definition.check(arguments)
     if rule := policy.idempotency_key:
         named = definition.with_defaults(arguments)

@@ -77,6 +77,24 @@ def test_an_old_key_can_be_retired_after_rekey(settings, script, own_key):
     assert run_jobs()[0].return_value is True
 
 
+class KeepsTheUrl:
+    def capture(self, task):
+        return {"url": f"/pay/{CARD}"}
+
+
+def test_metadata_that_repeats_a_secret_is_encrypted_and_rekeyed(settings, script):
+    settings.DEADLETTER = {"MIDDLEWARE": [f"{__name__}.KeepsTheUrl"]}
+    script.append(lambda card: current_job().metadata == {"url": f"/pay/{card}"})
+    tasks.with_secret.enqueue(7, CARD)
+    assert CARD not in dump()
+
+    settings.SECRET_KEY, settings.SECRET_KEY_FALLBACKS = "new", [settings.SECRET_KEY]
+    rekey()
+    settings.SECRET_KEY_FALLBACKS = []
+
+    assert run_jobs()[0].return_value is True
+
+
 def test_what_cannot_be_decrypted_is_kept_and_its_dead_letter_says_so(settings, db):
     tasks.with_secret.enqueue(7, CARD)
     stored = Job.objects.get().secrets
