@@ -6,8 +6,9 @@ from django.core.management import CommandError, call_command
 
 from django_deadletter import current_job, effect, errors, redacted
 from django_deadletter.models import Attempt, DeadLetter, Effect, Job
+from django_deadletter.replay import service
 from django_deadletter.testing import run_jobs
-from tests.support import inline
+from tests.support import inline, letters
 from tests.testapp import tasks
 
 CARD = "zebra-marmalade-4471"
@@ -53,6 +54,12 @@ def test_secrets_are_erased_once_the_job_can_never_run_again(script, handler, ke
     (result,) = run_jobs()
     assert bool(Job.objects.get().secrets) == kept
     assert result.kwargs == {"card": CARD if kept else "[redacted]"}
+
+
+def test_a_dismissal_erases_the_secrets_of_its_own_jobs(script):
+    gone, kept = (letters.dead(n, CARD, task=tasks.with_secret) for n in (7, 8))
+    service.dismiss(letters.preview(gone).selection, user=letters.person(), reason="refunded")
+    assert [job.pk for job in Job.objects.exclude(secrets="")] == [kept.job_id]
 
 
 def test_a_duplicates_secrets_are_erased_too(script):

@@ -12,7 +12,7 @@ from typing import Any
 from django.utils.translation import gettext as _
 
 from ..conf import config
-from ..models import AuditEvent, DeadLetter, Replay
+from ..models import AuditEvent, Replay
 from ..redaction import Redactor
 from ..store import audit, db, replays
 from ..text import one_line, storable
@@ -91,7 +91,7 @@ def dismiss(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
         if not plan.ready:
             return Receipt([], plan.blocked)
         ids = [verdict.letter for verdict in plan.ready]
-        replays.move(ids, DeadLetter.State.OPEN, DeadLetter.State.DISMISSED)
+        replays.dismiss(ids)
         event = _audit(AuditEvent.Action.DISMISS, plan.ready, user, reason, {})
     return Receipt(plan.ready, plan.blocked, event)
 
