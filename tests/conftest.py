@@ -58,3 +58,13 @@ def workers(transactional_db, tmp_path):
     fleet = Fleet(tmp_path)
     yield fleet
     fleet.close()
+
+
+@pytest.fixture
+def provider(db, settings):
+    """The example shop's provider, on loopback."""
+    from provider import API_KEY, Provider
+
+    with Provider() as running:
+        settings.PROVIDER_URL, settings.PROVIDER_API_KEY = running.url, API_KEY
+        yield running

@@ -40,8 +40,9 @@ def run_project(tmp_path):
             path = tmp_path / f"{name.replace('__', '/')}.py"
             path.parent.mkdir(exist_ok=True)
             path.write_text(dedent(source))
-        root = str(Path(__file__).parent.parent)
-        environment = {**os.environ, "DJANGO_SETTINGS_MODULE": "settings", "PYTHONPATH": root}
+        root = Path(__file__).parent.parent
+        paths = os.pathsep.join(map(str, [root, root / "example_project"]))
+        environment = {**os.environ, "DJANGO_SETTINGS_MODULE": "settings", "PYTHONPATH": paths}
         done = subprocess.run(
             [sys.executable, "story.py"],
             cwd=tmp_path,

@@ -83,13 +83,13 @@ def submit(browser, url, **fields):
     return browser.post(url, data={"csrfmiddlewaretoken": browser.cookies["csrftoken"], **fields})
 
 
-def test_the_demos_jobs_really_die_in_six_ways_and_a_replay_succeeds(demo):
+def test_the_demos_jobs_really_die_in_seven_ways_and_a_replay_succeeds(demo):
     with demo.running(), httpx.Client(follow_redirects=True, trust_env=False) as browser:
         demo.printed("has recovered")
         letters = demo.rows("SELECT category, reason, task FROM django_deadletter_deadletter")
         assert {category for category, _, _ in letters} == {
             *["transient", "throttled", "invalid_input"],
-            *["unauthorized", "worker_lost", "timeout"],
+            *["unauthorized", "worker_lost", "timeout", "effect_in_doubt"],
         }
         assert set(letters) >= {
             ("transient", "http_503", "shop.tasks.send_welcome_email"),
@@ -101,13 +101,15 @@ def test_the_demos_jobs_really_die_in_six_ways_and_a_replay_succeeds(demo):
         replay = "deadletter replay --all --force --now --yes --as supervisor --reason recovered"
         done = demo.run("manage.py", *replay.split())
         assert done.returncode == 0, done.stderr
-        left = "SELECT reason, state FROM django_deadletter_deadletter WHERE state != 'resolved'"
-        wait_for(lambda: demo.rows(left) == [("invalid_recipient", "open")])
+        left = "SELECT category, state FROM django_deadletter_deadletter WHERE state != 'resolved'"
+        hopeless = [("effect_in_doubt", "open"), ("invalid_input", "open")]
+        wait_for(lambda: sorted(demo.rows(left)) == hopeless)
 
         counts = browser.get(demo.printed(r"Provider +(\S+)")[1]).json()
         paid = demo.rows("SELECT id FROM shop_order WHERE status = 'paid'")
         assert counts["done"]["charges"] == len(paid) == 2
         assert counts["recipients"]["customer1@outage.example"] == 1
+        assert counts["recipients"]["customer@slow.example"] == 1
 
 
 def test_the_demo_takes_orders_and_every_login_sees_the_dead_letters(demo):

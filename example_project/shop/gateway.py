@@ -1,7 +1,7 @@
 """
 The shop's client for its provider.
 
-Most errors are left alone: the queue knows what urllib's 503, 429 or refused connection means.
+Most errors are left alone: the queue knows what urllib's 401, 429 or refused connection means.
 """
 
 import json
@@ -40,6 +40,12 @@ def send_mail(address: str, subject: str) -> dict[str, Any]:
         if error.code == 422:
             raise errors.InvalidInput(
                 "The provider refused the address.", reason="invalid_recipient", performed=False
+            ) from error
+        if error.code == 503:
+            # A 5xx leaves an effect in doubt. This provider promises that its 503 sent nothing.
+            wait = float(error.headers.get("Retry-After", 0))
+            raise errors.Transient(
+                "The provider is unavailable.", reason="http_503", retry_after=wait, performed=False
             ) from error
         raise
 

@@ -34,6 +34,8 @@ def start_incidents(provider: Provider) -> None:
     # One invoice times out, and the other crashes its process.
     for email in ["customer@slow.example", "customer@corrupt.example"]:
         tasks.archive_invoice.enqueue(order_id=Order.objects.create(email=email).pk)
+    # The mail goes out, but the answer comes too late: an effect in doubt.
+    services.sign_up("customer@slow.example")
     services.place_order("customer@expired-key.example", "tok_visa")
     services.sign_up("customer@throttled.example")
     services.sign_up("alex@@example.com")

@@ -1,12 +1,27 @@
-from django_deadletter import current_job, errors, task
+from datetime import timedelta
+
+from django.core.validators import validate_email
+
+from django_deadletter import current_job, effect, errors, task
 
 from . import gateway, pdf
 from .models import Customer, Order
 
 
-@task(idempotency_key="welcome:{send_id}", side_effects=["sends an email"], owner="marketing")
+def can_be_welcomed(send_id: int, address: str) -> None:
+    """A dry run asks this, so nobody replays an address that will be refused again."""
+    Customer.objects.get(pk=send_id)
+    validate_email(address)
+
+
+@task(
+    idempotency_key="welcome:{send_id}",
+    side_effects=["sends an email"],
+    precheck=can_be_welcomed,
+    owner="marketing",
+)
 def send_welcome_email(send_id: int, address: str) -> None:
-    gateway.send_mail(address, "Welcome to the shop")
+    effect("welcome", lambda key: gateway.send_mail(address, "Welcome to the shop"))
     Customer.objects.filter(pk=send_id).update(welcomed=True)
 
 
@@ -14,6 +29,7 @@ def send_welcome_email(send_id: int, address: str) -> None:
     timeout=30,
     idempotency_key="order:{order_id}",
     side_effects=["charges a card", "sends an email"],
+    secret_args=["card_token"],
     owner="payments",
     replay_rate=5,
 )
@@ -21,13 +37,19 @@ def pay_order(order_id: int, card_token: str) -> None:
     orders = Order.objects.filter(pk=order_id)
     order = orders.get()
     try:
-        # Retries and replays send the same key, so the provider charges the card once.
-        charge = gateway.charge(order, card_token, idempotency_key=f"order-{order_id}")
+        # The provider honours a key for a day, so until then it is safe to ask again.
+        charge = effect(
+            "charge",
+            lambda key: gateway.charge(order, card_token, idempotency_key=key),
+            repeat_within=timedelta(hours=23),
+        )
     except gateway.CardDeclined:
         orders.update(status=Order.Status.DECLINED)
         raise errors.Skip("card_declined") from None
     orders.update(status=Order.Status.PAID, charge_id=charge["id"])
-    gateway.send_mail(order.email, f"Your receipt for order {order_id}")
+    # Mail has no key. If its outcome is unknown, a person decides.
+    subject = f"Your receipt for order {order_id}"
+    effect("receipt", lambda key: gateway.send_mail(order.email, subject))
 
 
 @task(timeout=2, side_effects=[], owner="accounts")

@@ -1,0 +1,51 @@
+"""The shop's tasks, tested as a project would test its own."""
+
+import pytest
+from shop import services, tasks
+from shop.models import Customer, Order
+
+from django_deadletter.execution.dry_run import dry_run
+from django_deadletter.models import DeadLetter, Job
+from django_deadletter.testing import assert_enqueued, assert_replay_safe, run_jobs
+
+ADDRESS = "customer@example.com"
+
+
+@pytest.mark.parametrize("resource", ["charges", "mail"])
+def test_paying_is_safe_to_replay(provider, resource):
+    order = Order.objects.create(email=ADDRESS)
+    assert_replay_safe(
+        tasks.pay_order, order.pk, "tok_visa", observe=lambda: done(provider).get(resource, 0)
+    )
+
+
+def test_welcoming_is_safe_to_replay(provider):
+    customer = Customer.objects.create(email=ADDRESS)
+    assert_replay_safe(
+        tasks.send_welcome_email,
+        customer.pk,
+        ADDRESS,
+        observe=lambda: done(provider).get("mail", 0),
+    )
+
+
+def test_a_declined_card_is_an_expected_ending(provider):
+    services.place_order(ADDRESS, "tok_declined")
+    (payment,) = assert_enqueued(tasks.pay_order, card_token="tok_declined")
+    run_jobs()
+    job = Job.objects.get(pk=payment.id)
+    assert (job.state, job.reason, job.secrets) == ("skipped", "card_declined", "")
+    assert (Order.objects.get().status, done(provider)) == ("declined", {"invoices": 1})
+
+
+def test_a_dry_run_tells_an_outage_from_an_address_that_will_never_work(provider):
+    provider.service.switch("outage", only=ADDRESS)
+    services.sign_up(ADDRESS)
+    services.sign_up("alex@@example.com")
+    run_jobs()
+    passes = {letter.reason: dry_run(letter.job) is None for letter in DeadLetter.objects.all()}
+    assert passes == {"http_503": True, "invalid_recipient": False}
+
+
+def done(provider):
+    return provider.service.counts()["done"]
