@@ -1,0 +1,129 @@
+"""The examples in the docs run, and do what their pages say."""
+
+import inspect
+from unittest import mock
+
+import pytest
+from django.contrib.auth.models import User
+from django.core.exceptions import ValidationError
+from shop.models import Order
+
+from django_deadletter.execution.dry_run import dry_run
+from django_deadletter.models import DeadLetter, Job
+from django_deadletter.redaction import Redactor
+from django_deadletter.testing import assert_replay_safe, run_jobs
+from tests.support import docs
+from tests.support.letters import states
+
+pytestmark = pytest.mark.usefixtures("provider")
+
+
+def load(page):
+    """Without whatever its examples enqueue as they are read."""
+    module = docs.run(page)
+    Job.objects.all().delete()
+    return module
+
+
+@pytest.fixture
+def how_to(db):
+    return load("docs/never-twice.md")
+
+
+@pytest.fixture
+def order(db):
+    return Order.objects.create(email="customer@example.com")
+
+
+@pytest.mark.parametrize("page", docs.PAGES)
+def test_every_python_block_runs_or_is_marked_as_a_fragment(page):
+    docs.run(page)
+    assert len(list(docs.blocks(page))) == (docs.ROOT / page).read_text().count("```py")
+
+
+def test_a_broken_example_fails_at_its_line_of_the_page(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("```python fragment\nunknown\n```\n\n```python\n1 / 0\n```\n")
+    with pytest.raises(ZeroDivisionError) as caught:
+        docs.run(str(page))
+    assert (caught.traceback[-1].path, caught.traceback[-1].lineno + 1) == (page, 6)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in vars(docs.run("docs/testing.md")) if name.startswith("test_")]
+)
+def test_the_tests_on_the_testing_page_pass(request, name):
+    test = getattr(docs.run("docs/testing.md"), name)
+    test(*map(request.getfixturevalue, inspect.signature(test).parameters))
+
+
+def test_an_idempotency_key_skips_the_second_job(how_to, order, provider):
+    for _ in range(2):
+        how_to.store_invoice.enqueue(order.pk)
+    run_jobs()
+    assert states(Job) == ["succeeded", "skipped"]
+    assert provider.service.counts()["done"] == {"invoices": 1}
+
+
+def test_a_clash_with_a_unique_constraint_counts_as_done(how_to):
+    for _ in range(2):
+        how_to.open_account.enqueue("customer")
+    run_jobs()
+    assert (states(Job), User.objects.count()) == (["succeeded"] * 2, 1)
+
+
+def test_an_outbox_commits_its_row_and_its_job_once(how_to, mailoutbox):
+    assert_replay_safe(how_to.renew_subscription, "customer@example.com")
+    how_to.renew_subscription.enqueue("customer@example.com")
+    run_jobs()
+    assert (Order.objects.count(), len(mailoutbox)) == (1, 1)
+
+
+def test_a_provider_with_keys_is_asked_again_and_charges_once(how_to, order, provider):
+    charge, lost = how_to.gateway.charge, [TimeoutError()]
+
+    def loses_its_first_answer(*args, **kwargs):
+        answer = charge(*args, **kwargs)
+        if lost:
+            raise lost.pop()
+        return answer
+
+    how_to.charge_order.enqueue(order.pk, "tok_visa")
+    with mock.patch.object(how_to.gateway, "charge", loses_its_first_answer):
+        run_jobs()
+    counts = provider.service.counts()
+    assert (counts["requests"], counts["done"]) == ({"charges": 2}, {"charges": 1})
+    assert Order.objects.get().charge_id == "charges_1"
+
+
+def test_a_provider_without_keys_is_retried_after_a_refusal_but_not_in_doubt(how_to, order):
+    how_to.announce_order.enqueue(order.pk)
+    answers = [ConnectionRefusedError(), TimeoutError(), 1]
+    with mock.patch.object(how_to, "send_mail", side_effect=answers) as send:
+        run_jobs()
+    assert (send.call_count, DeadLetter.objects.get().category) == (2, "effect_in_doubt")
+
+
+def test_the_arguments_page_refuses_upgrades_and_prechecks(order):
+    page = load("docs/arguments.md")
+    with pytest.raises(ValidationError):
+        page.invite.enqueue("customer@example.com", copy_to="alex@@example.com")
+
+    page.refund.enqueue(0, 0)
+    old = '{"args":[],"kwargs":{"order_id":1,"euros":19.99}}'
+    Job.objects.update(task="billing.tasks.pay_back", version=1, payload=old)
+    assert run_jobs()[0].return_value == 1999
+
+    unpaid = Job.objects.get(pk=page.ship.enqueue(order.pk).id)
+    assert dry_run(unpaid).reason == "precheck_failed"
+
+
+def test_the_secrets_page_masks_what_it_says(settings):
+    page = load("docs/secrets.md")
+    page.unlock.enqueue(7, "open sesame")
+    run_jobs()
+    assert DeadLetter.objects.get().last_error.message == "Vault 7 refused [redacted]"
+
+    settings.DEADLETTER = page.DEADLETTER
+    shown = Redactor().value({"customerTaxNumber": 1, "note": "ACME-12345678, voucher X1"})
+    assert shown == {"customerTaxNumber": "[redacted]", "note": "[redacted], voucher [redacted]"}
