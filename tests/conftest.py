@@ -1,5 +1,9 @@
+import json
+
 import pytest
 from django.conf import settings
+from django.core.management import execute_from_command_line
+from django.db import connections
 from hypothesis import settings as hypothesis_settings
 
 from tests.support.postgres import Cluster
@@ -49,6 +53,28 @@ def policy(settings):
 
     set_policy()
     return set_policy
+
+
+@pytest.fixture
+def deadletter(db, capsys, monkeypatch):
+    """Run the command as a shell would. Returns its exit code and its output."""
+    from tests.support.letters import person
+
+    person()
+    # The test's transaction has to outlive the command.
+    monkeypatch.setattr(connections, "close_all", lambda: None)
+
+    def run(*arguments):
+        capsys.readouterr()
+        code = 0
+        try:
+            execute_from_command_line(["manage.py", "deadletter", *map(str, arguments)])
+        except SystemExit as exit:
+            code = exit.code
+        out, err = capsys.readouterr()
+        return code, json.loads(out) if "--json" in arguments else out + err
+
+    return run
 
 
 @pytest.fixture

@@ -1,9 +1,6 @@
-import json
 from datetime import timedelta
 
 import pytest
-from django.core.management import execute_from_command_line
-from django.db import connections
 from django.utils import timezone
 
 from django_deadletter import errors
@@ -16,26 +13,6 @@ from tests.testapp import tasks
 pytestmark = pytest.mark.usefixtures("policy", "script")
 
 YES = ("--yes", "--as", "operator", "--reason", "the provider is back")
-
-
-@pytest.fixture
-def deadletter(db, capsys, monkeypatch):
-    """Run the command as a shell would. Returns its exit code and its output."""
-    person()
-    # The test's transaction has to outlive the command.
-    monkeypatch.setattr(connections, "close_all", lambda: None)
-
-    def run(*arguments):
-        capsys.readouterr()
-        code = 0
-        try:
-            execute_from_command_line(["manage.py", "deadletter", *map(str, arguments)])
-        except SystemExit as exit:
-            code = exit.code
-        out, err = capsys.readouterr()
-        return code, json.loads(out) if "--json" in arguments else out + err
-
-    return run
 
 
 @pytest.mark.parametrize("options", [(), YES[1:], ("--dry-run", "--yes"), ("--dry-run", *YES)])

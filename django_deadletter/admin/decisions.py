@@ -11,10 +11,13 @@ from ..replay.plans import Plan
 from ..replay.selection import Selection
 from ..replay.service import Receipt
 from ..replay.verdicts import Letters
-from .confirming import Decision
+from .confirming import PlannedDecision
+from .settling import Settling
+
+_EFFECTS_SHOWN = 50
 
 
-class Replaying(Decision):
+class Replaying(PlannedDecision):
     name = "replay"
     title = _("Preview the replay")
     permissions = (roles.REPLAY, roles.BULK_REPLAY)
@@ -39,12 +42,14 @@ class Replaying(Decision):
 
     def context(self, plan: Plan) -> dict[str, Any]:
         return {
+            "effect_shares": plan.effects[:_EFFECTS_SHOWN],
+            "more_shares": max(0, len(plan.effects) - _EFFECTS_SHOWN),
             "forbidden": not roles.may(self.request.user, roles.to_replay(plan.is_bulk)),
             "delay": round(config().BULK_REPLAY_DELAY) if plan.is_bulk else 0,
         }
 
 
-class Dismissal(Decision):
+class Dismissal(PlannedDecision):
     name = "dismiss"
     title = _("Preview the dismissal")
     permissions = (roles.DISMISS,)
@@ -66,4 +71,4 @@ class Dismissal(Decision):
         return text % {"count": count}
 
 
-DECISIONS = (Replaying, Dismissal)
+DECISIONS = (Replaying, Dismissal, Settling)

@@ -1,18 +1,24 @@
 import json
+from operator import attrgetter
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import QuerySet
+from django.db.models import Case, QuerySet, When
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
 from .. import redacted
-from ..models import Attempt, AuditEvent, DeadLetter, Job
+from ..models import Attempt, AuditEvent, DeadLetter, Effect, Job
+from ..policy.definitions import find_definition
 from ..replay import roles
+from ..replay.plans import TaskShare
+from ..store import effects
 from .base import ReadOnlyAdmin, badge, task_name
 
 # Characters of each stored value that a page shows.
 _SHOWN = 10_000
+_EFFECTS_SHOWN = 50
+_EFFECT_RESULT_SHOWN = 1000
 _LABELS = {
     "arguments": _("Arguments"),
     "result": _("Result"),
@@ -28,6 +34,24 @@ def shown_values(job: Job) -> list[tuple[Any, str]]:
     ]
 
 
+def shown_effects(job: Job) -> dict[str, Any]:
+    definition = find_definition(job.task)
+    recorded = effects.of_job(job, definition.names)
+    # In a long list, those in doubt must not be the ones that are cut.
+    first = recorded.order_by(Case(When(state=Effect.State.STARTED, then=0), default=1), "pk")[
+        :_EFFECTS_SHOWN
+    ]
+    rows = redacted.effects_of(job, sorted(first, key=attrgetter("pk")), _EFFECT_RESULT_SHOWN)
+    for row in rows:
+        if row["result"] is not None:
+            row["result"] = _printable(json.dumps(row["result"], ensure_ascii=False))
+    return {
+        "effects": rows,
+        "more_effects": recorded.count() - len(rows),
+        "risk": TaskShare(job.task, 1, definition.policy, recorded=int(bool(rows))).risk,
+    }
+
+
 def _printable(text: str) -> str:
     # An argument may hold half a surrogate pair, which no page can encode.
     return text.encode(errors="backslashreplace").decode()
@@ -41,6 +65,7 @@ def job_context(request: HttpRequest, job: Job) -> dict[str, Any]:
     return {
         "job": job,
         "values": shown_values(job),
+        **shown_effects(job),
         "last_error": last,
         "first_error": None if first == last else first,
         "attempts": history.defer("message", "causes", "traceback"),

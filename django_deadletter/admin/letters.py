@@ -14,6 +14,7 @@ from ..store import replays
 from .base import ReadOnlyAdmin, badge, task_name
 from .decisions import DECISIONS, Dismissal, Replaying
 from .jobs import job_context
+from .settling import Settling
 
 
 class StateFilter(admin.SimpleListFilter):
@@ -41,7 +42,7 @@ class DeadLetterAdmin(ReadOnlyAdmin):
     list_display = ["number", "task_name", "reason", "category", "state_badge", "died_at"]
     list_filter = [StateFilter, "task", "category", "died_at", "environment"]
     ordering = ["-died_at"]
-    actions = ["replay", "dismiss"]
+    actions = ["replay", "dismiss", "settle"]
     change_list_template = "django_deadletter/letters.html"
     detail_template = "letter.html"
 
@@ -60,6 +61,15 @@ class DeadLetterAdmin(ReadOnlyAdmin):
     @admin.action(description=_("Dismiss selected dead letters…"), permissions=["dismiss"])
     def dismiss(self, request: HttpRequest, queryset: QuerySet[DeadLetter]) -> HttpResponse:
         return Dismissal(self, request).preview(queryset)
+
+    @admin.action(
+        description=_("Settle the effects of selected dead letters…"), permissions=["settle"]
+    )
+    def settle(self, request: HttpRequest, queryset: QuerySet[DeadLetter]) -> HttpResponse:
+        return Settling(self, request).preview(queryset)
+
+    def has_settle_permission(self, request: HttpRequest) -> bool:
+        return Settling(self, request).is_allowed()
 
     def has_replay_permission(self, request: HttpRequest) -> bool:
         return Replaying(self, request).is_allowed()
@@ -91,6 +101,7 @@ class DeadLetterAdmin(ReadOnlyAdmin):
             **job_context(request, Job.objects.get(pk=obj.job_id)),
             "letter": obj,
             "verdict": verdict,
+            "in_doubt": any(effect.in_doubt for effect in verdict.effects),
             "may": self._allowed(request),
         }
 

@@ -45,6 +45,7 @@ class AuditEvent(_AppendOnly):
     class Action(models.TextChoices):
         REPLAY = "replay", _("Replayed")
         DISMISS = "dismiss", _("Dismissed")
+        SETTLE = "settle", _("Settled")
 
     at = InstantField(_("time"), db_default=Now())
     actor = models.TextField(_("who"))

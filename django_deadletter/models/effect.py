@@ -26,6 +26,8 @@ class Effect(Model):
     job_id = models.BigIntegerField(_("job"))
     token = models.BigIntegerField()
     can_settle_itself = models.BooleanField()
+    # Lets a preview tell that it has been started again since.
+    starts = models.IntegerField(db_default=1)
     # The first start whose outcome is not known to be "not performed".
     started_at = InstantField(_("started"), db_default=Now())
     state_changed_at = InstantField(_("state changed"), db_default=Now())

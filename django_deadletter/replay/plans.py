@@ -1,11 +1,12 @@
 """Verdicts, summed up for the person who has to decide."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
 from django.utils.translation import gettext as _
 
+from .. import redacted
 from ..policy.definitions import find_definition
 from ..policy.options import Policy
 from .selection import Selection
@@ -19,15 +20,43 @@ class TaskShare:
     name: str
     count: int
     policy: Policy
+    # How many of its jobs have a recorded effect.
+    recorded: int
 
     @property
     def risk(self) -> str:
-        effects = self.policy.side_effects
-        if effects is None:
-            return _("side effects unknown")
-        if not effects:
-            return _("no side effects")
-        return _("may repeat: %(effects)s") % {"effects": ", ".join(effects)}
+        declared = self.policy.side_effects
+        values = {"effects": ", ".join(declared or ()), "part": self.recorded, "all": self.count}
+        # Nothing tells us that all of a task's side effects go through `effect`.
+        if self.recorded == self.count:
+            risk = _("recorded effects are not repeated, but anything done outside them may be")
+            return f"{risk} ({_('it declares: %(effects)s') % values})" if declared else risk
+        if declared:
+            risk = _("may repeat: %(effects)s") % values
+        else:
+            is_harmless = declared is not None and not self.recorded
+            risk = _("no side effects") if is_harmless else _("side effects unknown")
+        if self.recorded:
+            risk += (
+                "; "
+                + _("%(part)s of %(all)s have recorded effects, which are not repeated") % values
+            )
+        return risk
+
+
+@dataclass(frozen=True)
+class EffectShare:
+    """How many of one task's dead letters have one effect in each state."""
+
+    task: str
+    name: str
+    done: int = 0
+    not_performed: int = 0
+    started: int = 0
+
+    @property
+    def label(self) -> str:
+        return redacted.effect_name(self.name)
 
 
 @dataclass(frozen=True)
@@ -62,9 +91,20 @@ class Plan:
     @cached_property
     def tasks(self) -> list[TaskShare]:
         counts = Counter(verdict.task for verdict in self.offered)
+        recorded = Counter(verdict.task for verdict in self.offered if verdict.effects)
         return [
-            TaskShare(name, n, find_definition(name).policy) for name, n in counts.most_common()
+            TaskShare(name, n, find_definition(name).policy, recorded[name])
+            for name, n in counts.most_common()
         ]
+
+    @cached_property
+    def effects(self) -> list[EffectShare]:
+        """Of the blocked ones too, or those in doubt would not show."""
+        counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        for verdict in self.verdicts:
+            for effect in verdict.effects:
+                counts[verdict.task, effect.name][effect.state] += 1
+        return [EffectShare(task, name, **states) for (task, name), states in counts.items()]
 
     @property
     def selection(self) -> Selection:

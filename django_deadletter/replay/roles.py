@@ -12,6 +12,7 @@ from django.utils.translation import gettext as _
 REPLAY = "replay_deadletter"
 BULK_REPLAY = "bulk_replay_deadletter"
 DISMISS = "dismiss_deadletter"
+SETTLE = "settle_deadletter"
 
 _VIEW = ("view_deadletter", "view_job", "view_replay", "view_auditevent")
 # None is every permission of the app.

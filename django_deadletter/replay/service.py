@@ -63,7 +63,7 @@ def replay(
     """`force` includes errors that are not retryable. `now` skips the delay of a bulk replay."""
     bulk = len(selection) > 1
     roles.require(user, roles.to_replay(bulk))
-    reason = _checked(reason)
+    reason = checked_reason(reason)
     delay = config().BULK_REPLAY_DELAY if bulk and not now else 0.0
     with db.transaction():
         replays.lock_open(selection)
@@ -73,18 +73,18 @@ def replay(
         if not done:
             return Receipt(done, left_out)
         ids = [verdict.letter for verdict in done]
-        made = replays.create(ids, actor=_name(user), reason=reason, delay=delay)
+        made = replays.create(ids, actor=actor_name(user), reason=reason, delay=delay)
         if not bulk:
             replays.release(ids)
         details = {"replay": made.pk, "forced": len(done) - len(plan.ready)}
-        event = _audit(AuditEvent.Action.REPLAY, done, user, reason, details)
+        event = record(AuditEvent.Action.REPLAY, done, user, reason, details)
     return Receipt(done, left_out, event, made, delay)
 
 
 def dismiss(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
     """Close dead letters for good. Their jobs stay dead."""
     roles.require(user, roles.DISMISS)
-    reason = _checked(reason)
+    reason = checked_reason(reason)
     with db.transaction():
         replays.lock_open(selection)
         plan = review_dismissal(selection)
@@ -92,11 +92,11 @@ def dismiss(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
             return Receipt([], plan.blocked)
         ids = [verdict.letter for verdict in plan.ready]
         replays.dismiss(ids)
-        event = _audit(AuditEvent.Action.DISMISS, plan.ready, user, reason, {})
+        event = record(AuditEvent.Action.DISMISS, plan.ready, user, reason, {})
     return Receipt(plan.ready, plan.blocked, event)
 
 
-def _checked(reason: str) -> str:
+def checked_reason(reason: str) -> str:
     reason = reason.replace("\r\n", "\n").strip()
     if not any(char.isprintable() and not char.isspace() for char in reason):
         raise BadReason(_("Give a reason. It goes into the audit log."))
@@ -106,11 +106,11 @@ def _checked(reason: str) -> str:
     return storable(Redactor().text(reason), 8 * REASON_LIMIT)
 
 
-def _name(user: roles.User) -> str:
+def actor_name(user: roles.User) -> str:
     return one_line(str(user.get_username()), 300)
 
 
-def _audit(
+def record(
     action: AuditEvent.Action,
     done: list[Verdict],
     user: roles.User,
@@ -120,7 +120,7 @@ def _audit(
     return audit.record(
         action,
         [verdict.letter for verdict in done],
-        actor=_name(user),
+        actor=actor_name(user),
         actor_id=str(user.pk),
         reason=reason,
         details={**details, "tasks": Counter(verdict.task for verdict in done)},

@@ -22,12 +22,13 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 from msgspec import Struct
 
-from ..errors import RETRYABLE, UnknownTask
+from ..errors import RETRYABLE, Category, UnknownTask
 from ..models import AuditEvent, DeadLetter, Job, Key
 from ..models.deadletter import LetterState
 from ..models.job import TERMINAL, JobState
 from ..policy.names import find_task
-from ..store import audit
+from ..store import audit, letter_effects
+from ..store.letter_effects import Recorded
 
 
 class Cause(TextChoices):
@@ -39,7 +40,12 @@ class Cause(TextChoices):
     TASK_GONE = "task_gone", _("Its task cannot be loaded")
     KEY_SUCCEEDED = "key_succeeded", _("Another job has succeeded with its key")
     KEY_IN_USE = "key_in_use", _("An unfinished job has its key")
+    EFFECT_IN_DOUBT = "effect_in_doubt", _("One of its effects is in doubt")
     KEY_REPEATED = "key_repeated", _("Another dead letter in this replay has its key")
+    # These stand in the way of settling an effect.
+    NOT_IN_DOUBT = "not_in_doubt", _("Its effect is no longer in doubt")
+    STARTED_AGAIN = "started_again", _("Its effect was started again after the preview")
+    EFFECT_IN_USE = "effect_in_use", _("An unfinished job with its key is working on its effects")
 
 
 class Verdict(Struct, gc=False):
@@ -52,6 +58,7 @@ class Verdict(Struct, gc=False):
     other_job: int | None = None
     # The last thing that a person did to it, where that explains the cause.
     event: AuditEvent | None = None
+    effects: Sequence[Recorded] = ()
 
     @property
     def is_blocked(self) -> bool:
@@ -96,7 +103,12 @@ def _key_succeeded(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tu
 
 
 def _key_in_use(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, int]]:
+    return unfinished_with_key(letters)
+
+
+def unfinished_with_key(letters: Letters, *conditions: Q) -> Iterable[tuple[int, int]]:
     unfinished = Job.objects.filter(
+        *conditions,
         # One condition for each state, because each state has a small index of its own.
         reduce(or_, (Q(state=state) for state in JobState.values if state not in TERMINAL)),
         _in_scope("task", OuterRef("key_scope")) | _in_scope(OuterRef("task"), "key_scope"),
@@ -104,6 +116,10 @@ def _key_in_use(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple
         key_digest__gt="",
     )
     return _keyed_with(letters, unfinished, "pk")
+
+
+def _effect_in_doubt(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, None]]:
+    return [(v.letter, None) for v in verdicts if v.effects and any(e.in_doubt for e in v.effects)]
 
 
 def _key_repeated(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, int]]:
@@ -128,6 +144,7 @@ BLOCKS: dict[Cause, Check] = {
     Cause.TASK_GONE: _task_gone,
     Cause.KEY_SUCCEEDED: _key_succeeded,
     Cause.KEY_IN_USE: _key_in_use,
+    Cause.EFFECT_IN_DOUBT: _effect_in_doubt,
     Cause.KEY_REPEATED: _key_repeated,
 }
 
@@ -138,7 +155,17 @@ def for_replay(
     state: LetterState = LetterState.OPEN,
 ) -> list[Verdict]:
     """`revisions` are those that were previewed, and `state` is the one they should be in."""
-    verdicts = _read(letters, revisions, state, needs_choice=lambda c: c not in RETRYABLE)
+    recorded = letter_effects.read(letters)
+
+    def needs_choice(letter: int, category: str) -> bool:
+        # A doubt that remains is a block. With no record at all, nothing shows that it is settled.
+        if category == Category.EFFECT_IN_DOUBT:
+            return not recorded.get(letter)
+        return category not in RETRYABLE
+
+    verdicts = _read(letters, revisions, state, needs_choice)
+    for verdict in verdicts:
+        verdict.effects = recorded.get(verdict.letter, ())
     left = [verdict for verdict in verdicts if not verdict.is_blocked]
     for cause, check in BLOCKS.items():
         if left and (found := dict(check(letters.order_by(), left))):
@@ -150,14 +177,14 @@ def for_replay(
 
 
 def for_dismissal(letters: Letters, revisions: Mapping[int, int] | None = None) -> list[Verdict]:
-    return _read(letters, revisions, LetterState.OPEN, needs_choice=lambda category: False)
+    return _read(letters, revisions, LetterState.OPEN, needs_choice=lambda *_: False)
 
 
 def _read(
     letters: Letters,
     revisions: Mapping[int, int] | None,
     expected: LetterState,
-    needs_choice: Callable[[str], bool],
+    needs_choice: Callable[[int, str], bool],
 ) -> list[Verdict]:
     """The verdicts that follow from the dead letters' own columns, in the order of their ids."""
     verdicts, touched = [], []
@@ -170,7 +197,7 @@ def _read(
         elif state != expected:
             verdict.cause = Cause.NOT_OPEN
             touched.append(verdict)
-        elif needs_choice(category):
+        elif needs_choice(letter, category):
             verdict.cause = Cause.NOT_RETRYABLE
     events = audit.latest([verdict.letter for verdict in touched])
     for verdict in touched:

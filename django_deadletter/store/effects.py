@@ -52,7 +52,12 @@ def begin(claim: Claim, name: str, found: Effect | None, can_settle_itself: bool
         # A start that certainly did nothing does not count towards `repeat_within`.
         started_at = F("started_at") if found.state == State.STARTED else Now()
         changed = unchanged.update(
-            **start, state=State.STARTED, started_at=started_at, state_changed_at=Now(), note=""
+            **start,
+            state=State.STARTED,
+            starts=F("starts") + 1,
+            started_at=started_at,
+            state_changed_at=Now(),
+            note="",
         )
         return found if changed else None
 

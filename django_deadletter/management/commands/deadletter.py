@@ -7,10 +7,11 @@ from django.core.management import BaseCommand, CommandError, CommandParser
 from django.core.serializers.json import DjangoJSONEncoder
 
 from ...replay.service import BadReason
+from ...replay.settling import BadAnswer
 from ...text import one_line
-from ..subcommands import Exit, Report, reap, rekey, replay
+from ..subcommands import Exit, Report, reap, rekey, replay, settle
 
-SUBCOMMANDS = {"reap": reap, "rekey": rekey, "replay": replay}
+SUBCOMMANDS = {"reap": reap, "rekey": rekey, "replay": replay, "settle": settle}
 
 
 class Command(BaseCommand):
@@ -33,7 +34,7 @@ class Command(BaseCommand):
     def handle(self, *args: Any, **options: Any) -> None:
         try:
             report = SUBCOMMANDS[options["subcommand"]].run(Namespace(**options))
-        except (BadReason, CommandError, PermissionDenied) as error:
+        except (BadAnswer, BadReason, CommandError, PermissionDenied) as error:
             code = Exit(getattr(error, "returncode", Exit.REFUSED))
             report = Report({"error": str(error)}, [], code, str(error))
         if options["json"]:

@@ -3,73 +3,57 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from django.core.management import CommandError
-
-from ...errors import Category
-from ...models import DeadLetter
-from ...replay import roles, service
+from ...replay import rehearsal, roles, service
 from ...replay.plans import Plan
-from ...replay.verdicts import Letters, Verdict
-from ...store import replays
-from . import Exit, Report
-
-_EXAMPLES = 10
+from ...replay.verdicts import Verdict
+from . import Exit, Report, choosing
+from .choosing import capped, counted
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    choosing.add_arguments(parser, "replay")
     add = parser.add_argument
-    add("ids", nargs="*", type=letter_id, metavar="ID", help="dead letter ids")
-    add("--task", action="append", help="the open dead letters of this task; may be repeated")
-    add(
-        "--category",
-        action="append",
-        choices=Category.values,
-        metavar="CATEGORY",
-        help="the open dead letters in this category; may be repeated",
-    )
-    add("--all", action="store_true", help="every open dead letter")
-    add("--yes", action="store_true", help="replay; without it, only preview")
-    add("--as", dest="username", help="who decides, for the permission and the audit log")
-    add("--reason", default="", help="why, for the audit log")
     add("--now", action="store_true", help="skip the delay before a bulk replay")
     add("--force", action="store_true", help="include errors that are not retryable")
-    add("--dry-run", action="store_true", help="write nothing, even with --yes")
-
-
-def letter_id(text: str) -> int:
-    if not 0 < int(text) < 2**63:
-        raise ValueError(text)
-    return int(text)
+    add(
+        "--dry-run",
+        action="store_true",
+        help="check that each could run; write nothing, even with --yes",
+    )
 
 
 def run(options: Namespace) -> Report:
-    confirmed = options.yes and not options.dry_run
-    if confirmed and not (options.username and options.reason):
-        raise CommandError("--yes needs --as USERNAME and --reason TEXT.", returncode=Exit.USAGE)
-    plan = service.preview_replay(_chosen(options))
-    if unknown := set(options.ids) - {verdict.letter for verdict in plan.verdicts}:
-        raise CommandError(f"There is no dead letter {', '.join(map(str, sorted(unknown)))}.")
-    if confirmed:
+    if options.dry_run:
+        return _dry_run(options)
+    if options.yes:
+        choosing.require_who_and_why(options)
+    plan = service.preview_replay(choosing.chosen(options))
+    if options.yes:
         return _confirm(plan, options)
 
     lines = _describe(plan, options.force)
-    if options.dry_run:
-        lines.append("This was a dry run. Nothing was written.")
-    elif plan.offered:
+    if plan.offered:
         lines.append("This was a preview. To replay, add --yes --as USERNAME --reason TEXT.")
     return Report(_data(plan), lines)
 
 
-def _chosen(options: Namespace) -> Letters:
-    if options.ids and not (options.task or options.category or options.all):
-        return replays.letters(set(options.ids))
-    if options.ids or not (options.task or options.category or options.all):
-        problem = "Give either dead letter ids, or --task, --category or --all."
-        raise CommandError(problem, returncode=Exit.USAGE)
-    letters = DeadLetter.objects.filter(state=DeadLetter.State.OPEN)
-    if options.task:
-        letters = letters.filter(task__in=options.task)
-    return letters.filter(category__in=options.category) if options.category else letters
+def _dry_run(options: Namespace) -> Report:
+    found = rehearsal.dry_run(choosing.chosen(options))
+    data, lines = _data(found.plan), _describe(found.plan, options.force)
+    data["problems"] = problems = len(found.problems)
+    data["failures"] = [
+        {"id": letter, "category": f.category, "reason": f.reason, "message": f.message}
+        for letter, f in found.failures.items()
+    ]
+    if found.failures:
+        lines.append("Would fail before the handler runs:")
+        lines += (
+            f"  dead letter {pk}, {f.reason}: {f.message}" for pk, f in found.failures.items()
+        )
+    lines.append("This was a dry run. Nothing was written.")
+    if problems:
+        return Report(data, lines, Exit.LEFT_OUT, f"{counted(problems)} could not run.")
+    return Report(data, lines)
 
 
 def _confirm(previewed: Plan, options: Namespace) -> Report:
@@ -86,10 +70,10 @@ def _confirm(previewed: Plan, options: Namespace) -> Report:
     if made := receipt.replay:
         data |= {"replayed": done, "replay": made.pk, "start_at": made.start_at}
         start = f"in {receipt.delay:g} seconds" if receipt.delay else "now"
-        lines.append(f"Replay {made.pk} of {_letters(done)} starts {start}.")
+        lines.append(f"Replay {made.pk} of {counted(done)} starts {start}.")
     # A filter is expected to match some that cannot run. An id was asked for by name.
     if done < matched and (options.ids or not done):
-        return Report(data, lines, Exit.LEFT_OUT, f"{_letters(matched - done)} not replayed.")
+        return Report(data, lines, Exit.LEFT_OUT, f"{counted(matched - done)} not replayed.")
     return Report(data, lines)
 
 
@@ -103,6 +87,16 @@ def _data(plan: Plan) -> dict[str, Any]:
         "replay": None,
         "start_at": None,
         "tasks": [{"task": t.name, "count": t.count, "risk": t.risk} for t in plan.tasks],
+        "effects": [
+            {
+                "task": e.task,
+                "name": e.label,
+                "done": e.done,
+                "will_run": e.not_performed,
+                "in_doubt": e.started,
+            }
+            for e in plan.effects
+        ],
         "dead_letters": [
             {
                 "id": verdict.letter,
@@ -120,23 +114,27 @@ def _data(plan: Plan) -> dict[str, Any]:
 
 def _describe(plan: Plan, forced: bool) -> list[str]:
     lines = [
-        f"{_letters(len(plan.verdicts))}: {len(plan.ready):,} ready, "
+        f"{counted(len(plan.verdicts))}: {len(plan.ready):,} ready, "
         f"{len(plan.needs_choice):,} in need of a choice, {len(plan.blocked):,} blocked."
     ]
     lines += (f"  {task.count:>7,}  {task.name} ({task.risk})" for task in plan.tasks)
+    if plan.effects:
+        lines.append("Recorded effects:")
+        lines += capped(
+            [
+                f"  {e.task}, {e.label}: {e.done:,} done and so skipped, "
+                f"{e.not_performed:,} will run, {e.started:,} in doubt"
+                for e in plan.effects
+            ],
+            limit=50,
+        )
     for cause, group in plan.by_cause.items():
         choice = "Included by --force" if forced else "Needs --force"
         lines.append(f"{'Blocked' if group[0].is_blocked else choice}. {cause.label}:")
-        lines += map(_example, group[:_EXAMPLES])
-        if len(group) > _EXAMPLES:
-            lines.append(f"  and {len(group) - _EXAMPLES:,} more; --json lists them all")
+        lines += capped([_example(verdict) for verdict in group])
     return lines
 
 
 def _example(verdict: Verdict) -> str:
     detail = f" ({verdict.detail})" if verdict.detail else ""
     return f"  dead letter {verdict.letter}, {verdict.task}{detail}"
-
-
-def _letters(count: int) -> str:
-    return f"{count:,} dead letter{'' if count == 1 else 's'}"

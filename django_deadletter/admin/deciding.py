@@ -1,0 +1,108 @@
+"""The two pages of a decision: a GET or a list action previews it, and a POST confirms it."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from django.contrib import messages
+from django.contrib.admin.options import IncorrectLookupParameters
+from django.core.exceptions import PermissionDenied
+from django.db.transaction import non_atomic_requests
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.urls import URLPattern, path
+from django.utils.translation import gettext, ngettext
+from django.views.decorators.debug import sensitive_post_parameters
+
+from ..models.base import database
+from ..replay import roles, service
+from ..replay.plans import Plan
+from ..replay.verdicts import Letters
+from ..store import replays
+from .base import ReadOnlyAdmin
+
+# Dead letters shown for each verdict.
+EXAMPLES = 10
+
+
+@dataclass
+class Decision:
+    admin: ReadOnlyAdmin
+    request: HttpRequest
+
+    name: ClassVar[str]
+    title: ClassVar[Any]
+    # Any of these opens the preview. The service knows which one a confirmation needs.
+    permissions: ClassVar[tuple[str, ...]]
+
+    def preview(self, letters: Letters) -> HttpResponse:
+        raise NotImplementedError
+
+    def confirm(self) -> HttpResponse:
+        raise NotImplementedError
+
+    @classmethod
+    def urls(cls, admin: ReadOnlyAdmin) -> list[URLPattern]:
+        # The service opens its own transaction, with the locks and the isolation that it needs.
+        @non_atomic_requests(using=database())
+        @sensitive_post_parameters("reason", "result")
+        def view(request: HttpRequest, object_id: str = "") -> HttpResponse:
+            return cls(admin, request).respond(object_id)
+
+        guarded = admin.admin_site.admin_view(view)
+        name = f"django_deadletter_deadletter_{cls.name}"
+        return [
+            path(f"{cls.name}/", guarded, name=name),
+            path(f"<object_id>/{cls.name}/", guarded, name=name),
+        ]
+
+    def is_allowed(self) -> bool:
+        may = any(roles.may(self.request.user, permission) for permission in self.permissions)
+        return may and self.admin.has_view_permission(self.request)
+
+    def respond(self, object_id: str) -> HttpResponse:
+        if not self.is_allowed():
+            raise PermissionDenied
+        if self.request.method == "POST":
+            return self.confirm()
+        if object_id:
+            return self.preview(replays.letters([self.admin.find(self.request, object_id).pk]))
+        try:
+            return self.preview(self.admin.get_changelist_instance(self.request).queryset)
+        except IncorrectLookupParameters:
+            return self._refuse(gettext("That filter is not valid."))
+
+    def form_context(self, error: str) -> dict[str, Any]:
+        return {
+            "error": error,
+            "posted": self.request.POST,
+            "reason_limit": service.REASON_LIMIT,
+            "action_url": self.admin.url(f"deadletter_{self.name}"),
+            "back_url": f"{self.list_url()}?{self.request.GET.urlencode()}".removesuffix("?"),
+        }
+
+    def warn_of(self, left_out: Plan) -> None:
+        for warning in _explain(left_out):
+            self.admin.message_user(self.request, warning, messages.WARNING)
+
+    def refuse_preview(self) -> HttpResponse:
+        return self._refuse(gettext("That preview is not valid, so nothing was done."))
+
+    def list_url(self) -> str:
+        return self.admin.url("deadletter_changelist")
+
+    def _refuse(self, problem: str) -> HttpResponse:
+        self.admin.message_user(self.request, problem, messages.ERROR)
+        return HttpResponseRedirect(self.list_url())
+
+
+def _explain(left_out: Plan) -> list[str]:
+    warnings = []
+    for cause, group in left_out.by_cause.items():
+        text = ngettext(
+            "%(count)s dead letter was left out. %(cause)s.",
+            "%(count)s dead letters were left out. %(cause)s.",
+            len(group),
+        ) % {"count": len(group), "cause": cause.label}
+        distinct = list({(verdict.event, verdict.other_job): verdict for verdict in group}.values())
+        details = (f"{verdict.detail}." for verdict in distinct[:EXAMPLES] if verdict.detail)
+        warnings.append(" ".join([text, *details]))
+    return warnings
