@@ -48,4 +48,5 @@ class Effect(Model):
         ]
 
     def __str__(self) -> str:
-        return self.name
+        # Not its name, which is only shown through the redactor.
+        return f"{self._meta.verbose_name} {self.pk}"

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from django.db.models import Q
 from msgspec.structs import replace
@@ -21,7 +21,7 @@ from .verdicts import Cause, Letters, Verdict
 class Doubt:
     """One effect name. Each verdict's `revision` is how often that effect has been started."""
 
-    name: str
+    name: str = field(repr=False)
     plan: Plan
 
     @property

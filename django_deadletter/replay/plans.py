@@ -1,7 +1,7 @@
 """Verdicts, summed up for the person who has to decide."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from django.utils.translation import gettext as _
@@ -49,7 +49,7 @@ class EffectShare:
     """How many of one task's dead letters have one effect in each state."""
 
     task: str
-    name: str
+    name: str = field(repr=False)
     done: int = 0
     not_performed: int = 0
     started: int = 0

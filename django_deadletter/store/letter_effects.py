@@ -25,6 +25,10 @@ class Recorded(Struct, gc=False):
     state: str
     starts: int
 
+    def __repr__(self) -> str:
+        # Django's debug log prints template contexts, and a name may hold an address.
+        return f"<Recorded {self.id}: {self.state}>"
+
     @property
     def in_doubt(self) -> bool:
         return self.state == Effect.State.STARTED
