@@ -53,6 +53,9 @@ def leaks(places, secrets=SECRETS):
 def crawl(client):
     """Every page that links lead to. Filters and orders combine without end, so each goes once."""
     pages, followed, waiting = {}, set(), ["/admin/"]
+    # Nothing links to the preview of a dead letter that is blocked.
+    blocked = letters.preview().blocked
+    waiting += [letters.url("deadletter_replay", verdict.letter) for verdict in blocked]
     while waiting:
         url = waiting.pop(0)
         response = client.get(url, follow=True)
