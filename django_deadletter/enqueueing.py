@@ -1,7 +1,7 @@
 """From calls of a task to stored jobs. Every call is checked before any is written."""
 
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from django.utils import timezone
@@ -14,6 +14,9 @@ from .policy.definitions import Definition, define
 from .store import jobs
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
+
+# `datetime.max` itself would round into a year that neither SQLite nor Python has.
+_END_OF_TIME = datetime(9999, 12, 1, tzinfo=UTC).timestamp()
 
 
 def enqueue(
@@ -68,4 +71,4 @@ def _prepare(definition: Definition, arguments: Arguments, metadata: str) -> job
 def _epoch(moment: datetime) -> float:
     if timezone.is_naive(moment):
         moment = timezone.make_aware(moment, timezone.get_default_timezone())
-    return moment.timestamp()
+    return min(moment.timestamp(), _END_OF_TIME)

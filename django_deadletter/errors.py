@@ -5,8 +5,6 @@ from datetime import timedelta
 from django.db.models import TextChoices
 from django.utils.translation import gettext_lazy as _
 
-from .values import seconds
-
 
 class Category(TextChoices):
     TRANSIENT = "transient", _("Transient")
@@ -38,23 +36,28 @@ class JobError(Exception):
     A failure with a category.
 
     `reason` is a short label for lists and filters, such as "invalid_recipient".
-    `retry_after` is the least time before a retry. `performed=False` says that the action on the
+    `retry_after` is the least time before a retry: seconds, also as a header's text.
+    `performed=False` says that the action on the
     outside world certainly did not happen.
     """
 
+    # Also for a subclass whose __init__ does not call ours.
     category = Category.UNEXPECTED
+    reason = ""
+    retry_after: float | timedelta | str | None = None
+    performed: bool | None = None
 
     def __init__(
         self,
         message: str = "",
         *,
         reason: str = "",
-        retry_after: float | timedelta | None = None,
+        retry_after: float | timedelta | str | None = None,
         performed: bool | None = None,
     ) -> None:
         super().__init__(message or reason)
         self.reason = str(reason)
-        self.retry_after = None if retry_after is None else seconds(retry_after)
+        self.retry_after = retry_after
         self.performed = performed
 
 

@@ -1,6 +1,6 @@
 import math
 from contextlib import contextmanager
-from datetime import date, timedelta
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from uuid import uuid4
 
@@ -79,6 +79,7 @@ def test_jobs_are_claimed_by_priority_then_age_across_queues():
 def test_run_after_delays_a_job_only_if_it_is_in_the_future():
     later = timezone.now().replace(microsecond=0) + timedelta(hours=1)
     waiting = tasks.echo.using(run_after=later).enqueue()
+    tasks.echo.using(run_after=datetime.max.replace(tzinfo=UTC)).enqueue()
     overdue = tasks.echo.using(run_after=later - timedelta(hours=2)).enqueue()
 
     assert [str(outcome.id) for outcome in inline.run_once()] == [overdue.id]

@@ -1,3 +1,4 @@
+import math
 from datetime import timedelta
 
 import pytest
@@ -111,6 +112,25 @@ def test_throttling_waits_as_told_and_uses_no_attempts(policy):
     policy(max_attempts=2)
     job, delays = fail_with(*[errors.Throttled(retry_after=s) for s in (60, 5, 0, 90)], "ok")
     assert (job.state, delays) == ("succeeded", [60, 5, 1, 90])
+
+
+def test_throttles_do_not_lengthen_the_backoff_of_other_errors():
+    steps = [errors.Throttled(), errors.Throttled(), errors.Transient(), errors.Transient(), "ok"]
+    assert fail_with(*steps)[1] == [15, 60, 15, 60]
+
+
+@pytest.mark.parametrize(("given", "delay"), [("90", 90), (-0.2, 1), ("soon", 15), (math.nan, 15)])
+def test_retry_after_is_taken_as_providers_give_it(given, delay):
+    assert fail_with(errors.Throttled(retry_after=given), "ok")[1] == [delay]
+
+
+def test_a_subclass_with_its_own_init_keeps_its_category():
+    class Declined(errors.InvalidInput):
+        def __init__(self, code):
+            self.reason = code
+
+    letter = fail_with(Declined(51))[0].dead_letter
+    assert (letter.category, letter.reason) == ("invalid_input", "51")
 
 
 def test_no_retry_is_planned_past_the_window():

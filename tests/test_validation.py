@@ -95,6 +95,19 @@ def test_a_plain_task_is_checked_only_as_far_as_is_safe():
     assert run_jobs()[0].return_value == ["injected", "not an int"]
 
 
+@task(secret_args=["pin"])
+@with_connection
+def injected_too(connection: dict, pin: int):
+    return [connection, pin]
+
+
+def test_a_decorator_may_inject_an_argument_but_secrets_then_need_their_names():
+    with pytest.raises(TypeError, match="by keyword"):
+        injected_too.enqueue(1234)
+    injected_too.enqueue(pin=1234)
+    assert run_jobs()[0].return_value == ["injected", 1234]
+
+
 def test_stored_arguments_are_checked_again_when_they_run():
     hinted.enqueue()
     Job.objects.update(payload='{"args":[],"kwargs":{"to":"alex@@example.com"}}')

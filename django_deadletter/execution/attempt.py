@@ -1,5 +1,7 @@
 """One attempt of a job, from its claim to its outcome. All of a task's own code runs from here."""
 
+import os
+import sys
 import time
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -12,7 +14,7 @@ from ..backend import DeadLetterBackend
 from ..compat import Task, TaskContext, TaskResult, signals
 from ..errors import ClaimLost, Skip
 from ..policy.classification import classify
-from ..policy.definitions import define, find_definition
+from ..policy.definitions import Definition, define, find_definition
 from ..policy.names import find_task
 from ..policy.retries import rule
 from ..records import Claim, Ending, Failure, Outcome
@@ -62,16 +64,26 @@ class Run:
             return account_for_doubt(outcome, self.claim, find_definition(self.claim.task))
         return outcome
 
-    def judge_loss(self, failure: Failure, seconds: float, ago: float = 0.0) -> Outcome:
+    def judge_loss(
+        self,
+        failure: Failure,
+        seconds: float,
+        ago: float = 0.0,
+        definition: Definition | None = None,
+    ) -> Outcome:
         """Apply the task's policy to an attempt whose process is gone."""
-        definition = find_definition(self.claim.task)
+        definition = definition or find_definition(self.claim.task)
         outcome = rule(definition.policy, self.claim, failure, seconds, ago)
         self.host.allow(values.LONGEST)  # Only the database is left to wait for.
         return account_for_doubt(outcome, self.claim, definition)
 
+    def has_news(self, outcome: Outcome) -> bool:
+        """Whether `announce` would tell anyone anything."""
+        return bool(signals.task_finished.receivers) and outcome.ending in _FINAL
+
     def announce(self, outcome: Outcome) -> None:
-        """Outside any `except` block: Django's own receiver would log the unscrubbed exception."""
-        if outcome.ending in _FINAL:
+        """Outside any `except` block, because receivers may log the unscrubbed exception."""
+        if self.has_news(outcome):
             jobs.load_large_parts(self.claim)
             result = self._result or results.of_claim(self.claim, self._stored_arguments())
             results.finish(result, self.claim, outcome)
@@ -84,10 +96,11 @@ class Run:
         self.host.allow(definition.policy.timeout)
         jobs.load_large_parts(claim)
         stored = Arguments.load(claim.payload or "", claim.secrets or "")
-        result = self._result = results.of_claim(claim, stored)
+        if task.takes_context or signals.task_started.receivers:
+            self._result = results.of_claim(claim, stored)
         arguments = definition.prepare(stored, claim.version)
         job = context.CurrentJob(
-            id=result.id,
+            id=str(claim.id),
             task=claim.task,
             attempt=claim.attempts,
             scheduled_at=results.moment(claim.scheduled_at),
@@ -96,17 +109,24 @@ class Run:
             _store_checkpoint=lambda text: jobs.update_held(claim, checkpoint=stored.protect(text)),
             _effect=Journal(claim, definition, stored).meet,
         )
-        if task.takes_context:
-            arguments = replace(arguments, args=[TaskContext(task_result=result), *arguments.args])
+        if task.takes_context and self._result:
+            first: Any = TaskContext(task_result=self._result)
+            arguments = replace(arguments, args=[first, *arguments.args])
         handler = partial(self._call, task, arguments, stored)
         if definition.policy.atomic:
             handler = partial(run_atomically, handler, self._commit)
         with context.running_as(job):
-            signals.task_started.send_robust(DeadLetterBackend, task_result=result)
+            if self._result:
+                signals.task_started.send_robust(DeadLetterBackend, task_result=self._result)
             return middleware.wrap(job, handler)
 
     def _call(self, task: "Task[Any, Any]", arguments: Arguments, stored: Arguments) -> Outcome:
-        returned = task.call(*arguments.args, **arguments.kwargs)
+        pid = os.getpid()
+        try:
+            returned = task.call(*arguments.args, **arguments.kwargs)
+        finally:
+            if os.getpid() != pid:  # A copy that the handler forked must not decide the job.
+                os._exit(int(not isinstance(sys.exception(), SystemExit | None)))
         try:
             text = "" if returned is None else payloads.dump(returned, "The result")
         except Exception as error:

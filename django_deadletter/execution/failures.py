@@ -2,12 +2,15 @@
 
 import traceback
 from collections.abc import Iterable
+from datetime import timedelta
 from hashlib import sha256
 from itertools import islice
 from types import TracebackType
+from typing import Any
 
+from .. import values
 from ..conf import config
-from ..errors import JobError
+from ..errors import Category, JobError
 from ..policy.classification import cause_chain
 from ..records import Failure
 from ..redaction import Redactor
@@ -27,23 +30,24 @@ def describe(task: str, error: BaseException, known: JobError, redactor: Redacto
     frames = _without_our_frames(error.__traceback__)
     error_type = one_line(f"{type(error).__module__}.{type(error).__qualname__}")
     message = scrubbed(_message(error), min(limit, _MESSAGE_BYTES))
+    category = str(known.category if known.category in Category.values else Category.UNEXPECTED)
     reason = known.reason or _message(known) or type(error).__name__
     causes = (
         one_line(scrubbed(f"{type(cause).__qualname__}: {_message(cause)}", 500), 500)
         for cause in islice(cause_chain(error), 1, _MOST_CAUSES + 1)
     )
     return Failure(
-        category=str(known.category),
+        category=category,
         reason=short_reason(reason, redactor),
         error_type=error_type,
         # The category is in it because one raise_for_status() raises both a 503 and a 401, and
         # those need different remedies.
-        fingerprint=fingerprint(task, known.category, error_type, *_places(frames)),
+        fingerprint=fingerprint(task, category, error_type, *_places(frames)),
         code_version=config().CODE_VERSION,
         message=message,
         causes="\n".join(causes),
         traceback=scrubbed(_format(error, frames), limit),
-        retry_after=known.retry_after,
+        retry_after=_seconds(known.retry_after),
     )
 
 
@@ -55,7 +59,17 @@ def describe_loss(task: str, error: JobError, stack: str = "") -> Failure:
 
 
 def short_reason(reason: str, redactor: Redactor) -> str:
-    return one_line(redactor.text(reason, 2000))
+    return one_line(redactor.text(str(reason), 2000))
+
+
+def _seconds(retry_after: Any) -> float | None:
+    """It usually comes from a provider, so nonsense is ignored and the job keeps its category."""
+    try:
+        if isinstance(retry_after, timedelta):
+            retry_after = retry_after.total_seconds()
+        return values.seconds(max(float(retry_after), 0.0))
+    except (TypeError, ValueError, OverflowError):
+        return None
 
 
 def _message(error: BaseException) -> str:

@@ -28,7 +28,8 @@ class Definition:
     signature: inspect.Signature = field(default_factory=inspect.Signature)
     positional_names: tuple[str, ...] = ("*args",)
     hints: Mapping[str, Hint] = field(default_factory=dict)
-    checks_signature: bool = True
+    # Another decorator may add or consume arguments, and still show the inner signature.
+    is_wrapped: bool = False
     is_async: bool = False
 
     @property
@@ -52,10 +53,15 @@ class Definition:
         if self.policy.atomic and self.is_async:
             raise ImproperlyConfigured(f"{self.name} is async, so it cannot be atomic.")
         try:
-            if self.checks_signature:
-                self.signature.bind(*arguments.args, **arguments.kwargs)
+            self.signature.bind(*arguments.args, **arguments.kwargs)
         except TypeError as error:
-            raise TypeError(f"{self.name}(): {error}") from None
+            if not self.is_wrapped:
+                raise TypeError(f"{self.name}(): {error}") from None
+            if arguments.args and (self.policy.secret_args or self.policy.idempotency_key):
+                problem = "a decorator changes its parameters, so pass its arguments by keyword"
+                raise TypeError(f"{self.name}(): {problem}") from None
+            if arguments.args:
+                return  # Nobody can tell which hint is about which argument.
         for name, value in arguments.by_name().items() if self.hints else ():
             try:
                 if hint := self.hints.get(name if name in self.signature.parameters else "**"):
@@ -126,8 +132,7 @@ def _define(function: Callable[..., Any], takes_context: bool) -> Definition:
             "*" + by_kind.get(inspect.Parameter.VAR_POSITIONAL, "args"),
         ),
         hints=hints,
-        # Another decorator may add or consume arguments, and still show the inner signature.
-        checks_signature=declared is not None or not hasattr(function, "__wrapped__"),
+        is_wrapped=hasattr(function, "__wrapped__"),
         is_async=inspect.iscoroutinefunction(function),
     )
 
@@ -137,4 +142,8 @@ def find_definition(name: str) -> Definition:
     try:
         return define(find_task(name))
     except UnknownTask:
-        return Definition(name, build_policy(name, {}))
+        return from_settings_alone(name)
+
+
+def from_settings_alone(name: str) -> Definition:
+    return Definition(name, build_policy(name, {}))

@@ -41,7 +41,7 @@ def rule(
     if (spent := _why_spent(policy, budget, failure.category)) is not None:
         return _give_up(policy, outcome, spent)
     try:
-        delay = _delay(policy, sum(budget.failures.values()), failure)
+        delay = _delay(policy, budget, failure)
     except Exception as error:
         return _give_up(policy, outcome, f"its backoff function raised {type(error).__name__}")
     if delay > window_left:
@@ -75,9 +75,12 @@ def _why_spent(policy: Policy, budget: Budget, category: str) -> str | None:
     return None
 
 
-def _delay(policy: Policy, failures: int, failure: Failure) -> float:
-    if failure.category == Category.THROTTLED and failure.retry_after is not None:
+def _delay(policy: Policy, budget: Budget, failure: Failure) -> float:
+    throttled = failure.category == Category.THROTTLED
+    if throttled and failure.retry_after is not None:
         return max(failure.retry_after, _LEAST_THROTTLE)
+    # Throttles climb a ladder of their own, so that they do not spend the window of other errors.
+    failures = sum(n for name, n in budget.failures.items() if (name == "throttled") == throttled)
     return max(values.seconds(policy.backoff(failures)), failure.retry_after or 0.0)
 
 

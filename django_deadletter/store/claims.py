@@ -15,6 +15,7 @@ MAY_SHARE = range(ALONE_AFTER)
 MUST_RUN_ALONE = range(ALONE_AFTER, 2**15)
 
 BATCH = 1000
+_JUDGING = "its worker is lost"
 
 
 def take(
@@ -27,14 +28,17 @@ def take(
 
 
 def peek(queues: Collection[str]) -> int | None:
-    """None if nothing is queued, else the most `shared_losses` among what is. It takes no lock."""
-    queued = f"FROM {JOB} WHERE state = 'queued' AND {db.in_queues(queues)}"
-    any_queue, losses = db.query(
-        f"""SELECT (SELECT queue {queued} ORDER BY queue LIMIT 1),
-                   (SELECT max(shared_losses) {queued} AND shared_losses > 0)""",
+    """None if nothing is queued, else the most `shared_losses` at a queue's head. No lock."""
+    sql = db.dialect()
+    losses: int | None = db.query(
+        f"""WITH RECURSIVE {transitions.queues_table(sql, every_queue=not queues)}
+            SELECT max((
+                SELECT shared_losses {transitions.queued(sql)} AND queue = queues.name
+                ORDER BY priority DESC, id LIMIT 1
+            )) FROM queues""",
         rows=db.queue_rows(queues),
-    )[0]
-    return None if any_queue is None else losses or 0
+    )[0][0]
+    return losses
 
 
 def any_due(queues: Collection[str]) -> bool:
@@ -76,3 +80,23 @@ def succeeded(claims: Collection[tuple[int, int]]) -> set[tuple[int, int]]:
         return set()
     jobs = Job.objects.filter(pk__in=[job_id for job_id, _ in claims], state=Job.State.SUCCEEDED)
     return {claim for claim in jobs.values_list("pk", "token") if claim in claims}  # type: ignore[misc]
+
+
+def begin_judging(claim: Claim) -> float | None:
+    """
+    Note that a reaper is loading this lost job's policy, which may hang or kill it.
+
+    Returns None if this reaper is the first, else the seconds since another one began.
+    """
+    sql = db.dialect()
+    job = f"id = {claim.id:d} AND token = {claim.token:d} AND state = 'running'"
+    # `run_at` has no other use while a job is running.
+    mark = f"UPDATE {JOB} SET reason = '{_JUDGING}', run_at = {sql.now} WHERE {job} AND reason = ''"
+    if db.query(f"{mark} RETURNING id"):
+        return None
+    rows = db.query(f"SELECT {sql.age('run_at')} FROM {JOB} WHERE {job}")
+    return float(rows[0][0]) if rows else 0.0
+
+
+def end_judging(claim: Claim) -> None:
+    Job.objects.filter(pk=claim.id, token=claim.token, reason=_JUDGING).update(reason="")

@@ -115,7 +115,7 @@ def now() -> float:
 
 
 @contextmanager
-def transaction() -> Iterator[None]:
+def transaction(lock_timeout: float | None = None) -> Iterator[None]:
     """A write transaction in which our locks behave the same, whatever the project's settings."""
     db = connection()
     if db.in_atomic_block or not db.get_autocommit():
@@ -131,8 +131,11 @@ def transaction() -> Iterator[None]:
             db.transaction_mode = usual
     else:
         with atomic(using=db.alias):
+            setup = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {_idle_limit()}"
+            if lock_timeout:
+                setup += f"; SET LOCAL lock_timeout = {int(lock_timeout * 1000) + 1}"
             with db.cursor() as cursor:
-                cursor.execute(f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {_idle_limit()}")
+                cursor.execute(setup)
             yield
 
 

@@ -111,6 +111,8 @@ def _wake(key_ids: Collection[int]) -> int:
     done = Key.objects.filter(pk__in=waited_for, succeeded_by__isnull=False)
     limits = dict.fromkeys(waited_for, 1) | {key.pk: _WAKE_LIMIT for key in done}
     ids: list[int] = []
+    # A claim may hold one of these rows while it waits for our key. Maintenance wakes those.
+    blocked = blocked.select_for_update(skip_locked=True, no_key=True)
     for key_id, limit in limits.items():
         ids += blocked.filter(blocked_on=key_id).order_by("id").values_list("pk", flat=True)[:limit]
     wakeups.send_on_commit()

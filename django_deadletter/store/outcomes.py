@@ -16,7 +16,7 @@ _TRANSITIONS = {
 }
 
 
-def record(outcomes: Sequence[Outcome]) -> list[Outcome]:
+def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> list[Outcome]:
     """Write outcomes in one transaction. Returns those whose claim still held."""
     if not outcomes:
         return []
@@ -27,7 +27,7 @@ def record(outcomes: Sequence[Outcome]) -> list[Outcome]:
             row[name] = getattr(outcome, name)
         rows[outcome.ending].append(row)
 
-    with db.transaction():
+    with db.transaction(lock_timeout):
         moved = {ending: transitions.apply(_TRANSITIONS[ending], rows[ending]) for ending in Ending}
         ids = {ending: {job.id for job in jobs} for ending, jobs in moved.items()}
         recorded = [outcome for outcome in outcomes if outcome.id in ids[outcome.ending]]

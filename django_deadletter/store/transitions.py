@@ -167,7 +167,7 @@ def claim(worker: str, queues: Collection[str], limit: int, losses: range) -> li
 def _claim_statement(sql: Dialect, every_queue: bool) -> str:
     # The head of each queue is read apart, so one queue's backlog costs the others nothing.
     head = f"""
-        FROM {JOB} WHERE state = 'queued' AND queue = queues.name
+        {queued(sql)} AND queue = queues.name
             AND shared_losses BETWEEN %(fewest)s AND %(most)s
         ORDER BY priority DESC, id LIMIT %(limit)s {sql.skip_locked}
     """
@@ -178,7 +178,7 @@ def _claim_statement(sql: Dialect, every_queue: bool) -> str:
         heads = f"queues CROSS JOIN {JOB} AS head ON head.id IN (SELECT id {head})"
         picked = "IN (SELECT id FROM picked)"
     return f"""
-        WITH RECURSIVE {_queues(sql, every_queue)},
+        WITH RECURSIVE {queues_table(sql, every_queue)},
         picked AS MATERIALIZED (
             SELECT head.id FROM {heads} ORDER BY head.priority DESC, head.id LIMIT %(limit)s
         )
@@ -187,11 +187,17 @@ def _claim_statement(sql: Dialect, every_queue: bool) -> str:
     """
 
 
-def _queues(sql: Dialect, every_queue: bool) -> str:
+def queued(sql: Dialect) -> str:
+    # After ANALYZE on a full queue, SQLite would rather scan and sort the table.
+    index = "INDEXED BY deadletter_job_queued" if sql is db.SQLITE else ""
+    return f"FROM {JOB} {index} WHERE state = 'queued'"
+
+
+def queues_table(sql: Dialect, every_queue: bool) -> str:
     """`queues(name)`: those in `queue_rows`, or every queue with work, by index hops."""
     if not every_queue:
         return f"queues AS (SELECT name FROM {sql.rows(name='text')})"
-    first = f"SELECT queue FROM {JOB} WHERE state = 'queued' {{}} ORDER BY queue LIMIT 1"
+    first = f"SELECT queue {queued(sql)} {{}} ORDER BY queue LIMIT 1"
     return f"""queues(name) AS (
         SELECT ({first.format("")}) UNION ALL
         SELECT ({first.format("AND queue > name")}) FROM queues WHERE name IS NOT NULL

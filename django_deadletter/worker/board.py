@@ -16,6 +16,7 @@ from typing import NamedTuple, Self
 DUMP_STACK = signal.SIGUSR2
 
 _TICKET, _ALLOWED, _DEADLINE, _FIELDS = range(4)
+_STARVED_SECONDS = 0.5
 _STACK_BYTES = 16 * 1024
 
 
@@ -29,7 +30,7 @@ class Board:
     def __init__(self, fd: int, slots: int) -> None:
         self.fd = fd
         self._slots = slots
-        self._size = 8 * (1 + slots * _FIELDS)
+        self._size = 8 * (2 + slots * _FIELDS)
         # Each cell is one aligned word, so a reader never sees half of a write.
         self._cells = memoryview(mmap.mmap(fd, self._size)).cast("d")
 
@@ -40,7 +41,7 @@ class Board:
         else:
             fd, path = tempfile.mkstemp()
             os.unlink(path)
-        os.write(fd, bytes(8 * (1 + slots * _FIELDS)))
+        os.write(fd, bytes(8 * (2 + slots * _FIELDS)))
         return cls(fd, slots)
 
     @property
@@ -50,6 +51,13 @@ class Board:
 
     def retire(self) -> None:
         self._cells[-1] = 1.0
+
+    def pulse(self) -> None:
+        """From a thread that does nothing else, and so stops only when another keeps the GIL."""
+        self._cells[-2] = time.monotonic()
+
+    def is_starved(self, now: float) -> bool:
+        return now - self._cells[-2] > _STARVED_SECONDS
 
     def announce(self, slot: int, ticket: int, seconds: float) -> None:
         # The deadline first, so that the new ticket is never seen with the old one.

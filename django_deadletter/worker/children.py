@@ -14,6 +14,7 @@ from .nursery import Nursery, Role
 
 # Time for a child to write its stack before it is killed.
 _DUMP_SECONDS = 0.04
+_EXIT_SECONDS = 5.0
 # Between starts of a child that died with no job to blame.
 _RESPAWN_SECONDS = 1.0
 
@@ -40,6 +41,8 @@ class Death:
     # None if we killed it.
     cause: str | None
     stack: str
+    # One thread kept the GIL from the others, so a job that was late may not be to blame.
+    starved: bool
 
 
 class Children:
@@ -91,6 +94,11 @@ class Children:
                 alone = all(slot.ticket in child.overdue for slot in child.running)
                 wait = _DUMP_SECONDS if alone else max(self._grace, _DUMP_SECONDS)
                 child.kill_at = min(child.kill_at, now + wait)
+            if child.leash is None and not child.running:
+                # Threads or pools that a handler left behind may keep it from exiting.
+                child.kill_at = min(child.kill_at, now + _EXIT_SECONDS)
+            elif not child.overdue:
+                child.kill_at = math.inf
             if now >= child.kill_at:
                 self._kill(child)
 
@@ -108,9 +116,15 @@ class Children:
         number, code = self._nursery.next_exit()
         child = self._all.pop(number)
         cause = None if child.killed else _describe_exit(code)
-        death = Death(child.board.running(), child.overdue, cause, child.board.last_stack())
-        if cause and code and not any(slot.ticket > 0 for slot in death.running):
-            logger.warning("A child that ran no job ended: %s", cause)
+        death = Death(
+            child.board.running(),
+            child.overdue,
+            cause,
+            child.board.last_stack(),
+            child.board.is_starved(now),
+        )
+        if (child.overdue or (cause and code)) and not any(s.ticket > 0 for s in death.running):
+            logger.warning("A child that ran no job ended: %s", cause or "it hung")
             self._no_spawn_before[child.role] = now + _RESPAWN_SECONDS
         reports = child.reports.read()
         self._retire(child)

@@ -28,6 +28,9 @@ def prepare_to_fork() -> None:
     connection: Any
     for connection in connections.all():
         connection.settings_dict["AUTOCOMMIT"] = True
+        if connection.vendor == "sqlite":
+            # Otherwise a handler that reads and then writes fails at once if we wrote in between.
+            connection.settings_dict["OPTIONS"].setdefault("transaction_mode", "IMMEDIATE")
         if connection.vendor == "postgresql":
             # Each thread keeps its one connection, so a pool would only hold idle ones.
             connection.close_pool()

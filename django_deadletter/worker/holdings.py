@@ -105,7 +105,7 @@ class Holdings:
             if ticket.loss:
                 # Merely loading its policy kills a child, so the defaults decide.
                 self._ended.append(Ended(claim, rule(Policy(), claim, ticket.loss, seconds)))
-            elif isinstance(error, WorkerLost) and len(death.running) > 1:
+            elif len(death.running) > 1 and (isinstance(error, WorkerLost) or death.starved):
                 suspect = Outcome(claim.id, claim.token, Ending.SUSPECT, failure=failure)
                 self._ended.append(Ended(claim, suspect))
             else:

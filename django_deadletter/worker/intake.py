@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..conf import config
 from ..store.claims import ALONE_AFTER, MAY_SHARE, MUST_RUN_ALONE, UNSUSPECTED
 from ..store.wakeups import QUIET_SECONDS
+from .logs import logger
 
 # Claim ahead as many jobs as were finished in this long, counting only those quicker than it.
 _AHEAD_SECONDS = 0.05
@@ -24,7 +25,7 @@ class Intake:
     def __init__(self, slots: int) -> None:
         self.slots = slots
         self.next_poll = 0.0
-        # The most `shared_losses` among the queued jobs.
+        # The most `shared_losses` among the jobs that are next in line.
         self.suspicion = 0
         self._expecting = False
         self._poll_delay = QUIET_SECONDS
@@ -59,7 +60,7 @@ class Intake:
 
         while self._quick and self._quick[0] < now - _AHEAD_SECONDS:
             self._quick.popleft()
-        # A suspect is never claimed ahead, so while one waits nothing is.
+        # A suspect is never claimed ahead, so while one is next in line nothing is.
         ahead = 0 if self.suspicion else len(self._quick)
         limit = self.slots + ahead - held
         losses = UNSUSPECTED if ahead else MAY_SHARE
@@ -77,9 +78,10 @@ class Intake:
         """
         Stop claiming so that a job can run alone, in pauses that double in length.
 
-        Without the breaks, one long job would idle every other slot until it ended.
+        Without the breaks between them, one long job would idle every other slot until it ended.
         """
         if now >= self._next_pause:
-            self._pause_ends, self._next_pause = now + self._pause, now + 2 * self._pause
+            self._pause_ends, self._next_pause = now + self._pause, now + 5 * self._pause
+            logger.warning("A job must run alone, so none is claimed for up to %g s.", self._pause)
             self._pause *= 2
         return now < self._pause_ends

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ..conf import MIB
+from ..policy.recognise import recognise
 from ..records import Claim, Ending, Outcome
 from ..replay import driver
 from ..store import claims, db, gate, leases, outcomes
 from ..store.wakeups import Listener
-from .connections import cut_if_silent, discard
+from .connections import cut_if_silent, discard, patience
 from .intake import Order
 from .logs import brief, log_outcome, logger
 from .options import Options
@@ -132,19 +133,21 @@ class Ledger:
             self._pending = [e for e in self._pending if len(e.outcome.result) >= MIB]
         while self._pending:
             ended = self._pending[-1]
-            if (error := self._write([ended])) and self._write([_bare(ended, error)]):
-                logger.error("Job %s's outcome was refused (%s).", ended.claim.id, brief(error))
+            error = self._write([ended])
+            if error and (_is_slow(error) or self._write([_bare(ended, error)])):
+                logger.error("Job %s's outcome has to wait (%s).", ended.claim.id, brief(error))
                 self._refused.append(ended)
             self._pending.pop()
 
     def _write(self, batch: list[Ended]) -> Exception | None:
         """Returns an error that may be an outcome's own fault. An outage is raised."""
         try:
-            recorded = {id(outcome) for outcome in outcomes.record([e.outcome for e in batch])}
+            written = outcomes.record([e.outcome for e in batch], lock_timeout=patience() / 5)
         except Exception as error:
-            if db.is_outage(error):
+            if db.is_outage(error) and not _is_slow(error):
                 raise
             return error
+        recorded = set(map(id, written))
         for claim, outcome in batch:
             log_outcome(claim, outcome, id(outcome) in recorded)
         return None
@@ -159,6 +162,12 @@ class Ledger:
             or bool(gate.forgotten_keys(queues))
             or claims.peek(queues) is not None
         )
+
+
+def _is_slow(error: Exception) -> bool:
+    """One job's row may be locked, and the other jobs need not wait for that."""
+    known = recognise(error)
+    return known is not None and known.reason in ("lock_timeout", "statement_timeout")
 
 
 def _bare(ended: Ended, error: Exception) -> Ended:

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from ..compat import signals
 from ..records import Claim, Ending, Outcome
 from ..redaction import Redactor
 from ..text import one_line
@@ -47,6 +48,12 @@ def log_outcome(claim: Claim, outcome: Outcome, recorded: bool = True) -> None:
     shown = ("attempt", "category", "reason", "seconds", "retry_in")
     details = " ".join(f"{name}={fields[name]!r}" for name in shown if fields[name])
     logger.log(level, "Job %s (%s) %s: %s", claim.id, fields["task"], words, details, extra=fields)
+
+
+def replace_djangos_lines() -> None:
+    """Django logs each start and finish too, and mails ADMINS for every failed or skipped job."""
+    signals.task_started.disconnect(signals.log_task_started)
+    signals.task_finished.disconnect(signals.log_task_finished)
 
 
 def brief(error: BaseException) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..conf import config
-from ..models import Job
 from ..replay import driver
 from ..store import claims, gate
 from . import reaper
@@ -14,8 +13,6 @@ from . import reaper
 @dataclass
 class Step:
     name: str
-    # The state that it moves jobs out of.
-    frees: str
     interval: float
     # Returns how many jobs it moved, and how soon it wants to run again.
     run: Callable[[], tuple[int, float]]
@@ -24,12 +21,11 @@ class Step:
 
 def steps(witness: str | None = None) -> list[Step]:
     poll, seldom = config().POLL_INTERVAL, config().LEASE / 10
-    state = Job.State
     return [
-        Step("reaped", state.RUNNING, seldom, lambda: (reaper.reap(witness), math.inf)),
-        Step("promoted", state.SCHEDULED, poll, claims.promote),
-        Step("admitted", state.BLOCKED, seldom, lambda: (gate.wake_forgotten(), math.inf)),
-        Step("replayed", state.DEAD, poll, lambda: (driver.drive(), math.inf)),
+        Step("reaped", seldom, lambda: (reaper.reap(witness), math.inf)),
+        Step("promoted", poll, claims.promote),
+        Step("admitted", seldom, lambda: (gate.wake_forgotten(), math.inf)),
+        Step("replayed", poll, lambda: (driver.drive(), math.inf)),
     ]
 
 

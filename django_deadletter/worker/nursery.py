@@ -7,12 +7,14 @@ It lives in its own session. When the supervisor dies, however that happens, it 
 import atexit
 import ctypes
 import gc
+import io
 import logging
 import os
 import signal
 import socket
 import struct
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -114,8 +116,14 @@ class _Server:
 
     def _spawn(self, child: int, role: Role, fds: list[int]) -> None:
         parent = os.getpid()
-        if pid := _fork():
-            self._pids[child] = pid
+        try:
+            if pid := _fork():
+                self._pids[child] = pid
+        except OSError as error:  # Out of processes or memory. The supervisor asks again.
+            print(f"A child could not be started: {error}", file=sys.stderr)
+            self._control.sendall(_MESSAGE.pack(child, 1))
+            pid = -1
+        if pid:
             for fd in fds:
                 os.close(fd)
             return
@@ -133,7 +141,11 @@ class _Server:
             for fd in fds:
                 os.set_inheritable(fd, False)
             if os.getppid() == parent:
+                if isinstance(sys.stdout, io.TextIOWrapper):
+                    sys.stdout.reconfigure(line_buffering=True)
                 role(fds)
+                # What an interpreter does as it exits.
+                threading._shutdown()  # type: ignore[attr-defined]
                 atexit._run_exitfuncs()
                 logging.shutdown()
 

@@ -3,12 +3,14 @@
 import time
 
 from django.db import transaction
+from msgspec.structs import replace
 
 from ..conf import config
 from ..errors import WorkerLost
 from ..execution.attempt import Host, Run
 from ..execution.failures import describe_loss
-from ..records import Ending, Outcome
+from ..policy.definitions import Definition, find_definition, from_settings_alone
+from ..records import Claim, Ending, Failure, Outcome
 from ..store import claims, db, leases, outcomes
 from .logs import log_outcome
 
@@ -32,22 +34,24 @@ def reap(witness: str | None = None) -> int:
 
 
 def _reap_one(worker: leases.Lost, witness: str | None) -> int:
+    if witness and not leases.is_steady(witness):
+        return 0
     held = claims.held_by(worker.name)
-    now = db.now()
-    runs = []
-    # Outside the transaction, because a policy is the project's code.
-    for claim in held:
-        error = WorkerLost(f"The lease of worker {worker.name} ended.", reason="lease_ended")
-        failure = describe_loss(claim.task, error)
-        failure.code_version = worker.code_version
-        run = Run(claim, Host())
-        if len(held) > 1:
-            outcome = Outcome(claim.id, claim.token, Ending.SUSPECT, failure=failure)
-        else:
-            # The backoff runs from the last sign of life, so the lease counts towards it.
-            lost_at = max(now - worker.silent_for, claim.claimed_at)
-            outcome = run.judge_loss(failure, lost_at - claim.claimed_at, ago=now - lost_at)
-        runs.append((run, outcome))
+    run = None
+    if len(held) != 1:
+        endings = [
+            Outcome(claim.id, claim.token, Ending.SUSPECT, failure=_failure(worker, claim))
+            for claim in held
+        ]
+    elif (since := claims.begin_judging(held[0])) is None:
+        run = Run(held[0], Host())
+        endings = [_judge(worker, run, find_definition(held[0].task))]
+        claims.end_judging(held[0])
+    elif since > config().LEASE:
+        # The reaper that imported its task never came back, so the settings alone decide.
+        endings = [_judge(worker, Run(held[0], Host()), from_settings_alone(held[0].task))]
+    else:
+        return 0
 
     with db.transaction():
         if (witness and not leases.is_steady(witness)) or not leases.end_if_expired(worker.name):
@@ -57,8 +61,22 @@ def _reap_one(worker: leases.Lost, witness: str | None) -> int:
         if {(c.id, c.token) for c in locked} != {(c.id, c.token) for c in held}:
             transaction.set_rollback(True, using=db.connection().alias)
             return 0
-        outcomes.record([outcome for _, outcome in runs])
-    for run, outcome in runs:
-        log_outcome(run.claim, outcome)
-        run.announce(outcome)
-    return len(runs)
+        outcomes.record(endings)
+    for claim, outcome in zip(held, endings, strict=True):
+        log_outcome(claim, outcome)
+    if run:
+        run.announce(endings[0])
+    return len(held)
+
+
+def _failure(worker: leases.Lost, claim: Claim) -> Failure:
+    error = WorkerLost(f"The lease of worker {worker.name} ended.", reason="lease_ended")
+    return replace(describe_loss(claim.task, error), code_version=worker.code_version)
+
+
+def _judge(worker: leases.Lost, run: Run, definition: Definition) -> Outcome:
+    # The backoff runs from the last sign of life, so the lease counts towards it.
+    now, claimed_at = db.now(), run.claim.claimed_at
+    lost_at = max(now - worker.silent_for, claimed_at)
+    failure = _failure(worker, run.claim)
+    return run.judge_loss(failure, lost_at - claimed_at, now - lost_at, definition)

@@ -23,6 +23,7 @@ from .nursery import Nursery
 from .options import Options
 
 _TICK = 0.05
+_ECHO = 0.5
 # While a write is in flight, reports gather in their pipes for up to this long.
 _GATHER = 0.02
 # After the grace period, for the last write. With the default grace it ends inside 30 s.
@@ -45,20 +46,29 @@ class Supervisor:
         self._lease_ends: float | None = None
         self._next_heartbeat = self._next_try = self._retry_delay = 0.0
         self._stop_at = math.inf
+        self.signalled_at: float | None = None
         self._slots_idle = True
         # On SQLite, whatever keeps our heartbeat out keeps every reaper out too.
         self._can_be_cut_off = db.dialect() is db.POSTGRES
 
     def stop(self) -> None:
-        """Drain. A second call ends the grace period. Safe from a signal handler or a thread."""
-        grace = self._options.grace if self._stop_at == math.inf else 0
-        self._stop_at = min(self._stop_at, time.monotonic() + grace)
+        """Drain. Safe to call from a signal handler or a thread."""
+        self._stop_at = min(self._stop_at, time.monotonic() + self._options.grace)
         self._nudge()
+
+    def _on_signal(self, *args: object) -> None:
+        now = time.monotonic()
+        self.signalled_at = self.signalled_at or now
+        # A later signal ends the grace period. One that comes at once is a wrapper's echo.
+        if now > self.signalled_at + _ECHO:
+            self._stop_at = min(self._stop_at, now)
+        self.stop()
 
     def run(self, started: threading.Thread | None = None) -> None:
         """Work until stopped. `started` is a thread to start once it is safe to have one."""
         options = self._options
         connections.prepare_to_fork()
+        logs.replace_djangos_lines()
         with ExitStack() as stack:
             stack.enter_context(self._stopping_on_signals())
             self._nursery = stack.enter_context(closing(Nursery([self._handle, self._maintain])))
@@ -216,7 +226,7 @@ class Supervisor:
         numbers = [signal.SIGINT, signal.SIGTERM]
         if threading.current_thread() is not threading.main_thread():
             numbers = []
-        before = {number: signal.signal(number, lambda *args: self.stop()) for number in numbers}
+        before = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
             yield
         finally:

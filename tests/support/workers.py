@@ -10,10 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from django.conf import settings as django_settings
-from django.db import connection
+from django.db import connection, transaction
 
 from django_deadletter import models
 from django_deadletter.models import Job
+from tests.testapp import tasks
 
 ROOT = Path(__file__).parents[2]
 # Short enough to wait for, long enough for a busy machine.
@@ -26,6 +27,14 @@ def wait_until(condition, timeout=60):
         assert time.monotonic() < deadline, "The condition never came true."
         time.sleep(0.02)
     return value
+
+
+def enqueue_by_name(name):
+    """A job for a task that only the worker has, or that nobody has."""
+    with transaction.atomic():
+        result = tasks.echo.enqueue()
+        Job.objects.filter(pk=result.id).update(task=name)
+    return result
 
 
 def job_of(result):

@@ -6,17 +6,21 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from django.db import connection, transaction
+from django.urls import reverse
 from django.utils import timezone, translation
 
 from django_deadletter import current_job, effect, errors, task
 from tests.testapp.models import Entry
 
 leaked = []
+pools = []
 
 
 def folder():
@@ -181,3 +185,38 @@ def writes_atomically(pause="before the commit"):
 @task
 def sends(name="sending"):
     return effect("send", lambda key: hold(name) or "sent")
+
+
+@task
+def reads_then_writes(number):
+    Entry.objects.update_or_create(label=str(number))
+
+
+@task
+async def uses_the_async_orm(number):
+    await Entry.objects.acreate(label=f"async {number}")
+
+
+@task
+def as_in_a_command():
+    print("hello from a handler")
+    if not (pid := os.fork()):
+        sys.exit(0)
+    os.waitpid(pid, 0)
+    return reverse("admin:index")
+
+
+@task
+def leaves_a_pool_and_a_thread():
+    pools.append(ProcessPoolExecutor(1))
+    threading.Thread(target=time.sleep, args=[600]).start()
+    mark("pool", child=pools[-1].submit(os.getpid).result())
+
+
+@task(timeout=2, max_attempts=1)
+def beside_a_hog(is_the_hog):
+    """Its first attempt waits until all four have started."""
+    mark("beside")
+    while len((folder() / "beside.marks").read_text().splitlines()) < 4:
+        time.sleep(0.01)
+    ctypes.PyDLL(None).sleep(600) if is_the_hog else time.sleep(0.3)

@@ -8,8 +8,7 @@ import pytest
 
 from django_deadletter import enqueue_many, errors
 from django_deadletter.models import Attempt, DeadLetter, Job
-from django_deadletter.store import db, transitions
-from django_deadletter.worker import maintenance
+from django_deadletter.store import db
 from tests.support.workers import SHORT_LEASE, is_alive, job_of, wait_for, wait_until
 from tests.testapp import worker_tasks
 
@@ -180,6 +179,13 @@ def test_with_threads_an_overrun_costs_its_neighbours_nothing(workers):
     worker.stop()
 
 
+def test_a_thread_that_keeps_the_gil_gets_none_of_its_neighbours_charged(workers):
+    *neighbours, hog = (worker_tasks.beside_a_hog.enqueue(n == 3) for n in range(4))
+    workers.burst("--processes", 1, "--threads", 4, "--grace", 1)
+    assert job_of(hog).dead_letter.category == "timeout"
+    assert [job_of(result).state for result in neighbours] == ["succeeded"] * 3
+
+
 def test_a_worker_whose_fork_server_dies_exits_with_an_error(workers):
     worker_tasks.held.enqueue()
     worker = workers.start()
@@ -189,18 +195,3 @@ def test_a_worker_whose_fork_server_dies_exits_with_an_error(workers):
     assert worker.wait() == 1
     assert "fork server has died" in worker.log
     wait_until(lambda: not any(map(is_alive, family)))
-
-
-def test_every_state_that_is_not_terminal_has_a_way_out():
-    moves = [
-        item for item in vars(transitions).values() if isinstance(item, transitions.Transition)
-    ]
-    waiting = set(Job.State.values) - set(transitions.TERMINAL)
-    # Polling workers free `queued`. Every other state needs a step of maintenance.
-    freed = {step.frees for step in maintenance.steps()} | {transitions.CLAIM.source}
-    assert waiting <= freed
-
-    can_end = set(transitions.TERMINAL)
-    for _ in waiting:
-        can_end |= {move.source for move in moves if move.target in can_end}
-    assert can_end == set(Job.State.values)

@@ -220,6 +220,19 @@ def test_a_late_write_waits_for_the_reapers_uncommitted_one_and_then_fails(worke
     assert (Job.objects.get().state, Job.objects.get().checkpoint) == ("running", "")
 
 
+@postgres
+def test_a_locked_row_holds_up_only_its_own_outcome(workers):
+    locked = worker_tasks.held.enqueue()
+    worker_tasks.held.enqueue("next"), worker_tasks.quick.enqueue()
+    workers.start("--processes", 1, lease=SHORT_LEASE)
+    workers.wait_for_marks("held")
+    with transaction.atomic():
+        Job.objects.select_for_update().get(pk=locked.id)
+        workers.release("held"), workers.release("next")
+        workers.wait_for_marks("quick")
+    assert wait_for(locked, "succeeded").result
+
+
 def test_a_job_runs_only_after_its_transaction_commits(workers):
     workers.start(lease=SHORT_LEASE)
     wait_until(Worker.objects.exists)

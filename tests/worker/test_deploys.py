@@ -1,21 +1,17 @@
 import os
 import signal
+from datetime import timedelta
 
 import pytest
-from django.db import connection, transaction
+from django.db import connection
+from django.utils import timezone
 
-from django_deadletter.models import Attempt, DeadLetter, Job, Worker
-from tests.support.workers import job_of, wait_for, wait_until
+from django_deadletter.models import Attempt, DeadLetter, Worker
+from tests.support import inline
+from tests.support.workers import SHORT_LEASE, enqueue_by_name, job_of, wait_for, wait_until
 from tests.testapp import tasks, worker_tasks
 
 NEW_TASK = "from django_deadletter import task\n@task\ndef run(value=None):\n    return {!r}\n"
-
-
-def enqueue_by_name(name):
-    with transaction.atomic():
-        result = tasks.echo.enqueue()
-        Job.objects.filter(pk=result.id).update(task=name)
-    return result
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -26,6 +22,7 @@ def test_a_stop_signal_lets_jobs_finish_or_hands_them_back_uncharged(workers, nu
     workers.wait_for_marks("brief"), workers.wait_for_marks("long")
 
     worker.signal_tree(number)  # As a service manager does.
+    worker.process.send_signal(number)  # And as a wrapper passes it on.
     wait_until(lambda: "Stopping" in worker.log)
     workers.release("brief")
 
@@ -44,9 +41,7 @@ def test_a_second_signal_ends_the_grace_and_a_long_job_goes_on_from_its_checkpoi
     result = worker_tasks.counts_to.enqueue(4)
     worker = workers.start("--grace", 600)
     workers.wait_for_marks("half way")
-    worker.process.terminate()
-    wait_until(lambda: "Stopping" in worker.log)
-    worker.stop()
+    wait_until(lambda: worker.process.terminate() or worker.process.poll() == 0)
 
     workers.burst()
 
@@ -87,6 +82,18 @@ def test_a_module_that_crashes_on_import_costs_only_its_own_job(workers):
     wait_for(worker_tasks.quick.enqueue(), "succeeded")
 
 
+def test_a_module_that_kills_the_reaper_stops_no_maintenance(workers):
+    (workers.folder / "deployed.py").write_text("import os; os.kill(os.getpid(), 9)")
+    lost = enqueue_by_name("deployed.run")
+    inline.claim(worker="one that died")
+    workers.start(lease=SHORT_LEASE, policy={"max_attempts": 1})
+    wait_for(
+        worker_tasks.fails.using(run_after=timezone.now() + timedelta(seconds=2)).enqueue(0),
+        "succeeded",
+    )
+    assert wait_for(lost, "dead").dead_letter.category == "worker_lost"
+
+
 def test_a_new_task_waits_for_a_new_worker_and_loses_no_attempt(workers):
     result = enqueue_by_name("deployed.run")
     workers.start(policy={"max_attempts": 1})
@@ -96,7 +103,6 @@ def test_a_new_task_waits_for_a_new_worker_and_loses_no_attempt(workers):
     new_code.mkdir()
     (new_code / "deployed.py").write_text(NEW_TASK.format("new"))
     path = os.pathsep.join([workers.environment()["PYTHONPATH"], str(new_code)])
-    workers.started[0].stop()
     workers.start(env={"PYTHONPATH": path})
 
     assert wait_for(result, "succeeded").attempts == 1

@@ -12,7 +12,14 @@ from django.utils import timezone
 
 from django_deadletter import enqueue_many
 from django_deadletter.models import Attempt, Job, Worker
-from tests.support.workers import SHORT_LEASE, job_of, wait_for, wait_until
+from tests.support.workers import (
+    SHORT_LEASE,
+    enqueue_by_name,
+    is_alive,
+    job_of,
+    wait_for,
+    wait_until,
+)
 from tests.testapp import tasks, worker_tasks
 
 
@@ -60,13 +67,15 @@ def test_two_workers_and_a_busy_site_run_every_job_once(workers):
         with transaction.atomic():
             ids.append(worker_tasks.quick.enqueue().id)
             worker_tasks.keyed.enqueue(number % 10)
+            worker_tasks.reads_then_writes.enqueue(number)
+            worker_tasks.uses_the_async_orm.enqueue(number)
     wait_until(lambda: not Job.objects.filter(finished_at=None).exists())
     for worker in running:
         worker.stop()
 
     assert sorted(mark["job"] for mark in workers.marks("quick")) == sorted(ids)
     assert [len(workers.marks(f"key-{key}")) for key in range(10)] == [1] * 10
-    assert Job.objects.filter(state="succeeded", attempts=1).count() == 1610
+    assert Job.objects.filter(state="succeeded", attempts=1).count() == 1810
 
 
 def test_one_job_at_a_time_holds_a_key_across_workers(workers):
@@ -103,10 +112,11 @@ def test_quick_jobs_claimed_behind_a_slow_one_go_to_another_worker(workers):
 
 
 def test_a_child_that_leaks_is_replaced_between_jobs(workers):
-    results = [worker_tasks.leaks.enqueue(40) for _ in range(4)]
+    # The first is what a task loads once, and does not count.
+    results = [worker_tasks.leaks.enqueue(mib) for mib in (100, 40, 40, 40)]
     workers.burst("--processes", 1, deadletter={"CHILD_MAX_GROWTH_MIB": 75})
     a, b, c, d = map(returned, results)
-    assert a == b != c == d
+    assert a == b == c != d
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -115,6 +125,47 @@ def test_a_child_is_replaced_after_its_number_of_jobs(workers, threads):
     workers.burst("--processes", 1, "--threads", threads, deadletter={"CHILD_MAX_JOBS": 5})
     assert len({mark["pid"] for mark in workers.marks("quick")}) >= 40 / (5 + threads - 1)
     assert Job.objects.filter(state="succeeded", attempts=1).count() == 40
+
+
+def test_a_replaced_child_exits_whatever_its_handlers_left_behind(workers):
+    worker_tasks.leaves_a_pool_and_a_thread.enqueue()
+    workers.start(deadletter={"CHILD_MAX_JOBS": 1})
+    (left,) = workers.wait_for_marks("pool")
+    wait_until(lambda: not is_alive(left["pid"]) and not is_alive(left["child"]))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_handler_can_print_fork_and_reverse_as_in_any_command(workers, threads):
+    results = [worker_tasks.as_in_a_command.enqueue() for _ in range(6)]
+    worker = workers.start(
+        "--threads", threads, FORCE_SCRIPT_NAME="/shop", env={"PYTHONUNBUFFERED": ""}
+    )
+    assert {wait_for(result, "succeeded").result for result in results} == {'"/shop/admin/"'}
+    assert worker.log.count("hello from a handler") == 6
+
+
+def test_what_a_module_sets_on_import_holds_and_its_receivers_find_the_job_finished(workers):
+    (workers.folder / "deployed.py").write_text("""
+import decimal
+from django_deadletter import task
+from django_deadletter.compat import signals
+from tests.testapp.worker_tasks import mark
+
+decimal.getcontext().rounding = decimal.ROUND_HALF_UP
+
+@task
+def run():
+    return str(round(decimal.Decimal("0.125"), 2))
+
+def finished(task_result, **kwargs):
+    mark("finished", value=run.get_result(task_result.id).return_value)
+
+signals.task_finished.connect(finished)
+""")
+    for _ in range(10):
+        enqueue_by_name("deployed.run")
+    workers.burst("--processes", 1)
+    assert [mark["value"] for mark in workers.marks("finished")] == ["0.13"] * 10
 
 
 def test_a_job_inherits_no_query_log_language_or_time_zone(workers):
@@ -152,7 +203,7 @@ def test_awkward_payloads_results_and_errors_harm_no_other_job(workers):
 
 
 def test_each_outcome_is_one_log_line_without_arguments_and_idling_is_silent(workers):
-    worker = workers.start("--verbosity", 2, lease=SHORT_LEASE)
+    worker = workers.start("--verbosity", 2, lease=SHORT_LEASE, DEBUG=True)
     wait_for(worker_tasks.quick.enqueue("an argument"), "succeeded")
     wait_for(worker_tasks.fails.enqueue(99), "dead")
     workers.wait_for_heartbeats(2)
@@ -163,6 +214,7 @@ def test_each_outcome_is_one_log_line_without_arguments_and_idling_is_silent(wor
     assert [line.split()[0] for line in outcomes] == ["DEBUG", *["WARNING"] * 4, "ERROR"]
     assert "attempt=5 category='transient' reason='not yet" in outcomes[-1]
     assert "an argument" not in worker.log
+    assert "Task id=" not in worker.log
 
 
 def test_a_log_handler_that_hangs_stops_nothing(workers):

@@ -62,7 +62,7 @@ class Command(BaseCommand):
             supervisor.run(watcher.thread if options["reload"] else None)
         except ChildProcessError as error:
             raise CommandError(str(error)) from error
-        if watcher.changed:
+        if watcher.changed and not supervisor.signalled_at:
             reload.restart()
 
 
