@@ -49,13 +49,6 @@ if postgres := os.environ.get("SHOP_POSTGRES"):
 PROVIDER_URL = os.environ.get("SHOP_PROVIDER_URL", "http://127.0.0.1:8001")
 PROVIDER_API_KEY = API_KEY
 
-# Under DEBUG, Django logs each start and finish, which would bury the worker's own lines.
-LOGGING = {
-    "version": 1,
-    "disable_existing_loggers": False,
-    "loggers": {"django.tasks": {"level": "WARNING"}},
-}
-
 DEBUG = True
 SECRET_KEY = "only for the example"
 ROOT_URLCONF = "config.urls"
