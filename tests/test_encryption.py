@@ -62,6 +62,15 @@ def test_a_dismissal_erases_the_secrets_of_its_own_jobs(script):
     assert [job.pk for job in Job.objects.exclude(secrets="")] == [kept.job_id]
 
 
+def test_an_effects_name_shows_no_secret_and_names_that_mask_alike_stay_apart(script):
+    names = [CARD, "alex@example.com", "amy@example.com"]
+    script.append(lambda card: [effect(f"mail {name}", len) for name in names])
+    tasks.with_secret.enqueue(7, CARD)
+    run_jobs()
+    assert Effect.objects.filter(state="done").values("name").distinct().count() == 3
+    assert not any(name in dump() for name in names)
+
+
 def test_a_duplicates_secrets_are_erased_too(script):
     script.append(len)
     tasks.with_secret.enqueue(7, CARD), tasks.with_secret.enqueue(7, CARD)

@@ -11,6 +11,7 @@ from .. import payloads
 from ..arguments import Arguments
 from ..errors import Category, EffectInDoubt
 from ..models import Effect
+from ..policy import keys
 from ..policy.classification import certainly_not_performed
 from ..policy.definitions import Definition
 from ..records import Claim, Ending, Outcome
@@ -31,20 +32,23 @@ class Journal:
     def meet(
         self, name: str, fn: Action, repeat_within: float | None, reconcile: Action | None
     ) -> Any:
+        digest = keys.digest(name)
+        if (shown := self._definition.redactor(self._arguments).text(name)) != name:
+            name = f"{shown} #{digest[:6]}"
         if db.in_transaction():
             raise RuntimeError(
                 f"The effect {name!r} cannot run inside a transaction, where a rollback would "
                 "erase its record. From an atomic job, enqueue another job to do it."
             )
-        if name in self._used:
+        if digest in self._used:
             raise RuntimeError(
                 f"The effect {name!r} was used twice. Give each action its own name."
             )
-        self._used.add(name)
+        self._used.add(digest)
 
         began = None
         while began is None:
-            found = db.patiently(partial(effects.find, self._claim, self._definition.names, name))
+            found = db.patiently(partial(effects.find, self._claim, self._definition.names, digest))
             if found and found.state == State.DONE:
                 return payloads.load(found.result)
             if found and found.state == State.STARTED:
@@ -54,7 +58,7 @@ class Journal:
                 if repeat_within is None or effects.age(found) > repeat_within:
                     raise _doubt(name)
             settles_itself = bool(repeat_within or reconcile)
-            began = effects.begin(self._claim, name, found, settles_itself)
+            began = effects.begin(self._claim, name, digest, found, settles_itself)
 
         try:
             result = fn(began.key)

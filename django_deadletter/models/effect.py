@@ -17,7 +17,10 @@ class Effect(Model):
     # Whose it is: an idempotency key's digest, or "job:" and the id of a job that has no key.
     owner = models.CharField(max_length=64)
     task = models.TextField(_("task"))
+    # As people may see them. The digest of the exact name is what identifies it.
+    idempotency_key = models.TextField(_("idempotency key"), db_default="")
     name = models.TextField(_("name"))
+    name_digest = models.CharField(max_length=64)
     state = models.CharField(_("state"), max_length=16, choices=State)
     # Handed to the provider. It is random, so two sites on one account never share one.
     key = models.CharField(_("provider key"), max_length=36)
@@ -39,7 +42,7 @@ class Effect(Model):
         verbose_name = _("effect")
         verbose_name_plural = _("effects")
         constraints = [
-            models.UniqueConstraint(name="deadletter_effect_once", fields=["owner", "task", "name"])
+            models.UniqueConstraint(name="deadletter_effect_once", fields=["owner", "task", "name_digest"])
         ]
         indexes = [
             models.Index(

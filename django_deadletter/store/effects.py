@@ -23,10 +23,10 @@ def of_job(job: Job | Claim, names: Collection[str] = ()) -> QuerySet[Effect]:
     return Effect.objects.filter(owner=owner_of(job), task__in=tasks).order_by("pk")
 
 
-def find(claim: Claim, names: Collection[str], name: str) -> Effect | None:
+def find(claim: Claim, names: Collection[str], digest: str) -> Effect | None:
     # After a rename there may be one for each name of the task. The most that is known decides.
     order = [State.DONE, State.STARTED, State.NOT_PERFORMED]
-    found = of_job(claim, names).filter(name=name)
+    found = of_job(claim, names).filter(name_digest=digest)
     return min(found, key=lambda effect: order.index(State(effect.state)), default=None)
 
 
@@ -36,16 +36,17 @@ def age(effect: Effect) -> float:
     return float(db.query(statement, {"id": effect.pk})[0][0])
 
 
-def begin(claim: Claim, name: str, found: Effect | None, can_settle_itself: bool) -> Effect | None:
+def begin(claim: Claim, name: str, digest: str, found: Effect | None, can_settle_itself: bool) -> Effect | None:
     """Commit "started", if the claim holds. None means that `found` has changed meanwhile."""
     start = {"job_id": claim.id, "token": claim.token, "can_settle_itself": can_settle_itself}
     with db.transaction():
         jobs.update_held(claim, has_effects=True)
         claim.has_effects = True
         if found is None:
-            new = {**start, "state": State.STARTED, "key": str(uuid4())}
+            job = Job.objects.filter(pk=claim.id).values_list("idempotency_key", flat=True)
+            new = {**start, "state": State.STARTED, "key": str(uuid4()), "name": name, "idempotency_key": job.get()}
             effect, created = Effect.objects.get_or_create(
-                new, owner=owner_of(claim), task=claim.task, name=name
+                new, owner=owner_of(claim), task=claim.task, name_digest=digest
             )
             return effect if created else None
         unchanged = Effect.objects.filter(pk=found.pk, state=found.state, token=found.token)

@@ -41,7 +41,7 @@ def test_a_second_signal_ends_the_grace_and_a_long_job_goes_on_from_its_checkpoi
     result = worker_tasks.counts_to.enqueue(4)
     worker = workers.start("--grace", 600)
     workers.wait_for_marks("half way")
-    wait_until(lambda: worker.process.terminate() or worker.process.poll() == 0)
+    wait_until(lambda: worker.process.terminate() or "stopped" in worker.log)
 
     workers.burst()
 

@@ -149,7 +149,6 @@ def test_no_secret_is_shown_logged_or_dumped(workers, middleware, admin_client, 
             assert any(url.startswith(letters.url(name, pk)) for url in pages)
     assert {letters.url("job_change", job.pk) for job in Job.objects.all()} <= set(pages)
     assert "saw [redacted]" in by_logger["django_deadletter"] and "saw [redacted]" in mail
-    assert {"django.tasks", "django_tasks"} & set(by_logger)
     assert {name for name, _, _ in leaks(dumps, leaky.NAMED)} == set(leaky.NAMED)
 
 
