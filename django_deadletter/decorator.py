@@ -51,7 +51,9 @@ def _check_against(function: Callable[..., Any], options: dict[str, Any]) -> Non
     key = options.get("idempotency_key")
     used = {
         "idempotency_key": fields_of(key) if isinstance(key, str) else (),
+        "tags": [n for t in options.get("tags", ()) if isinstance(t, str) for n in fields_of(t)],
         "secret_args": options.get("secret_args", ()),
+        "editable": options.get("editable") or (),
     }
     for option, names in used.items():
         for name in names:

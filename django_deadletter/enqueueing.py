@@ -65,6 +65,9 @@ def _prepare(definition: Definition, arguments: Arguments, metadata: str) -> job
             job.idempotency_key = keys.label(key, rule, named, definition.redactor(arguments))
             job.key_digest = keys.digest(key)
             job.key_scope = " ".join(definition.names)
+    if policy.tags:
+        named = definition.with_defaults(arguments)
+        job.tags = keys.tags(policy.tags, named, definition.redactor(arguments))
     return job
 
 

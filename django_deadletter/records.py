@@ -28,6 +28,7 @@ class Claim(Struct, array_like=True, gc=False):
     key_scope: str
     version: int
     has_effects: bool | int
+    overrides: str
     # None where they are large: the child that runs the job reads them itself.
     payload: str | None
     metadata: str | None

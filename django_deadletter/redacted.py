@@ -9,7 +9,15 @@ from .models import Effect, Job
 from .policy.definitions import find_definition
 from .redaction import MASK, Redactor
 
-LARGE_FIELDS = ("payload", "secrets", "result", "checkpoint", "metadata")
+LARGE_FIELDS = (
+    "payload",
+    "secrets",
+    "original_payload",
+    "original_secrets",
+    "result",
+    "checkpoint",
+    "metadata",
+)
 
 
 def values_of(job: Job, limit: int) -> dict[str, Any]:

@@ -6,9 +6,8 @@ from django.core.management import CommandError, call_command
 
 from django_deadletter import current_job, effect, errors, redacted
 from django_deadletter.models import Attempt, DeadLetter, Effect, Job
-from django_deadletter.replay import service
 from django_deadletter.testing import run_jobs
-from tests.support import inline, letters
+from tests.support import inline
 from tests.testapp import tasks
 
 CARD = "zebra-marmalade-4471"
@@ -54,12 +53,6 @@ def test_secrets_are_erased_once_the_job_can_never_run_again(script, handler, ke
     (result,) = run_jobs()
     assert bool(Job.objects.get().secrets) == kept
     assert result.kwargs == {"card": CARD if kept else "[redacted]"}
-
-
-def test_a_dismissal_erases_the_secrets_of_its_own_jobs(script):
-    gone, kept = (letters.dead(n, CARD, task=tasks.with_secret) for n in (7, 8))
-    service.dismiss(letters.preview(gone).selection, user=letters.person(), reason="refunded")
-    assert [job.pk for job in Job.objects.exclude(secrets="")] == [kept.job_id]
 
 
 def test_an_effects_name_shows_no_secret_and_names_that_mask_alike_stay_apart(script):

@@ -31,8 +31,8 @@ def charge(url, retries=0, **options):
         ("healthy", "tok_declined", ("invalid_input", "http_402", False)),
         ("healthy", "", ("invalid_input", "http_400", False)),
         ("outage", "tok_visa", ("transient", "http_503", None)),
-        ("expired_key", "tok_visa", ("unauthorized", "http_401", None)),
-        ("throttled", "tok_visa", ("throttled", "http_429", None)),
+        ("expired_key", "tok_visa", ("unauthorized", "http_401", False)),
+        ("throttled", "tok_visa", ("throttled", "http_429", False)),
     ],
 )
 def test_stripes_errors_are_recognised(provider, mode, source, expected):
@@ -52,9 +52,15 @@ def test_stripes_retry_can_hide_a_charge_behind_a_429(provider, monkeypatch):
     assert (known.category, known.retry_after, known.performed) == ("throttled", 9, None)
 
 
-def test_a_refused_connection_to_stripe_leaves_doubt():
+@pytest.mark.parametrize(("retries", "performed"), [(0, False), (1, None)])
+def test_a_refused_connection_leaves_doubt_if_stripe_retries(monkeypatch, retries, performed):
+    monkeypatch.setattr(stripe.HTTPClient, "_sleep_time_seconds", lambda *args: 0)
     closed = f"http://127.0.0.1:{free_port()}"
-    assert verdict(raised(charge, closed)) == ("transient", "connection_refused", None)
+    assert verdict(raised(charge, closed, retries)) == (
+        "transient",
+        "connection_refused",
+        performed,
+    )
 
 
 def test_a_key_that_stripe_has_seen_with_other_parameters_leaves_doubt(provider):

@@ -16,6 +16,7 @@ from ..errors import ClaimLost, Skip
 from ..policy.classification import classify
 from ..policy.definitions import Definition, define, find_definition
 from ..policy.names import find_task
+from ..policy.options import Policy, for_one_run
 from ..policy.retries import rule
 from ..records import Claim, Ending, Failure, Outcome
 from ..redaction import Redactor
@@ -73,7 +74,7 @@ class Run:
     ) -> Outcome:
         """Apply the task's policy to an attempt whose process is gone."""
         definition = definition or find_definition(self.claim.task)
-        outcome = rule(definition.policy, self.claim, failure, seconds, ago)
+        outcome = rule(self._policy(definition), self.claim, failure, seconds, ago)
         self.host.allow(values.LONGEST)  # Only the database is left to wait for.
         return account_for_doubt(outcome, self.claim, definition)
 
@@ -93,7 +94,7 @@ class Run:
         claim = self.claim
         task = find_task(claim.task)
         definition = define(task)
-        self.host.allow(definition.policy.timeout)
+        self.host.allow(self._policy(definition).timeout)
         jobs.load_large_parts(claim)
         stored = Arguments.load(claim.payload or "", claim.secrets or "")
         if task.takes_context or signals.task_started.receivers:
@@ -140,12 +141,15 @@ class Run:
         self._committed = outcome
 
     def _failed(self, error: BaseException) -> Outcome:
-        policy = find_definition(self.claim.task).policy
+        policy = self._policy(find_definition(self.claim.task))
         known = classify(error, policy)
         if isinstance(known, Skip):
             return self._outcome(Ending.SKIP, reason=short_reason(known.reason, self._redactor()))
         failure = describe(self.claim.task, error, known, self._redactor())
         return rule(policy, self.claim, failure, time.monotonic() - self._began)
+
+    def _policy(self, definition: Definition) -> Policy:
+        return for_one_run(definition.policy, self.claim.overrides)
 
     def _stored_arguments(self) -> Arguments:
         return Arguments.load_what_can_be(self.claim.payload or "", self.claim.secrets or "")

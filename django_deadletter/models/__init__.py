@@ -1,7 +1,7 @@
 from .audit import AuditEvent, AuditSubject
-from .deadletter import DeadLetter
+from .deadletter import DeadLetter, FailureGroup
 from .effect import Effect
-from .job import Attempt, Job
+from .job import Attempt, Job, Tag
 from .key import Key
 from .replay import Replay, ReplayItem, ReplayPace
 from .worker import Worker
@@ -12,10 +12,12 @@ __all__ = [
     "AuditSubject",
     "DeadLetter",
     "Effect",
+    "FailureGroup",
     "Job",
     "Key",
     "Replay",
     "ReplayItem",
     "ReplayPace",
+    "Tag",
     "Worker",
 ]

@@ -5,7 +5,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ..errors import Category
 from .base import InstantField, Model
-from .job import Attempt, Job
+from .job import OWN_SOURCE, Attempt, Job
 
 
 class LetterState(models.TextChoices):
@@ -28,6 +28,7 @@ class DeadLetter(Model):
     # Copied from the job and its last attempt, so that lists and previews need no join.
     task = models.TextField(_("task"))
     queue = models.TextField(_("queue"))
+    source = models.CharField(_("source"), max_length=32, db_default=OWN_SOURCE)
     key_digest = models.CharField(max_length=64, db_default="")
     key_scope = models.TextField(db_default="")
     category = models.CharField(_("category"), max_length=16, choices=Category)
@@ -50,9 +51,15 @@ class DeadLetter(Model):
             ("replay_deadletter", "Can replay one dead letter"),
             ("bulk_replay_deadletter", "Can replay dead letters in bulk"),
             ("dismiss_deadletter", "Can dismiss dead letters"),
+            ("edit_deadletter", "Can edit a job before its replay"),
+            ("reveal_deadletter", "Can reveal a job's secrets"),
+            ("approve_deadletter", "Can approve another person's replay"),
             ("settle_deadletter", "Can record whether an effect in doubt happened"),
         ]
-        indexes = [models.Index(name="deadletter_letter_state", fields=["state", "died_at"])]
+        indexes = [
+            models.Index(name="deadletter_letter_state", fields=["state", "died_at"]),
+            models.Index(name="deadletter_letter_group", fields=["fingerprint", "state"]),
+        ]
         constraints = [
             models.CheckConstraint(
                 name="deadletter_letter_known_state", condition=Q(state__in=LetterState.values)
@@ -69,3 +76,29 @@ class DeadLetter(Model):
     @property
     def last_error(self) -> Attempt | None:
         return Attempt.objects.filter(job_id=self.job_id).last()
+
+
+class FailureGroup(Model):
+    """The dead letters with one fingerprint. It remembers those that are gone."""
+
+    fingerprint = models.CharField(_("fingerprint"), max_length=16, primary_key=True)
+    task = models.TextField(_("task"))
+    category = models.CharField(_("category"), max_length=16, choices=Category)
+    error_type = models.TextField(_("error type"))
+    # Of the latest death.
+    reason = models.TextField(_("reason"))
+    owner = models.TextField(_("owner"))
+
+    deaths = models.BigIntegerField(_("deaths"))
+    first_code_version = models.TextField(_("first seen in"))
+    first_seen_at = InstantField(_("first seen"), db_default=Now())
+    last_seen_at = InstantField(_("last seen"), db_default=Now())
+    # When it last came back after all its dead letters had been closed.
+    regressed_at = InstantField(_("came back"), null=True)
+
+    class Meta(Model.Meta):
+        verbose_name = _("failure group")
+        verbose_name_plural = _("failure groups")
+
+    def __str__(self) -> str:
+        return self.fingerprint

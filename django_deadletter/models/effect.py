@@ -42,7 +42,9 @@ class Effect(Model):
         verbose_name = _("effect")
         verbose_name_plural = _("effects")
         constraints = [
-            models.UniqueConstraint(name="deadletter_effect_once", fields=["owner", "task", "name_digest"])
+            models.UniqueConstraint(
+                name="deadletter_effect_once", fields=["owner", "task", "name_digest"]
+            )
         ]
         indexes = [
             models.Index(

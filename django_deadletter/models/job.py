@@ -19,6 +19,8 @@ class JobState(models.TextChoices):
 
 
 TERMINAL = ("succeeded", "skipped", "cancelled", "dead")
+# The source of jobs that were enqueued here.
+OWN_SOURCE = "tasks"
 
 
 def _exactly_when(one: Q, other: Q) -> Q:
@@ -33,6 +35,7 @@ class Job(Model):
     task = models.TextField(_("task"))
     backend = models.TextField(_("backend"), db_default="default")
     queue = models.TextField(_("queue"), db_default="default")
+    source = models.CharField(_("source"), max_length=32, db_default=OWN_SOURCE)
     priority = models.SmallIntegerField(_("priority"), db_default=0)
 
     state = models.CharField(_("state"), max_length=16, choices=JobState)
@@ -62,6 +65,8 @@ class Job(Model):
     window_used = models.FloatField(db_default=0)
     window_since = InstantField(null=True)
 
+    # Policy options that a person set for one replay, as JSON.
+    overrides = models.TextField(db_default="")
     # The task's `version` when the payload was written.
     version = models.IntegerField(_("version"), db_default=1)
     # Whether it has met an effect. Other jobs are spared the look for unsettled ones.
@@ -82,6 +87,9 @@ class Job(Model):
     result = models.TextField(db_default="")
     # The encrypted `secret_args`, until the job can never run again.
     secrets = models.TextField(db_default="")
+    # What was enqueued, once a person has edited the arguments.
+    original_secrets = models.TextField(db_default="")
+    original_payload = models.TextField(db_default="")
     payload = models.TextField()
 
     class Meta(Model.Meta):
@@ -135,6 +143,19 @@ class Job(Model):
 
     def __str__(self) -> str:
         return f"{self.task} #{self.pk}"
+
+
+class Tag(Model):
+    """A word to find a job by. It was redacted before it was stored."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="tags")
+    name = models.TextField(_("tag"))
+
+    class Meta(Model.Meta):
+        indexes = [models.Index(name="deadletter_tag_name", fields=["name", "job"])]
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class Attempt(Model):

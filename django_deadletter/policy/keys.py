@@ -1,13 +1,15 @@
-"""Idempotency keys, computed from a job's arguments."""
+"""Keys and tags, computed from a job's arguments."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from hashlib import sha256
 from string import Formatter
 from typing import Any
 
 from ..redaction import MASK, Redactor
 from ..text import one_line
+
+_MOST_TAGS = 100
 
 
 def fields_of(template: str) -> set[str]:
@@ -18,14 +20,7 @@ def fields_of(template: str) -> set[str]:
 
 def compute(rule: str | Callable[..., Any], arguments: Mapping[str, Any]) -> str | None:
     """A function may return None, for a job that has no key."""
-    if callable(rule):
-        key = rule(**arguments)
-    else:
-        try:
-            key = rule.format_map(arguments)
-        except (LookupError, AttributeError, TypeError, ValueError) as error:
-            problem = f"{type(error).__name__}: {error}"
-            raise ValueError(f"The key {rule!r} does not fit the arguments ({problem}).") from None
+    key = rule(**arguments) if callable(rule) else _format(rule, arguments)
     if key == "":
         raise ValueError("The key is empty, so unrelated jobs would share it.")
     return None if key is None else str(key)
@@ -51,6 +46,31 @@ def label(
             for text, field, spec, conversion in Formatter().parse(rule)
         )
     return one_line(redactor.text(key, 2000))
+
+
+def tags(
+    rules: Iterable[str | Callable[..., Any]], arguments: Mapping[str, Any], redactor: Redactor
+) -> list[str]:
+    """As people may see them. A function may return one tag, several or None."""
+    found: list[str] = []
+    for rule in rules:
+        if not callable(rule):
+            found.append(label(_format(rule, arguments), rule, arguments, redactor))
+            continue
+        made = rule(**arguments)
+        for tag in made if isinstance(made, list | tuple | set) else [made]:
+            found.append("" if tag is None else one_line(redactor.text(str(tag), 2000)))
+    if len(found) > _MOST_TAGS:
+        raise ValueError(f"A job can have at most {_MOST_TAGS} tags.")
+    return sorted(set(filter(None, found)))
+
+
+def _format(rule: str, arguments: Mapping[str, Any]) -> str:
+    try:
+        return rule.format_map(arguments)
+    except (LookupError, AttributeError, TypeError, ValueError) as error:
+        problem = f"{type(error).__name__}: {error}"
+        raise ValueError(f"{rule!r} does not fit the arguments ({problem}).") from None
 
 
 def _shown(

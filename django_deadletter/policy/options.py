@@ -1,7 +1,8 @@
 """A task's policy: the options, their defaults, and which source of them wins."""
 
+import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
@@ -50,6 +51,10 @@ def _key(value: object) -> object:
     return value if callable(value) else values.text(value)
 
 
+def _tags(value: object) -> tuple[object, ...]:
+    return tuple(map(_key, value if isinstance(value, list | tuple) else [value]))
+
+
 def _task_names(value: object) -> tuple[str, ...]:
     for name in (names := values.texts(value)):
         if "." not in name or name.split() != [name]:
@@ -91,11 +96,20 @@ class Policy:
     aliases: tuple[str, ...] = option((), _task_names)
 
     owner: str = option("", values.text)
+    tags: tuple[str | Callable[..., Any], ...] = option((), _tags)
+    # None is every argument but the secrets and those that a key is made from.
+    editable: tuple[str, ...] | None = option(None, values.optional(values.texts))
+    needs_approval: bool = option(False, values.flag)
     replay_rate: float = option(50.0, _rate)
 
 
 def check_options(options: dict[str, Any]) -> dict[str, Any]:
     return checked(Policy, options, "option")
+
+
+def for_one_run(policy: Policy, overrides: str) -> Policy:
+    """With the time-out or attempts that a person gave one job for its replay."""
+    return replace(policy, **check_options(json.loads(overrides))) if overrides else policy
 
 
 def _from_settings(where: str, options: dict[str, Any]) -> dict[str, Any]:

@@ -98,11 +98,23 @@ def _stripe(error: Any) -> errors.JobError | None:
     if "stripe.AuthenticationError" in classes and error.http_status is None:
         return errors.Unauthorized(reason="no_api_key", performed=False)
     status = 429 if "stripe.RateLimitError" in classes else error.http_status
-    # The SDK retries by itself and reports only its last try. The tries share their parameters and
-    # an idempotency key, so these answers hold for all of them. A 401, 403 or 429 is given before
+    # The SDK retries by itself and reports only its last try. The tries share their parameters,
+    # credentials and idempotency key, so these answers hold for all of them. A 429 is given before
     # the key is looked up, and may follow a try that charged the card and lost its answer.
-    certain = status in {400, 402, 404} and "stripe.IdempotencyError" not in classes
-    return _from_status(status, error.headers, certain)
+    certain = status in {400, 401, 402, 403, 404} or _stripe_tried_once(error)
+    return _from_status(status, error.headers, certain and "stripe.IdempotencyError" not in classes)
+
+
+def _stripe_tried_once(error: BaseException) -> bool:
+    """Whether the call was made with `max_network_retries=0`. Only the stack shows it."""
+    for frame in _frames(error):
+        requestor = frame.f_locals.get("self")
+        if type(requestor).__name__ == "_APIRequestor" and "options" in frame.f_locals:
+            of_call = (frame.f_locals["options"] or {}).get("max_network_retries")
+            return bool(
+                (requestor._options.max_network_retries if of_call is None else of_call) == 0
+            )
+    return False
 
 
 def _http(error: Any) -> errors.JobError | None:
@@ -189,7 +201,8 @@ def _network(error: BaseException) -> errors.JobError | None:
     }
     if ("socket", "create_connection") in stack:
         reason, unsent = "connect_timeout" if reason == "timed_out" else reason, True
-    if "stripe.StripeError" in classes or any(map(_follows_another_request, chain)):
+    retried = "stripe.StripeError" in classes and not _stripe_tried_once(error)
+    if retried or any(map(_follows_another_request, chain)):
         unsent = False
     return errors.Transient(reason=reason, performed=False if unsent else None)
 

@@ -1,20 +1,33 @@
 """Who may do what, and the three groups that `migrate` makes."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from django.apps import AppConfig, apps
 from django.contrib.auth import get_user_model
-from django.core.exceptions import PermissionDenied
+from django.core.exceptions import ImproperlyConfigured, PermissionDenied
 from django.db import router
+from django.db.models import Model, Q, QuerySet
 from django.utils.translation import gettext as _
 
+from .. import values
+from ..conf import config
+from ..models import Tag
+from ..store import replays
+
+VIEW = "view_deadletter"
 REPLAY = "replay_deadletter"
 BULK_REPLAY = "bulk_replay_deadletter"
 DISMISS = "dismiss_deadletter"
 SETTLE = "settle_deadletter"
+EDIT = "edit_deadletter"
+REVEAL = "reveal_deadletter"
+APPROVE = "approve_deadletter"
 
-_VIEW = ("view_deadletter", "view_job", "view_replay", "view_auditevent")
+M = TypeVar("M", bound=Model)
+
+_VIEW = (VIEW, "view_job", "view_replay", "view_auditevent")
 # None is every permission of the app.
 GROUPS: dict[str, tuple[str, ...] | None] = {
     "Dead letter viewers": _VIEW,
@@ -61,12 +74,40 @@ def may(user: Any, permission: str) -> bool:
     return bool(active and user.has_perm(f"django_deadletter.{permission}"))
 
 
-def require(user: User, permission: str) -> None:
+def require(user: User, permission: str, letter_ids: Collection[int] = ()) -> None:
     if not may(user, permission):
         raise PermissionDenied(
             _("%(name)s is not an active user with the permission %(permission)s.")
             % {"name": user.get_username(), "permission": f"django_deadletter.{permission}"}
         )
+    scope = _scope(user, permission, "job_id") if letter_ids else None
+    if scope is not None and (outside := replays.letters(letter_ids).exclude(scope).first()):
+        raise PermissionDenied(
+            _("%(name)s may not do that to dead letter %(id)s of %(task)s.")
+            % {"name": user.get_username(), "id": outside.pk, "task": outside.task}
+        )
+
+
+def within(user: Any, permission: str, rows: QuerySet[M], job: str = "job_id") -> QuerySet[M]:
+    """The rows that the project's ACCESS hook leaves to this user. They have a task and a job."""
+    scope = _scope(user, permission, job)
+    return rows if scope is None else rows.filter(scope)
+
+
+def _scope(user: Any, permission: str, job: str) -> Q | None:
+    if not config().ACCESS:
+        return None
+    try:
+        answer = values.function(config().ACCESS)(user, permission.removesuffix("_deadletter"))
+        if answer is None:
+            return None
+        for key in values.mapping(answer).keys() - {"tasks", "tags"}:
+            raise ValueError(values.unknown("key", key, ["tasks", "tags"]))
+        tasks, tags = (values.texts(answer.get(key, ())) for key in ("tasks", "tags"))
+    except ValueError as error:
+        raise ImproperlyConfigured(f'DEADLETTER["ACCESS"]: {error}') from error
+    tagged = Tag.objects.filter(name__in=tags).values("job_id")
+    return Q(task__in=tasks) | Q(**{f"{job}__in": tagged})
 
 
 def to_replay(bulk: bool) -> str:

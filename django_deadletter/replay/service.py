@@ -12,7 +12,7 @@ from typing import Any
 from django.utils.translation import gettext as _
 
 from ..conf import config
-from ..models import AuditEvent, Replay
+from ..models import AuditEvent, DeadLetter, Replay
 from ..redaction import Redactor
 from ..store import audit, db, replays
 from ..text import one_line, storable
@@ -62,7 +62,7 @@ def replay(
 ) -> Receipt:
     """`force` includes errors that are not retryable. `now` skips the delay of a bulk replay."""
     bulk = len(selection) > 1
-    roles.require(user, roles.to_replay(bulk))
+    roles.require(user, roles.to_replay(bulk), selection)
     reason = checked_reason(reason)
     delay = config().BULK_REPLAY_DELAY if bulk and not now else 0.0
     with db.transaction():
@@ -83,7 +83,7 @@ def replay(
 
 def dismiss(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
     """Close dead letters for good. Their jobs stay dead."""
-    roles.require(user, roles.DISMISS)
+    roles.require(user, roles.DISMISS, selection)
     reason = checked_reason(reason)
     with db.transaction():
         replays.lock_open(selection)
@@ -91,7 +91,7 @@ def dismiss(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
         if not plan.ready:
             return Receipt([], plan.blocked)
         ids = [verdict.letter for verdict in plan.ready]
-        replays.dismiss(ids)
+        replays.move(ids, DeadLetter.State.OPEN, DeadLetter.State.DISMISSED)
         event = record(AuditEvent.Action.DISMISS, plan.ready, user, reason, {})
     return Receipt(plan.ready, plan.blocked, event)
 

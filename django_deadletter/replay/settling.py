@@ -29,7 +29,7 @@ def settle(
     result: str = "",
 ) -> Receipt:
     """`result` is the JSON text of what `effect()` will return. It replays nothing."""
-    roles.require(user, roles.SETTLE)
+    roles.require(user, roles.SETTLE, selection)
     if not isinstance(happened, bool):
         raise BadAnswer(_("Say whether it happened."))
     reason = service.checked_reason(reason)

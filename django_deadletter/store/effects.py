@@ -36,7 +36,9 @@ def age(effect: Effect) -> float:
     return float(db.query(statement, {"id": effect.pk})[0][0])
 
 
-def begin(claim: Claim, name: str, digest: str, found: Effect | None, can_settle_itself: bool) -> Effect | None:
+def begin(
+    claim: Claim, name: str, digest: str, found: Effect | None, can_settle_itself: bool
+) -> Effect | None:
     """Commit "started", if the claim holds. None means that `found` has changed meanwhile."""
     start = {"job_id": claim.id, "token": claim.token, "can_settle_itself": can_settle_itself}
     with db.transaction():
@@ -44,7 +46,13 @@ def begin(claim: Claim, name: str, digest: str, found: Effect | None, can_settle
         claim.has_effects = True
         if found is None:
             job = Job.objects.filter(pk=claim.id).values_list("idempotency_key", flat=True)
-            new = {**start, "state": State.STARTED, "key": str(uuid4()), "name": name, "idempotency_key": job.get()}
+            new = {
+                **start,
+                "state": State.STARTED,
+                "key": str(uuid4()),
+                "name": name,
+                "idempotency_key": job.get(),
+            }
             effect, created = Effect.objects.get_or_create(
                 new, owner=owner_of(claim), task=claim.task, name_digest=digest
             )

@@ -1,12 +1,13 @@
 """Writing new jobs, and the reads and writes of a running job that leave its state alone."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import cache
 
 from msgspec import Struct
 
 from ..errors import ClaimLost
-from ..models import Job
+from ..models import Job, Tag
 from ..records import Claim
 from . import db, wakeups
 from .db import JOB, Dialect
@@ -15,13 +16,17 @@ _CHUNK_ROWS = 5000
 _CHUNK_BYTES = 32 * 1024 * 1024
 
 
-class NewJob(Struct, gc=False):
+class NewJob(Struct):
     payload: str
     secrets: str = ""
     metadata: str = ""
     idempotency_key: str = ""
     key_digest: str = ""
     key_scope: str = ""
+    tags: Sequence[str] = ()
+
+
+_COLUMNS = [name for name in NewJob.__struct_fields__ if name != "tags"]
 
 
 def insert(
@@ -45,14 +50,17 @@ def insert(
     }
     statement = _insert_statement(db.dialect())
     chunks = list(_chunks(jobs))
-    if len(chunks) > 1:
-        with db.transaction():
-            rows = [row for chunk in chunks for row in db.query(statement, params, chunk)]
-    else:
-        rows = db.query(statement, params, jobs)
+    # A single statement needs no transaction, which saves round trips.
+    is_single = len(chunks) == 1 and not any(job.tags for job in jobs)
+    with nullcontext() if is_single else db.transaction():
+        # Ids are drawn in the order of the rows, but RETURNING promises no order.
+        rows = sorted(row for chunk in chunks for row in db.query(statement, params, chunk))
+        if not is_single:
+            tagged = zip(rows, jobs, strict=True)
+            tags = [Tag(job_id=row[0], name=name) for row, job in tagged for name in job.tags]
+            Tag.objects.bulk_create(tags, batch_size=_CHUNK_ROWS)
     wakeups.send_on_commit()
-    # Ids are drawn in the order of the rows, but RETURNING promises no order.
-    return sorted(rows)
+    return rows
 
 
 def _chunks(jobs: Sequence[NewJob]) -> Iterator[Sequence[NewJob]]:
@@ -66,14 +74,14 @@ def _chunks(jobs: Sequence[NewJob]) -> Iterator[Sequence[NewJob]]:
 
 @cache
 def _insert_statement(sql: Dialect) -> str:
-    columns = ", ".join(NewJob.__struct_fields__)
+    columns = ", ".join(_COLUMNS)
     due = f"coalesce({sql.from_epoch('CAST(%(run_after)s AS float8)')}, {sql.now})"
     return f"""
         INSERT INTO {JOB}
             (task, backend, queue, priority, version, state, scheduled_at, run_at, {columns})
         SELECT %(task)s, %(backend)s, %(queue)s, %(priority)s, %(version)s,
             CASE WHEN {due} > {sql.now} THEN 'scheduled' ELSE 'queued' END, {due}, {due}, {columns}
-        FROM {sql.rows(**dict.fromkeys(NewJob.__struct_fields__, "text"))}
+        FROM {sql.rows(**dict.fromkeys(_COLUMNS, "text"))}
         RETURNING id, {sql.epoch("enqueued_at")}
     """
 

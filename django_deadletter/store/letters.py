@@ -1,13 +1,15 @@
 """What a job's ending does to its history, its dead letter and the replay that released it."""
 
+from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
-from django.db.models import F
+from django.db.models import Exists, F, OuterRef
 from django.db.models.functions import Now
 from msgspec.structs import asdict
 
 from ..conf import config
-from ..models import Attempt, DeadLetter, ReplayItem
+from ..models import Attempt, DeadLetter, FailureGroup, ReplayItem
 from ..records import Ending, Outcome
 from . import db
 from .db import ATTEMPT, JOB, LETTER
@@ -19,7 +21,7 @@ _ATTEMPT_OUTCOMES = {
     Ending.SKIP: Attempt.Outcome.SKIPPED,
     Ending.DIE: Attempt.Outcome.DEAD,
 }
-_COPIED = ("task", "queue", "key_digest", "key_scope")
+_COPIED = ("task", "queue", "source", "key_digest", "key_scope")
 _SUMMARY = ("category", "reason", "error_type", "fingerprint", "code_version")
 _DETAIL = ("message", "causes", "traceback")
 
@@ -57,6 +59,8 @@ def open_for(deaths: Sequence[Outcome], moved: Sequence[Moved]) -> None:
 
     sql = db.dialect()
     given = dict.fromkeys(("owner", *_SUMMARY), "text")
+    rows = [{name: row[name] for name in ("id", *given)} for row in rows]
+    _add_to_groups(rows, given)
     renewed = (f"{name} = excluded.{name}" for name in (*_COPIED, "environment", *_SUMMARY))
     db.query(
         f"""INSERT INTO {LETTER} (job_id, state, environment, {", ".join([*_COPIED, *given])})
@@ -67,7 +71,33 @@ def open_for(deaths: Sequence[Outcome], moved: Sequence[Moved]) -> None:
             ON CONFLICT (job_id) DO UPDATE SET state = 'open', revision = {LETTER}.revision + 1,
                 died_at = {sql.now}, state_changed_at = {sql.now}, {", ".join(renewed)}""",
         {"environment": config().environment},
-        [{name: row[name] for name in ("id", *given)} for row in rows],
+        rows,
+    )
+
+
+def _add_to_groups(rows: list[dict[str, Any]], given: dict[str, str]) -> None:
+    """Before their dead letters are written, while a cleared group still has none open."""
+    sql = db.dialect()
+    deaths = Counter(row["fingerprint"] for row in rows)
+    latest = {row["fingerprint"]: {**row, "deaths": deaths[row["fingerprint"]]} for row in rows}
+    # Locked first, so that the next statement sees the dead letters of whoever had the lock.
+    known = FailureGroup.objects.filter(pk__in=latest).order_by("pk")
+    returning = list(known.select_for_update().values_list("pk", flat=True))
+    unclosed = DeadLetter.objects.filter(
+        fingerprint=OuterRef("pk"), state__in=["open", "replaying"]
+    )
+    known.filter(~Exists(unclosed), pk__in=returning).update(regressed_at=Now())
+    table = FailureGroup._meta.db_table
+    db.query(
+        f"""INSERT INTO {table}
+                (fingerprint, task, category, error_type, reason, owner, first_code_version, deaths)
+            SELECT v.fingerprint, job.task, v.category, v.error_type, v.reason, v.owner,
+                v.code_version, v.deaths
+            FROM {sql.rows(id="bigint", deaths="bigint", **given)}
+            JOIN {JOB} AS job ON job.id = v.id WHERE true ORDER BY v.fingerprint
+            ON CONFLICT (fingerprint) DO UPDATE SET deaths = {table}.deaths + excluded.deaths,
+                reason = excluded.reason, owner = excluded.owner, last_seen_at = {sql.now}""",
+        rows=list(latest.values()),
     )
 
 

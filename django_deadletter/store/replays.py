@@ -6,7 +6,7 @@ from datetime import timedelta
 from django.db.models import F, QuerySet
 from django.db.models.functions import Now
 
-from ..models import DeadLetter, Job, Replay, ReplayItem
+from ..models import DeadLetter, Replay, ReplayItem
 from ..models.deadletter import LetterState
 from . import db, transitions, wakeups
 from .db import LETTER
@@ -27,12 +27,6 @@ def move(letter_ids: Collection[int], source: LetterState, target: LetterState) 
     letters(letter_ids).filter(state=source).update(
         state=target, revision=F("revision") + 1, state_changed_at=Now()
     )
-
-
-def dismiss(letter_ids: Collection[int]) -> None:
-    """Their jobs can never run again, so they lose what only a run needs."""
-    move(letter_ids, LetterState.OPEN, LetterState.DISMISSED)
-    Job.objects.filter(pk__in=letters(letter_ids).values("job")).update(secrets="", checkpoint="")
 
 
 def create(letter_ids: Collection[int], *, actor: str, reason: str, delay: float) -> Replay:

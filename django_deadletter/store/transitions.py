@@ -82,7 +82,7 @@ SUCCEED = Transition(
     S.RUNNING, S.SUCCEEDED, (_REASON, "result = v.result"), {"reason": "text", "result": "text"}
 )
 SKIP = Transition(S.RUNNING, S.SKIPPED, (_DROP_CLAIM, _REASON), _REASON_COLUMN)
-DIE = Transition(S.RUNNING, S.DEAD, (_DROP_CLAIM, _REASON), _REASON_COLUMN)
+DIE = Transition(S.RUNNING, S.DEAD, (_DROP_CLAIM, _REASON, "overrides = ''"), _REASON_COLUMN)
 # `shared_losses` stays: a job that takes workers down still runs alone when it is replayed.
 REPLAY = Transition(
     S.DEAD,
@@ -138,7 +138,7 @@ def _assignments(transition: Transition, sql: Dialect) -> str:
     if transition.target in TERMINAL:
         changes.append("finished_at = {now}")
         if transition.target != S.DEAD:  # Only a dead job can run again.
-            changes += ["secrets = ''", "checkpoint = ''"]
+            changes += ["secrets = ''", "original_secrets = ''", "checkpoint = ''"]
     return ", ".join(changes).format(
         now=sql.now, after_delay=sql.after("v.delay"), window_at_claim=_window_at_claim(sql)
     )
@@ -214,7 +214,7 @@ def claim_columns(sql: Dialect) -> str:
             "id, token, task, backend, queue, priority, attempts, worker, shared_losses, budget",
             f"window_used + {_window_at_claim(sql)}",
             *map(sql.epoch, times),
-            "key_digest, key_scope, version, has_effects",
+            "key_digest, key_scope, version, has_effects, overrides",
             *(f"CASE WHEN {size} <= {INLINE_BYTES} THEN {name} END" for name in large),
         ]
     )

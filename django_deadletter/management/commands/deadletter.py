@@ -1,5 +1,7 @@
 import json
 from argparse import SUPPRESS, Namespace
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
 from django.core.exceptions import PermissionDenied
@@ -9,9 +11,15 @@ from django.core.serializers.json import DjangoJSONEncoder
 from ...replay.service import BadReason
 from ...replay.settling import BadAnswer
 from ...text import one_line
-from ..subcommands import Exit, Report, reap, rekey, replay, settle
+from .. import subcommands
+from ..subcommands import Exit, Report
 
-SUBCOMMANDS = {"reap": reap, "rekey": rekey, "replay": replay, "settle": settle}
+# Each module there is a subcommand, but for the shared ones whose names start with "_".
+SUBCOMMANDS = {
+    name.replace("_", "-"): import_module(f"{subcommands.__name__}.{name}")
+    for _, name, _ in iter_modules(subcommands.__path__)
+    if not name.startswith("_")
+}
 
 
 class Command(BaseCommand):

@@ -6,12 +6,12 @@ from typing import Any
 from ...replay import rehearsal, roles, service
 from ...replay.plans import Plan
 from ...replay.verdicts import Verdict
-from . import Exit, Report, choosing
-from .choosing import capped, counted
+from . import Exit, Report, _choosing
+from ._choosing import capped, counted
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    choosing.add_arguments(parser, "replay")
+    _choosing.add_arguments(parser, "replay")
     add = parser.add_argument
     add("--now", action="store_true", help="skip the delay before a bulk replay")
     add("--force", action="store_true", help="include errors that are not retryable")
@@ -26,8 +26,8 @@ def run(options: Namespace) -> Report:
     if options.dry_run:
         return _dry_run(options)
     if options.yes:
-        choosing.require_who_and_why(options)
-    plan = service.preview_replay(choosing.chosen(options))
+        _choosing.require_who_and_why(options)
+    plan = service.preview_replay(_choosing.chosen(options))
     if options.yes:
         return _confirm(plan, options)
 
@@ -38,7 +38,7 @@ def run(options: Namespace) -> Report:
 
 
 def _dry_run(options: Namespace) -> Report:
-    found = rehearsal.dry_run(choosing.chosen(options))
+    found = rehearsal.dry_run(_choosing.chosen(options))
     data, lines = _data(found.plan), _describe(found.plan, options.force)
     data["problems"] = problems = len(found.problems)
     data["failures"] = [

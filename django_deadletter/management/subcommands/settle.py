@@ -9,14 +9,14 @@ from django.core.management import CommandError
 from ...replay import doubts, roles, settling
 from ...replay.doubts import Doubt
 from ...replay.plans import Plan
-from . import Exit, Report, choosing
-from .choosing import capped, counted
+from . import Exit, Report, _choosing
+from ._choosing import capped, counted
 
 _HOW = "--effect NAME, and --happened or --did-not-happen"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    choosing.add_arguments(parser, "settle")
+    _choosing.add_arguments(parser, "settle")
     parser.add_argument("--effect", metavar="NAME", help="the effect to settle")
     answer = parser.add_mutually_exclusive_group().add_argument
     answer("--happened", action="store_const", const=True, help="a replay will skip it")
@@ -34,11 +34,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> Report:
     if options.yes:
-        choosing.require_who_and_why(options)
+        _choosing.require_who_and_why(options)
         if options.effect is None or options.happened is None:
             raise CommandError(f"--yes needs {_HOW}.", returncode=Exit.USAGE)
     found = [
-        d for d in doubts.preview(choosing.chosen(options)) if options.effect in (None, d.name)
+        d for d in doubts.preview(_choosing.chosen(options)) if options.effect in (None, d.name)
     ]
     if options.yes:
         return _confirm(found[0].plan if found else Plan([]), options)
