@@ -3,14 +3,17 @@
 from django.contrib import admin
 
 from ..models import AuditEvent, DeadLetter, Job, Replay
+from ..models.deadletter import Overview
 from .audit import AuditEventAdmin
 from .jobs import JobAdmin
 from .letters import DeadLetterAdmin
+from .overview import OverviewAdmin
 from .replays import ReplayAdmin
 
 __all__ = ["register"]
 
 _PAGES = {
+    Overview: OverviewAdmin,
     DeadLetter: DeadLetterAdmin,
     Job: JobAdmin,
     Replay: ReplayAdmin,

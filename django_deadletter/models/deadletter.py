@@ -102,3 +102,11 @@ class FailureGroup(Model):
 
     def __str__(self) -> str:
         return self.fingerprint
+
+
+class Overview(FailureGroup):
+    """Gives the overview its line in the admin's index, which lists nothing but models."""
+
+    class Meta(Model.Meta):
+        proxy = True
+        verbose_name = verbose_name_plural = _("overview")
