@@ -8,6 +8,8 @@ from .base import ReadOnlyAdmin
 
 
 class OverviewAdmin(ReadOnlyAdmin):
+    list_display_links = None
+
     def has_view_permission(self, request: HttpRequest, obj: object = None) -> bool:
         return roles.may(request.user, roles.VIEW)
 
