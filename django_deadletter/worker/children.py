@@ -29,15 +29,28 @@ class Child:
     leash: int | None
     # What the board showed at the last look.
     running: list[Running] = field(default_factory=list)
-    overdue: dict[int, Running] = field(default_factory=dict)
+    overdue: set[int] = field(default_factory=set)
     kill_at: float = math.inf
+    # Asking for its stack interrupts calls into C, so what it reports after that does not count.
+    interrupted: bool = False
+    starved: bool = False
     killed: bool = False
+
+    def look(self) -> list[Report]:
+        """The board, then the reports: in that order no ticket slips between them."""
+        running = self.board.running()
+        if self.interrupted:
+            self.running = list({slot.ticket: slot for slot in running + self.running}.values())
+            self.reports.read()
+            return []
+        self.running = running
+        return self.reports.read()
 
 
 @dataclass(frozen=True)
 class Death:
     running: list[Running]
-    overdue: dict[int, Running]
+    overdue: set[int]
     # None if we killed it.
     cause: str | None
     stack: str
@@ -70,36 +83,35 @@ class Children:
                 self._spawn(role, slots)
 
     def look(self) -> tuple[set[int], list[Report]]:
-        """The announced tickets, then the reports: in that order no ticket slips between them."""
+        """The announced tickets, and the new reports."""
         announced: set[int] = set()
         reports: list[Report] = []
         for child in self._all.values():
-            child.running = child.board.running()
+            reports += child.look()
             announced.update(slot.ticket for slot in child.running)
-            reports += child.reports.read()
             if child.board.retiring:
                 self._retire(child)
         return announced, reports
 
     def enforce_deadlines(self, now: float) -> None:
         for child in self._all.values():
-            for slot in child.running:
-                if slot.deadline < now and slot.ticket not in child.overdue:
-                    if not child.overdue:
-                        self._nursery.dump_stack(child.number)
-                    child.overdue[slot.ticket] = slot
-                    self._retire(child)
+            child.overdue = {slot.ticket for slot in child.running if slot.deadline < now}
             if child.overdue:
+                self._retire(child)
                 # A thread cannot be killed alone, so its neighbours get the grace period.
-                alone = all(slot.ticket in child.overdue for slot in child.running)
-                wait = _DUMP_SECONDS if alone else max(self._grace, _DUMP_SECONDS)
-                child.kill_at = min(child.kill_at, now + wait)
-            if child.leash is None and not child.running:
+                alone = len(child.overdue) == len(child.running)
+                child.kill_at = min(child.kill_at, now if alone else now + self._grace)
+            elif child.leash is None and not child.running:
                 # Threads or pools that a handler left behind may keep it from exiting.
                 child.kill_at = min(child.kill_at, now + _EXIT_SECONDS)
-            elif not child.overdue:
+            elif not child.interrupted:
                 child.kill_at = math.inf
-            if now >= child.kill_at:
+
+            if now >= child.kill_at and child.overdue and not child.interrupted:
+                child.interrupted, child.starved = True, child.board.is_starved(now)
+                self._nursery.dump_stack(child.number)
+                child.kill_at = now + _DUMP_SECONDS
+            elif now >= child.kill_at:
                 self._kill(child)
 
     def stop_running(self, tickets: Collection[int]) -> None:
@@ -116,17 +128,11 @@ class Children:
         number, code = self._nursery.next_exit()
         child = self._all.pop(number)
         cause = None if child.killed else _describe_exit(code)
-        death = Death(
-            child.board.running(),
-            child.overdue,
-            cause,
-            child.board.last_stack(),
-            child.board.is_starved(now),
-        )
+        reports = child.look()
+        death = Death(child.running, child.overdue, cause, child.board.last_stack(), child.starved)
         if (child.overdue or (cause and code)) and not any(s.ticket > 0 for s in death.running):
             logger.warning("A child that ran no job ended: %s", cause or "it hung")
             self._no_spawn_before[child.role] = now + _RESPAWN_SECONDS
-        reports = child.reports.read()
         self._retire(child)
         os.close(child.reports.fd)
         os.close(child.board.fd)

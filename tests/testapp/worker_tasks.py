@@ -93,7 +93,8 @@ def overruns(how):
     mark("overruns")
     if how == "in C":
         ctypes.PyDLL(None).sleep(600)
-    elif how == "in the database":
+        return  # Any signal ends that sleep early, which must not pass for a success.
+    if how == "in the database":
         connection.cursor().execute("SELECT pg_sleep(600)")
     elif how == "with subprocesses":
         for new_session in False, True:
