@@ -1,4 +1,3 @@
-import re
 from typing import Any
 
 from django.contrib import admin
@@ -7,11 +6,11 @@ from django.http import HttpRequest
 from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
+from .. import search
 from ..models import AuditEvent, AuditSubject
 from .base import ReadOnlyAdmin
 
 _SUBJECTS_SHOWN = 100
-_BY_ID = re.compile(r"(?:(job|letter)[: ]*)?#?([0-9]{1,18})")
 
 
 class AuditEventAdmin(ReadOnlyAdmin):
@@ -30,13 +29,12 @@ class AuditEventAdmin(ReadOnlyAdmin):
         self, request: HttpRequest, queryset: QuerySet[AuditEvent], search_term: str
     ) -> tuple[QuerySet[AuditEvent], bool]:
         by_text = super().get_search_results(request, queryset, search_term)[0]
-        if not (match := _BY_ID.fullmatch(search_term.strip().lower())):
+        if not (ids := search.ids_in(search_term)):
             return by_text, False
-        kind, number = match[1], int(match[2])
-        about = Q((f"{kind}_id", number)) if kind else Q(job_id=number) | Q(letter_id=number)
+        about = Q(job_id=ids.get("job")) | Q(letter_id=ids.get("letter"))
         by_id = queryset.filter(pk__in=AuditSubject.objects.filter(about).values("event"))
         # A bare number may also be a ticket that a reason names.
-        return (by_id if kind else by_id | by_text), False
+        return (by_id if len(ids) == 1 else by_id | by_text), False
 
     def detail_context(self, request: HttpRequest, obj: AuditEvent) -> dict[str, Any]:
         subjects = AuditSubject.objects.filter(event=obj).order_by("letter_id")[:_SUBJECTS_SHOWN]

@@ -4,16 +4,21 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import django
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
+from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
-from django.urls import reverse
+from django.urls import NoReverseMatch, reverse
 from django.utils.html import format_html
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
+from .. import search
 from ..redacted import LARGE_FIELDS
+from ..replay import roles
+from ..text import storable
+from .access import visible
 
 if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Any]
@@ -38,6 +43,9 @@ class ReadOnlyAdmin(_ModelAdmin):
     list_display_links = ["number", "task_name"]
     # It would count the whole table on every page.
     show_full_result_count = False
+    # Our filters show their own counts, at a fraction of the cost.
+    show_facets = admin.ShowFacets.NEVER
+    change_list_template = "django_deadletter/list.html"
     detail_template: str
 
     class Media:
@@ -51,6 +59,29 @@ class ReadOnlyAdmin(_ModelAdmin):
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
+        return visible(request.user, super().get_queryset(request))
+
+    def get_changelist_instance(self, request: HttpRequest) -> Any:
+        # Django would drop a search that holds a NUL, and a preview would then match everything.
+        cleaned = request.GET.copy()
+        for name, texts in request.GET.lists():
+            cleaned.setlist(
+                name, [search.clean(t) if name == "q" else storable(t, 2000) for t in texts]
+            )
+        request.GET = cleaned  # type: ignore[assignment]
+        return super().get_changelist_instance(request)
+
+    def changelist_view(
+        self, request: HttpRequest, extra_context: dict[str, Any] | None = None
+    ) -> HttpResponse:
+        context = {"navigation": self._navigation(request), **(extra_context or {})}
+        response = super().changelist_view(request, context)
+        # Django answers a bad filter by dropping all of them, without a word.
+        if response.get("Location", "").endswith("?e=1"):
+            self.message_user(request, _("That filter is not valid."), messages.ERROR)
+        return response
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest) -> bool:
         # Django lets a URL filter on any column, and ?payload__contains= would spell out secrets.
@@ -115,7 +146,31 @@ class ReadOnlyAdmin(_ModelAdmin):
             **self.admin_site.each_context(request),
             "title": title,
             "opts": self.opts,
+            "navigation": self._navigation(request),
             "breadcrumbs": breadcrumbs,
             "breadcrumbs_are_a_list": django.VERSION >= (6, 1),
         }
         return TemplateResponse(request, f"django_deadletter/{template}", shared | context)
+
+    def _navigation(self, request: HttpRequest) -> list[tuple[str, str, bool]]:
+        here = request.resolver_match.url_name if request.resolver_match else ""
+        current = f"{self.opts.model_name}_changelist"
+        if str(here).endswith(("_overview", "_group")):
+            current = "deadletter_overview"
+        elif str(here).endswith("_search"):
+            current = ""
+        pages = [
+            (_("Overview"), "deadletter_overview", roles.VIEW),
+            (_("Dead letters"), "deadletter_changelist", roles.VIEW),
+            (_("Replays"), "replay_changelist", "view_replay"),
+            (_("Jobs"), "job_changelist", "view_job"),
+            (_("Audit log"), "auditevent_changelist", "view_auditevent"),
+        ]
+        links = []
+        for label, name, permission in pages:
+            try:
+                if roles.may(request.user, permission):
+                    links.append((label, self.url(name), name == current))
+            except NoReverseMatch:
+                pass
+        return links

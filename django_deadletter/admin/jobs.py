@@ -7,12 +7,13 @@ from django.db.models import Case, QuerySet, When
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
-from .. import redacted
+from .. import redacted, search
 from ..models import Attempt, AuditEvent, DeadLetter, Effect, Job
 from ..policy.definitions import find_definition
 from ..replay import roles
 from ..replay.plans import TaskShare
 from ..store import effects
+from . import filters
 from .base import ReadOnlyAdmin, badge, task_name
 
 # Characters of each stored value that a page shows.
@@ -83,11 +84,18 @@ class JobAdmin(ReadOnlyAdmin):
         "reason",
         "enqueued_at",
     ]
-    list_filter = ["state", "enqueued_at"]
+    list_filter = filters.OF_JOBS
+    search_fields = ["reason"]
+    search_help_text = _("Narrow this list by an id, a key, a reason or a tag.")
     detail_template = "job.html"
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Job]:
         return super().get_queryset(request).defer(*redacted.LARGE_FIELDS)
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Job], search_term: str
+    ) -> tuple[QuerySet[Job], bool]:
+        return search.jobs(queryset, search_term) if search_term else queryset, False
 
     @admin.display(description=_("task"), ordering="task")
     def task_name(self, job: Job) -> str:

@@ -1,4 +1,3 @@
-from collections.abc import Iterator
 from typing import Any
 
 from django.contrib import admin
@@ -8,39 +7,22 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern
 from django.utils.translation import gettext_lazy as _
 
+from .. import search
 from ..models import DeadLetter, Job
 from ..replay import service
 from ..store import replays
+from . import filters
 from .base import ReadOnlyAdmin, badge, task_name
 from .decisions import DECISIONS, Dismissal, Replaying
 from .jobs import job_context
 from .settling import Settling
 
 
-class StateFilter(admin.SimpleListFilter):
-    """Open dead letters are the work, so they are what the list starts with."""
-
-    title = _("state")
-    parameter_name = "state"
-
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
-        return [*DeadLetter.State.choices, ("all", _("All"))]
-
-    def value(self) -> str:
-        return super().value() or DeadLetter.State.OPEN
-
-    def choices(self, changelist: Any) -> Iterator[Any]:
-        choices = super().choices(changelist)
-        next(choices)  # Django's "All", which here would mean "open".
-        return choices
-
-    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
-        return queryset if self.value() == "all" else queryset.filter(state=self.value())
-
-
 class DeadLetterAdmin(ReadOnlyAdmin):
     list_display = ["number", "task_name", "reason", "category", "state_badge", "died_at"]
-    list_filter = [StateFilter, "task", "category", "died_at", "environment"]
+    list_filter = filters.OF_LETTERS
+    search_fields = ["reason"]
+    search_help_text = _("Narrow this list by an id, a key, a reason or a tag.")
     ordering = ["-died_at"]
     actions = ["replay", "dismiss", "settle"]
     change_list_template = "django_deadletter/letters.html"
@@ -76,6 +58,11 @@ class DeadLetterAdmin(ReadOnlyAdmin):
 
     def has_dismiss_permission(self, request: HttpRequest) -> bool:
         return Dismissal(self, request).is_allowed()
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[DeadLetter], search_term: str
+    ) -> tuple[QuerySet[DeadLetter], bool]:
+        return search.letters(queryset, search_term) if search_term else queryset, False
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest) -> bool:
         # A replay's page links to its dead letters by outcome.

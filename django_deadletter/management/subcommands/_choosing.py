@@ -3,34 +3,42 @@
 from argparse import ArgumentParser, Namespace
 
 from django.core.management import CommandError
+from django.db.models import Q
 
 from ...errors import Category
-from ...models import DeadLetter
+from ...models import DeadLetter, Tag
 from ...replay.verdicts import Letters
 from ...store import replays
+from ...text import storable
 from . import Exit
 
 # Dead letters printed for each cause.
 EXAMPLES = 10
 
 
-def add_arguments(parser: ArgumentParser, verb: str) -> None:
+def add_filters(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("ids", nargs="*", type=letter_id, metavar="ID", help="dead letter ids")
-    add("--task", action="append", help="the open dead letters of this task; may be repeated")
+    add("--task", action="append", help="those of this task; may be repeated")
     add(
         "--category",
         action="append",
         choices=Category.values,
         metavar="CATEGORY",
-        help="the open dead letters in this category; may be repeated",
+        help="those in this category; may be repeated",
     )
     add(
         "--group",
         action="append",
         metavar="FINGERPRINT",
-        help="the open dead letters in this failure group; may be repeated",
+        help="those in this failure group; may be repeated",
     )
+    add("--tag", action="append", help="those whose job has this tag; may be repeated")
+
+
+def add_arguments(parser: ArgumentParser, verb: str) -> None:
+    add = parser.add_argument
+    add("ids", nargs="*", type=letter_id, metavar="ID", help="dead letter ids")
+    add_filters(parser)
     add("--all", action="store_true", help="every open dead letter")
     add("--yes", action="store_true", help=f"{verb}; without it, only preview")
     add("--as", dest="username", help="who decides, for the permission and the audit log")
@@ -48,14 +56,24 @@ def require_who_and_why(options: Namespace) -> None:
         raise CommandError("--yes needs --as USERNAME and --reason TEXT.", returncode=Exit.USAGE)
 
 
-def chosen(options: Namespace) -> Letters:
+def filters(options: Namespace) -> Q:
     given = {"task": options.task, "category": options.category, "fingerprint": options.group}
-    filters = {f"{column}__in": values for column, values in given.items() if values}
-    if bool(options.ids) == bool(filters or options.all):
-        problem = "Give either dead letter ids, or --task, --category, --group or --all."
+    found = Q(**{f"{column}__in": _texts(values) for column, values in given.items() if values})
+    if options.tag:
+        found &= Q(job_id__in=Tag.objects.filter(name__in=_texts(options.tag)).values("job_id"))
+    return found
+
+
+def _texts(values: list[str]) -> list[str]:
+    return [storable(value, 2000) for value in values]
+
+
+def chosen(options: Namespace) -> Letters:
+    if bool(options.ids) == bool(filters(options) or options.all):
+        problem = "Give either dead letter ids, or --task, --category, --group, --tag or --all."
         raise CommandError(problem, returncode=Exit.USAGE)
     if not options.ids:
-        return DeadLetter.objects.filter(state=DeadLetter.State.OPEN, **filters)
+        return DeadLetter.objects.filter(filters(options), state=DeadLetter.State.OPEN)
     letters = replays.letters(set(options.ids))
     if unknown := set(options.ids) - set(letters.values_list("pk", flat=True)):
         raise CommandError(f"There is no dead letter {', '.join(map(str, sorted(unknown)))}.")

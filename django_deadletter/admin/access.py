@@ -1,0 +1,29 @@
+"""The rows of each of the console's lists that the project's ACCESS hook leaves to a viewer."""
+
+from typing import Any
+
+from django.db.models import Count, OuterRef, QuerySet, Subquery
+from django.db.models.lookups import Exact
+
+from ..models import AuditEvent, AuditSubject, Job, Replay, ReplayItem
+from ..models.base import M
+from ..replay import roles
+
+
+def visible(user: Any, rows: QuerySet[M]) -> QuerySet[M]:
+    if rows.model is Replay:
+        return _wholly(user, rows, ReplayItem.objects.all(), "replay", "letter__job_id")
+    if rows.model is AuditEvent:
+        return _wholly(user, rows, AuditSubject.objects.all(), "event", "job_id")
+    return roles.within(user, roles.VIEW, rows, "pk" if rows.model is Job else "job_id")
+
+
+def _wholly(user: Any, rows: QuerySet[M], parts: QuerySet[Any], of: str, job: str) -> QuerySet[M]:
+    """Its page counts and names all its dead letters, so the viewer must be able to see each."""
+
+    def count(some: QuerySet[Any]) -> Subquery:
+        own = some.filter(**{of: OuterRef("pk")}).values(of)
+        return Subquery(own.annotate(count=Count("*")).values("count"))
+
+    allowed = roles.within(user, roles.VIEW, parts, job)
+    return rows if allowed is parts else rows.filter(Exact(count(allowed), count(parts)))

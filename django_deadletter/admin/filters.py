@@ -1,0 +1,186 @@
+"""The lists' filters. They offer the commonest values, and a box for typing any other."""
+
+from collections import Counter
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from typing import Any, ClassVar
+
+from django import forms
+from django.contrib import admin
+from django.contrib.admin.options import IncorrectLookupParameters
+from django.core.exceptions import ValidationError
+from django.db.models import Count, QuerySet
+from django.http import HttpRequest
+from django.utils import timezone
+from django.utils.translation import gettext_lazy as _
+
+from ..errors import Category
+from ..models import DeadLetter
+from ..text import one_line
+
+_OFFERED = 6
+_SUGGESTED = 50
+_MOST_COMBINATIONS = 2000
+
+
+class StateFilter(admin.SimpleListFilter):
+    """Open dead letters are the work, so they are what the list starts with."""
+
+    title = _("state")
+    parameter_name = "state"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
+        return [*DeadLetter.State.choices, ("all", _("All"))]
+
+    def value(self) -> str:
+        return super().value() or DeadLetter.State.OPEN
+
+    def choices(self, changelist: Any) -> Iterator[Any]:
+        choices = super().choices(changelist)
+        next(choices)  # Django's "All", which here would mean "open".
+        return choices
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        return queryset if self.value() == "all" else queryset.filter(state=self.value())
+
+
+class _Filter(admin.ListFilter):
+    """It queries only when it is drawn, so a preview or an export pays nothing for it."""
+
+    template = "django_deadletter/parts/filter.html"
+    parameters: ClassVar[list[str]]
+
+    def __init__(self, request: HttpRequest, params: Any, model: Any, model_admin: Any) -> None:
+        super().__init__(request, params, model, model_admin)
+        self.given: dict[str, list[str]] = {
+            p: params.pop(p) for p in self.parameters if p in params
+        }
+        # The other filters, which its form has to send along.
+        self.kept = [
+            (name, value)
+            for name, values in request.GET.lists()
+            for value in values
+            if name not in (*self.parameters, "p", "e")
+        ]
+
+    def has_output(self) -> bool:
+        return True
+
+    def expected_parameters(self) -> list[Any]:
+        return self.parameters
+
+    def choice(self, changelist: Any, label: Any, selected: bool, **chosen: str) -> dict[str, Any]:
+        rest = changelist.get_query_string({**dict.fromkeys(self.parameters), **chosen})
+        return {"display": label, "selected": selected, "query_string": rest}
+
+
+class ValueFilter(_Filter):
+    """Exact values of one column. A repeated parameter means any of them."""
+
+    column: ClassVar[str]
+    # The columns that are counted in one query with it. With None, values can only be typed.
+    counted_with: ClassVar[tuple[str, ...] | None]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        if not self.given:
+            return queryset
+        matches = {f"{self.column}__in": self.given[self.parameters[0]]}
+        if "__" in self.column:  # A join would list a job once for each of its tags.
+            return queryset.filter(pk__in=queryset.model.objects.filter(**matches).values("pk"))
+        return queryset.filter(**matches)
+
+    def choices(self, changelist: Any) -> Iterator[Any]:
+        (parameter,) = self.parameters
+        chosen = self.given.get(parameter, [])
+        counts = {} if chosen else dict(self._counts(changelist).most_common(_SUGGESTED))
+        offered = len(Category) if self.column == "category" else _OFFERED
+        self.takes_text = not chosen and (not self.counted_with or len(counts) > offered)
+        self.suggestions = list(counts) if self.takes_text else []
+        # With one value there is nothing to choose, so it starts folded.
+        self.is_open = bool(chosen) or len(counts) != 1
+        if chosen:
+            yield self.choice(changelist, _("All"), False)
+        for value in chosen or list(counts)[:offered]:
+            choice = self.choice(changelist, self._label(value), bool(chosen), **{parameter: value})
+            yield choice | {"count": counts.get(value), "value": value}
+
+    def _label(self, value: str) -> Any:
+        if self.column == "category" and value in Category.values:
+            return Category(value).label
+        if self.column == "error_type":
+            value = value.rpartition(".")[2]
+        return one_line(value, 70) or _("None")
+
+    def _counts(self, changelist: Any) -> Counter[str]:
+        """Among the rows that match. Columns with few values share one pass over them."""
+        counts: Counter[str] = Counter()
+        if columns := self.counted_with:
+            cache = vars(changelist).setdefault("combinations", {})
+            if columns not in cache:
+                rows = changelist.queryset.values(*columns).annotate(count=Count("*"))
+                cache[columns] = list(rows.order_by("-count", *columns)[:_MOST_COMBINATIONS])
+            for row in cache[columns]:
+                counts[row[self.column]] += row["count"]
+        return counts
+
+
+def by(
+    parameter: str, title: Any, column: str = "", counted_with: tuple[str, ...] | None = None
+) -> Any:
+    attributes = {"parameters": [parameter], "title": title, "column": column or parameter}
+    return type("ValueFilter", (ValueFilter,), attributes | {"counted_with": counted_with})
+
+
+class DeathFilter(_Filter):
+    title = _("time of death")
+    template = "django_deadletter/parts/time_filter.html"
+    parameters = ["died_at__gte", "died_at__lt"]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        self.bounds = {name: _time(v[-1]) for name, v in self.given.items() if v[-1]}
+        return queryset.filter(**self.bounds)
+
+    def choices(self, changelist: Any) -> Iterator[Any]:
+        yield self.choice(changelist, _("Any time"), not self.bounds)
+        for hours, label in (
+            (1, _("Past hour")),
+            (24, _("Past 24 hours")),
+            (168, _("Past 7 days")),
+        ):
+            since = timezone.now().replace(microsecond=0) - timedelta(hours=hours)
+            yield self.choice(changelist, label, False, died_at__gte=since.isoformat())
+
+
+def _time(text: str) -> datetime:
+    try:
+        moment: datetime = forms.DateTimeField().clean(text)
+        moment.astimezone(timezone.get_fixed_timezone(0))  # The years 1 and 9999 can overflow.
+    except (ValidationError, OverflowError, ValueError):
+        raise IncorrectLookupParameters from None
+    return moment
+
+
+_FEW = ("task", "category", "error_type", "fingerprint", "environment", "queue", "source", "owner")
+
+OF_LETTERS = [
+    StateFilter,
+    by("task", _("task"), counted_with=_FEW),
+    by("category__exact", _("category"), "category", _FEW),
+    by("reason", _("reason"), counted_with=("reason",)),
+    by("error_type", _("error type"), counted_with=_FEW),
+    by("tag", _("tag"), "job__tags__name"),
+    DeathFilter,
+    by("fingerprint", _("failure group"), counted_with=_FEW),
+    by("owner", _("owner"), counted_with=_FEW),
+    by("environment", _("environment"), counted_with=_FEW),
+    by("queue", _("queue"), counted_with=_FEW),
+    by("source", _("source"), counted_with=_FEW),
+]
+# Counting the values of a million jobs would take too long.
+OF_JOBS = [
+    "state",
+    by("task", _("task")),
+    by("queue", _("queue")),
+    by("tag", _("tag"), "tags__name"),
+    "enqueued_at",
+]

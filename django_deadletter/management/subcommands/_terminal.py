@@ -1,0 +1,41 @@
+"""Tables and progress bars."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any, TypeVar
+
+from django.utils import timezone
+from tqdm import tqdm
+
+from ...text import one_line
+
+T = TypeVar("T")
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[Any]], widest: int = 60) -> list[str]:
+    """Aligned lines, with numbers to the right. Give an id as text, so that it gets no commas."""
+    rows = list(rows)
+    cells = [[name.upper() for name in headings], *([cell(v, widest) for v in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    pads = [
+        str.rjust if any(isinstance(row[index], int) for row in rows) else str.ljust
+        for index in range(len(headings))
+    ]
+    return [
+        "  ".join(pads[index](text, widths[index]) for index, text in enumerate(line)).rstrip()
+        for line in cells
+    ]
+
+
+def cell(value: Any, widest: int = 400) -> str:
+    if isinstance(value, datetime):
+        return f"{timezone.localtime(value) if value.tzinfo else value:%Y-%m-%d %H:%M:%S}"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return one_line(str(value or "-"), widest)
+
+
+def progress(items: Iterable[T] | None, total: int, label: str) -> "tqdm[Any]":
+    """Iterate over it, or give no items and `update()` it. It shows only on a terminal."""
+    # The delay keeps quick work free of flicker.
+    return tqdm(items, desc=label, total=total, unit="", disable=None, delay=0.5, leave=False)
