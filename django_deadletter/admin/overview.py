@@ -1,26 +1,95 @@
-"""The first page for whoever is on call."""
+"""The first page for whoever is on call, and the page of one failure group."""
 
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from django.core.exceptions import PermissionDenied
+from django.core.paginator import Paginator
+from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
+from django.utils.http import urlencode
+from django.utils.translation import gettext as _
 
+from ..models import DeadLetter, Job, ReplayItem
+from ..models.base import as_local
+from ..monitoring import figures, trends
+from ..monitoring.groups import describe, ranked
 from ..replay import roles
+from ..replay.verdicts import Letters
+from . import charts, groups, tiles
+from .access import visible
 from .base import ReadOnlyAdmin
+from .decisions import DECISIONS
+
+_GROUPS_A_PAGE = 25
 
 
 class OverviewAdmin(ReadOnlyAdmin):
-    list_display_links = None
+    list_display_links = []
 
-    def has_view_permission(self, request: HttpRequest, obj: object = None) -> bool:
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return roles.may(request.user, roles.VIEW)
 
     def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(self.overview)
+        overview = self.admin_site.admin_view(self.overview)
+        group = self.admin_site.admin_view(self.group)
         return [
-            path("", view, name="django_deadletter_deadletter_overview"),
+            path("", overview, name="django_deadletter_deadletter_overview"),
             # The name under which the admin's index looks for it.
-            path("", view, name="django_deadletter_overview_changelist"),
-            path("<fingerprint>/", view, name="django_deadletter_deadletter_group"),
+            path("", overview, name="django_deadletter_overview_changelist"),
+            path("<fingerprint>/", group, name="django_deadletter_deadletter_group"),
         ]
 
-    def overview(self, request: HttpRequest, fingerprint: str = "") -> HttpResponse:
-        return HttpResponseRedirect(self.url("deadletter_changelist"))
+    def overview(self, request: HttpRequest) -> HttpResponse:
+        letters, now = self._letters(request), trends.now()
+        jobs = visible(request.user, Job.objects.all())
+        cleared = "cleared" in request.GET
+        page = Paginator(ranked(letters, cleared), _GROUPS_A_PAGE).get_page(request.GET.get("page"))
+        workers = figures.workers(jobs, now)
+        context = {
+            "now": now,
+            "tiles": self._tiles(request, letters, jobs, now),
+            "charts": charts.deaths(letters, now, partial(self._rows, "deadletter")),
+            "groups": [groups.row(group) for group in describe(letters, list(page), now)],
+            "page": page,
+            "cleared": cleared,
+            "workers": workers,
+            "alive": sum(status.is_alive for status in workers),
+            "may": self._allowed(request),
+        }
+        return self.page(request, "overview.html", _("Overview"), context)
+
+    def group(self, request: HttpRequest, fingerprint: str) -> HttpResponse:
+        letters, now = self._letters(request), trends.now()
+        context = groups.page(letters, fingerprint, now, partial(self._rows, "deadletter"))
+        context |= {"now": now, "may": self._allowed(request)}
+        return self.page(request, "group.html", _("Failure group"), context)
+
+    def _letters(self, request: HttpRequest) -> Letters:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        return visible(request.user, DeadLetter.objects.all())
+
+    def _tiles(
+        self, request: HttpRequest, letters: Letters, jobs: Any, now: datetime
+    ) -> list[tiles.Tile]:
+        user, page_of = request.user, partial(self.url, "deadletter_change")
+        shown = list(tiles.of_letters(letters, now, partial(self._rows, "deadletter"), page_of))
+        if roles.may(user, "view_job"):
+            shown += tiles.of_jobs(jobs, partial(self._rows, "job"))
+        if roles.may(user, "view_replay"):
+            items = roles.within(user, roles.VIEW, ReplayItem.objects.all(), job="letter__job_id")
+            shown.append(tiles.of_replays(items, now, partial(self._rows, "replay")))
+        return shown
+
+    def _allowed(self, request: HttpRequest) -> dict[str, bool]:
+        allowed = {decision.name: decision(self, request).is_allowed() for decision in DECISIONS}
+        return allowed | {"view_jobs": roles.may(request.user, "view_job")}
+
+    def _rows(self, model: str, **filters: Any) -> str:
+        query = {
+            name: as_local(value).isoformat() if isinstance(value, datetime) else value
+            for name, value in filters.items()
+        }
+        return f"{self.url(f'{model}_changelist')}?{urlencode(query)}".removesuffix("?")

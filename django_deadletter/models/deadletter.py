@@ -15,6 +15,9 @@ class LetterState(models.TextChoices):
     DISMISSED = "dismissed", _("Dismissed")
 
 
+UNCLOSED = ("open", "replaying")
+
+
 class DeadLetter(Model):
     """The case file of a job that needs a person. Its columns describe the latest death."""
 

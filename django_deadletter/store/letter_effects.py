@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from functools import cache
 
-from django.db.models import CharField, QuerySet, Value
+from django.db.models import CharField, Exists, OuterRef, QuerySet, Value
 from django.db.models.functions import Cast, Coalesce, Concat, Now, NullIf
 from msgspec import Struct
 
@@ -52,6 +52,14 @@ def read(letters: QuerySet[DeadLetter]) -> dict[int, list[Recorded]]:
         for letter, owner, task, scope in rows
         if owner in by_owner
     }
+
+
+def in_doubt(letters: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
+    """For counting. Unlike `read`, it misses effects recorded under a task's earlier name."""
+    started = Effect.objects.filter(
+        state=Effect.State.STARTED, owner=OuterRef("effect_owner"), task=OuterRef("task")
+    )
+    return letters.alias(effect_owner=_OWNER).filter(Exists(started))
 
 
 def lock(letters: QuerySet[DeadLetter], name: str) -> None:

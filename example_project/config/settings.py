@@ -27,8 +27,11 @@ INSTALLED_APPS = [
 
 TASKS = {"default": {"BACKEND": "django_deadletter.backend.DeadLetterBackend"}}
 
-# Far less patient than the defaults, so that you can watch a job die.
-DEADLETTER = {"POLICY": {"max_attempts": 3, "backoff": [1, 2], "jitter": 0.5, "retry_window": 12}}
+DEADLETTER = {
+    # Far less patient than the defaults, so that you can watch a job die.
+    "POLICY": {"max_attempts": 3, "backoff": [1, 2], "jitter": 0.5, "retry_window": 12},
+    "CODE_VERSION": "1.0.0",
+}
 
 DATABASES: dict[str, dict[str, Any]] = {
     "default": {

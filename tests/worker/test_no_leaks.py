@@ -33,6 +33,7 @@ ENDINGS = {
 SECRETS = leaky.DECLARED | leaky.NAMED | leaky.RECOGNISABLE
 # Each subcommand, with every way in which it only reads. LETTER is each dead letter's id.
 READINGS = {
+    "groups": ["", "--cleared"],
     "reap": [],
     "rekey": [],
     "replay": ["--all", "--all --force --dry-run", "LETTER --dry-run"],

@@ -1,0 +1,63 @@
+"""What the overview and a failure group's own page show of a group."""
+
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from django.http import Http404
+from django.utils.translation import gettext_lazy as _
+
+from ..models import DeadLetter
+from ..monitoring import groups
+from ..replay.verdicts import Letters
+from . import charts
+from .base import task_name
+from .charts import Link
+
+_COMMONEST = 5
+_LATEST = 10
+_BREAKDOWNS = {
+    "reason": _("Reasons"),
+    "environment": _("Environments"),
+    "queue": _("Queues"),
+    "owner": _("Owners"),
+}
+
+
+def row(group: groups.Group) -> dict[str, Any]:
+    return {
+        "group": group,
+        "task": task_name(group.example.task),
+        "line": charts.trend_line(group.trend),
+        "recent": sum(group.trend),
+    }
+
+
+def page(visible: Letters, fingerprint: str, now: datetime, link: Link) -> dict[str, Any]:
+    # PostgreSQL refuses to compare with a NUL.
+    if not fingerprint.isprintable():
+        raise Http404
+    letters = visible.filter(fingerprint=fingerprint)
+    found = groups.describe(letters, list(groups.ranked(letters, cleared=True)), now)
+    if not found:
+        raise Http404
+    (group,) = found
+    link = partial(link, fingerprint=fingerprint)
+    # The details are about the work that is left, while there is any.
+    state = DeadLetter.State.OPEN.value if group.open else "all"
+    detailed = letters.filter(state=state) if group.open else letters
+    breakdowns = {
+        label: [
+            (value, count, link(state=state, **{column: value}))
+            for value, count in groups.commonest(detailed, column, _COMMONEST)
+        ]
+        for column, label in _BREAKDOWNS.items()
+    }
+    return {
+        **row(group),
+        "charts": charts.deaths(letters, now, link),
+        "breakdowns": breakdowns,
+        "last_error": group.example.last_error,
+        "latest": detailed.order_by("-died_at", "-pk")[:_LATEST],
+        "latest_url": link(state=state),
+    }

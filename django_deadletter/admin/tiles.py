@@ -1,0 +1,81 @@
+"""The overview's numbers in words, each with the address of its rows."""
+
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from django.db.models import QuerySet
+from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
+
+from ..models import Job, ReplayItem
+from ..monitoring import figures
+from ..replay.verdicts import Letters
+from ..templatetags.deadletter_figures import age, duration, number
+from .charts import Link
+
+_NOTHING = "\N{EN DASH}"
+
+
+class Tile(NamedTuple):
+    label: Any
+    value: str
+    url: str
+    # A second line, which may have rows of its own.
+    note: str = ""
+    note_url: str = ""
+    is_alarming: bool = False
+
+
+def of_letters(letters: Letters, now: datetime, link: Link, page_of: Link) -> Iterator[Tile]:
+    counts = figures.letter_counts(letters, now)
+    yield Tile(
+        _("Open dead letters"),
+        number(counts["open"]),
+        link(),
+        _("%(count)s being replayed") % {"count": number(counts["replaying"])},
+        link(state="replaying"),
+        is_alarming=counts["open"] > 0,
+    )
+
+    yesterday = now - timedelta(days=1)
+    last_day = link(state="all", died_at__gte=yesterday)
+    yield Tile(
+        _("Added in the last hour"),
+        number(counts["last_hour"]),
+        link(state="all", died_at__gte=now - timedelta(hours=1)),
+        _("%(count)s an hour over 24 hours") % {"count": number(counts["last_day"] / 24)},
+        last_day,
+    )
+
+    if oldest := figures.oldest_open(letters):
+        function = oldest.task.rpartition(".")[2]
+        yield Tile(_("Oldest open"), age(oldest.created_at, now), page_of(oldest.pk), function)
+    else:
+        yield Tile(_("Oldest open"), _NOTHING, link())
+
+    wait = figures.time_to_dead_letter(letters, yesterday)
+    shown = _NOTHING if wait is None else duration(wait)
+    yield Tile(_("Time to dead letter"), shown, last_day, _("median over 24 hours"))
+
+
+def of_jobs(jobs: QuerySet[Job], link: Link) -> Iterator[Tile]:
+    # Each is counted by itself, from the partial index of its state.
+    kinds: list[tuple[str, dict[str, Any]]] = [
+        (_("Running"), {"state__exact": "running"}),
+        (_("Queued"), {"state__exact": "queued"}),
+        (_("Waiting for a retry"), {"state__exact": "scheduled", "attempts__gt": 0}),
+    ]
+    for label, filters in kinds:
+        yield Tile(label, number(jobs.filter(**filters).count()), link(**filters))
+
+
+def of_replays(items: QuerySet[ReplayItem], now: datetime, link: Link) -> Tile:
+    since = now - timedelta(days=7)
+    succeeded, ended = figures.replay_outcomes(items, since)
+    note = ngettext(
+        "%(part)s of %(total)s job in 7 days", "%(part)s of %(total)s jobs in 7 days", ended
+    ) % {"part": number(succeeded), "total": number(ended)}
+    # Rounded down, so that 100 means all.
+    rate = _("%(share)s%%") % {"share": 100 * succeeded // ended} if ended else _NOTHING
+    return Tile(_("Replay success rate"), rate, link(created_at__gte=since), note)

@@ -1,0 +1,65 @@
+"""The overview's numbers."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from statistics import median
+
+from django.db.models import Count, Q, QuerySet
+
+from ..models import DeadLetter, Job, ReplayItem, Worker
+from ..models.base import as_local
+
+# A median of these is as good as one of all, and needs no join of two large tables.
+_SAMPLE = 1000
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    worker: Worker
+    is_alive: bool
+    running: int
+
+
+def letter_counts(letters: QuerySet[DeadLetter], now: datetime) -> dict[str, int]:
+    return letters.aggregate(
+        open=Count("pk", Q(state=DeadLetter.State.OPEN)),
+        replaying=Count("pk", Q(state=DeadLetter.State.REPLAYING)),
+        last_hour=Count("pk", Q(died_at__gte=as_local(now - timedelta(hours=1)))),
+        last_day=Count("pk", Q(died_at__gte=as_local(now - timedelta(days=1)))),
+    )
+
+
+def oldest_open(letters: QuerySet[DeadLetter]) -> DeadLetter | None:
+    """By its first death, since a replay that failed has not made the wait any shorter."""
+    return letters.filter(state=DeadLetter.State.OPEN).order_by("created_at", "pk").first()
+
+
+def time_to_dead_letter(letters: QuerySet[DeadLetter], since: datetime) -> timedelta | None:
+    """The median, from the time that a job was meant to run to its first death."""
+    latest = letters.filter(died_at__gte=as_local(since)).order_by("-died_at")[:_SAMPLE]
+    sample = DeadLetter.objects.filter(pk__in=latest.values("pk"))
+    times = sample.values_list("job__scheduled_at", "created_at")
+    seconds = [died.timestamp() - due.timestamp() for due, died in times]
+    return timedelta(seconds=median(seconds)) if seconds else None
+
+
+def replay_outcomes(items: QuerySet[ReplayItem], since: datetime) -> tuple[int, int]:
+    """How many jobs succeeded, and how many ran to an end, in the replays confirmed since then."""
+    ended = items.filter(
+        replay__created_at__gte=as_local(since),
+        state__in=["succeeded", "failed_same", "failed_new"],
+    )
+    counts = dict(ended.values_list("state").annotate(Count("pk")))
+    return counts.get("succeeded", 0), sum(counts.values())
+
+
+def workers(jobs: QuerySet[Job], now: datetime) -> list[WorkerStatus]:
+    held = dict(jobs.filter(state=Job.State.RUNNING).values_list("worker").annotate(Count("pk")))
+    return [
+        WorkerStatus(
+            worker,
+            is_alive=now.timestamp() - worker.heartbeat_at.timestamp() <= worker.lease,
+            running=held.get(worker.name, 0),
+        )
+        for worker in Worker.objects.order_by("name")
+    ]

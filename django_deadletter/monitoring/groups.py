@@ -1,0 +1,105 @@
+"""Failure groups: how large each is, where it is heading, and what to do about it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from django.db.models import Count, Max, Q, QuerySet
+from django.db.models.functions import Coalesce
+from django.utils.translation import gettext_lazy as _
+
+from ..errors import Category
+from ..models import DeadLetter, FailureGroup
+from ..store import letter_effects
+from ..store.sets import id_set
+from . import trends
+
+_ADVICE = {
+    Category.TRANSIENT: _("Safe to replay when the provider is back."),
+    Category.THROTTLED: _("Safe to replay when the provider's rate limit has room again."),
+    Category.TIMEOUT: _("Find what was slow, or raise the time-out. Then replay."),
+    Category.WORKER_LOST: _("Its process died. Look for a crash or a lack of memory, then replay."),
+    Category.NOT_FOUND: _("Something that it needs is gone. Restore that and replay, or dismiss."),
+    Category.INVALID_INPUT: _("Fix the data first. Unchanged, it will fail again."),
+    Category.UNAUTHORIZED: _("Rotate the key, or restore its access. Then replay."),
+    Category.UNKNOWN_TASK: _("Deploy the code or the encryption key that it needs. Then replay."),
+    Category.EFFECT_IN_DOUBT: _("Ask the provider whether it happened, settle that, then replay."),
+    Category.UNEXPECTED: _("Probably a bug. Read the traceback and deploy a fix, then replay."),
+}
+_SETTLED = _("Nothing is in doubt any more. It is ready to be replayed.")
+_OPEN = Q(state=DeadLetter.State.OPEN)
+
+
+@dataclass(frozen=True)
+class Group:
+    fingerprint: str
+    open: int
+    replaying: int
+    total: int
+    last_seen_at: datetime
+    # Open ones that have to be settled before they can be replayed.
+    in_doubt: int
+    # Its newest dead letter, an open one if there is any. The reason and the owner are that one's.
+    example: DeadLetter
+    # It outlives dead letters, so it knows how the group began.
+    record: FailureGroup
+    # Deaths in each of the last 24 hours.
+    trend: list[int]
+
+    @property
+    def is_cleared(self) -> bool:
+        return not (self.open or self.replaying)
+
+    @property
+    def is_regression(self) -> bool:
+        return self.record.regressed_at is not None and not self.is_cleared
+
+    @property
+    def advice(self) -> str:
+        category = Category(self.example.category)
+        if category == Category.EFFECT_IN_DOUBT and self.open and not self.in_doubt:
+            return str(_SETTLED)
+        return str(_ADVICE[category])
+
+
+def ranked(letters: QuerySet[DeadLetter], cleared: bool = False) -> QuerySet[Any, Any]:
+    """A row for each group, to slice and `describe`. The one with the most open comes first."""
+    rows = letters.values("fingerprint").annotate(
+        open=Count("pk", _OPEN),
+        replaying=Count("pk", Q(state=DeadLetter.State.REPLAYING)),
+        total=Count("*"),
+        last_seen_at=Max("died_at"),
+        newest=Coalesce(Max("pk", filter=_OPEN), Max("pk")),
+    )
+    if not cleared:
+        rows = rows.filter(Q(open__gt=0) | Q(replaying__gt=0))
+    return rows.order_by("-open", "-replaying", "-last_seen_at", "fingerprint")
+
+
+def describe(letters: QuerySet[DeadLetter], rows: Sequence[Any], now: datetime) -> list[Group]:
+    examples = DeadLetter.objects.filter(pk__in=id_set(row["newest"] for row in rows))
+    example_of = {letter.pk: letter for letter in examples}
+    fingerprints = examples.values("fingerprint")
+    records = {record.pk: record for record in FailureGroup.objects.filter(pk__in=fingerprints)}
+    letters = letters.filter(fingerprint__in=fingerprints)
+    hourly = trends.by_group(letters, trends.hours(now))
+    doubted = letter_effects.in_doubt(letters.filter(_OPEN, category=Category.EFFECT_IN_DOUBT))
+    in_doubt = dict(doubted.values_list("fingerprint").annotate(Count("pk")))
+    return [
+        Group(
+            **{name: value for name, value in row.items() if name != "newest"},
+            in_doubt=in_doubt.get(row["fingerprint"], 0),
+            example=example_of[row["newest"]],
+            record=records[row["fingerprint"]],
+            trend=hourly[row["fingerprint"]],
+        )
+        for row in rows
+        # Between the queries, a replay may have taken the example to another group.
+        if row["fingerprint"] in records and row["newest"] in example_of
+    ]
+
+
+def commonest(letters: QuerySet[DeadLetter], column: str, limit: int) -> list[tuple[str, int]]:
+    counted = letters.values_list(column).annotate(count=Count("*"))
+    return list(counted.order_by("-count", column)[:limit])
