@@ -1,5 +1,6 @@
 """The only way in which a job's stored values reach a person."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,31 +10,31 @@ from .models import Effect, Job
 from .policy.definitions import find_definition
 from .redaction import MASK, Redactor
 
-LARGE_FIELDS = (
-    "payload",
-    "secrets",
-    "original_payload",
-    "original_secrets",
-    "result",
-    "checkpoint",
-    "metadata",
-)
+ARGUMENT_FIELDS = ("payload", "secrets", "original_payload", "original_secrets")
+LARGE_FIELDS = (*ARGUMENT_FIELDS, "result", "checkpoint", "metadata")
+# Characters of each stored value that a page, a command or an export shows.
+SHOWN = 10_000
+
+
+def arguments_of(job: Job, limit: int) -> Any:
+    """By name, and cut to about `limit` characters."""
+    versions, redactor = _opened(job)
+    return redactor.value(versions[0].by_name(), limit)
 
 
 def values_of(job: Job, limit: int) -> dict[str, Any]:
-    """Its arguments by name and whatever else it holds, each cut to about `limit` characters."""
-    arguments = Arguments.load_what_can_be(job.payload, job.secrets)
-    redactor = find_definition(job.task).redactor(arguments)
+    """Its arguments and whatever else it holds, each cut to about `limit` characters."""
+    versions, redactor = _opened(job)
+    named = zip(("arguments", "original_arguments"), versions, strict=False)
     stored = {"result": job.result, "checkpoint": job.checkpoint, "metadata": job.metadata}
     return {
-        "arguments": redactor.value(arguments.by_name(), limit),
+        **{name: redactor.value(arguments.by_name(), limit) for name, arguments in named},
         **{name: stored_value(text, redactor, limit) for name, text in stored.items() if text},
     }
 
 
 def effects_of(job: Job, effects: Iterable[Effect], limit: int) -> list[dict[str, Any]]:
-    arguments = Arguments.load_what_can_be(job.payload, job.secrets)
-    redactor = find_definition(job.task).redactor(arguments)
+    redactor = _opened(job)[1]
     return [
         {
             "name": effect_name(effect.name, redactor),
@@ -55,3 +56,22 @@ def effect_name(name: str, redactor: Redactor | None = None) -> str:
 def stored_value(text: str, redactor: Redactor, limit: int) -> Any:
     # It was encrypted for repeating a secret, which may since have been erased from the job.
     return MASK if encryption.is_encrypted(text) else redactor.value(payloads.load(text), limit)
+
+
+def as_json(value: Any, indent: int | None = None) -> str:
+    # An argument may hold half a surrogate pair, which no page can encode.
+    text = json.dumps(value, indent=indent, ensure_ascii=False)
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _opened(job: Job) -> tuple[list[Arguments], Redactor]:
+    """Its arguments now and, if edited, as enqueued, and a redactor for the secrets of both."""
+    stored = [(job.payload, job.secrets)]
+    if job.original_payload:
+        stored.append((job.original_payload, job.original_secrets))
+    # Kept on the job, because reading megabytes of JSON twice would double a page's time.
+    if vars(job).get("_opened_from") != stored:
+        versions = [Arguments.load_what_can_be(*texts) for texts in stored]
+        redactor = Redactor.joined(map(find_definition(job.task).redactor, versions))
+        vars(job).update(_opened_from=stored, _opened=(versions, redactor))
+    return vars(job)["_opened"]  # type: ignore[no-any-return]

@@ -77,7 +77,7 @@ def test_the_detail_page_tells_the_whole_story(client, operator, script):
     assert "&quot;order_id&quot;: 8821" in page
     assert "ConnectionResetError: its root cause" in page
     assert "Traceback (most recent call last)" in page
-    assert re.findall(r"(?:Transient|Not found): ([a-z ]+)</td>", page) == [
+    assert re.findall(r"(?:Transient|Not found): ([a-z ]+)</div>", page) == [
         "the first trouble",
         "in between",
         "the last trouble",

@@ -6,7 +6,7 @@ from django.http import HttpRequest
 from django.utils.text import Truncator
 from django.utils.translation import gettext_lazy as _
 
-from .. import search
+from ..finding import search, timeline
 from ..models import AuditEvent, AuditSubject
 from .base import ReadOnlyAdmin
 
@@ -29,7 +29,7 @@ class AuditEventAdmin(ReadOnlyAdmin):
         self, request: HttpRequest, queryset: QuerySet[AuditEvent], search_term: str
     ) -> tuple[QuerySet[AuditEvent], bool]:
         by_text = super().get_search_results(request, queryset, search_term)[0]
-        if not (ids := search.ids_in(search_term)):
+        if not (ids := search.Search(search_term).ids):
             return by_text, False
         about = Q(job_id=ids.get("job")) | Q(letter_id=ids.get("letter"))
         by_id = queryset.filter(pk__in=AuditSubject.objects.filter(about).values("event"))
@@ -38,4 +38,9 @@ class AuditEventAdmin(ReadOnlyAdmin):
 
     def detail_context(self, request: HttpRequest, obj: AuditEvent) -> dict[str, Any]:
         subjects = AuditSubject.objects.filter(event=obj).order_by("letter_id")[:_SUBJECTS_SHOWN]
-        return {"event": obj, "subjects": subjects, "more": max(0, obj.count - _SUBJECTS_SHOWN)}
+        return {
+            "event": obj,
+            "changes": timeline.changes_of(obj),
+            "subjects": subjects,
+            "more": max(0, obj.count - _SUBJECTS_SHOWN),
+        }

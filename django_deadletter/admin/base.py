@@ -9,12 +9,12 @@ from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
-from django.urls import NoReverseMatch, reverse
+from django.urls import reverse
 from django.utils.html import format_html
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
-from .. import search
+from ..finding import search
 from ..redacted import LARGE_FIELDS
 from ..replay import roles
 from ..text import storable
@@ -166,11 +166,5 @@ class ReadOnlyAdmin(_ModelAdmin):
             (_("Jobs"), "job_changelist", "view_job"),
             (_("Audit log"), "auditevent_changelist", "view_auditevent"),
         ]
-        links = []
-        for label, name, permission in pages:
-            try:
-                if roles.may(request.user, permission):
-                    links.append((label, self.url(name), name == current))
-            except NoReverseMatch:
-                pass
-        return links
+        allowed = (page for page in pages if roles.may(request.user, page[2]))
+        return [(label, self.url(name), name == current) for label, name, _permission in allowed]

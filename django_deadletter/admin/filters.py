@@ -2,19 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import Any, ClassVar
 
-from django import forms
 from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
-from django.core.exceptions import ValidationError
 from django.db.models import Count, QuerySet
 from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from ..errors import Category
+from ..finding.search import read_time
 from ..models import DeadLetter
 from ..text import one_line
 
@@ -137,7 +136,10 @@ class DeathFilter(_Filter):
     parameters = ["died_at__gte", "died_at__lt"]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
-        self.bounds = {name: _time(v[-1]) for name, v in self.given.items() if v[-1]}
+        try:
+            self.bounds = {name: read_time(v[-1]) for name, v in self.given.items() if v[-1]}
+        except ValueError as error:
+            raise IncorrectLookupParameters(error) from None
         return queryset.filter(**self.bounds)
 
     def choices(self, changelist: Any) -> Iterator[Any]:
@@ -149,15 +151,6 @@ class DeathFilter(_Filter):
         ):
             since = timezone.now().replace(microsecond=0) - timedelta(hours=hours)
             yield self.choice(changelist, label, False, died_at__gte=since.isoformat())
-
-
-def _time(text: str) -> datetime:
-    try:
-        moment: datetime = forms.DateTimeField().clean(text)
-        moment.astimezone(timezone.get_fixed_timezone(0))  # The years 1 and 9999 can overflow.
-    except (ValidationError, OverflowError, ValueError):
-        raise IncorrectLookupParameters from None
-    return moment
 
 
 _FEW = ("task", "category", "error_type", "fingerprint", "environment", "queue", "source", "owner")

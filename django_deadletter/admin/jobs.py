@@ -1,4 +1,3 @@
-import json
 from operator import attrgetter
 from typing import Any
 
@@ -7,21 +6,22 @@ from django.db.models import Case, QuerySet, When
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
-from .. import redacted, search
-from ..models import Attempt, AuditEvent, DeadLetter, Effect, Job
+from .. import redacted
+from ..finding import next_steps, search, timeline, tracebacks
+from ..models import Attempt, AuditEvent, DeadLetter, Effect, Job, Replay, Tag
 from ..policy.definitions import find_definition
 from ..replay import roles
 from ..replay.plans import TaskShare
 from ..store import effects
 from . import filters
+from .access import visible
 from .base import ReadOnlyAdmin, badge, task_name
 
-# Characters of each stored value that a page shows.
-_SHOWN = 10_000
 _EFFECTS_SHOWN = 50
 _EFFECT_RESULT_SHOWN = 1000
 _LABELS = {
     "arguments": _("Arguments"),
+    "original_arguments": _("Arguments as enqueued"),
     "result": _("Result"),
     "checkpoint": _("Checkpoint"),
     "metadata": _("Metadata"),
@@ -30,8 +30,8 @@ _LABELS = {
 
 def shown_values(job: Job) -> list[tuple[Any, str]]:
     return [
-        (_LABELS[name], _printable(json.dumps(value, indent=2, ensure_ascii=False)))
-        for name, value in redacted.values_of(job, _SHOWN).items()
+        (_LABELS[name], redacted.as_json(value, indent=2))
+        for name, value in redacted.values_of(job, redacted.SHOWN).items()
     ]
 
 
@@ -45,7 +45,7 @@ def shown_effects(job: Job) -> dict[str, Any]:
     rows = redacted.effects_of(job, sorted(first, key=attrgetter("pk")), _EFFECT_RESULT_SHOWN)
     for row in rows:
         if row["result"] is not None:
-            row["result"] = _printable(json.dumps(row["result"], ensure_ascii=False))
+            row["result"] = redacted.as_json(row["result"])
     return {
         "effects": rows,
         "more_effects": recorded.count() - len(rows),
@@ -53,24 +53,31 @@ def shown_effects(job: Job) -> dict[str, Any]:
     }
 
 
-def _printable(text: str) -> str:
-    # An argument may hold half a surrogate pair, which no page can encode.
-    return text.encode(errors="backslashreplace").decode()
-
-
 def job_context(request: HttpRequest, job: Job) -> dict[str, Any]:
     """What the pages of a job and of its dead letter both show."""
     history = Attempt.objects.filter(job=job)
     first, last = history.first(), history.last()
-    events = AuditEvent.objects.filter(subjects__job_id=job.pk).order_by("pk")
+    entries = timeline.of(job, with_audit=roles.may(request.user, "view_auditevent"))
+
+    def readable(model: Any, ids: set[int | None]) -> set[int]:
+        if not roles.may(request.user, f"view_{model._meta.model_name}"):
+            return set()
+        return set(
+            visible(request.user, model.objects.filter(pk__in=ids)).values_list("pk", flat=True)
+        )
+
     return {
         "job": job,
+        "tags": Tag.objects.filter(job=job).order_by("name").values_list("name", flat=True),
         "values": shown_values(job),
         **shown_effects(job),
         "last_error": last,
+        "last_traceback": last and tracebacks.parts(last.traceback, job.task),
         "first_error": None if first == last else first,
-        "attempts": history.defer("message", "causes", "traceback"),
-        "events": events if roles.may(request.user, "view_auditevent") else [],
+        "first_traceback": first and tracebacks.parts(first.traceback, job.task),
+        "timeline": entries,
+        "readable_entries": readable(AuditEvent, {entry.audit_entry for entry in entries}),
+        "readable_replays": readable(Replay, {entry.replay for entry in entries}),
     }
 
 
@@ -95,7 +102,7 @@ class JobAdmin(ReadOnlyAdmin):
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Job], search_term: str
     ) -> tuple[QuerySet[Job], bool]:
-        return search.jobs(queryset, search_term) if search_term else queryset, False
+        return search.Search(search_term).jobs(queryset) if search_term else queryset, False
 
     @admin.display(description=_("task"), ordering="task")
     def task_name(self, job: Job) -> str:
@@ -107,4 +114,8 @@ class JobAdmin(ReadOnlyAdmin):
 
     def detail_context(self, request: HttpRequest, obj: Job) -> dict[str, Any]:
         obj.refresh_from_db(fields=redacted.LARGE_FIELDS)
-        return {**job_context(request, obj), "letter": DeadLetter.objects.filter(job=obj).first()}
+        return {
+            **job_context(request, obj),
+            "letter": DeadLetter.objects.filter(job=obj).first(),
+            "next_step": next_steps.for_job(obj),
+        }

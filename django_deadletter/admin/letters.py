@@ -1,17 +1,18 @@
+from functools import partial
 from typing import Any
 
 from django.contrib import admin
 from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.urls import URLPattern
+from django.urls import URLPattern, path
 from django.utils.translation import gettext_lazy as _
 
-from .. import search
+from ..finding import next_steps, search
 from ..models import DeadLetter, Job
 from ..replay import service
 from ..store import replays
-from . import filters
+from . import exporting, filters, searching
 from .base import ReadOnlyAdmin, badge, task_name
 from .decisions import DECISIONS, Dismissal, Replaying
 from .jobs import job_context
@@ -62,7 +63,7 @@ class DeadLetterAdmin(ReadOnlyAdmin):
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[DeadLetter], search_term: str
     ) -> tuple[QuerySet[DeadLetter], bool]:
-        return search.letters(queryset, search_term) if search_term else queryset, False
+        return search.Search(search_term).letters(queryset) if search_term else queryset, False
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest) -> bool:
         # A replay's page links to its dead letters by outcome.
@@ -71,6 +72,9 @@ class DeadLetterAdmin(ReadOnlyAdmin):
 
     def get_urls(self) -> list[URLPattern]:
         ours = [url for decision in DECISIONS for url in decision.urls(self)]
+        for name, view in (("search", searching.results), ("export", exporting.download)):
+            guarded = self.admin_site.admin_view(partial(view, self))
+            ours.append(path(f"{name}/", guarded, name=f"django_deadletter_deadletter_{name}"))
         return ours + super().get_urls()
 
     def changelist_view(
@@ -88,6 +92,10 @@ class DeadLetterAdmin(ReadOnlyAdmin):
             **job_context(request, Job.objects.get(pk=obj.job_id)),
             "letter": obj,
             "verdict": verdict,
+            "next_steps": next_steps.for_letter(obj, verdict),
+            "group_size": self.get_queryset(request)
+            .filter(fingerprint=obj.fingerprint, state=DeadLetter.State.OPEN)
+            .count(),
             "in_doubt": any(effect.in_doubt for effect in verdict.effects),
             "may": self._allowed(request),
         }

@@ -15,7 +15,7 @@ from ..store import letter_effects
 from ..store.sets import id_set
 from . import trends
 
-_ADVICE = {
+ADVICE = {
     Category.TRANSIENT: _("Safe to replay when the provider is back."),
     Category.THROTTLED: _("Safe to replay when the provider's rate limit has room again."),
     Category.TIMEOUT: _("Find what was slow, or raise the time-out. Then replay."),
@@ -27,7 +27,7 @@ _ADVICE = {
     Category.EFFECT_IN_DOUBT: _("Ask the provider whether it happened, settle that, then replay."),
     Category.UNEXPECTED: _("Probably a bug. Read the traceback and deploy a fix, then replay."),
 }
-_SETTLED = _("Nothing is in doubt any more. It is ready to be replayed.")
+SETTLED = _("Nothing is in doubt any more. It is ready to be replayed.")
 _OPEN = Q(state=DeadLetter.State.OPEN)
 
 
@@ -59,8 +59,8 @@ class Group:
     def advice(self) -> str:
         category = Category(self.example.category)
         if category == Category.EFFECT_IN_DOUBT and self.open and not self.in_doubt:
-            return str(_SETTLED)
-        return str(_ADVICE[category])
+            return str(SETTLED)
+        return str(ADVICE[category])
 
 
 def ranked(letters: QuerySet[DeadLetter], cleared: bool = False) -> QuerySet[Any, Any]:

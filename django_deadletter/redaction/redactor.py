@@ -38,6 +38,15 @@ class Redactor:
         redactor._secret_args = frozenset(secret_args)
         return redactor
 
+    @classmethod
+    def joined(cls, redactors: Iterable["Redactor"]) -> "Redactor":
+        """One that masks whatever any of these does."""
+        joined = cls()
+        for redactor in redactors:
+            joined._secrets |= redactor._secrets
+            joined._secret_args = {*joined._secret_args, *redactor._secret_args}
+        return joined
+
     def text(self, text: str, limit: int | None = None) -> str:
         """Scrub free text. Past `limit` characters, only its two ends are kept."""
         # A mask or a cut makes new word boundaries, and so can uncover another secret.

@@ -33,6 +33,9 @@ ENDINGS = {
 SECRETS = leaky.DECLARED | leaky.NAMED | leaky.RECOGNISABLE
 # Each subcommand, with every way in which it only reads. LETTER is each dead letter's id.
 READINGS = {
+    "export": ["--state all"],
+    "list": ["--state all"],
+    "show": ["LETTER"],
     "groups": ["", "--cleared"],
     "reap": [],
     "rekey": [],

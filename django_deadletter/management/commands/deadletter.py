@@ -1,5 +1,7 @@
 import json
+import os
 from argparse import SUPPRESS, Namespace
+from collections.abc import Iterable
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
@@ -45,10 +47,21 @@ class Command(BaseCommand):
         except (BadAnswer, BadReason, CommandError, PermissionDenied) as error:
             code = Exit(getattr(error, "returncode", Exit.REFUSED))
             report = Report({"error": str(error)}, [], code, str(error))
-        if options["json"]:
+        if report.stream is not None:
+            self._pour(report.stream)
+        elif options["json"]:
             self.stdout.write(json.dumps(report.data, cls=DjangoJSONEncoder))
         else:
             for line in report.lines:
                 self.stdout.write(one_line(line, 500))
         if report.exit:
             raise CommandError(one_line(report.problem, 500), returncode=int(report.exit))
+
+    def _pour(self, stream: Iterable[str]) -> None:
+        try:
+            for text in stream:
+                self.stdout.write(text, ending="")
+            self.stdout.flush()
+        except BrokenPipeError:
+            # The reader, such as `head`, has enough. Python would flush again at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stdout.fileno())

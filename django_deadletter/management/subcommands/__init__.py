@@ -4,6 +4,7 @@ The subcommands of `manage.py deadletter`.
 Each module's docstring is its help. It has `add_arguments(parser)` and `run(options) -> Report`.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -26,3 +27,5 @@ class Report:
     exit: Exit = Exit.OK
     # Goes to stderr when `exit` is not OK.
     problem: str = ""
+    # In place of both forms: output too large to hold, which is written as it comes.
+    stream: Iterable[str] | None = None

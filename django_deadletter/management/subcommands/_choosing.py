@@ -58,13 +58,13 @@ def require_who_and_why(options: Namespace) -> None:
 
 def filters(options: Namespace) -> Q:
     given = {"task": options.task, "category": options.category, "fingerprint": options.group}
-    found = Q(**{f"{column}__in": _texts(values) for column, values in given.items() if values})
+    found = Q(**{f"{column}__in": texts(values) for column, values in given.items() if values})
     if options.tag:
-        found &= Q(job_id__in=Tag.objects.filter(name__in=_texts(options.tag)).values("job_id"))
+        found &= Q(job_id__in=Tag.objects.filter(name__in=texts(options.tag)).values("job_id"))
     return found
 
 
-def _texts(values: list[str]) -> list[str]:
+def texts(values: list[str]) -> list[str]:
     return [storable(value, 2000) for value in values]
 
 

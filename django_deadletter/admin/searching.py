@@ -1,0 +1,58 @@
+"""One search over jobs in every state, dead letters and the effects still kept."""
+
+from typing import Any
+
+from django.core.exceptions import PermissionDenied
+from django.db.models import Case, Count, QuerySet, When, Window
+from django.http import HttpRequest, HttpResponse
+from django.utils.translation import gettext as _
+
+from .. import redacted
+from ..finding import search
+from ..models import DeadLetter, Effect, Job, Tag
+from ..replay import roles
+from .access import visible
+from .base import ReadOnlyAdmin
+
+_SHOWN = 25
+
+
+def results(admin: ReadOnlyAdmin, request: HttpRequest) -> HttpResponse:
+    if not admin.has_view_permission(request):
+        raise PermissionDenied
+    query = search.clean(request.GET.get("q", ""))
+    context = {"query": query, "is_search": True, **(_find(request.user, query) if query else {})}
+    return admin.page(request, "search.html", _("Search"), context)
+
+
+def _find(user: Any, query: str) -> dict[str, Any]:
+    found = search.Search(query)
+    letters = _newest(
+        found.letters(visible(user, DeadLetter.objects.all())), found.ids.get("letter")
+    )
+    jobs, effects = [], []
+    if roles.may(user, "view_job"):
+        every_job = visible(user, Job.objects.defer(*redacted.LARGE_FIELDS))
+        jobs = _newest(found.jobs(every_job), found.ids.get("job"))
+        effects = _newest(found.effects(visible(user, Effect.objects.defer("result"))), None)
+
+    ids = {job.pk for job in jobs} | {row.job_id for row in letters + effects}
+    keys = dict(visible(user, Job.objects.filter(pk__in=ids)).values_list("pk", "idempotency_key"))
+    tags: dict[int, list[str]] = {}
+    for job, name in Tag.objects.filter(job__in=ids).order_by("name").values_list("job", "name"):
+        tags.setdefault(job, []).append(name)
+    return {
+        "letters": [(x, keys.get(x.job_id), tags.get(x.job_id)) for x in letters],
+        "jobs": [(job, job.idempotency_key, tags.get(job.pk)) for job in jobs],
+        "effects": [(x, redacted.effect_name(x.name), x.job_id in keys) for x in effects],
+        "totals": {
+            name: rows[0].total if rows else 0
+            for name, rows in (("letters", letters), ("jobs", jobs), ("effects", effects))
+        },
+    }
+
+
+def _newest(rows: QuerySet[Any], named: int | None) -> list[Any]:
+    """The one whose id was asked for comes first, however old it is."""
+    first = Case(When(pk=named or 0, then=0), default=1)
+    return list(rows.annotate(total=Window(Count("*"))).order_by(first, "-pk")[:_SHOWN])

@@ -1,0 +1,1 @@
+"""Looking things up for a person: what the console and the commands both show."""

@@ -1,0 +1,27 @@
+"""Which parts of a stored traceback are the project's own code."""
+
+import re
+from typing import NamedTuple
+
+# A frame's place and its source lines. An exception group puts "|" before each.
+_FRAME = re.compile(r'^([ |]*)File "([^"\n]*)", line \d+.*\n?(?:\1  .*\n?)*', re.MULTILINE)
+# The worker's paths may not be this machine's, so only their shape can tell.
+_LIBRARY = re.compile(r"^<|/(?:site|dist)-packages/|/lib(?:64)?/python\d|/django_deadletter/")
+
+
+class Part(NamedTuple):
+    text: str
+    # "own" or "library" for a frame, and "text" for what is between frames.
+    kind: str
+
+
+def parts(traceback: str, task: str) -> list[Part]:
+    # A project may itself be installed as a package.
+    installed = f"-packages/{task.partition('.')[0]}/"
+    found, end = [], 0
+    for frame in _FRAME.finditer(traceback):
+        is_own = installed in frame[2] or not _LIBRARY.search(frame[2])
+        found.append(Part(traceback[end : frame.start()], "text"))
+        found.append(Part(frame[0], "own" if is_own else "library"))
+        end = frame.end()
+    return [part for part in [*found, Part(traceback[end:], "text")] if part.text]
