@@ -76,6 +76,10 @@ class Config:
     ACCESS: str = option("", values.text)
     # Time to notice a mistake before thousands of jobs run.
     BULK_REPLAY_DELAY: float = option(60.0, values.seconds)
+    # Enough to tell an outage from bad luck, and few enough to do little harm.
+    REPLAY_CANARY: int = option(10, values.count)
+    # Three of the canary's ten. A few bad rows should not stop thousands of good ones.
+    REPLAY_HALT_SHARE: float = option(0.25, values.share)
 
     @property
     def environment(self) -> str:

@@ -31,6 +31,12 @@ def count(value: object) -> int:
     return value
 
 
+def share(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1:
+        raise ValueError(f"expected a number above 0 and at most 1, got {value!r}")
+    return float(value)
+
+
 def flag(value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"expected True or False, got {value!r}")

@@ -1,13 +1,17 @@
+from datetime import timedelta
+
 import pytest
 from django.db import connection
 from django.test import Client
+from django.utils import timezone
 
 from django_deadletter import errors
 from django_deadletter.models import AuditEvent, DeadLetter, Job, Replay
-from django_deadletter.replay import driver, selection, service
+from django_deadletter.replay import driver, rehearsal, selection, service
 from tests.support import inline
 from tests.support.letters import (
     dead,
+    hidden_in,
     many_dead,
     outage,
     person,
@@ -27,9 +31,18 @@ def operator(db, client):
     return user
 
 
-def confirm(client, page, action="replay", **fields):
+def submit(client, page, action="replay", **fields):
     fields = {"selection": selection_in(page), "reason": "the provider is back", **fields}
     return client.post(url(f"deadletter_{action}"), fields, follow=True)
+
+
+def agree(client, page, **fields):
+    return client.post(url("deadletter_replay"), hidden_in(page) | fields, follow=True)
+
+
+def confirm(client, page, action="replay", **fields):
+    page = submit(client, page, action, **fields)
+    return agree(client, page) if "confirmation" in hidden_in(page) else page
 
 
 def told(response):
@@ -84,6 +97,77 @@ def test_a_bulk_replay_starts_after_the_delay_or_now(client, start, released):
     done = confirm(client, client.get(url("deadletter_replay")), start=start)
     assert done.request["PATH_INFO"] == url("replay_change", Replay.objects.get().pk)
     assert driver.drive() == released
+
+
+def test_a_bulk_replay_asks_again_and_names_the_tasks_and_their_risk(client, policy):
+    policy(side_effects=["charges a card"])
+    many_dead(2)
+    second = submit(client, client.get(url("deadletter_replay")))
+    assert "tests.testapp.tasks.scripted" in second.text
+    assert "may repeat: charges a card" in second.text
+    assert "the provider is back</textarea>" in agree(client, second, back="").text
+    assert not Replay.objects.exists()
+    assert told(agree(client, second)) == ["Replaying 2 dead letters."]
+    assert "Replayed by operator" in told(agree(client, second))[0]
+
+
+@pytest.mark.parametrize("altered", [{"confirmation": "yes"}, {"force": "1"}, {"start": "now"}])
+def test_a_second_confirmation_that_was_altered_is_asked_for_again(client, altered):
+    many_dead(2)
+    second = submit(client, client.get(url("deadletter_replay")))
+    assert "confirmation" in hidden_in(agree(client, second, **altered))
+    assert not Replay.objects.exists()
+
+
+@pytest.mark.parametrize("change", ["a dead letter", "the risk"])
+def test_a_plan_that_went_stale_on_the_second_page_is_refused(client, operator, policy, change):
+    first = dead()
+    many_dead(2)
+    second = submit(client, client.get(url("deadletter_replay")))
+    if change == "the risk":
+        policy(side_effects=["charges a card"])
+    else:
+        service.dismiss(preview(first).selection, user=operator, reason="obsolete")
+    again = agree(client, second)
+    assert ("things have changed" in again.text, Replay.objects.exists()) == (True, False)
+    agree(client, again)
+    assert Replay.objects.get().items.count() == (3 if change == "the risk" else 2)
+
+
+def test_a_replay_can_start_at_a_time(client):
+    many_dead(2)
+    at = (timezone.now() + timedelta(days=1)).replace(second=0, microsecond=0)
+    confirm(client, client.get(url("deadletter_replay")), start="at", at=f"{at:%Y-%m-%dT%H:%M}")
+    assert Replay.objects.get().start_at == at
+
+
+@pytest.mark.parametrize(
+    ("start", "at", "problem"),
+    [
+        ("at", "", "valid date"),
+        ("at", "2001-01-01T00:00", "has passed"),
+        ("now", "2099-01-01T00:00", "or clear it"),
+    ],
+)
+def test_a_start_that_is_unclear_is_refused(client, start, at, problem):
+    dead()
+    assert problem in confirm(client, client.get(url("deadletter_replay")), start=start, at=at).text
+    assert not Replay.objects.exists()
+
+
+def test_a_dry_run_from_the_preview_checks_a_share_of_every_task(client, policy, monkeypatch):
+    many_dead(3)
+    dead(1, task=tasks.keyed)
+    policy(precheck=lambda **arguments: "order_id" not in arguments)
+    monkeypatch.setattr(rehearsal, "SAMPLE_SIZE", 2)
+    page = submit(client, client.get(url("deadletter_replay")), dry_run="", reason="")
+    assert all(text in page.text for text in ("1 of 2 failed", "precheck_failed", "was a sample"))
+    assert (states(DeadLetter), AuditEvent.objects.count()) == (["open"] * 4, 0)
+
+    monkeypatch.setattr(rehearsal, "SAMPLE_SECONDS", 0)
+    assert "0 of 0 failed" in submit(client, page, dry_run="").text
+    client.force_login(person("single", "viewers", ["replay_deadletter"]))
+    assert submit(client, page, dry_run="").status_code == 403
 
 
 def test_a_missing_reason_asks_again_for_the_same_dead_letters(client):

@@ -225,8 +225,8 @@ def test_operators_who_confirm_at_once_act_once_and_the_others_learn_who(transac
 
 
 @pytest.mark.sqlite
-def test_more_dead_letters_than_sqlite_has_variables_are_replayed(operator, policy):
-    policy(replay_rate=1000)
+def test_more_dead_letters_than_sqlite_has_variables_are_replayed(operator, settings):
+    settings.DEADLETTER = {"POLICY": {"replay_rate": 1000}, "REPLAY_CANARY": 120}
     many_dead(120)
     usual = connection.connection.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 100)
     try:

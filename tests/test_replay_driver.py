@@ -135,12 +135,12 @@ def test_two_replays_of_one_key_run_it_once(operator, script):
     driver.drive()
     script[:] = ["ok"] * 3
     inline.drain()
-    assert states(DeadLetter) == ["open", "resolved", "resolved", "resolved"]
-    assert preview(twins[0]).verdicts[0].cause == "key_succeeded"
+    assert states(DeadLetter) == ["resolved", "open", "resolved", "resolved"]
+    assert preview(twins[1]).verdicts[0].cause == "key_succeeded"
 
 
-def test_workers_that_drive_at_once_share_one_rate(transactional_db, policy, advance):
-    policy(replay_rate=10)
+def test_workers_that_drive_at_once_share_one_rate(transactional_db, settings, advance):
+    settings.DEADLETTER = {"POLICY": {"replay_rate": 10}, "REPLAY_CANARY": 30}
     many_dead(30)
     replay(person())
     barrier = threading.Barrier(4)

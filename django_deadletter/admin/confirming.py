@@ -7,7 +7,7 @@ from django.core.signing import BadSignature
 from django.http import HttpResponse, HttpResponseRedirect
 from django.utils.translation import gettext
 
-from ..models import DeadLetter, Job
+from ..models import DeadLetter, Job, Replay
 from ..replay import roles, selection, service
 from ..replay.plans import Plan
 from ..replay.selection import Selection
@@ -38,12 +38,13 @@ class PlannedDecision(Decision):
     def preview(self, letters: Letters) -> HttpResponse:
         return self._render(self.plan(letters))
 
-    def _render(self, plan: Plan, error: str = "") -> HttpResponse:
+    def _render(self, plan: Plan, error: str = "", **extra: Any) -> HttpResponse:
         groups = [group for group in (plan.ready, *plan.by_cause.values()) if group]
         shown = [verdict.letter for group in groups for verdict in group[:EXAMPLES]]
         letters = DeadLetter.objects.in_bulk(shown)
         context = {
             **self.form_context(error),
+            **extra,
             "plan": plan,
             "selection": selection.sign(plan.selection, self.name),
             "groups": [
@@ -70,15 +71,20 @@ class PlannedDecision(Decision):
         )
 
     def confirm(self) -> HttpResponse:
-        posted = self.request.POST
         try:
-            chosen = selection.unsign(posted.get("selection", ""), self.name)
+            chosen = selection.unsign(self.request.POST.get("selection", ""), self.name)
         except BadSignature:
             return self.refuse_preview()
         try:
-            receipt = self.decide(chosen, self.request.user, posted.get("reason", ""))
-        except service.BadReason as error:
+            return self.answer(chosen)
+        except service.Refused as error:
             return self._render(self.review(chosen), str(error))
+
+    def answer(self, chosen: Selection) -> HttpResponse:
+        reason = self.request.POST.get("reason", "")
+        return self.conclude(chosen, self.decide(chosen, self.user, reason))
+
+    def conclude(self, chosen: Selection, receipt: Receipt) -> HttpResponse:
         left_out = Plan(receipt.left_out)
         if not receipt.done and left_out.needs_choice:
             problem = gettext("Nothing was replayed. Tick the box to replay in spite of the error.")
@@ -87,8 +93,11 @@ class PlannedDecision(Decision):
         if receipt.done:
             self.admin.message_user(self.request, self.success(receipt), messages.SUCCESS)
         self.warn_of(left_out)
+        made = receipt.replay
+        # One that waits can be cancelled or approved, and its page is where.
+        waits = made and (made.is_bulk or receipt.delay or made.state != Replay.State.RUNNING)
+        if made and waits and roles.may(self.user, "view_replay"):
+            return HttpResponseRedirect(self.admin.url("replay_change", made.pk))
         if len(chosen) == 1:
             return HttpResponseRedirect(self.admin.url("deadletter_change", *chosen))
-        if receipt.replay and roles.may(self.request.user, "view_replay"):
-            return HttpResponseRedirect(self.admin.url("replay_change", receipt.replay.pk))
         return HttpResponseRedirect(self.list_url())

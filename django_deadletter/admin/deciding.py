@@ -33,6 +33,10 @@ class Decision:
     # Any of these opens the preview. The service knows which one a confirmation needs.
     permissions: ClassVar[tuple[str, ...]]
 
+    @property
+    def user(self) -> Any:
+        return self.request.user
+
     def preview(self, letters: Letters) -> HttpResponse:
         raise NotImplementedError
 
@@ -80,7 +84,7 @@ class Decision:
         }
 
     def warn_of(self, left_out: Plan) -> None:
-        for warning in _explain(left_out):
+        for warning in explain(left_out):
             self.admin.message_user(self.request, warning, messages.WARNING)
 
     def refuse_preview(self) -> HttpResponse:
@@ -94,7 +98,7 @@ class Decision:
         return HttpResponseRedirect(self.list_url())
 
 
-def _explain(left_out: Plan) -> list[str]:
+def explain(left_out: Plan) -> list[str]:
     warnings = []
     for cause, group in left_out.by_cause.items():
         text = ngettext(

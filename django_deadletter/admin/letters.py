@@ -14,8 +14,9 @@ from ..replay import service
 from ..store import replays
 from . import exporting, filters, searching
 from .base import ReadOnlyAdmin, badge, task_name
-from .decisions import DECISIONS, Dismissal, Replaying
+from .decisions import DECISIONS, Dismissal
 from .jobs import job_context
+from .replaying import Replaying
 from .settling import Settling
 
 

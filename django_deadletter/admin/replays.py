@@ -1,18 +1,33 @@
+"""The list of replays, and the page on which one is watched and steered."""
+
 from typing import Any
 
-from django.contrib import admin
-from django.db.models import Count, OuterRef, Q, QuerySet, Subquery
-from django.db.models.functions import Now
-from django.http import HttpRequest
+from django.contrib import admin, messages
+from django.core.exceptions import PermissionDenied
+from django.db.models import Count, OuterRef, QuerySet, Subquery
+from django.db.transaction import non_atomic_requests
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.urls import URLPattern, path
 from django.utils.text import Truncator
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
+from django.views.decorators.debug import sensitive_post_parameters
 
-from ..models import Replay, ReplayItem
+from ..conf import config
+from ..models import Attempt, AuditEvent, Replay, ReplayItem
+from ..models.base import database
+from ..replay import progress, roles, service, steering
 from ..replay.verdicts import Cause
 from .base import ReadOnlyAdmin, badge
+from .deciding import EXAMPLES
 
 _BLOCKED_SHOWN = 100
+_DONE = {
+    "approve": _("Approved. The workers will carry it out."),
+    "pause": _("Paused. Jobs that were already released still run."),
+    "resume": _("Resumed, with a new canary."),
+    "cancel": _("Cancelled. The dead letters that had not been released are open again."),
+}
 
 
 def _count(**filters: str) -> Subquery:
@@ -24,39 +39,116 @@ def _count(**filters: str) -> Subquery:
 class ReplayAdmin(ReadOnlyAdmin):
     list_display = ["number", "short_reason", "actor", "status", "succeeded", "created_at"]
     list_display_links = ["number", "short_reason"]
-    list_filter = ["created_at"]
+    list_filter = ["state", "created_at"]
     detail_template = "replay.html"
+
+    class Media:
+        css = {"all": ["django_deadletter/replay.css"]}
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Replay]:
         replays: QuerySet[Replay] = super().get_queryset(request)
         return replays.annotate(
-            started=Q(start_at__lte=Now()), total=_count(), successes=_count(state="succeeded")
+            has_started=progress.HAS_STARTED, total=_count(), successes=_count(state="succeeded")
         )
 
     @admin.display(description=_("reason"))
     def short_reason(self, replay: Replay) -> str:
         return Truncator(replay.reason).chars(100)
 
-    @admin.display(description=_("state"))
-    def status(self, replay: Any) -> str:
-        if replay.finished_at:
-            return badge("finished", gettext("Finished"))
-        if replay.started:
-            return badge("running", gettext("Running"))
-        return badge("scheduled", gettext("Scheduled"))
+    @admin.display(description=_("state"), ordering="state")
+    def status(self, replay: Replay) -> str:
+        return badge(*progress.phase(replay))
 
     @admin.display(description=_("succeeded"))
     def succeeded(self, replay: Any) -> str:
         counts = {"part": replay.successes or 0, "total": replay.total or 0}
         return gettext("%(part)s of %(total)s") % counts
 
+    def get_urls(self) -> list[URLPattern]:
+        # The service opens its own transaction, with the locks and the isolation that it needs.
+        @non_atomic_requests(using=database())
+        @sensitive_post_parameters("reason")
+        def view(request: HttpRequest, object_id: str, move: str) -> HttpResponse:
+            return self._steer(request, object_id, move)
+
+        guarded = self.admin_site.admin_view(view)
+        ours = [
+            path(
+                f"<object_id>/{move}/", guarded, {"move": move}, f"django_deadletter_replay_{move}"
+            )
+            for move in steering.MOVES
+        ]
+        return ours + super().get_urls()
+
+    def _steer(self, request: HttpRequest, object_id: str, move: str) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        replay = self.find(request, object_id)
+        if request.method == "POST":
+            user: Any = request.user
+            try:
+                steering.steer(replay.pk, move, user=user, reason=request.POST.get("reason", ""))
+                self.message_user(request, _DONE[move], messages.SUCCESS)
+            except service.Refused as error:
+                self.message_user(request, str(error), messages.ERROR)
+        return HttpResponseRedirect(self.url("replay_change", replay.pk))
+
     def detail_context(self, request: HttpRequest, obj: Replay) -> dict[str, Any]:
-        items = ReplayItem.objects.filter(replay=obj)
-        counts = dict(items.values_list("state").annotate(count=Count("*")))
-        blocked = items.filter(state=ReplayItem.State.BLOCKED).order_by("pk")[:_BLOCKED_SHOWN]
+        user: Any = request.user
+        items = ReplayItem.objects.filter(replay=obj).order_by("pk")
+        blocked = items.filter(state=ReplayItem.State.BLOCKED)[:_BLOCKED_SHOWN]
+        counts, (phase, _label) = progress.outcomes(obj.pk), progress.phase(obj)
+        moves = steering.offered(obj, user)
+        is_live = obj.state == Replay.State.RUNNING
+        needs_decision = not is_live and counts["waiting"]
         return {
             "replay": obj,
             "status": self.status(obj),
-            "outcomes": [(s, counts[s.value]) for s in ReplayItem.State if s.value in counts],
+            "phase": phase,
+            "total": sum(counts.values()),
+            "ended": progress.ended(counts),
+            "counts": counts,
+            "outcomes": [(state, counts[state.value]) for state in ReplayItem.State],
+            "bar": _bar(counts),
+            "retried": items.filter(state=ReplayItem.State.RELEASED, was_retried=True).count(),
             "blocked": [(item, Cause(item.cause).label) for item in blocked],
+            "why_halted": progress.why_halted(obj),
+            "failures": _latest_failures(obj) if roles.may(user, roles.VIEW) else [],
+            "plan": steering.remaining(obj) if needs_decision else None,
+            "moves": moves,
+            "is_own": steering.is_own(obj, user),
+            "events": _events(obj),
+            "canary": config().REPLAY_CANARY,
+            "reason_limit": service.REASON_LIMIT,
+            "is_live": is_live,
+            "refreshes": is_live and "still" not in request.GET,
         }
+
+
+def _bar(counts: dict[str, int]) -> list[tuple[str, str, str]]:
+    """Each outcome's start and width, in per cent."""
+    total, start, parts = sum(counts.values()), 0, []
+    for state in ("succeeded", "failed_same", "failed_new", "blocked", "cancelled", "released"):
+        if count := counts[state]:
+            parts.append((state, f"{start / total:.2%}", f"{count / total:.2%}"))
+            start += count
+    return parts
+
+
+def _latest_failures(replay: Replay) -> list[tuple[int, Attempt]]:
+    """By dead letter, the first attempt in this replay of the jobs that failed last."""
+    items = ReplayItem.objects.filter(replay=replay, released_at__isnull=False)
+    failed = items.filter(was_retried=True) | items.filter(state__in=["failed_same", "failed_new"])
+    first = Attempt.objects.filter(
+        job=OuterRef("letter__job"), finished_at__gte=OuterRef("released_at")
+    ).order_by("pk")
+    latest = failed.order_by("-released_at", "-pk")[:EXAMPLES]
+    ids = dict(latest.values_list("letter", Subquery(first.values("pk")[:1])))
+    attempts = Attempt.objects.defer("causes", "traceback").in_bulk(ids.values())
+    return [(letter, attempts[pk]) for letter, pk in ids.items() if pk]
+
+
+def _events(replay: Replay) -> QuerySet[AuditEvent]:
+    actions = [move.action for move in steering.MOVES.values()]
+    since = AuditEvent.objects.filter(action__in=actions, at__gte=replay.created_at)
+    return since.filter(details__replay=replay.pk).order_by("pk")

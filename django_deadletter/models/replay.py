@@ -12,10 +12,29 @@ UNENDED = ("waiting", "released")
 class Replay(Model):
     """A person's decision to run dead letters again."""
 
+    class State(models.TextChoices):
+        AWAITING_APPROVAL = "awaiting_approval", _("Awaiting approval")
+        # Also while it waits for `start_at`.
+        RUNNING = "running", _("Running")
+        PAUSED = "paused", _("Paused")
+        HALTED = "halted", _("Halted")
+        FINISHED = "finished", _("Finished")
+        CANCELLED = "cancelled", _("Cancelled")
+
+    state = models.CharField(_("state"), max_length=24, choices=State, db_default="running")
+    state_changed_at = InstantField(_("state changed"), db_default=Now())
+    is_bulk = models.BooleanField(db_default=True)
+    # The first attempts that last halted it.
+    halt_failed = models.IntegerField(db_default=0)
+    halt_tried = models.IntegerField(db_default=0)
+
     actor = models.TextField(_("by"))
+    actor_id = models.TextField(db_default="")
+    approver = models.TextField(_("approved by"), db_default="")
     reason = models.TextField(_("reason"))
     created_at = InstantField(_("confirmed"), db_default=Now())
     start_at = InstantField(_("starts"), db_default=Now())
+    # When the last of its jobs had ended, whether or not it was cancelled.
     finished_at = InstantField(_("finished"), null=True)
 
     class Meta(Model.Meta):
@@ -44,12 +63,21 @@ class ReplayItem(Model):
         FAILED_SAME = "failed_same", _("Failed the same way")
         FAILED_NEW = "failed_new", _("Failed in a new way")
         BLOCKED = "blocked", _("Blocked")
+        CANCELLED = "cancelled", _("Cancelled")
 
-    replay = models.ForeignKey(Replay, models.CASCADE, related_name="items", db_index=False)
-    letter = models.ForeignKey(DeadLetter, models.CASCADE, related_name="replay_items")
+    # Items are made from rows that are locked, and the database would check each one by itself.
+    replay = models.ForeignKey(
+        Replay, models.CASCADE, related_name="items", db_index=False, db_constraint=False
+    )
+    letter = models.ForeignKey(
+        DeadLetter, models.CASCADE, related_name="replay_items", db_constraint=False
+    )
     state = models.CharField(_("state"), max_length=16, choices=State)
     # Copied from the dead letter, so that pacing needs no join.
     task = models.TextField(_("task"))
+    released_at = InstantField(null=True)
+    # Its first attempt failed, however it ends.
+    was_retried = models.BooleanField(db_default=False)
     # Why it was blocked when its turn came: a verdict's cause, and the job that it names.
     cause = models.CharField(max_length=32, db_default="")
     other_job = models.BigIntegerField(null=True)
@@ -58,7 +86,14 @@ class ReplayItem(Model):
         indexes = [
             models.Index(name="deadletter_item_state", fields=["replay", "state"]),
             models.Index(
-                name="deadletter_item_waiting", fields=["task", "id"], condition=Q(state="waiting")
+                name="deadletter_item_waiting",
+                fields=["replay", "task", "id"],
+                condition=Q(state="waiting"),
+            ),
+            models.Index(
+                name="deadletter_item_released",
+                fields=["replay", "released_at"],
+                condition=Q(released_at__isnull=False),
             ),
         ]
         constraints = [

@@ -1,5 +1,6 @@
 """Verdicts, summed up for the person who has to decide."""
 
+import hashlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,6 +23,10 @@ class TaskShare:
     policy: Policy
     # How many of its jobs have a recorded effect.
     recorded: int
+
+    @property
+    def is_risky(self) -> bool:
+        return self.policy.side_effects is None or bool(self.policy.side_effects or self.recorded)
 
     @property
     def risk(self) -> str:
@@ -109,6 +114,27 @@ class Plan:
     @property
     def selection(self) -> Selection:
         return {verdict.letter: verdict.revision for verdict in self.offered}
+
+    def chosen(self, force: bool) -> "Plan":
+        """The part that a confirmation would run."""
+        return Plan(self.offered if force else self.ready)
+
+    def left_out(self, force: bool) -> list[Verdict]:
+        return self.blocked if force else self.needs_choice + self.blocked
+
+    @property
+    def digest(self) -> str:
+        """It changes with anything that a person was told about what would run."""
+        tasks = [
+            (task.name, task.policy.side_effects, task.recorded, task.policy.needs_approval)
+            for task in self.tasks
+        ]
+        letters = [verdict.letter for verdict in self.offered]
+        return hashlib.sha256(repr((letters, tasks)).encode()).hexdigest()
+
+    @property
+    def needs_approval(self) -> bool:
+        return any(task.policy.needs_approval for task in self.tasks)
 
     @property
     def is_bulk(self) -> bool:

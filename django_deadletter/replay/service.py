@@ -7,25 +7,39 @@ and writes its audit entry in the same transaction as the change.
 
 from collections import Counter
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import Any
 
+from django.db.models.functions import Now
+from django.utils import timezone
 from django.utils.translation import gettext as _
 
 from ..conf import config
 from ..models import AuditEvent, DeadLetter, Replay
+from ..models.base import as_local
 from ..redaction import Redactor
 from ..store import audit, db, replays
 from ..text import one_line, storable
 from . import roles, verdicts
 from .plans import Plan
 from .selection import Selection
-from .verdicts import Letters, Verdict
+from .verdicts import Cause, Letters, Verdict
 
 REASON_LIMIT = 2000
+# Further ahead, it is a slip of the finger that would hide dead letters for years.
+_MOST_DAYS_AHEAD = 366
 
 
-class BadReason(ValueError):
-    """The reason is missing or too long. Nothing was written."""
+class Refused(ValueError):
+    """It cannot be done as it was asked for. Nothing was written."""
+
+
+class BadReason(Refused):
+    """The reason is missing or too long."""
+
+
+class StalePlan(Refused):
+    """What would run is no longer what was shown."""
 
 
 @dataclass(frozen=True)
@@ -40,12 +54,31 @@ class Receipt:
     delay: float = 0.0
 
 
-def preview_replay(letters: Letters) -> Plan:
-    return Plan(verdicts.for_replay(letters))
+def preview_replay(letters: Letters, user: roles.User | None = None) -> Plan:
+    """With a user, what the ACCESS hook keeps from them is blocked."""
+    judged = verdicts.for_replay(letters)
+    if user and Plan(judged).is_bulk:
+        block_outside(judged, letters, user, roles.BULK_REPLAY)
+    if user and not Plan(judged).is_bulk:
+        block_outside(judged, letters, user, roles.REPLAY)
+    return Plan(judged)
 
 
-def preview_dismissal(letters: Letters) -> Plan:
-    return Plan(verdicts.for_dismissal(letters))
+def preview_dismissal(letters: Letters, user: roles.User | None = None) -> Plan:
+    judged = verdicts.for_dismissal(letters)
+    if user:
+        block_outside(judged, letters, user, roles.DISMISS)
+    return Plan(judged)
+
+
+def block_outside(
+    judged: list[Verdict], letters: Letters, user: roles.User, permission: str
+) -> None:
+    if (inside := roles.within(user, permission, letters)) is not letters:
+        permitted = set(inside.order_by().values_list("pk", flat=True))
+        for verdict in judged:
+            if verdict.letter not in permitted and not verdict.is_blocked:
+                verdict.cause = Cause.NOT_PERMITTED
 
 
 def review_replay(selection: Selection) -> Plan:
@@ -58,27 +91,68 @@ def review_dismissal(selection: Selection) -> Plan:
 
 
 def replay(
-    selection: Selection, *, user: roles.User, reason: str, force: bool = False, now: bool = False
+    selection: Selection,
+    *,
+    user: roles.User,
+    reason: str,
+    force: bool = False,
+    now: bool = False,
+    at: datetime | None = None,
+    shown: str | None = None,
 ) -> Receipt:
-    """`force` includes errors that are not retryable. `now` skips the delay of a bulk replay."""
+    """
+    `force` includes errors that are not retryable. `now` skips the delay of a bulk replay.
+
+    `shown` is the digest of what the user agreed to. With it, either all of that runs or none.
+    """
     bulk = len(selection) > 1
     roles.require(user, roles.to_replay(bulk), selection)
     reason = checked_reason(reason)
-    delay = config().BULK_REPLAY_DELAY if bulk and not now else 0.0
+    delay = checked_delay(bulk, now, at)
     with db.transaction():
         replays.lock_open(selection)
         plan = review_replay(selection)
-        done = plan.offered if force else plan.ready
-        left_out = plan.blocked if force else plan.needs_choice + plan.blocked
-        if not done:
+        chosen, left_out = plan.chosen(force), plan.left_out(force)
+        if not (done := chosen.verdicts):
             return Receipt(done, left_out)
+        if shown is not None and shown != chosen.digest:
+            raise StalePlan(
+                _("Nothing was replayed, because things have changed since you looked.")
+            )
         ids = [verdict.letter for verdict in done]
-        made = replays.create(ids, actor=actor_name(user), reason=reason, delay=delay)
-        if not bulk:
+        after_delay = Now() + timedelta(seconds=delay) if delay else Now()
+        made = replays.create(
+            ids,
+            state=Replay.State.AWAITING_APPROVAL if chosen.needs_approval else Replay.State.RUNNING,
+            is_bulk=bulk,
+            actor=actor_name(user),
+            actor_id=str(user.pk),
+            reason=reason,
+            start_at=as_local(_aware(at)) if at else after_delay,
+        )
+        if not (bulk or delay or chosen.needs_approval):
             replays.release(ids)
         details = {"replay": made.pk, "forced": len(done) - len(plan.ready)}
         event = record(AuditEvent.Action.REPLAY, done, user, reason, details)
     return Receipt(done, left_out, event, made, delay)
+
+
+def checked_delay(bulk: bool, now: bool, at: datetime | None) -> float:
+    """Seconds until a replay would start."""
+    if at is None:
+        return config().BULK_REPLAY_DELAY if bulk and not now else 0.0
+    if now:
+        raise Refused(_("Start either now or at a time."))
+    delay = _aware(at).timestamp() - db.now()
+    if delay <= 0:
+        raise Refused(_("That time has passed."))
+    if delay > timedelta(days=_MOST_DAYS_AHEAD).total_seconds():
+        raise Refused(_("Start within %(days)s days.") % {"days": _MOST_DAYS_AHEAD})
+    return delay
+
+
+def _aware(moment: datetime) -> datetime:
+    return moment if timezone.is_aware(moment) else timezone.make_aware(moment)
 
 
 def dismiss(selection: Selection, *, user: roles.User, reason: str) -> Receipt:

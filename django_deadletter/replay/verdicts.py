@@ -37,6 +37,7 @@ class Cause(TextChoices):
     NOT_RETRYABLE = "not_retryable", _("Its error is not retryable")
     CHANGED = "changed", _("It has changed since the preview")
     NOT_OPEN = "not_open", _("It is not open")
+    NOT_PERMITTED = "not_permitted", _("Your permission does not cover it")
     TASK_GONE = "task_gone", _("Its task cannot be loaded")
     KEY_SUCCEEDED = "key_succeeded", _("Another job has succeeded with its key")
     KEY_IN_USE = "key_in_use", _("An unfinished job has its key")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from django.db.models import Exists, F, OuterRef
+from django.db.models import Exists, F, OuterRef, QuerySet
 from django.db.models.functions import Now
 from msgspec.structs import asdict
 
@@ -110,6 +110,16 @@ def resolve(moved: Sequence[Moved]) -> None:
         )
 
 
+def note_retries(moved: Sequence[Moved]) -> None:
+    """A canary is judged now, not when its retries have run out."""
+    if replayed := [job.id for job in moved if job.replays]:
+        _released(replayed).update(was_retried=True)
+
+
 def _end_replay(job_ids: Sequence[int], state: str) -> None:
+    _released(job_ids).update(state=state)
+
+
+def _released(job_ids: Sequence[int]) -> QuerySet[ReplayItem]:
     letters = DeadLetter.objects.filter(job_id__in=job_ids)
-    ReplayItem.objects.filter(letter__in=letters, state="released").update(state=state)
+    return ReplayItem.objects.filter(letter__in=letters, state="released")

@@ -37,6 +37,7 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
         letters.add_history(recorded)
         letters.open_for([o for o in recorded if o.ending is Ending.DIE], moved[Ending.DIE])
         letters.resolve(done)
+        letters.note_retries(moved[Ending.RETRY])
         # A retry that is already due does not wait for maintenance.
         due = [o.id for o in recorded if o.ending is Ending.RETRY and not o.delay]
         transitions.apply_to_ids(transitions.PROMOTE, due)

@@ -1,7 +1,7 @@
 """The writes behind a replay or a dismissal. All of them run in the caller's transaction."""
 
 from collections.abc import Collection
-from datetime import timedelta
+from typing import Any
 
 from django.db.models import F, QuerySet
 from django.db.models.functions import Now
@@ -29,21 +29,43 @@ def move(letter_ids: Collection[int], source: LetterState, target: LetterState) 
     )
 
 
-def create(letter_ids: Collection[int], *, actor: str, reason: str, delay: float) -> Replay:
+def create(letter_ids: Collection[int], **fields: Any) -> Replay:
     """A replay whose items all wait. Their jobs stay dead until they are released."""
-    start_at = Now() + timedelta(seconds=delay) if delay else Now()
-    replay = Replay.objects.create(actor=actor, reason=reason, start_at=start_at)
+    replay = Replay.objects.create(**fields)
     move(letter_ids, LetterState.OPEN, LetterState.REPLAYING)
-    db.query(
-        f"""INSERT INTO {ReplayItem._meta.db_table} (replay_id, letter_id, task, state)
-            SELECT %(replay)s, letter.id, task, 'waiting'
-            FROM {db.dialect().rows(id="bigint")} JOIN {LETTER} AS letter ON letter.id = v.id
-            ORDER BY letter.id""",
-        {"replay": replay.pk},
-        [{"id": letter_id} for letter_id in letter_ids],
-    )
+    ids = id_set(letter_ids)
+    with db.connection().cursor() as cursor:
+        cursor.execute(
+            f"""INSERT INTO {ReplayItem._meta.db_table} (replay_id, letter_id, task, state)
+                SELECT %s, id, task, 'waiting' FROM {LETTER} WHERE id IN ({ids.sql}) ORDER BY id""",
+            [replay.pk, *ids.params],
+        )
     replay.refresh_from_db()
     return replay
+
+
+def waiting(replay_id: int) -> QuerySet[ReplayItem]:
+    return ReplayItem.objects.filter(replay=replay_id, state=ReplayItem.State.WAITING)
+
+
+def set_state(replay_id: int, state: Replay.State, **fields: Any) -> None:
+    """The caller has locked the replay, and seen the state that it leaves."""
+    Replay.objects.filter(pk=replay_id).update(state=state, state_changed_at=Now(), **fields)
+
+
+def cancel(replay_id: int, letter_ids: Collection[int]) -> None:
+    """End the waiting items, and give their dead letters back to people."""
+    waiting(replay_id).update(state=ReplayItem.State.CANCELLED)
+    move(letter_ids, LetterState.REPLAYING, LetterState.OPEN)
+
+
+def finish(replay_id: int) -> int:
+    """For a replay whose items have all ended. Returns 0 if another worker was first."""
+    unfinished = Replay.objects.filter(pk=replay_id, finished_at=None)
+    unfinished.exclude(state=Replay.State.CANCELLED).update(
+        state=Replay.State.FINISHED, state_changed_at=Now()
+    )
+    return unfinished.update(finished_at=Now())
 
 
 def release(letter_ids: Collection[int]) -> None:
@@ -51,7 +73,7 @@ def release(letter_ids: Collection[int]) -> None:
     transitions.apply_to_ids(
         transitions.REPLAY, letters(letter_ids).values_list("job_id", flat=True)
     )
-    _waiting(letter_ids).update(state=ReplayItem.State.RELEASED)
+    _waiting(letter_ids).update(state=ReplayItem.State.RELEASED, released_at=Now())
     wakeups.send_on_commit()
 
 

@@ -1,5 +1,6 @@
 """Dead letters from jobs that really failed, and people to deal with them."""
 
+import html
 import re
 
 from django.contrib.auth.models import Group, Permission, User
@@ -62,3 +63,8 @@ def url(name, *args):
 
 def selection_in(response):
     return re.search(r'name="selection" value="([^"]*)"', response.text)[1]
+
+
+def hidden_in(response):
+    fields = re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', response.text)
+    return {name: html.unescape(value) for name, value in fields}

@@ -40,6 +40,7 @@ READINGS = {
     "reap": [],
     "rekey": [],
     "replay": ["--all", "--all --force --dry-run", "LETTER --dry-run"],
+    "replays": ["list"],
     "settle": ["--all", "LETTER"],
 }
 

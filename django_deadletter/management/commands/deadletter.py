@@ -10,7 +10,7 @@ from django.core.exceptions import PermissionDenied
 from django.core.management import BaseCommand, CommandError, CommandParser
 from django.core.serializers.json import DjangoJSONEncoder
 
-from ...replay.service import BadReason
+from ...replay.service import Refused
 from ...replay.settling import BadAnswer
 from ...text import one_line
 from .. import subcommands
@@ -44,7 +44,7 @@ class Command(BaseCommand):
     def handle(self, *args: Any, **options: Any) -> None:
         try:
             report = SUBCOMMANDS[options["subcommand"]].run(Namespace(**options))
-        except (BadAnswer, BadReason, CommandError, PermissionDenied) as error:
+        except (BadAnswer, Refused, CommandError, PermissionDenied) as error:
             code = Exit(getattr(error, "returncode", Exit.REFUSED))
             report = Report({"error": str(error)}, [], code, str(error))
         if report.stream is not None:

@@ -1,19 +1,23 @@
 """Preview a replay of dead letters, and with --yes confirm it."""
 
 from argparse import ArgumentParser, Namespace
+from datetime import datetime
 from typing import Any
 
+from ...models import Replay
 from ...replay import rehearsal, roles, service
 from ...replay.plans import Plan
 from ...replay.verdicts import Verdict
-from . import Exit, Report, _choosing
+from . import Exit, Report, _choosing, _terminal
 from ._choosing import capped, counted
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     _choosing.add_arguments(parser, "replay")
     add = parser.add_argument
-    add("--now", action="store_true", help="skip the delay before a bulk replay")
+    start = parser.add_mutually_exclusive_group().add_argument
+    start("--now", action="store_true", help="skip the delay before a bulk replay")
+    start("--at", type=iso_time, metavar="TIME", help="start then, such as 2030-01-31T06:00")
     add("--force", action="store_true", help="include errors that are not retryable")
     add(
         "--dry-run",
@@ -22,12 +26,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
+def iso_time(text: str) -> datetime:
+    return datetime.fromisoformat(text)
+
+
 def run(options: Namespace) -> Report:
     if options.dry_run:
         return _dry_run(options)
     if options.yes:
         _choosing.require_who_and_why(options)
-    plan = service.preview_replay(_choosing.chosen(options))
+    plan = service.preview_replay(_choosing.chosen(options), _user(options))
     if options.yes:
         return _confirm(plan, options)
 
@@ -37,8 +45,16 @@ def run(options: Namespace) -> Report:
     return Report(_data(plan), lines)
 
 
+def _user(options: Namespace) -> roles.User | None:
+    return roles.find_user(options.username) if options.username else None
+
+
 def _dry_run(options: Namespace) -> Report:
-    found = rehearsal.dry_run(_choosing.chosen(options))
+    found = rehearsal.dry_run(
+        _choosing.chosen(options),
+        _user(options),
+        lambda chosen: _terminal.progress(chosen, len(chosen), "Checking"),
+    )
     data, lines = _data(found.plan), _describe(found.plan, options.force)
     data["problems"] = problems = len(found.problems)
     data["failures"] = [
@@ -63,6 +79,7 @@ def _confirm(previewed: Plan, options: Namespace) -> Report:
         reason=options.reason,
         force=options.force,
         now=options.now,
+        at=options.at,
     )
     plan = Plan(receipt.done + receipt.left_out + previewed.blocked)
     data, lines = _data(plan), _describe(plan, options.force)
@@ -70,6 +87,10 @@ def _confirm(previewed: Plan, options: Namespace) -> Report:
     if made := receipt.replay:
         data |= {"replayed": done, "replay": made.pk, "start_at": made.start_at}
         start = f"in {receipt.delay:g} seconds" if receipt.delay else "now"
+        if options.at:
+            start = f"at {_terminal.cell(made.start_at)}"
+        if made.state == Replay.State.AWAITING_APPROVAL:
+            start += ", or when a second person approves it if that is later"
         lines.append(f"Replay {made.pk} of {counted(done)} starts {start}.")
     # A filter is expected to match some that cannot run. An id was asked for by name.
     if done < matched and (options.ids or not done):
@@ -83,6 +104,7 @@ def _data(plan: Plan) -> dict[str, Any]:
         "ready": len(plan.ready),
         "needs_choice": len(plan.needs_choice),
         "blocked": len(plan.blocked),
+        "needs_approval": plan.needs_approval,
         "replayed": 0,
         "replay": None,
         "start_at": None,
@@ -118,6 +140,8 @@ def _describe(plan: Plan, forced: bool) -> list[str]:
         f"{len(plan.needs_choice):,} in need of a choice, {len(plan.blocked):,} blocked."
     ]
     lines += (f"  {task.count:>7,}  {task.name} ({task.risk})" for task in plan.tasks)
+    if plan.needs_approval:
+        lines.append("A second person has to approve: deadletter replays approve ID.")
     if plan.effects:
         lines.append("Recorded effects:")
         lines += capped(

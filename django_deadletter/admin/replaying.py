@@ -1,0 +1,122 @@
+"""The preview of a replay, its dry run, and the second confirmation that a bulk replay needs."""
+
+from datetime import datetime
+from typing import Any
+
+from django import forms
+from django.core import signing
+from django.core.exceptions import ValidationError
+from django.http import HttpResponse
+from django.utils import timezone
+from django.utils.translation import gettext, ngettext
+from django.utils.translation import gettext_lazy as _
+
+from ..conf import config
+from ..models import Replay
+from ..replay import rehearsal, roles, service
+from ..replay.plans import Plan
+from ..replay.selection import Selection
+from ..replay.service import Receipt
+from ..replay.verdicts import Letters
+from .confirming import PlannedDecision
+from .deciding import EXAMPLES, explain
+
+_EFFECTS_SHOWN = 50
+# What the second page carries over from the first.
+_CARRIED = ("selection", "reason", "force", "start", "at")
+
+
+class Replaying(PlannedDecision):
+    name = "replay"
+    title = _("Preview the replay")
+    permissions = (roles.REPLAY, roles.BULK_REPLAY)
+
+    def plan(self, letters: Letters) -> Plan:
+        return service.preview_replay(letters, self.user)
+
+    def review(self, chosen: Selection) -> Plan:
+        return service.review_replay(chosen)
+
+    def answer(self, chosen: Selection) -> HttpResponse:
+        posted = self.request.POST
+        roles.require(self.user, roles.to_replay(len(chosen) > 1), chosen)
+        if "dry_run" in posted:
+            found = rehearsal.sample(chosen, self.user)
+            failures = list(found.failures.items())[:EXAMPLES]
+            return self._render(found.plan, rehearsal=found, failures=failures)
+        if "back" in posted:
+            return self._render(self.review(chosen))
+        if len(chosen) > 1 and self._agreed_to() is None:
+            return self._ask_again(chosen)
+        try:
+            return super().answer(chosen)
+        except service.StalePlan as error:
+            return self._ask_again(chosen, str(error))
+
+    def decide(self, chosen: Selection, user: Any, reason: str) -> Receipt:
+        force, shown = bool(self.request.POST.get("force")), self._agreed_to()
+        return service.replay(
+            chosen, user=user, reason=reason, force=force, shown=shown, **self._start()
+        )
+
+    def success(self, receipt: Receipt) -> str:
+        count = len(receipt.done)
+        if receipt.replay and receipt.replay.state == Replay.State.AWAITING_APPROVAL:
+            return gettext("Nothing runs until a second person approves this replay.")
+        text = ngettext(
+            "Replaying %(count)s dead letter.", "Replaying %(count)s dead letters.", count
+        )
+        return text % {"count": count}
+
+    def context(self, plan: Plan) -> dict[str, Any]:
+        return {
+            "effect_shares": plan.effects[:_EFFECTS_SHOWN],
+            "more_shares": max(0, len(plan.effects) - _EFFECTS_SHOWN),
+            "forbidden": not roles.may(self.user, roles.to_replay(plan.is_bulk)),
+            "delay": round(config().BULK_REPLAY_DELAY) if plan.is_bulk else 0,
+            "zone": timezone.get_current_timezone_name(),
+        }
+
+    def _ask_again(self, chosen: Selection, error: str = "") -> HttpResponse:
+        posted, start = self.request.POST, self._start()
+        reason = service.checked_reason(posted.get("reason", ""))
+        delay = service.checked_delay(bulk=True, **start)
+        plan, force = self.review(chosen), bool(posted.get("force"))
+        if not (runs := plan.chosen(force)).verdicts:
+            return self.conclude(chosen, Receipt([], plan.left_out(force)))
+        context = {
+            **self.form_context(error),
+            "plan": runs,
+            "left_out": explain(Plan(plan.left_out(force))),
+            "carried": [(name, posted.get(name, "")) for name in _CARRIED],
+            "confirmation": self._signer().sign(runs.digest),
+            "reason": reason,
+            "at": start["at"],
+            "delay": round(delay),
+            "canary": config().REPLAY_CANARY,
+        }
+        title = gettext("Confirm the replay")
+        return self.admin.page(self.request, "confirm_replay_again.html", title, context)
+
+    def _agreed_to(self) -> str | None:
+        """The digest of the plan that the second page showed, to this user, with these choices."""
+        try:
+            return self._signer().unsign(self.request.POST.get("confirmation", ""))
+        except signing.BadSignature:
+            return None
+
+    def _signer(self) -> signing.Signer:
+        choices = [self.request.POST.get(name, "") for name in _CARRIED if name != "reason"]
+        return signing.Signer(salt=f"django_deadletter.confirmation.{[self.user.pk, *choices]!a}")
+
+    def _start(self) -> dict[str, Any]:
+        start, text = self.request.POST.get("start"), self.request.POST.get("at", "")
+        if start != "at":
+            if text:
+                raise service.Refused(gettext("Choose “At” for that time, or clear it."))
+            return {"now": start == "now", "at": None}
+        try:
+            at: datetime = forms.DateTimeField().clean(text)
+        except ValidationError:
+            raise service.Refused(gettext("Give a valid date and time to start at.")) from None
+        return {"now": False, "at": at}
