@@ -18,13 +18,13 @@ SHOWN = 10_000
 
 def arguments_of(job: Job, limit: int) -> Any:
     """By name, and cut to about `limit` characters."""
-    versions, redactor = _opened(job)
+    versions, redactor = opened(job)
     return redactor.value(versions[0].by_name(), limit)
 
 
 def values_of(job: Job, limit: int) -> dict[str, Any]:
     """Its arguments and whatever else it holds, each cut to about `limit` characters."""
-    versions, redactor = _opened(job)
+    versions, redactor = opened(job)
     named = zip(("arguments", "original_arguments"), versions, strict=False)
     stored = {"result": job.result, "checkpoint": job.checkpoint, "metadata": job.metadata}
     return {
@@ -34,7 +34,7 @@ def values_of(job: Job, limit: int) -> dict[str, Any]:
 
 
 def effects_of(job: Job, effects: Iterable[Effect], limit: int) -> list[dict[str, Any]]:
-    redactor = _opened(job)[1]
+    redactor = opened(job)[1]
     return [
         {
             "name": effect_name(effect.name, redactor),
@@ -64,7 +64,7 @@ def as_json(value: Any, indent: int | None = None) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _opened(job: Job) -> tuple[list[Arguments], Redactor]:
+def opened(job: Job) -> tuple[list[Arguments], Redactor]:
     """Its arguments now and, if edited, as enqueued, and a redactor for the secrets of both."""
     stored = [(job.payload, job.secrets)]
     if job.original_payload:

@@ -12,12 +12,14 @@ from ..finding import next_steps, search
 from ..models import DeadLetter, Job
 from ..replay import service
 from ..store import replays
-from . import exporting, filters, searching
+from . import casework, exporting, filters, searching
 from .base import ReadOnlyAdmin, badge, task_name
 from .decisions import DECISIONS, Dismissal
 from .jobs import job_context
 from .replaying import Replaying
 from .settling import Settling
+
+_DECISIONS = (*DECISIONS, casework.Resolving, casework.Reopening)
 
 
 class DeadLetterAdmin(ReadOnlyAdmin):
@@ -26,7 +28,7 @@ class DeadLetterAdmin(ReadOnlyAdmin):
     search_fields = ["reason"]
     search_help_text = _("Narrow this list by an id, a key, a reason or a tag.")
     ordering = ["-died_at"]
-    actions = ["replay", "dismiss", "settle"]
+    actions = ["replay", "dismiss", "resolve", "reopen", "settle"]
     change_list_template = "django_deadletter/letters.html"
     detail_template = "letter.html"
 
@@ -45,6 +47,14 @@ class DeadLetterAdmin(ReadOnlyAdmin):
     @admin.action(description=_("Dismiss selected dead letters…"), permissions=["dismiss"])
     def dismiss(self, request: HttpRequest, queryset: QuerySet[DeadLetter]) -> HttpResponse:
         return Dismissal(self, request).preview(queryset)
+
+    @admin.action(description=_("Mark selected dead letters as resolved…"), permissions=["dismiss"])
+    def resolve(self, request: HttpRequest, queryset: QuerySet[DeadLetter]) -> HttpResponse:
+        return casework.Resolving(self, request).preview(queryset)
+
+    @admin.action(description=_("Reopen selected dead letters…"), permissions=["dismiss"])
+    def reopen(self, request: HttpRequest, queryset: QuerySet[DeadLetter]) -> HttpResponse:
+        return casework.Reopening(self, request).preview(queryset)
 
     @admin.action(
         description=_("Settle the effects of selected dead letters…"), permissions=["settle"]
@@ -72,11 +82,11 @@ class DeadLetterAdmin(ReadOnlyAdmin):
         return by_replay or super().lookup_allowed(lookup, value, request)
 
     def get_urls(self) -> list[URLPattern]:
-        ours = [url for decision in DECISIONS for url in decision.urls(self)]
+        ours = [url for decision in _DECISIONS for url in decision.urls(self)]
         for name, view in (("search", searching.results), ("export", exporting.download)):
             guarded = self.admin_site.admin_view(partial(view, self))
             ours.append(path(f"{name}/", guarded, name=f"django_deadletter_deadletter_{name}"))
-        return ours + super().get_urls()
+        return ours + casework.urls(self) + super().get_urls()
 
     def changelist_view(
         self, request: HttpRequest, extra_context: dict[str, Any] | None = None
@@ -92,6 +102,7 @@ class DeadLetterAdmin(ReadOnlyAdmin):
         return {
             **job_context(request, Job.objects.get(pk=obj.job_id)),
             "letter": obj,
+            "casework": casework.offered(request, obj),
             "verdict": verdict,
             "next_steps": next_steps.for_letter(obj, verdict),
             "group_size": self.get_queryset(request)
@@ -102,4 +113,4 @@ class DeadLetterAdmin(ReadOnlyAdmin):
         }
 
     def _allowed(self, request: HttpRequest) -> dict[str, bool]:
-        return {decision.name: decision(self, request).is_allowed() for decision in DECISIONS}
+        return {decision.name: decision(self, request).is_allowed() for decision in _DECISIONS}

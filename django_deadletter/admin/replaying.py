@@ -69,7 +69,9 @@ class Replaying(PlannedDecision):
         return text % {"count": count}
 
     def context(self, plan: Plan) -> dict[str, Any]:
+        is_fixable = len(plan.verdicts) == len(plan.needs_choice) == 1
         return {
+            "fixable": is_fixable and roles.may(self.user, roles.EDIT) and plan.verdicts[0].letter,
             "effect_shares": plan.effects[:_EFFECTS_SHOWN],
             "more_shares": max(0, len(plan.effects) - _EFFECTS_SHOWN),
             "forbidden": not roles.may(self.user, roles.to_replay(plan.is_bulk)),

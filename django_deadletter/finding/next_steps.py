@@ -40,6 +40,8 @@ def for_letter(letter: DeadLetter, verdict: Verdict) -> list[str]:
         ]
     elif letter.category == Category.EFFECT_IN_DOUBT and not verdict.cause:
         steps = [SETTLED]
+    elif letter.is_fixed and not verdict.cause:
+        steps = [_("Its arguments have been edited, so it is ready to be replayed.")]
     else:
         choice = _("Its error does not pass by itself, so a replay asks for an explicit choice.")
         steps = [ADVICE[Category(letter.category)], verdict.cause and choice]

@@ -18,6 +18,11 @@ class _AppendOnlyQuerySet(models.QuerySet[M]):
     def delete(self) -> NoReturn:
         _refuse()
 
+    def bulk_create(self, *args: Any, **kwargs: Any) -> list[M]:
+        if kwargs.get("update_conflicts"):
+            _refuse()
+        return super().bulk_create(*args, **kwargs)
+
 
 class _AppendOnlyManager(PrimaryManager[M]):
     def get_queryset(self) -> models.QuerySet[M]:

@@ -45,6 +45,8 @@ class DeadLetter(Model):
     created_at = InstantField(_("first died"), db_default=Now())
     died_at = InstantField(_("time of death"), db_default=Now())
     state_changed_at = InstantField(_("state changed"), db_default=Now())
+    # When a person last changed its job's arguments.
+    edited_at = InstantField(_("edited"), null=True)
 
     class Meta(Model.Meta):
         verbose_name = _("dead letter")
@@ -71,6 +73,11 @@ class DeadLetter(Model):
 
     def __str__(self) -> str:
         return f"{self.task} #{self.pk}"
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether its arguments were edited after its latest death."""
+        return bool(self.edited_at and self.edited_at > self.died_at)
 
     @property
     def first_error(self) -> Attempt | None:

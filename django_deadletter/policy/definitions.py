@@ -67,12 +67,20 @@ class Definition:
                 if hint := self.hints.get(name if name in self.signature.parameters else "**"):
                     hint.check(value)
             except (TypeError, ValidationError) as error:
-                problem = self.redactor(arguments).text(_words(error), 1000)
+                problem = self.redactor(arguments).text(words_of(error), 1000)
                 kind = TypeError if isinstance(error, TypeError) else ValidationError
                 raise kind(f"Argument {name!r}: {problem}") from None
 
     def prepare(self, stored: Arguments, version: int) -> Arguments:
         """Stored arguments, upgraded and checked for today's function. Raises a `JobError`."""
+        arguments = self.upgraded(stored, version)
+        try:
+            self.check(arguments)
+        except (TypeError, ValidationError) as error:
+            raise InvalidInput(words_of(error), reason="arguments_do_not_fit") from None
+        return arguments
+
+    def upgraded(self, stored: Arguments, version: int) -> Arguments:
         if version > self.policy.version:
             raise UnknownTask(
                 f"The job has version {version} of {self.name}, and this code only knows "
@@ -81,16 +89,12 @@ class Definition:
             )
         if version < self.policy.version and self.policy.upgrade:
             stored = replace(
-                self._from_names(self.policy.upgrade(stored.by_name(), version)),
+                self.from_names(self.policy.upgrade(stored.by_name(), version)),
                 secret=stored.secret,
             )
-        try:
-            self.check(stored)
-        except (TypeError, ValidationError) as error:
-            raise InvalidInput(_words(error), reason="arguments_do_not_fit") from None
         return stored
 
-    def _from_names(self, named: Any) -> Arguments:
+    def from_names(self, named: Any) -> Arguments:
         if not isinstance(named, Mapping):
             raise TypeError(f"`upgrade` must return a dictionary of arguments, not {type(named)}")
         kwargs, parameters = dict(named), self.signature.parameters.values()
@@ -104,7 +108,7 @@ class Definition:
         return self.arguments(args, kwargs)
 
 
-def _words(error: Exception) -> str:
+def words_of(error: Exception) -> str:
     return " ".join(error.messages) if isinstance(error, ValidationError) else str(error)
 
 

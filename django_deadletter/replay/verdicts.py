@@ -8,6 +8,7 @@ from typing import Any
 from django.db.models import (
     Count,
     Exists,
+    F,
     OuterRef,
     Q,
     QuerySet,
@@ -47,6 +48,9 @@ class Cause(TextChoices):
     NOT_IN_DOUBT = "not_in_doubt", _("Its effect is no longer in doubt")
     STARTED_AGAIN = "started_again", _("Its effect was started again after the preview")
     EFFECT_IN_USE = "effect_in_use", _("An unfinished job with its key is working on its effects")
+    # And these of reopening.
+    NOT_CLOSED = "not_closed", _("It is not closed")
+    JOB_NOT_DEAD = "job_not_dead", _("Its job is no longer dead")
 
 
 class Verdict(Struct, gc=False):
@@ -157,12 +161,13 @@ def for_replay(
 ) -> list[Verdict]:
     """`revisions` are those that were previewed, and `state` is the one they should be in."""
     recorded = letter_effects.read(letters)
+    fixed = set(letters.filter(edited_at__gt=F("died_at")).order_by().values_list("pk", flat=True))
 
     def needs_choice(letter: int, category: str) -> bool:
         # A doubt that remains is a block. With no record at all, nothing shows that it is settled.
         if category == Category.EFFECT_IN_DOUBT:
             return not recorded.get(letter)
-        return category not in RETRYABLE
+        return category not in RETRYABLE and letter not in fixed
 
     verdicts = _read(letters, revisions, state, needs_choice)
     for verdict in verdicts:

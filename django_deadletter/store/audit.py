@@ -8,6 +8,9 @@ from . import db
 from .db import LETTER
 from .sets import id_set
 
+# These leave a dead letter's state and revision as they are.
+_ASIDES = (AuditEvent.Action.REVEAL, AuditEvent.Action.ASSIGN, AuditEvent.Action.NOTE)
+
 
 def record(
     action: AuditEvent.Action,
@@ -38,10 +41,11 @@ def record(
 
 
 def latest(letter_ids: Collection[int]) -> dict[int, AuditEvent]:
-    """The last entry about each of these dead letters that has one."""
+    """The last entry that changed each of these dead letters, for those that have one."""
     if not letter_ids:
         return {}
     subjects = AuditSubject.objects.filter(letter_id__in=id_set(letter_ids)).order_by("event_id")
+    subjects = subjects.exclude(event__action__in=_ASIDES)
     event_ids = dict(subjects.values_list("letter_id", "event_id"))
     events = {e.pk: e for e in AuditEvent.objects.filter(pk__in=id_set(set(event_ids.values())))}
     return {letter_id: events[event_id] for letter_id, event_id in event_ids.items()}

@@ -37,6 +37,7 @@ READINGS = {
     "list": ["--state all"],
     "show": ["LETTER"],
     "groups": ["", "--cleared"],
+    "dismiss": ["--all", "LETTER --resolved"],
     "reap": [],
     "rekey": [],
     "replay": ["--all", "--all --force --dry-run", "LETTER --dry-run"],

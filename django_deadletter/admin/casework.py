@@ -1,0 +1,122 @@
+"""Resolving by hand, reopening, assigning, noting and revealing."""
+
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse
+from django.urls import URLPattern
+from django.utils.translation import gettext, ngettext
+from django.utils.translation import gettext_lazy as _
+
+from ..models import DeadLetter
+from ..redacted import as_json
+from ..replay import casework, roles
+from ..replay.plans import Plan
+from ..replay.selection import Selection
+from ..replay.service import Receipt
+from ..replay.verdicts import Letters
+from ..store import replays
+from .base import ReadOnlyAdmin
+from .cases import CasePage
+from .decisions import Dismissal
+from .editing import Editing
+
+
+class Resolving(Dismissal):
+    name = "resolve"
+    title = _("Mark as resolved by hand")
+
+    def decide(self, chosen: Selection, user: Any, reason: str) -> Receipt:
+        return casework.resolve(chosen, user=user, reason=reason)
+
+    def success(self, receipt: Receipt) -> str:
+        count = len(receipt.done)
+        text = ngettext(
+            "Resolved %(count)s dead letter.", "Resolved %(count)s dead letters.", count
+        )
+        return text % {"count": count}
+
+
+class Reopening(Dismissal):
+    name = "reopen"
+    title = _("Preview the reopening")
+
+    def plan(self, letters: Letters) -> Plan:
+        return casework.preview_reopening(letters, self.user)
+
+    def review(self, chosen: Selection) -> Plan:
+        return casework.review_reopening(chosen)
+
+    def decide(self, chosen: Selection, user: Any, reason: str) -> Receipt:
+        return casework.reopen(chosen, user=user, reason=reason)
+
+    def success(self, receipt: Receipt) -> str:
+        count = len(receipt.done)
+        text = ngettext(
+            "Reopened %(count)s dead letter.", "Reopened %(count)s dead letters.", count
+        )
+        return text % {"count": count}
+
+
+class Assigning(CasePage):
+    name = "assign"
+    title = _("Assign an owner")
+    permission = roles.DISMISS
+
+    def get(self, error: str = "") -> HttpResponse:
+        owner = self.request.POST.get("owner", self.letter.owner)
+        return self.render("assign.html", error=error, owner=owner, limit=casework.OWNER_LIMIT)
+
+    def post(self) -> HttpResponse:
+        owner = self.user.get_username() if self.posted("to_me") else self.posted("owner")
+        casework.assign(self.letter, str(owner), user=self.user)
+        return self.leave(gettext("The owner was saved."))
+
+
+class Noting(CasePage):
+    name = "note"
+    title = _("Leave a note")
+    permission = roles.DISMISS
+
+    def post(self) -> HttpResponse:
+        casework.note(self.letter, self.posted("note"), user=self.user)
+        return self.leave(gettext("The note was saved."))
+
+
+class Revealing(CasePage):
+    name = "reveal"
+    title = _("Reveal the arguments")
+    permission = roles.REVEAL
+
+    def post(self) -> HttpResponse:
+        found = casework.reveal(self.letter, user=self.user, reason=self.posted("reason"))
+        versions = {_("Arguments"): found.arguments, _("As they were enqueued"): found.original}
+        values = [
+            (label, as_json(arguments, indent=2))
+            for label, arguments in versions.items()
+            if arguments is not None
+        ]
+        return self.render("revealed.html", values=values, is_complete=found.is_complete)
+
+
+def urls(admin: ReadOnlyAdmin) -> list[URLPattern]:
+    return [url for page in (Editing, Revealing, Assigning, Noting) for url in page.urls(admin)]
+
+
+def offered(request: HttpRequest, letter: DeadLetter) -> dict[str, bool]:
+    """Which of these pages a dead letter's own page links to."""
+    user, rows = request.user, replays.letters([letter.pk])
+
+    def may(permission: str) -> bool:
+        if not roles.may(user, permission):
+            return False
+        return (inside := roles.within(user, permission, rows)) is rows or inside.exists()
+
+    is_open, manages = letter.state == DeadLetter.State.OPEN, may(roles.DISMISS)
+    return {
+        "edit": is_open and may(roles.EDIT),
+        "resolve": is_open and manages,
+        "reopen": manages and not is_open and bool(casework.preview_reopening(rows).ready),
+        "assign": manages,
+        "note": manages,
+        "reveal": may(roles.REVEAL),
+    }

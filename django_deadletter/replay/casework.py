@@ -1,0 +1,137 @@
+"""What people do to a dead letter besides running it. Each writes its audit entry with it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.utils.translation import gettext as _
+from django.views.decorators.debug import sensitive_variables
+
+from .. import redacted
+from ..models import AuditEvent, DeadLetter, Job
+from ..models.deadletter import LetterState
+from ..redaction import MASK, Redactor
+from ..store import audit, casework, db, replays
+from ..text import one_line
+from . import roles, service
+from .plans import Plan
+from .selection import Selection
+from .service import Receipt, Refused
+from .verdicts import Cause, Letters, Verdict
+
+OWNER_LIMIT = 200
+
+
+@dataclass(frozen=True)
+class Revealed:
+    arguments: dict[str, Any] = field(repr=False)
+    # As they were enqueued. None if nobody has edited them.
+    original: dict[str, Any] | None = field(repr=False)
+    # False where secrets were erased as the job ended, or cannot be decrypted.
+    is_complete: bool
+
+
+def resolve(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
+    """Close dead letters whose work was done some other way. The preview is a dismissal's."""
+    roles.require(user, roles.DISMISS, selection)
+    reason = service.checked_reason(reason)
+    with db.transaction():
+        replays.lock_open(selection)
+        plan = service.review_dismissal(selection)
+        replays.move(plan.selection, LetterState.OPEN, LetterState.RESOLVED)
+        return _receipt(AuditEvent.Action.RESOLVE, plan, user, reason)
+
+
+def preview_reopening(letters: Letters, user: roles.User | None = None) -> Plan:
+    judged = _for_reopening(letters)
+    if user:
+        service.block_outside(judged, letters, user, roles.DISMISS)
+    return Plan(judged)
+
+
+def _for_reopening(letters: Letters, revisions: Selection | None = None) -> list[Verdict]:
+    verdicts = []
+    rows = letters.order_by("pk").values_list(
+        "pk", "job", "revision", "task", "state", "job__state"
+    )
+    for letter, job, revision, task, state, job_state in rows:
+        verdicts.append(verdict := Verdict(letter, job, revision, task))
+        if revisions is not None and revisions[letter] != revision:
+            verdict.cause = Cause.CHANGED
+        elif state not in casework.CLOSED:
+            verdict.cause = Cause.NOT_CLOSED
+        elif job_state != Job.State.DEAD:
+            verdict.cause = Cause.JOB_NOT_DEAD
+    events = audit.latest([v.letter for v in verdicts if v.cause is Cause.CHANGED])
+    for verdict in verdicts:
+        verdict.event = events.get(verdict.letter)
+    return verdicts
+
+
+def review_reopening(selection: Selection) -> Plan:
+    return Plan(_for_reopening(replays.letters(selection), selection))
+
+
+def reopen(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
+    roles.require(user, roles.DISMISS, selection)
+    reason = service.checked_reason(reason)
+    with db.transaction():
+        casework.lock_closed(selection)
+        plan = review_reopening(selection)
+        for state in casework.CLOSED:
+            replays.move(plan.selection, state, LetterState.OPEN)
+        return _receipt(AuditEvent.Action.REOPEN, plan, user, reason)
+
+
+def assign(letter: DeadLetter, owner: str, *, user: roles.User) -> AuditEvent:
+    """An owner is any text, such as a team's name. Empty is nobody."""
+    roles.require(user, roles.DISMISS, [letter.pk])
+    if len(owner := owner.strip()) > OWNER_LIMIT or one_line(owner, OWNER_LIMIT) != owner:
+        text = _("An owner is one line of at most %(limit)s characters.")
+        raise Refused(text % {"limit": OWNER_LIMIT})
+    # Like the `owner` of a policy, an address here is meant to be read.
+    if MASK in (scrubbed := Redactor().text(owner)):
+        owner = scrubbed
+    with db.transaction():
+        change = {"field": "(owner)", "old": casework.assign(letter.pk, owner), "new": owner}
+        return record(AuditEvent.Action.ASSIGN, letter, user, "", changes=[change])
+
+
+def note(letter: DeadLetter, text: str, *, user: roles.User) -> AuditEvent:
+    roles.require(user, roles.DISMISS, [letter.pk])
+    if not text.strip():
+        raise Refused(_("Write a note."))
+    text = without_secrets(service.checked_reason(text), letter)
+    with db.transaction():
+        return record(AuditEvent.Action.NOTE, letter, user, text)
+
+
+@sensitive_variables()
+def reveal(letter: DeadLetter, *, user: roles.User, reason: str) -> Revealed:
+    """The arguments with nothing masked. Nothing is returned unless it was audited."""
+    roles.require(user, roles.REVEAL, [letter.pk])
+    reason = without_secrets(service.checked_reason(reason), letter)
+    with db.transaction():
+        record(AuditEvent.Action.REVEAL, letter, user, reason)
+    versions = redacted.opened(Job.objects.get(pk=letter.job_id))[0]
+    named = [arguments.by_name() for arguments in versions]
+    lost = any(
+        n.get(name) == MASK for a, n in zip(versions, named, strict=True) for name in a.secret
+    )
+    return Revealed(named[0], named[1] if len(named) > 1 else None, not lost)
+
+
+def record(
+    action: AuditEvent.Action, letter: DeadLetter, user: roles.User, reason: str, **details: Any
+) -> AuditEvent:
+    subject = Verdict(letter.pk, letter.job_id, letter.revision, letter.task)
+    return service.record(action, [subject], user, reason, details)
+
+
+def without_secrets(text: str, letter: DeadLetter) -> str:
+    """A reason or a note may well quote what its writer has just revealed."""
+    return redacted.opened(Job.objects.get(pk=letter.job_id))[1].text(text)
+
+
+def _receipt(action: AuditEvent.Action, plan: Plan, user: roles.User, reason: str) -> Receipt:
+    event = service.record(action, plan.ready, user, reason, {}) if plan.ready else None
+    return Receipt(plan.ready, plan.blocked, event)

@@ -1,0 +1,43 @@
+"""The writes behind an edit, and behind the rest of a dead letter's casework."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from django.db.models import F
+from django.db.models.functions import Now
+
+from ..models import DeadLetter, Job, Tag
+from ..models.deadletter import LetterState
+from . import replays
+
+CLOSED = (LetterState.RESOLVED, LetterState.DISMISSED)
+
+
+def lock_closed(letter_ids: Collection[int]) -> None:
+    closed = replays.letters(letter_ids).filter(state__in=CLOSED).order_by("pk")
+    list(closed.select_for_update(no_key=True).values_list("pk"))
+
+
+def assign(letter_id: int, owner: str) -> str:
+    """Returns the owner that it had. No verdict depends on it, so previews stay fresh."""
+    letter = DeadLetter.objects.filter(pk=letter_id)
+    before = letter.select_for_update(no_key=True).values_list("owner", flat=True).get()
+    letter.update(owner=owner)
+    return before
+
+
+def set_run(letter: DeadLetter, queue: str, overrides: str) -> None:
+    Job.objects.filter(pk=letter.job_id).update(queue=queue, overrides=overrides)
+    DeadLetter.objects.filter(pk=letter.pk).update(queue=queue, revision=F("revision") + 1)
+
+
+def set_arguments(
+    letter: DeadLetter, payload: str, secrets: str, version: int, tags: Sequence[str]
+) -> None:
+    job = Job.objects.filter(pk=letter.job_id)
+    original: dict[str, Any] = {"original_payload": F("payload"), "original_secrets": F("secrets")}
+    job.filter(original_payload="").update(**original)
+    job.update(payload=payload, secrets=secrets, version=version)
+    Tag.objects.filter(job_id=letter.job_id).delete()
+    Tag.objects.bulk_create(Tag(job_id=letter.job_id, name=name) for name in tags)
+    DeadLetter.objects.filter(pk=letter.pk).update(edited_at=Now(), revision=F("revision") + 1)
