@@ -72,6 +72,7 @@ def test_a_filter_with_many_values_offers_a_few_and_a_box(client, user):
     assert page.count("reason=trouble") == 6
     assert page.count('<option value="trouble') == 50
     assert '<input type="hidden" name="queue" value="default">' in page
+    assert "Queue: default ✕" in page
 
 
 def test_a_bad_time_is_refused_aloud(client, user):

@@ -1,6 +1,7 @@
 """What the console's pages share: Django's list, a detail page of our own, and no forms."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import django
@@ -10,6 +11,7 @@ from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 from django.urls import reverse
+from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
@@ -28,6 +30,10 @@ else:
 
 def badge(state: str, label: str) -> str:
     return format_html('<span class="dl-badge dl-{}">{}</span>', state, label)
+
+
+def moment(at: datetime) -> str:
+    return f"{timezone.localtime(at) if at.tzinfo else at:%Y-%m-%d %H:%M:%S}"
 
 
 def task_name(name: str) -> str:

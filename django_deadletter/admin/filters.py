@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, ClassVar
+from urllib.parse import urlencode
 
 from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
@@ -16,6 +17,7 @@ from ..errors import Category
 from ..finding.search import read_time
 from ..models import DeadLetter
 from ..text import one_line
+from .base import moment
 
 _OFFERED = 6
 _SUGGESTED = 50
@@ -62,6 +64,10 @@ class _Filter(admin.ListFilter):
             if name not in (*self.parameters, "p", "e")
         ]
 
+    @property
+    def without(self) -> str:
+        return urlencode(self.kept)
+
     def has_output(self) -> bool:
         return True
 
@@ -79,6 +85,7 @@ class ValueFilter(_Filter):
     column: ClassVar[str]
     # The columns that are counted in one query with it. With None, values can only be typed.
     counted_with: ClassVar[tuple[str, ...] | None]
+    group_names: dict[str, str] = {}
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
         if not self.given:
@@ -103,9 +110,16 @@ class ValueFilter(_Filter):
             choice = self.choice(changelist, self._label(value), bool(chosen), **{parameter: value})
             yield choice | {"count": counts.get(value), "value": value}
 
+    @property
+    def labels(self) -> list[str]:
+        """Of what is chosen, for above the list. In one piece, because it is removed as one."""
+        return [", ".join(str(self._label(v)) for v in values) for values in self.given.values()]
+
     def _label(self, value: str) -> Any:
         if self.column == "category" and value in Category.values:
             return Category(value).label
+        if self.column == "fingerprint":
+            value = self.group_names.get(value, value)
         if self.column == "error_type":
             value = value.rpartition(".")[2]
         return one_line(value, 70) or _("None")
@@ -120,7 +134,13 @@ class ValueFilter(_Filter):
                 cache[columns] = list(rows.order_by("-count", *columns)[:_MOST_COMBINATIONS])
             for row in cache[columns]:
                 counts[row[self.column]] += row["count"]
+            if self.column == "fingerprint":
+                self.group_names = {row["fingerprint"]: _group_name(row) for row in cache[columns]}
         return counts
+
+
+def _group_name(row: dict[str, Any]) -> str:
+    return ": ".join(row[column].rpartition(".")[2] for column in ("task", "error_type"))
 
 
 def by(
@@ -141,6 +161,12 @@ class DeathFilter(_Filter):
         except ValueError as error:
             raise IncorrectLookupParameters(error) from None
         return queryset.filter(**self.bounds)
+
+    @property
+    def labels(self) -> list[str]:
+        times = (self.bounds.get(name) for name in self.parameters)
+        shown = (moment(t) if t else "…" for t in times)
+        return [" \N{EN DASH} ".join(shown)] if self.bounds else []
 
     def choices(self, changelist: Any) -> Iterator[Any]:
         yield self.choice(changelist, _("Any time"), not self.bounds)

@@ -15,7 +15,7 @@ from ..replay.plans import TaskShare
 from ..store import effects
 from . import filters
 from .access import visible
-from .base import ReadOnlyAdmin, badge, task_name
+from .base import ReadOnlyAdmin, badge, moment, task_name
 
 _EFFECTS_SHOWN = 50
 _EFFECT_RESULT_SHOWN = 1000
@@ -89,7 +89,7 @@ class JobAdmin(ReadOnlyAdmin):
         "queue",
         "attempts",
         "reason",
-        "enqueued_at",
+        "enqueued",
     ]
     list_filter = filters.OF_JOBS
     search_fields = ["reason"]
@@ -111,6 +111,10 @@ class JobAdmin(ReadOnlyAdmin):
     @admin.display(description=_("state"), ordering="state")
     def state_badge(self, job: Job) -> str:
         return badge(job.state, job.get_state_display())
+
+    @admin.display(description=_("enqueued"), ordering="enqueued_at")
+    def enqueued(self, job: Job) -> str:
+        return moment(job.enqueued_at)
 
     def detail_context(self, request: HttpRequest, obj: Job) -> dict[str, Any]:
         obj.refresh_from_db(fields=redacted.LARGE_FIELDS)

@@ -13,7 +13,7 @@ from ..models import DeadLetter, Job
 from ..replay import service
 from ..store import replays
 from . import casework, exporting, filters, searching
-from .base import ReadOnlyAdmin, badge, task_name
+from .base import ReadOnlyAdmin, badge, moment, task_name
 from .decisions import DECISIONS, Dismissal
 from .jobs import job_context
 from .replaying import Replaying
@@ -23,7 +23,7 @@ _DECISIONS = (*DECISIONS, casework.Resolving, casework.Reopening)
 
 
 class DeadLetterAdmin(ReadOnlyAdmin):
-    list_display = ["number", "task_name", "reason", "category", "state_badge", "died_at"]
+    list_display = ["number", "task_name", "reason", "category", "state_badge", "died"]
     list_filter = filters.OF_LETTERS
     search_fields = ["reason"]
     search_help_text = _("Narrow this list by an id, a key, a reason or a tag.")
@@ -39,6 +39,10 @@ class DeadLetterAdmin(ReadOnlyAdmin):
     @admin.display(description=_("state"), ordering="state")
     def state_badge(self, letter: DeadLetter) -> str:
         return badge(letter.state, letter.get_state_display())
+
+    @admin.display(description=_("died"), ordering="died_at")
+    def died(self, letter: DeadLetter) -> str:
+        return moment(letter.died_at)
 
     @admin.action(description=_("Replay selected dead letters…"), permissions=["replay"])
     def replay(self, request: HttpRequest, queryset: QuerySet[DeadLetter]) -> HttpResponse:
