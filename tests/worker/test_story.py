@@ -1,14 +1,19 @@
 """The whole story, with a real worker and a real browser that has JavaScript switched off."""
 
+import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from provider import API_KEY
+from shop.models import Customer
+from shop.services import sign_up
 
-from django_deadletter.models import DeadLetter, Replay
+from django_deadletter.models import DeadLetter, Job, Replay
 from tests.support.letters import person, states
-from tests.support.workers import wait_for, wait_until
+from tests.support.workers import wait_until
 from tests.testapp import worker_tasks
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -23,11 +28,14 @@ def in_browser(site, steps):
                 executable_path=CHROMIUM, args=["--disable-background-networking"]
             )
             page = browser.new_page(java_script_enabled=False)
-            page.goto(f"{site.url}/admin/")
+            said = []
+            page.on("console", lambda message: said.append(message.text))
+            assert page.goto(f"{site.url}/admin/").headers["content-security-policy"]
             page.get_by_label("Username").fill("operator")
             page.locator("[name=password]").fill("password")
             page.get_by_role("button", name="Log in").click()
             steps(page, page.locator("main"))
+            assert not [text for text in said if "Content Security Policy" in text]
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(browse).result()
@@ -36,37 +44,56 @@ def in_browser(site, steps):
 # `django_db_setup` comes first. Otherwise the server takes SQLite to be in memory, and makes all
 # its threads share one connection.
 @pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed.")
-def test_a_job_fails_dies_is_replayed_in_the_admin_and_succeeds_once(
-    django_db_setup, live_server, workers, policy
+def test_a_welcome_email_to_a_bad_address_is_fixed_replayed_and_sent_once(
+    django_db_setup, live_server, workers, provider
 ):
-    rules = {"max_attempts": 3, "side_effects": ["sends an email"]}
-    policy(**rules)
-    person()
-    workers.start(policy=rules)
-    result = worker_tasks.fails.enqueue(times=3)
-    assert wait_for(result, "dead").attempts == 3
+    person(group="supervisors")
+    workers.start(PROVIDER_URL=provider.url, PROVIDER_API_KEY=API_KEY)
+    sign_up("alex@@example.com")
+    wait_until(DeadLetter.objects.exists)
+    send_id = Customer.objects.get().pk
 
-    def replay(page, main):
+    def fix_and_replay(page, main):
         main.get_by_role("link", name="Dead letters", exact=True).click()
-        page.locator("#result_list").get_by_role("link", name="fails").click()
-        expect(main.get_by_role("cell", name="Transient: not yet")).to_have_count(3)
+        page.locator("#result_list").get_by_role("link", name="send_welcome_email").click()
+        expect(main).to_contain_text("Invalid input: invalid_recipient")
         main.get_by_role("link", name="Replay…").click()
-        expect(main).to_contain_text("may repeat: sends an email")
-        page.get_by_label("Reason").fill("The mail provider is back.")
+        expect(main).to_contain_text("sends an email")
+        page.get_by_label("Reason").fill("Perhaps it works now.")
+        page.get_by_role("button", name="Confirm the replay").click()
+        expect(page.locator("[name=force]:invalid")).to_be_focused()
+
+        main.get_by_role("link", name="Fix its arguments first…").click()
+        expect(main).to_contain_text("The idempotency key is made from it.")
+        expect(page.get_by_label("address")).to_have_value("a***@@example.com")
+        page.get_by_label("address").fill("a***@example.com")
+        page.keyboard.press("Enter")
+        expect(main.locator("del")).to_contain_text("a***@@example.com")
+        expect(main.locator("ins")).to_contain_text("a***@example.com")
+        page.get_by_label("Reason").fill("One @ too many.")
+        page.get_by_role("button", name="Save the edit").click()
+
+        expect(main).to_contain_text("Ready: 1")
+        page.get_by_label("Reason").fill("The address is fixed.")
         page.get_by_role("button", name="Confirm the replay").click()
         expect(main).to_contain_text("Replaying 1 dead letter.")
 
         page.locator(".breadcrumbs").get_by_role("link", name="Jobs and dead letters").click()
         main.get_by_role("link", name="Audit log", exact=True).click()
-        entries = page.locator("#result_list tbody tr")
-        expect(entries).to_have_count(1)
-        for text in ("operator", "Replayed", "The mail provider is back."):
-            expect(entries).to_contain_text(text)
+        expect(page.locator("#result_list tbody tr")).to_have_text(
+            [
+                re.compile("operator.*Replayed.*The address is fixed"),
+                re.compile("operator.*Edited.*One @ too many"),
+            ]
+        )
 
-    in_browser(live_server, replay)
+    in_browser(live_server, fix_and_replay)
     wait_until(lambda: Replay.objects.get().finished_at)
-    assert wait_for(result, "succeeded").attempts == len(workers.marks("fails")) == 4
-    assert states(DeadLetter) == ["resolved"]
+    job = Job.objects.get()
+    assert (job.state, job.attempts, states(DeadLetter)) == ("succeeded", 2, ["resolved"])
+    assert json.loads(job.payload)["kwargs"] == {"send_id": send_id, "address": "alex@example.com"}
+    assert job.idempotency_key == f"welcome:{send_id}" and Customer.objects.get().welcomed
+    assert provider.service.counts()["done"] == {"mail": 1}
 
 
 def test_a_burst_runs_all_of_a_replay_that_the_command_started_now(workers):
