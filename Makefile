@@ -1,6 +1,7 @@
 # make demo   the example shop, its provider and a worker
 # make test   the suite on SQLite, then on a throwaway PostgreSQL cluster
 # make lint   style, types and missing migrations
+# make screenshots  the README's pictures, from the example shop
 # make bench  drain rates beside other queues; flags go in BENCH, as in BENCH=--help
 #
 # For example: make test PYTHON=python3.11 VENV=.venv-5.2 DJANGO=5.2 TESTS="-k replay"
@@ -16,7 +17,7 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n 4 $(TESTS)
 INSTALLED = $(VENV)/.installed-django$(DJANGO)
 
-.PHONY: demo test test-sqlite test-postgres lint bench
+.PHONY: demo test test-sqlite test-postgres lint screenshots bench
 .NOTPARALLEL:
 
 demo: $(INSTALLED)/demo
@@ -44,6 +45,9 @@ lint: $(INSTALLED)/lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python example_project/manage.py makemigrations --check --dry-run --settings config.settings
+
+screenshots: $(INSTALLED)/test
+	$(BIN)/python docs/screenshots.py
 
 bench:
 	@test -x .venv-bench/bin/pip || $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12))' || \

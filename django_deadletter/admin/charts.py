@@ -24,8 +24,11 @@ def deaths(letters: Letters, now: datetime, link: Link) -> list[dict[str, Any]]:
     hours = trends.periods(letters, trends.hours(now))
     days = trends.periods(letters, trends.days(now))
     return [
-        {"title": _("Last 24 hours"), **_chart(hours, link, "H:i", label_every=4)},
-        {"title": _("Last 7 days"), **_chart(days, link, "D j", label_every=1)},
+        {
+            "title": _("Dead letters of the last 24 hours"),
+            **_chart(hours, link, "H:i", label_every=4),
+        },
+        {"title": _("Dead letters of the last 7 days"), **_chart(days, link, "D j", label_every=1)},
     ]
 
 

@@ -78,4 +78,5 @@ def of_replays(items: QuerySet[ReplayItem], now: datetime, link: Link) -> Tile:
     ) % {"part": number(succeeded), "total": number(ended)}
     # Rounded down, so that 100 means all.
     rate = _("%(share)s%%") % {"share": 100 * succeeded // ended} if ended else _NOTHING
+    note = note if ended else _("none in 7 days")
     return Tile(_("Replay success rate"), rate, link(created_at__gte=since), note)
