@@ -45,7 +45,9 @@ class OverviewAdmin(ReadOnlyAdmin):
         letters, now = self._letters(request), trends.now()
         jobs = visible(request.user, Job.objects.all())
         cleared = "cleared" in request.GET
-        page = Paginator(ranked(letters, cleared), _GROUPS_A_PAGE).get_page(request.GET.get("page"))
+        # A list, because counting the groups takes as long as reading them.
+        rows = list(ranked(letters, cleared))
+        page = Paginator(rows, _GROUPS_A_PAGE).get_page(request.GET.get("page"))
         workers = figures.workers(jobs, now)
         context = {
             "now": now,

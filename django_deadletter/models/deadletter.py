@@ -63,6 +63,7 @@ class DeadLetter(Model):
         ]
         indexes = [
             models.Index(name="deadletter_letter_state", fields=["state", "died_at"]),
+            models.Index(name="deadletter_letter_died", fields=["died_at"]),
             models.Index(name="deadletter_letter_group", fields=["fingerprint", "state"]),
         ]
         constraints = [

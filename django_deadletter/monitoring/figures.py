@@ -31,7 +31,8 @@ def letter_counts(letters: QuerySet[DeadLetter], now: datetime) -> dict[str, int
 
 def oldest_open(letters: QuerySet[DeadLetter]) -> DeadLetter | None:
     """By its first death, since a replay that failed has not made the wait any shorter."""
-    return letters.filter(state=DeadLetter.State.OPEN).order_by("created_at", "pk").first()
+    waiting = letters.filter(state=DeadLetter.State.OPEN).only("task", "created_at")
+    return waiting.order_by("created_at", "pk").first()
 
 
 def time_to_dead_letter(letters: QuerySet[DeadLetter], since: datetime) -> timedelta | None:
