@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ OUTAGE = "0" * 16
 # Besides every address as it is: the ones that do the most work with a query.
 QUERIES = {
     "deadletter_changelist": [f"fingerprint={OUTAGE}", "state=all&p=5", "q=order 8830"],
+    "deadletter_export": ["format=csv"],
     "deadletter_replay": [f"fingerprint={OUTAGE}"],
     "deadletter_search": ["q=order 8830", "q=customer:8830", "q=http_503"],
     "job_changelist": ["state__exact=scheduled&attempts__gt=0", "q=order 8830"],
@@ -58,18 +60,18 @@ def pages() -> Iterator[str]:
                 yield from (f"{path}?{query}" for query in QUERIES.get(name, []))
 
 
-def measure(client: Client, page: str, rounds: int) -> Figures | None:
+def measure(client: Client, page: str, rounds: int, **posted: str) -> Figures | None:
     """None for an address that shows no page. Of a download, the time until it begins."""
     times = []
     for _ in range(rounds):
         with CaptureQueriesContext(connection) as queries:
             start = time.perf_counter()
-            response = client.get(page)
+            response = client.post(page, posted) if posted else client.get(page)
             if response.streaming:
                 next(iter(response), None)
             times.append(time.perf_counter() - start)
         if response.status_code != 200:
-            print(f"{page} answers a GET with {response.status_code}", file=sys.stderr)
+            print(f"{page} answers with {response.status_code}", file=sys.stderr)
             return None
     return Figures(median(times), len(queries))
 
@@ -85,6 +87,10 @@ def measure_all(jobs: int, rounds: int) -> dict[str, Figures]:
     client = Client()
     client.force_login(user)
     measured = {page: measure(client, page, rounds) for page in dict.fromkeys(pages())}
+    preview = reverse("admin:django_deadletter_deadletter_replay")
+    selection = re.search(r'name="selection" value="([^"]*)"', client.get(preview).text)[1]
+    second = measure(client, preview, rounds, selection=selection, reason="the provider is back")
+    measured[f"{preview}, second confirmation"] = second
     return {page: figures for page, figures in measured.items() if figures}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from django.http import Http404
 from django.utils.translation import gettext_lazy as _
 
+from ..finding import tracebacks
 from ..models import DeadLetter
 from ..monitoring import groups
 from ..replay.verdicts import Letters
@@ -53,11 +54,13 @@ def page(visible: Letters, fingerprint: str, now: datetime, link: Link) -> dict[
         ]
         for column, label in _BREAKDOWNS.items()
     }
+    error = group.example.last_error
     return {
         **row(group),
         "charts": charts.deaths(letters, now, link),
         "breakdowns": breakdowns,
-        "last_error": group.example.last_error,
+        "last_error": error,
+        "traceback": error and tracebacks.parts(error.traceback, group.example.task),
         "latest": detailed.order_by("-died_at", "-pk")[:_LATEST],
         "latest_url": link(state=state),
     }

@@ -80,7 +80,7 @@ def ranked(letters: QuerySet[DeadLetter], cleared: bool = False) -> QuerySet[Any
 def describe(letters: QuerySet[DeadLetter], rows: Sequence[Any], now: datetime) -> list[Group]:
     examples = DeadLetter.objects.filter(pk__in=id_set(row["newest"] for row in rows))
     example_of = {letter.pk: letter for letter in examples}
-    fingerprints = examples.values("fingerprint")
+    fingerprints = [row["fingerprint"] for row in rows]
     records = {record.pk: record for record in FailureGroup.objects.filter(pk__in=fingerprints)}
     letters = letters.filter(fingerprint__in=fingerprints)
     hourly = trends.by_group(letters, trends.hours(now))
@@ -95,8 +95,6 @@ def describe(letters: QuerySet[DeadLetter], rows: Sequence[Any], now: datetime) 
             trend=hourly[row["fingerprint"]],
         )
         for row in rows
-        # Between the queries, a replay may have taken the example to another group.
-        if row["fingerprint"] in records and row["newest"] in example_of
     ]
 
 
