@@ -99,6 +99,14 @@ def test_one_search_finds_an_order_in_every_state(client, user):
     assert [job.pk for job in listed(client, "job", tag="order:8821")] == [waiting]
 
 
+def test_a_search_that_matches_too_many_jobs_asks_for_another_word(client, user, monkeypatch):
+    monkeypatch.setattr("django_deadletter.finding.search.MANY", 1)
+    first, second = tagged("region:eu"), tagged("region:us")
+    assert found(client, "region") == [[second.pk, first.pk], [], []]
+    assert "Add a word" in client.get(url("deadletter_search"), {"q": "region"}).text
+    assert len(listed(client, "job", q="region")) == 2
+
+
 def test_odd_text_is_only_text_and_never_matches_everything(client, user):
     dead(error=errors.NotFound(reason="gone"))
     for text in ODD:

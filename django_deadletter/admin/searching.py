@@ -3,7 +3,7 @@
 from typing import Any
 
 from django.core.exceptions import PermissionDenied
-from django.db.models import Case, Count, QuerySet, When, Window
+from django.db.models import Case, QuerySet, When
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 
@@ -11,6 +11,7 @@ from .. import redacted
 from ..finding import search
 from ..models import DeadLetter, Effect, Job, Tag
 from ..replay import roles
+from ..store.sets import id_set
 from .access import visible
 from .base import ReadOnlyAdmin
 
@@ -27,14 +28,19 @@ def results(admin: ReadOnlyAdmin, request: HttpRequest) -> HttpResponse:
 
 def _find(user: Any, query: str) -> dict[str, Any]:
     found = search.Search(query)
-    letters = _newest(
-        found.letters(visible(user, DeadLetter.objects.all())), found.ids.get("letter")
-    )
-    jobs, effects = [], []
+    every_letter = found.letters(visible(user, DeadLetter.objects.all()))
+    job_ids: list[int] | None = []
+    effect_ids: list[int] | None = []
     if roles.may(user, "view_job"):
-        every_job = visible(user, Job.objects.defer(*redacted.LARGE_FIELDS))
-        jobs = _newest(found.jobs(every_job), found.ids.get("job"))
-        effects = _newest(found.effects(visible(user, Effect.objects.defer("result"))), None)
+        job_ids = search.few(found.jobs(visible(user, Job.objects.all())))
+        effect_ids = search.few(found.effects(visible(user, Effect.objects.all()), job_ids or []))
+    letters = _newest(every_letter, found.ids.get("letter"))
+    # Even among too many, the job whose id was asked for is shown.
+    named = visible(user, Job.objects.defer(*redacted.LARGE_FIELDS)).filter(
+        pk__in=id_set([found.ids.get("job", 0)] if job_ids is None else job_ids)
+    )
+    jobs = _newest(named, found.ids.get("job"))
+    effects = _newest(Effect.objects.defer("result").filter(pk__in=id_set(effect_ids or [])), None)
 
     ids = {job.pk for job in jobs} | {row.job_id for row in letters + effects}
     keys = dict(visible(user, Job.objects.filter(pk__in=ids)).values_list("pk", "idempotency_key"))
@@ -46,13 +52,15 @@ def _find(user: Any, query: str) -> dict[str, Any]:
         "jobs": [(job, job.idempotency_key, tags.get(job.pk)) for job in jobs],
         "effects": [(x, redacted.effect_name(x.name), x.job_id in keys) for x in effects],
         "totals": {
-            name: rows[0].total if rows else 0
-            for name, rows in (("letters", letters), ("jobs", jobs), ("effects", effects))
+            "letters": every_letter.count(),
+            "jobs": job_ids and len(job_ids),
+            "effects": effect_ids and len(effect_ids),
         },
+        "too_many": search.MANY if None in (job_ids, effect_ids) else 0,
     }
 
 
 def _newest(rows: QuerySet[Any], named: int | None) -> list[Any]:
     """The one whose id was asked for comes first, however old it is."""
     first = Case(When(pk=named or 0, then=0), default=1)
-    return list(rows.annotate(total=Window(Count("*"))).order_by(first, "-pk")[:_SHOWN])
+    return list(rows.order_by(first, "-pk")[:_SHOWN])

@@ -7,7 +7,7 @@ secret. The query is redacted too, which is how an address finds its masked form
 
 import re
 from datetime import UTC, datetime
-from functools import cached_property, reduce
+from functools import reduce
 from operator import and_, or_
 from typing import Any
 
@@ -21,8 +21,8 @@ from ..store.sets import id_set
 from ..text import one_line
 
 _MOST_WORDS = 10
-# More ids than this cost more to carry than to find again.
-_MOST_IDS = 5000
+# More jobs or effects than this are not worth counting and sorting: the query needs a word more.
+MANY = 1000
 _BY_ID = re.compile(r"(?:(job|letter)[: ]*)?#?([0-9]{1,18})")
 
 
@@ -50,33 +50,29 @@ class Search:
             self.ids = dict.fromkeys([match[1]] if match[1] else ["job", "letter"], int(match[2]))
 
     def letters(self, rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
-        own = Q(pk=self.ids.get("letter")) | self._has_words("reason")
-        return rows.filter(pk__in=self._once(self._or_by_job(DeadLetter, own)))
+        own = Q(pk=self.ids.get("letter")) | Q(job_id=self.ids.get("job"))
+        own |= self._has_words("reason")
+        # Ids, because a page counts, groups and lists what was found, and should join only once.
+        joined = (self._has_words(c) for c in ("job__idempotency_key", "job__tags__name"))
+        found = {pk for way in joined for pk in _ids(rows.filter(way))}
+        if len(found) <= MANY:
+            return rows.filter(own | Q(pk__in=id_set(found)))
+        return rows.filter(pk__in=id_set({*found, *_ids(rows.filter(own))}))
 
     def jobs(self, rows: QuerySet[Job]) -> QuerySet[Job]:
-        return rows.filter(pk__in=self._job_ids)
-
-    def effects(self, rows: QuerySet[Effect]) -> QuerySet[Effect]:
-        own = Q(key=self.query) | self._has_words("idempotency_key")
-        if "job" in self.ids:  # It may have been pruned.
-            own |= Q(job_id=self.ids["job"])
-        return rows.filter(pk__in=self._or_by_job(Effect, own))
-
-    @cached_property
-    def _job_ids(self) -> Any:
         own = Q(pk=self.ids.get("job")) | self._has_words("reason", "idempotency_key")
-        tagged = Tag.objects.filter(self._has_words("name")).values_list("job_id")
-        # Unions, because with OR the database would probe one table for each row of the other.
-        return self._once(Job.objects.filter(own).values_list("pk").union(tagged, all=True))
+        tagged = Tag.objects.filter(self._has_words("name")).values_list("job_id", flat=True)
+        if len(ids := list(tagged[: MANY + 1])) <= MANY:
+            return rows.filter(own | Q(pk__in=id_set(ids)))
+        # After OR, a subquery that outgrows the database's memory is read again for every row.
+        either = Job.objects.filter(own).values_list("pk").union(tagged, all=True)
+        return rows.filter(pk__in=either)
 
-    def _or_by_job(self, model: type[DeadLetter | Effect], own: Q) -> QuerySet[Any]:
-        by_job = model.objects.filter(job_id__in=self._job_ids).values_list("pk")
-        return model.objects.filter(own).values_list("pk").union(by_job, all=True)
-
-    def _once(self, ids: QuerySet[Any]) -> Any:
-        """A page counts, groups and lists what was found, and should read the tables only once."""
-        found = [pk for (pk,) in ids[: _MOST_IDS + 1]]
-        return id_set(found) if len(found) <= _MOST_IDS else ids
+    def effects(self, rows: QuerySet[Effect], job_ids: list[int]) -> QuerySet[Effect]:
+        """`job_ids` are those of the jobs that were found."""
+        # The job that an id names may have been pruned.
+        of_jobs = Q(job_id__in=id_set(job_ids)) | Q(job_id=self.ids.get("job"))
+        return rows.filter(of_jobs | Q(key=self.query) | self._has_words("idempotency_key"))
 
     def _has_words(self, *columns: str) -> Q:
         """One of the columns has every word, so that "order 8821" finds "order:8821"."""
@@ -86,8 +82,21 @@ class Search:
         return reduce(or_, (reduce(and_, (_has(c, word) for word in words)) for c in columns))
 
 
+def few(rows: QuerySet[Any]) -> list[int] | None:
+    """Their ids, or None as soon as there turn out to be more than `MANY`."""
+    ids = list(_ids(rows)[: MANY + 1])
+    return ids if len(ids) <= MANY else None
+
+
+def _ids(rows: QuerySet[Any]) -> QuerySet[Any, int]:
+    return rows.order_by().values_list("pk", flat=True)
+
+
 def _has(column: str, word: str) -> Q:
     if not word.isdecimal():
-        return Q((f"{column}__gt", ""), (f"{column}__icontains", word))
+        # Folding case is slow, so text is first ruled out by being empty or by the word's digits.
+        digits = max(re.findall(r"[0-9]+", word), key=len, default="")
+        cheap = (f"{column}__contains", digits) if digits else (f"{column}__gt", "")
+        return Q(cheap, (f"{column}__icontains", word))
     # Order 8821 is not order 88210.
     return Q((f"{column}__contains", word), (f"{column}__regex", f"(^|[^0-9]){word}([^0-9]|$)"))
