@@ -109,6 +109,14 @@ def test_a_custom_user_on_a_custom_site_under_another_path_replays(run_project):
                     assert response.status_code == 200
                     assert '"/admin/' not in response.text + page
             event = AuditEvent.objects.get()
+            user.groups.add(Group.objects.get(name="Dead letter supervisors"))
+            tasks.script.append(errors.NotFound())
+            inline.drain()
+            for name in ("edit", "reveal", "assign", "note", "resolve", "reopen"):
+                response = client.get(f"{base}deadletter/1/{name}/")
+                assert response.status_code == 200 and '"/admin/' not in response.text
+            done = client.post(base + "deadletter/1/assign/", {"to_me": 1}, follow=True)
+            assert "<dd>oncall@example.com</dd>" in done.text
             print(event.actor, event.actor_id == str(user.pk))
         """,
     )

@@ -58,6 +58,15 @@ def test_a_selection_is_resolved_by_hand_and_reopened_from_the_list(client):
     assert log() == [("resolve", 2, "resolve"), ("reopen", 2, "reopen")]
 
 
+def test_all_that_match_are_resolved_and_reopened_without_javascript(client):
+    many_dead(2)
+    for query, action, state in ("", "resolve", "resolved"), ("?state=resolved", "reopen", "open"):
+        address = url(f"deadletter_{action}") + query
+        assert address in client.get(url("deadletter_changelist") + query).text
+        client.post(address, {"selection": selection_in(client.get(address)), "reason": "x"})
+        assert states(DeadLetter) == [state] * 2
+
+
 def test_a_reopened_dead_letter_is_replayed_with_its_secrets(lead, script):
     letter = invited()
     service.dismiss(preview().selection, user=lead, reason="obsolete")
@@ -275,6 +284,19 @@ def test_a_secret_that_was_just_typed_is_not_shown_either(client, settings):
         "abracadabra",
         [("edit", 1, "it is [redacted] now")],
     )
+
+
+def test_html_stays_text_on_every_page_and_none_needs_inline_code(client):
+    text = "=1+1\n<script>alert(1)</script>"
+    letter = dead(note=text, **{text: {text: 1}}, error=errors.NotFound(reason=text))
+    names = ("resolve", "reopen", "assign", "note", "reveal", "edit")
+    pages = [client.get(url(f"deadletter_{name}", letter.pk)) for name in names]
+    pages += submit(client, pages[-2], reason=text), submit(client, pages[-1], value__note=text * 2)
+    pages += submit(client, pages[-1], reason=text), client.get(url("deadletter_change", letter.pk))
+    assert [action for action, _, _ in log()] == ["reveal", "edit"]
+    for page in pages:
+        assert "&lt;script&gt;alert" in page.text
+        assert not re.search(r"<style|<script(?![^>]* src=)| style=| on\w+=", page.text)
 
 
 def test_a_diff_saves_only_its_own_dead_letter_and_only_unaltered(client):

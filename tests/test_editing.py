@@ -185,8 +185,8 @@ def test_the_queue_time_out_and_attempts_apply_to_the_replay(lead, script):
     run = {"timeout": timedelta(minutes=10), "max_attempts": 2}
     assert edit(lead, letter, queue="mail", overrides=run) == [
         {"field": "(queue)", "old": "default", "new": "mail"},
-        {"field": "(timeout)", "old": None, "new": 600},
-        {"field": "(max_attempts)", "old": None, "new": 2},
+        {"field": "(timeout)", "old": None, "new": 600, "kind": "added"},
+        {"field": "(max_attempts)", "old": None, "new": 2, "kind": "added"},
     ]
     edit(lead, letter, overrides={"timeout": None})
     assert Job.objects.get().overrides == '{"max_attempts": 2}'

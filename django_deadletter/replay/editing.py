@@ -110,14 +110,17 @@ def _check(wanted: Edit) -> _Checked:
     redactor = Redactor.joined([after.redactor, before.redactor, redacted.opened(job)[1]])
     found = changes.between(before.arguments.by_name(), after.arguments.by_name(), redactor)
     queue = job.queue if wanted.queue in (None, job.queue) else _queue(str(wanted.queue), job)
-    old, new = overrides_of(job), _overrides(wanted.overrides, job)
-    # In brackets, because an argument may have one of these names.
-    run = [("queue", job.queue, queue), *((n, old.get(n), new.get(n)) for n in RUN_OPTIONS)]
-    found += ({"field": f"({n})", "old": a, "new": b} for n, a, b in run if a != b)
+    overrides = _overrides(wanted.overrides, job)
+    found += changes.between(_run(job.queue, overrides_of(job)), _run(queue, overrides), redactor)
     if not found:
         raise BadEdit(_("Nothing was changed."))
     stored = None if after is before else after.stored()
-    return _Checked(found, queue, new, before.definition.policy.version, redactor, stored)
+    return _Checked(found, queue, overrides, before.definition.policy.version, redactor, stored)
+
+
+def _run(queue: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    # In brackets, because an argument may have one of these names.
+    return {f"({name})": value for name, value in {"queue": queue, **overrides}.items()}
 
 
 def _queue(name: str, job: Job) -> str:

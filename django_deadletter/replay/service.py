@@ -156,7 +156,7 @@ def _aware(moment: datetime) -> datetime:
 
 
 def dismiss(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
-    """Close dead letters for good. Their jobs stay dead."""
+    """Close dead letters. Their jobs stay dead."""
     roles.require(user, roles.DISMISS, selection)
     reason = checked_reason(reason)
     with db.transaction():
