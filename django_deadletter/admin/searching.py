@@ -28,12 +28,13 @@ def results(admin: ReadOnlyAdmin, request: HttpRequest) -> HttpResponse:
 
 def _find(user: Any, query: str) -> dict[str, Any]:
     found = search.Search(query)
-    every_letter = found.letters(visible(user, DeadLetter.objects.all()))
-    job_ids: list[int] | None = []
-    effect_ids: list[int] | None = []
-    if roles.may(user, "view_job"):
-        job_ids = search.few(found.jobs(visible(user, Job.objects.all())))
-        effect_ids = search.few(found.effects(visible(user, Effect.objects.all()), job_ids or []))
+    with_jobs = roles.may(user, "view_job")
+    job_ids = found.few_jobs(visible(user, Job.objects.all())) if with_jobs else []
+    every_effect = visible(user, Effect.objects.all())
+    effect_ids = search.few(found.effects(every_effect, job_ids or [])) if with_jobs else []
+    every_letter = found.letters(
+        visible(user, DeadLetter.objects.all()), job_ids if with_jobs else None
+    )
     letters = _newest(every_letter, found.ids.get("letter"))
     # Even among too many, the job whose id was asked for is shown.
     named = visible(user, Job.objects.defer(*redacted.LARGE_FIELDS)).filter(

@@ -49,18 +49,22 @@ class Search:
         if match := _BY_ID.fullmatch(self.query.lower()):
             self.ids = dict.fromkeys([match[1]] if match[1] else ["job", "letter"], int(match[2]))
 
-    def letters(self, rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
+    def letters(
+        self, rows: QuerySet[DeadLetter], job_ids: list[int] | None = None
+    ) -> QuerySet[DeadLetter]:
+        """`job_ids`, from `few_jobs`, spare it a second look through the jobs and their tags."""
         own = Q(pk=self.ids.get("letter")) | Q(job_id=self.ids.get("job"))
         own |= self._has_words("reason")
         # Ids, because a page counts, groups and lists what was found, and should join only once.
         joined = (self._has_words(c) for c in ("job__idempotency_key", "job__tags__name"))
-        found = {pk for way in joined for pk in _ids(rows.filter(way))}
+        ways = joined if job_ids is None else [Q(job_id__in=id_set(job_ids))]
+        found = {pk for way in ways for pk in _ids(rows.filter(way))}
         if len(found) <= MANY:
             return rows.filter(own | Q(pk__in=id_set(found)))
         return rows.filter(pk__in=id_set({*found, *_ids(rows.filter(own))}))
 
     def jobs(self, rows: QuerySet[Job]) -> QuerySet[Job]:
-        own = Q(pk=self.ids.get("job")) | self._has_words("reason", "idempotency_key")
+        own = self._of_job()
         tagged = Tag.objects.filter(self._has_words("name")).values_list("job_id", flat=True)
         if len(ids := list(tagged[: MANY + 1])) <= MANY:
             return rows.filter(own | Q(pk__in=id_set(ids)))
@@ -68,11 +72,20 @@ class Search:
         either = Job.objects.filter(own).values_list("pk").union(tagged, all=True)
         return rows.filter(pk__in=either)
 
+    def few_jobs(self, rows: QuerySet[Job]) -> list[int] | None:
+        """Like `few`. Two plain queries can each stop early, where a union could not."""
+        if (tagged := few(rows.filter(self._has_words("tags__name")))) is None:
+            return None
+        return few(rows.filter(self._of_job() | Q(pk__in=id_set(tagged))))
+
     def effects(self, rows: QuerySet[Effect], job_ids: list[int]) -> QuerySet[Effect]:
         """`job_ids` are those of the jobs that were found."""
         # The job that an id names may have been pruned.
         of_jobs = Q(job_id__in=id_set(job_ids)) | Q(job_id=self.ids.get("job"))
         return rows.filter(of_jobs | Q(key=self.query) | self._has_words("idempotency_key"))
+
+    def _of_job(self) -> Q:
+        return Q(pk=self.ids.get("job")) | self._has_words("reason", "idempotency_key")
 
     def _has_words(self, *columns: str) -> Q:
         """One of the columns has every word, so that "order 8821" finds "order:8821"."""
