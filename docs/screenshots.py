@@ -37,7 +37,7 @@ def shop_after_a_bad_day(folder: str) -> Iterator[str]:
         staging.start_incidents(provider)
         for number in range(40):
             services.sign_up(f"reader{number}@outage.example")
-        for number in range(12):
+        for number in range(2):
             services.place_order(f"buyer{number}@expired-key.example", "tok_visa")
 
         os.environ["SHOP_PROVIDER_URL"] = provider.url
@@ -58,9 +58,9 @@ def photograph(site: str, folder: Path) -> None:
     typo = DeadLetter.objects.get(reason="invalid_recipient")
     # Each with the height at which it is cut off.
     pages = {
-        "overview": ("overview/", 1010),
-        "preview": (f"deadletter/replay/?fingerprint={payment.fingerprint}", 1010),
-        "dead-letter": (f"deadletter/{typo.pk}/change/", 800),
+        "overview": ("overview/", 968),
+        "preview": (f"deadletter/replay/?fingerprint={payment.fingerprint}", 1120),
+        "dead-letter": (f"deadletter/{typo.pk}/change/", 785),
     }
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(

@@ -18,10 +18,10 @@ from .charts import Link
 _COMMONEST = 5
 _LATEST = 10
 _BREAKDOWNS = {
-    "reason": _("Reasons"),
-    "environment": _("Environments"),
-    "queue": _("Queues"),
-    "owner": _("Owners"),
+    "reason": _("Reason"),
+    "environment": _("Environment"),
+    "queue": _("Queue"),
+    "owner": _("Owner"),
 }
 
 
