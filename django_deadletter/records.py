@@ -76,3 +76,13 @@ class Outcome(Struct, array_like=True, gc=False):
     seconds: float = 0.0
     # An atomic job writes its own success, in the handler's transaction.
     is_recorded: bool = False
+
+
+class SlotState(Struct, gc=False):
+    # "0.1" is the second thread of the first child. Its replacement keeps the name.
+    name: str
+    # Seconds since it last went round its loop: idle, or between two jobs or steps.
+    looped_ago: float
+    job_id: int | None = None
+    task: str = ""
+    timeout: float | None = None

@@ -4,6 +4,7 @@ from .effect import Effect
 from .job import Attempt, Job, Tag
 from .key import Key
 from .replay import Replay, ReplayItem, ReplayPace
+from .tally import Tally
 from .worker import Worker
 
 __all__ = [
@@ -19,5 +20,6 @@ __all__ = [
     "ReplayItem",
     "ReplayPace",
     "Tag",
+    "Tally",
     "Worker",
 ]

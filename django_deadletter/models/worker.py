@@ -15,6 +15,10 @@ class Worker(Model):
     recovered_at = InstantField(null=True)
     # The worker's own LEASE, so that a reaper with other settings judges it fairly.
     lease = models.FloatField(_("lease"))
+    # Empty means all.
+    queues = models.JSONField(_("queues"), default=list)
+    # A `records.SlotState` for each, as it was at the last heartbeat.
+    slots = models.JSONField(_("slots"), default=list)
 
     class Meta(Model.Meta):
         verbose_name = _("worker")

@@ -5,6 +5,7 @@ All of it runs inside the caller's transaction. Locks are taken on a job first, 
 in sorted order, then on the jobs that wait for them.
 """
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 from django.db.models import Exists, OuterRef
@@ -12,7 +13,7 @@ from django.db.models import Exists, OuterRef
 from ..models import Job, Key
 from ..models.job import TERMINAL
 from ..records import Claim
-from . import db, letters, transitions, wakeups
+from . import db, letters, tallies, transitions, wakeups
 from .db import JOB, KEY
 from .transitions import Moved
 
@@ -54,6 +55,8 @@ def admit(claims: Sequence[Claim]) -> tuple[list[Claim], list[Claim]]:
     )
     transitions.apply(transitions.BLOCK, blocks)
     letters.resolve(transitions.apply(transitions.SKIP_DUPLICATE, skips))
+    counts = Counter(("finished", claim.queue, "skipped") for claim in duplicates)
+    tallies.add(counts + Counter(("skipped", claim.task, DUPLICATE) for claim in duplicates))
     return admitted, duplicates
 
 

@@ -1,10 +1,13 @@
 """Workers' leases: one heartbeat row each."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
+
+import msgspec
 
 from ..conf import config
 from ..models import Worker
+from ..records import SlotState
 from . import db
 from .db import JOB, WORKER
 
@@ -16,20 +19,25 @@ class Lost(NamedTuple):
     silent_for: float
 
 
-def renew(name: str, after_outage: bool) -> None:
+def renew(
+    name: str, queues: Collection[str], slots: Sequence[SlotState], after_outage: bool
+) -> None:
     """It also makes the row again, for a worker that was reaped while it was frozen."""
     sql = db.dialect()
     cut_off = f"%(after_outage)s OR {sql.age(f'{WORKER}.heartbeat_at')} > {WORKER}.lease / 2"
     db.query(
-        f"""INSERT INTO {WORKER} (name, code_version, lease, started_at, heartbeat_at, recovered_at)
-            VALUES (%(name)s, %(code_version)s, %(lease)s, {sql.now}, {sql.now},
-                    CASE WHEN %(after_outage)s THEN {sql.now} END)
-            ON CONFLICT (name) DO UPDATE SET heartbeat_at = {sql.now}, recovered_at =
-                CASE WHEN {cut_off} THEN {sql.now} ELSE {WORKER}.recovered_at END""",
+        f"""INSERT INTO {WORKER}
+                (name, code_version, lease, queues, slots, started_at, heartbeat_at, recovered_at)
+            VALUES (%(name)s, %(code_version)s, %(lease)s, %(queues)s, %(slots)s,
+                {sql.now}, {sql.now}, CASE WHEN %(after_outage)s THEN {sql.now} END)
+            ON CONFLICT (name) DO UPDATE SET heartbeat_at = {sql.now}, slots = excluded.slots,
+                recovered_at = CASE WHEN {cut_off} THEN {sql.now} ELSE {WORKER}.recovered_at END""",
         {
             "name": name,
             "code_version": config().CODE_VERSION,
             "lease": config().LEASE,
+            "queues": msgspec.json.encode(sorted(queues)).decode(),
+            "slots": msgspec.json.encode(slots).decode(),
             "after_outage": after_outage,
         },
     )

@@ -1,9 +1,10 @@
 """The one place where outcomes become transitions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from ..models.job import TERMINAL
 from ..records import Ending, Outcome
-from . import db, gate, letters, transitions, wakeups
+from . import db, gate, letters, tallies, transitions, wakeups
 
 _TRANSITIONS = {
     Ending.SUCCEED: transitions.SUCCEED,
@@ -13,6 +14,14 @@ _TRANSITIONS = {
     Ending.DEFER: transitions.DEFER,
     Ending.HAND_BACK: transitions.HAND_BACK,
     Ending.SUSPECT: transitions.SUSPECT,
+}
+# The endings that count as an attempt, by the name that metrics give them.
+_ATTEMPTS = {
+    Ending.SUCCEED: "succeeded",
+    Ending.SKIP: "skipped",
+    Ending.RETRY: "retried",
+    Ending.DIE: "dead",
+    Ending.SUSPECT: "suspect",
 }
 
 
@@ -38,9 +47,32 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
         letters.open_for([o for o in recorded if o.ending is Ending.DIE], moved[Ending.DIE])
         letters.resolve(done)
         letters.note_retries(moved[Ending.RETRY])
+        tallies.add(_count(recorded, {job.id: job for jobs in moved.values() for job in jobs}))
         # A retry that is already due does not wait for maintenance.
         due = [o.id for o in recorded if o.ending is Ending.RETRY and not o.delay]
         transitions.apply_to_ids(transitions.PROMOTE, due)
         if due or moved[Ending.HAND_BACK] or moved[Ending.SUSPECT]:
             wakeups.send_on_commit()
     return recorded
+
+
+def _count(recorded: Sequence[Outcome], jobs: Mapping[int, transitions.Moved]) -> tallies.Counts:
+    counts = tallies.Counts()
+    for outcome in recorded:
+        if (name := _ATTEMPTS.get(outcome.ending)) is None:
+            continue
+        job, failure = jobs[outcome.id], outcome.failure
+        counts["attempts", job.task, name, failure.category if failure else ""] += 1
+        counts.observe("wait_seconds", job.queue, job.waited or 0.0)
+        if outcome.ending is not Ending.SUSPECT:
+            counts.observe("run_seconds", job.task, outcome.seconds)
+        if name in TERMINAL:
+            counts["finished", job.queue, name] += 1
+        if outcome.ending is Ending.SKIP:
+            counts["skipped", job.task, tallies.reason_label(outcome.reason)] += 1
+        elif outcome.ending is Ending.DIE and failure:
+            reason = tallies.reason_label(failure.reason)
+            counts["dead_letters", job.task, failure.category, reason] += 1
+            if not job.replays:
+                counts.observe("seconds_to_dead_letter", job.queue, job.age)
+    return counts

@@ -103,6 +103,11 @@ class Moved(NamedTuple):
     id: int
     key_digest: str
     replays: int
+    task: str
+    queue: str
+    # Seconds from when it was due to its last claim, and since it was enqueued.
+    waited: float | None
+    age: float
 
 
 def apply(transition: Transition, rows: Sequence[Any]) -> list[Moved]:
@@ -129,7 +134,8 @@ def _statement(transition: Transition, sql: Dialect) -> str:
         FROM {sql.rows(id="bigint", token="bigint", **transition.columns)}
         WHERE {JOB}.id = v.id AND state || '' = '{transition.source}'
             {f"AND {JOB}.token = v.token" if fenced else ""}
-        RETURNING {JOB}.id, key_digest, replays
+        RETURNING {JOB}.id, key_digest, replays, task, queue,
+            {sql.epoch("attempted_at")} - {sql.epoch("run_at")}, {sql.age("enqueued_at")}
     """
 
 

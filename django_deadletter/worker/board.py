@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 
 DUMP_STACK = signal.SIGUSR2
 
-_TICKET, _ALLOWED, _DEADLINE, _FIELDS = range(4)
+_TICKET, _ALLOWED, _DEADLINE, _LOOPED, _FIELDS = range(5)
 _STARVED_SECONDS = 0.5
 _STACK_BYTES = 16 * 1024
 
@@ -42,7 +42,10 @@ class Board:
             fd, path = tempfile.mkstemp()
             os.unlink(path)
         os.write(fd, bytes(8 * (2 + slots * _FIELDS)))
-        return cls(fd, slots)
+        board = cls(fd, slots)
+        for slot in range(slots):
+            board.clear(slot)
+        return board
 
     @property
     def retiring(self) -> bool:
@@ -62,6 +65,7 @@ class Board:
     def announce(self, slot: int, ticket: int, seconds: float) -> None:
         # The deadline first, so that the new ticket is never seen with the old one.
         self.allow(slot, seconds)
+        self._cells[slot * _FIELDS + _LOOPED] = time.monotonic()
         self._cells[slot * _FIELDS + _TICKET] = ticket
 
     def allow(self, slot: int, seconds: float) -> None:
@@ -69,7 +73,15 @@ class Board:
         self._cells[slot * _FIELDS + _DEADLINE] = time.monotonic() + seconds
 
     def clear(self, slot: int) -> None:
+        """The slot is idle, and has just gone round its loop."""
         self._cells[slot * _FIELDS + _TICKET] = 0.0
+        self._cells[slot * _FIELDS + _LOOPED] = time.monotonic()
+
+    def loops(self) -> list[tuple[float, int, float]]:
+        """For each slot: when it last looped, its ticket or 0, and the time that it allows."""
+        cells = self._cells
+        starts = range(0, self._slots * _FIELDS, _FIELDS)
+        return [(cells[s + _LOOPED], int(cells[s + _TICKET]), cells[s + _ALLOWED]) for s in starts]
 
     def running(self) -> list[Running]:
         cells = self._cells

@@ -3,10 +3,11 @@
 import math
 import os
 import signal
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
+from ..records import Claim, SlotState
 from .board import Board, Running
 from .channels import Report, ReportReader
 from .logs import logger
@@ -22,6 +23,7 @@ _RESPAWN_SECONDS = 1.0
 @dataclass
 class Child:
     number: int
+    name: str
     role: Role
     board: Board
     reports: ReportReader
@@ -73,14 +75,28 @@ class Children:
         pipes = [child.reports.fd for child in self._all.values() if not child.reports.at_end]
         return [self._nursery.fileno(), *pipes]
 
-    def keep(self, role: Role, wanted: int, slots: int, now: float) -> None:
-        """Have this many children that take work. One that is retiring is replaced at once."""
-        active = [c for c in self._all.values() if c.role == role and c.leash is not None]
-        for child in active[wanted:]:
-            self._retire(child)
+    def keep(self, role: Role, names: Sequence[str], slots: int, now: float) -> None:
+        """Have a child that takes work for each name. One that is retiring is replaced at once."""
+        active = {c.name: c for c in self._all.values() if c.role == role and c.leash is not None}
+        for name in active.keys() - names:
+            self._retire(active[name])
         if now >= self._no_spawn_before.get(role, 0):
-            for _ in range(wanted - len(active)):
-                self._spawn(role, slots)
+            for name in names:
+                if name not in active:
+                    self._spawn(role, name, slots)
+
+    def slots(self, claim_of: Callable[[int], Claim | None], now: float) -> list[SlotState]:
+        states = []
+        for child in self._all.values():
+            # One that is on its way out shows only what it still runs, under a name of its own.
+            name = child.name if child.leash is not None else f"{child.name}-retired-{child.number}"
+            for index, (looped_at, ticket, allowed) in enumerate(child.board.loops()):
+                state = SlotState(f"{name}.{index}", round(max(0.0, now - looped_at), 3))
+                if claim := claim_of(ticket):
+                    state.job_id, state.task, state.timeout = claim.id, claim.task, allowed
+                if claim or child.leash is not None:
+                    states.append(state)
+        return states
 
     def look(self) -> tuple[set[int], list[Report]]:
         """The announced tickets, and the new reports."""
@@ -138,11 +154,11 @@ class Children:
         os.close(child.board.fd)
         return reports, death
 
-    def _spawn(self, role: Role, slots: int) -> None:
+    def _spawn(self, role: Role, name: str, slots: int) -> None:
         board = Board.create(slots)
         reports, their_reports = os.pipe()
         their_leash, leash = os.pipe()
-        child = Child(next(self._numbers), role, board, ReportReader(reports), leash)
+        child = Child(next(self._numbers), name, role, board, ReportReader(reports), leash)
         self._all[child.number] = child
         self._nursery.spawn(child.number, role, [board.fd, their_reports, their_leash])
         os.close(their_reports)

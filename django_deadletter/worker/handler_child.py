@@ -106,8 +106,9 @@ class Slot(Host):
         child, board = self._child, self._child.board
         while not board.retiring:
             if (ticket := child.tickets.take()) is None:
-                if child.leash in readable([child.tickets.receiver.fileno(), child.leash], 60):
+                if child.leash in readable([child.tickets.receiver.fileno(), child.leash], 1):
                     break
+                board.clear(self._index)
                 continue
             # Announce first and read the clock second: the supervisor does the reverse, so it
             # never takes back a ticket that goes on to run.

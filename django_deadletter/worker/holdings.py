@@ -39,6 +39,9 @@ class Holdings:
     def claims(self) -> set[tuple[int, int]]:
         return {(ticket.claim.id, ticket.claim.token) for ticket in self._held.values()}
 
+    def claim_of(self, number: int) -> Claim | None:
+        return ticket.claim if (ticket := self._held.get(number)) else None
+
     def keyed(self) -> set[int]:
         return {n for n, t in self._held.items() if t.claim.key_digest and not t.loss}
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ..conf import MIB
 from ..policy.recognise import recognise
-from ..records import Claim, Ending, Outcome
+from ..records import Claim, Ending, Outcome, SlotState
 from ..replay import driver
 from ..store import claims, db, gate, leases, outcomes
 from ..store.wakeups import Listener
@@ -35,6 +35,7 @@ class Exchange:
     order: Order | None = None
     # With a heartbeat: the id and token of every job that the supervisor still runs.
     held: set[tuple[int, int]] | None = None
+    slots: list[SlotState] = field(default_factory=list)
     peek: bool = False
     check_for_work: bool = False
     sign_off: bool = False
@@ -114,7 +115,8 @@ class Ledger:
 
     def _heartbeat(self, exchange: Exchange, held: set[tuple[int, int]]) -> None:
         began = time.monotonic()
-        leases.renew(self._options.name, after_outage=self._cut_off and not self._started)
+        after_outage = self._cut_off and not self._started
+        leases.renew(self._options.name, self._options.queues, exchange.slots, after_outage)
         exchange.renewed_at = began
 
         self._pending, self._refused = self._refused + self._pending, []

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..conf import config
 from ..replay import driver
-from ..store import claims, gate
+from ..store import claims, gate, tallies
 from . import reaper
 
 
@@ -26,6 +26,7 @@ def steps(witness: str | None = None) -> list[Step]:
         Step("promoted", poll, claims.promote),
         Step("admitted", seldom, lambda: (gate.wake_forgotten(), math.inf)),
         Step("replayed", poll, lambda: (driver.drive(), math.inf)),
+        Step("folded", seldom, tallies.fold),
     ]
 
 

@@ -1,6 +1,7 @@
 """Taking jobs back from workers whose lease has ended."""
 
 import time
+from collections import Counter
 
 from django.db import transaction
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from ..execution.attempt import Host, Run
 from ..execution.failures import describe_loss
 from ..policy.definitions import Definition, find_definition, from_settings_alone
 from ..records import Claim, Ending, Failure, Outcome
-from ..store import claims, db, leases, outcomes
+from ..store import claims, db, leases, outcomes, tallies
 from .logs import log_outcome
 
 
@@ -62,6 +63,7 @@ def _reap_one(worker: leases.Lost, witness: str | None) -> int:
             transaction.set_rollback(True, using=db.connection().alias)
             return 0
         outcomes.record(endings)
+        tallies.add(Counter(("reaped", claim.queue) for claim in held))
     for claim, outcome in zip(held, endings, strict=True):
         log_outcome(claim, outcome)
     if run:

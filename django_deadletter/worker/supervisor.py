@@ -34,6 +34,7 @@ class Supervisor:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._lease = config().LEASE
+        self._names = [str(number) for number in range(options.processes)]
         self._tickets = Tickets()
         self._holdings = Holdings(self._tickets)
         self._intake = Intake(options.processes * options.threads)
@@ -156,8 +157,9 @@ class Supervisor:
         stopping = self._stop_at < math.inf
         # During a drain, a time-out or a crash still needs a child to judge it.
         needed = not stopping or (now < self._stop_at and bool(self._holdings))
-        children.keep(self._handle, options.processes if needed else 0, options.threads, now)
-        children.keep(self._maintain, int(self._lease_ends is not None and not stopping), 1, now)
+        children.keep(self._handle, self._names if needed else [], options.threads, now)
+        maintains = self._lease_ends is not None and not stopping
+        children.keep(self._maintain, ["maintenance"] if maintains else [], 1, now)
         children.enforce_deadlines(now)
         if self._can_be_cut_off and self._lease_ends is not None and now >= self._lease_ends:
             # Another worker may have these keys by now.
@@ -171,6 +173,7 @@ class Supervisor:
         exchange = Exchange(self._holdings.take_ended())
         if now >= self._next_heartbeat:
             exchange.held = self._holdings.claims()
+            exchange.slots = self._children.slots(self._holdings.claim_of, now)
         if self._stop_at < math.inf:
             exchange.sign_off = not self._children and not self._holdings
         elif now >= self._intake.next_poll:

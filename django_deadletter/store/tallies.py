@@ -1,0 +1,108 @@
+"""
+Counters that live in the database, so they are right in any process and outlast pruning.
+
+A transaction appends one row and never updates one, so no row is hot.
+"""
+
+import math
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from ..models import Tally
+from . import db
+
+# A counter's name and label values.
+Series = tuple[str, ...]
+
+# Each counter's labels. A histogram's last label is a bucket's upper bound, or "sum".
+LABELS = {
+    "finished": ("queue", "state"),
+    "attempts": ("task", "outcome", "category"),
+    "skipped": ("task", "reason"),
+    "dead_letters": ("task", "category", "reason"),
+    "reaped": ("queue",),
+    "replay_outcomes": ("task", "outcome"),
+    "wait_seconds": ("queue", "le"),
+    "run_seconds": ("task", "le"),
+    "seconds_to_dead_letter": ("queue", "le"),
+}
+BUCKETS = (0.01, 0.05, 0.25, 1, 5, 15, 60, 300, 900, 3600, 6 * 3600, math.inf)
+OTHER = "other"
+
+_BUCKET_LABELS = [f"{bound:g}" for bound in BUCKETS]
+# The first so many values of a label are kept apart, and later ones count as OTHER.
+_MOST_VALUES = {"queue": 100, "task": 500, "reason": 200}
+_LABEL_LIKE = re.compile(r"[\w .-]{1,40}")
+_FOLD_BATCH = 2000
+
+
+class Counts(defaultdict[Series, float]):
+    def __init__(self) -> None:
+        super().__init__(float)
+
+    def observe(self, histogram: str, label: str, seconds: float) -> None:
+        self[histogram, label, _BUCKET_LABELS[bisect_left(BUCKETS, seconds)]] += 1
+        self[histogram, label, "sum"] += max(seconds, 0.0)
+
+
+def reason_label(reason: str) -> str:
+    """A short phrase as it is. A sentence is more likely to be about one job than about a kind."""
+    phrase = reason.partition(" (")[0]
+    return phrase if _LABEL_LIKE.fullmatch(phrase) else OTHER
+
+
+def add(counts: Mapping[Series, float]) -> None:
+    """Call it in the transaction that did the things counted."""
+    if counts:
+        statement = f"INSERT INTO {Tally._meta.db_table} (counts) VALUES (%(counts)s)"
+        db.query(statement, {"counts": _encode(counts)})
+
+
+def totals() -> Counts:
+    """One statement and no lock. A fold changes nothing that it returns."""
+    return _merge(Tally.objects.order_by("pk").values_list("counts", flat=True))
+
+
+def fold() -> tuple[int, float]:
+    """Returns how many rows went, and the seconds until it is worth repeating."""
+    oldest = list(Tally.objects.order_by("pk").values_list("pk", flat=True)[:2])
+    if len(oldest) < 2:
+        return 0, math.inf
+    with db.transaction():
+        # The lock on the oldest row makes this the only worker that folds now.
+        if not Tally.objects.filter(pk=oldest[0]).select_for_update(skip_locked=True).exists():
+            return 0, math.inf
+        rows = dict(Tally.objects.order_by("pk").values_list("pk", "counts")[:_FOLD_BATCH])
+        first, *rest = rows
+        Tally.objects.filter(pk=first).update(counts=_encode(_merge(rows.values())))
+        Tally.objects.filter(pk__in=rest).delete()
+    return len(rest), 0.0 if len(rows) == _FOLD_BATCH else math.inf
+
+
+def _encode(counts: Mapping[Series, float]) -> str:
+    return msgspec.json.encode([(*series, amount) for series, amount in counts.items()]).decode()
+
+
+def _merge(rows: Iterable[str]) -> Counts:
+    merged = Counts()
+    seen: dict[str, set[str]] = {label: {OTHER} for label in _MOST_VALUES}
+
+    def bounded(label: str, value: str) -> str:
+        if label in seen and value not in seen[label]:
+            if len(seen[label]) > _MOST_VALUES[label]:
+                return OTHER
+            seen[label].add(value)
+        return value
+
+    for row in rows:
+        for name, *values, amount in msgspec.json.decode(row):
+            series = (name, *values)
+            # A counter from a newer release has labels that this one does not know.
+            if series not in merged and name in LABELS:
+                series = (name, *map(bounded, LABELS[name], values))
+            merged[series] += amount
+    return merged
