@@ -165,6 +165,15 @@ def test_only_a_post_with_a_reason_reveals_and_it_is_audited_and_never_cached(cl
     assert log()[1:] == [("reveal", 1, "ticket 12")]
 
 
+def test_neither_a_revealed_nor_a_typed_secret_reaches_a_debug_log(client, settings, caplog):
+    override(settings, invite, editable=["phrase"])
+    letter = invited()
+    caplog.set_level("DEBUG", "django.template")
+    assert "sesame" in client.post(url("deadletter_reveal", letter.pk), {"reason": "x"}).text
+    submit(client, client.get(url("deadletter_edit", letter.pk)), value__phrase="abracadabra")
+    assert "'sealed'" in caplog.text and not re.search("sesame|abracadabra", caplog.text)
+
+
 def test_a_reveal_says_when_the_secrets_are_gone(client):
     letter = invited()
     Job.objects.update(secrets="")

@@ -12,8 +12,16 @@ from django.views.decorators.debug import sensitive_post_parameters, sensitive_v
 
 from ..models import DeadLetter
 from ..models.base import database
+from ..redaction import MASK
 from ..replay import roles, service
 from .base import ReadOnlyAdmin
+
+
+class Unlogged(str):
+    """At DEBUG, Django logs a template's whole context for each variable that it lacks."""
+
+    def __repr__(self) -> str:
+        return MASK
 
 
 @dataclass
@@ -67,7 +75,7 @@ class CasePage:
     def render(self, template: str, **context: Any) -> HttpResponse:
         shared = {
             "letter": self.letter,
-            "posted": self.request.POST,
+            "posted": {name: Unlogged(self.posted(name)) for name in ("reason", "note")},
             "reason_limit": service.REASON_LIMIT,
             "back_url": self.letter_url,
         }

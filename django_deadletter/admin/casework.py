@@ -16,7 +16,7 @@ from ..replay.service import Receipt
 from ..replay.verdicts import Letters
 from ..store import replays
 from .base import ReadOnlyAdmin
-from .cases import CasePage
+from .cases import CasePage, Unlogged
 from .decisions import Dismissal
 from .editing import Editing
 
@@ -91,7 +91,7 @@ class Revealing(CasePage):
         found = casework.reveal(self.letter, user=self.user, reason=self.posted("reason"))
         versions = {_("Arguments"): found.arguments, _("As they were enqueued"): found.original}
         values = [
-            (label, as_json(arguments, indent=2))
+            (label, Unlogged(as_json(arguments, indent=2)))
             for label, arguments in versions.items()
             if arguments is not None
         ]

@@ -66,11 +66,14 @@ def crawl(client):
         url = waiting.pop(0)
         response = client.get(url, follow=True)
         assert response.status_code == 200, url
-        pages[url] = response.text
-        for link in re.findall(r'<a [^>]*?href="([^"#]+)', response.text):
+        pages[url] = response.getvalue().decode()
+        for link in re.findall(r'<a [^>]*?href="([^"#]+)', pages[url]):
             target = urlsplit(urljoin(url, html.unescape(link)))
-            parts = {(target.path, part) for part in ["", *target.query.split("&")]}
-            parts = {part for part in parts if not part[1].startswith(("o=", "_changelist"))}
+            names = (part.partition("=")[0] for part in target.query.split("&"))
+            parts = {(target.path, name) for name in ["", *names]}
+            parts = {
+                part for part in parts if not part[1].startswith("_changelist") and part[1] != "o"
+            }
             if target.path.startswith("/admin/django_deadletter/") and not parts <= followed:
                 followed |= parts
                 waiting.append(target.geturl())
