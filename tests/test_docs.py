@@ -13,7 +13,7 @@ from django_deadletter.models import DeadLetter, Job
 from django_deadletter.redaction import Redactor
 from django_deadletter.testing import assert_replay_safe, run_jobs
 from tests.support import docs
-from tests.support.letters import states
+from tests.support.letters import dead, person, states
 
 pytestmark = pytest.mark.usefixtures("provider")
 
@@ -116,6 +116,14 @@ def test_the_arguments_page_refuses_upgrades_and_prechecks(order):
 
     unpaid = Job.objects.get(pk=page.ship.enqueue(order.pk).id)
     assert dry_run(unpaid).reason == "precheck_failed"
+
+
+def test_the_python_page_replays_an_outage(script):
+    dead()
+    script.append("ok")
+    docs.run("docs/python.md").replay_the_outage(person())
+    run_jobs()
+    assert states(DeadLetter) == ["resolved"]
 
 
 def test_the_secrets_page_masks_what_it_says(settings):

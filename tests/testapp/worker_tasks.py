@@ -60,6 +60,12 @@ def keyed(key, name=None):
     hold(name) if name else mark(f"key-{key}")
 
 
+@task(side_effects=["sends an email"])
+def needs_the_provider():
+    if not (folder() / "provider.released").exists():
+        raise errors.Transient("the provider is down")
+
+
 @task
 def fails(times):
     mark("fails", at=time.monotonic())
