@@ -84,7 +84,10 @@ class AuditEvent(_AppendOnly):
 class AuditSubject(_AppendOnly):
     """One dead letter that an audit entry is about."""
 
-    event = models.ForeignKey(AuditEvent, models.PROTECT, related_name="subjects")
+    # They are written with their entry, and the database would check each of thousands by itself.
+    event = models.ForeignKey(
+        AuditEvent, models.PROTECT, related_name="subjects", db_constraint=False
+    )
     letter_id = models.BigIntegerField(db_index=True)
     job_id = models.BigIntegerField(db_index=True)
     task = models.TextField()

@@ -11,7 +11,7 @@ from .. import redacted
 from ..policy.definitions import find_definition
 from ..policy.options import Policy
 from .selection import Selection
-from .verdicts import Cause, Verdict
+from .verdicts import UNBLOCKED, Cause, Verdict
 
 
 @dataclass(frozen=True)
@@ -78,12 +78,12 @@ class Plan:
 
     @cached_property
     def blocked(self) -> list[Verdict]:
-        return [verdict for verdict in self.verdicts if verdict.is_blocked]
+        return [verdict for verdict in self.verdicts if verdict.cause not in UNBLOCKED]
 
     @cached_property
     def offered(self) -> list[Verdict]:
         """Those that a person may confirm."""
-        return [verdict for verdict in self.verdicts if not verdict.is_blocked]
+        return [verdict for verdict in self.verdicts if verdict.cause in UNBLOCKED]
 
     @cached_property
     def by_cause(self) -> dict[Cause, list[Verdict]]:
@@ -106,9 +106,9 @@ class Plan:
     def effects(self) -> list[EffectShare]:
         """Of the blocked ones too, or those in doubt would not show."""
         counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-        for verdict in self.verdicts:
-            for effect in verdict.effects:
-                counts[verdict.task, effect.name][effect.state] += 1
+        found = Counter((v.task, e.name, e.state) for v in self.verdicts for e in v.effects)
+        for (task, name, state), count in found.items():
+            counts[task, name][state] = count
         return [EffectShare(task, name, **states) for (task, name), states in counts.items()]
 
     @property

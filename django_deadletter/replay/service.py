@@ -57,6 +57,8 @@ class Receipt:
 def preview_replay(letters: Letters, user: roles.User | None = None) -> Plan:
     """With a user, what the ACCESS hook keeps from them is blocked."""
     judged = verdicts.for_replay(letters)
+    if not config().ACCESS:
+        return Plan(judged)
     if user and Plan(judged).is_bulk:
         block_outside(judged, letters, user, roles.BULK_REPLAY)
     if user and not Plan(judged).is_bulk:

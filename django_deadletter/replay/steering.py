@@ -88,7 +88,7 @@ def offered(replay: Replay, user: roles.User) -> list[str]:
 
 def remaining(replay: Replay) -> Plan:
     """What it has yet to run, judged as the preview judged it."""
-    letters = DeadLetter.objects.filter(pk__in=replays.waiting(replay.pk).values("letter"))
+    letters = replays.letters(replays.waiting(replay.pk).values_list("letter", flat=True))
     return Plan(verdicts.for_replay(letters, state=DeadLetter.State.REPLAYING))
 
 

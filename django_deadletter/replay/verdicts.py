@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
-from operator import or_
+from operator import attrgetter, or_
 from typing import Any
 
 from django.db.models import (
-    Count,
     Exists,
     F,
     OuterRef,
@@ -28,8 +27,9 @@ from ..models import AuditEvent, DeadLetter, Job, Key
 from ..models.deadletter import LetterState
 from ..models.job import TERMINAL, JobState
 from ..policy.names import find_task
-from ..store import audit, letter_effects
+from ..store import audit, letter_effects, replays
 from ..store.letter_effects import Recorded
+from ..store.sets import grouped
 
 
 class Cause(TextChoices):
@@ -53,6 +53,9 @@ class Cause(TextChoices):
     JOB_NOT_DEAD = "job_not_dead", _("Its job is no longer dead")
 
 
+UNBLOCKED = (None, Cause.NOT_RETRYABLE)
+
+
 class Verdict(Struct, gc=False):
     letter: int
     job: int
@@ -67,7 +70,7 @@ class Verdict(Struct, gc=False):
 
     @property
     def is_blocked(self) -> bool:
-        return self.cause is not None and self.cause is not Cause.NOT_RETRYABLE
+        return self.cause not in UNBLOCKED
 
     @property
     def kind(self) -> str:
@@ -95,7 +98,7 @@ def _task_gone(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[
             find_task(name)
         except UnknownTask:
             gone.add(name)
-    return [(verdict.letter, None) for verdict in verdicts if verdict.task in gone]
+    return [(v.letter, None) for v in verdicts if v.task in gone] if gone else []
 
 
 def _key_succeeded(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, int]]:
@@ -124,13 +127,15 @@ def unfinished_with_key(letters: Letters, *conditions: Q) -> Iterable[tuple[int,
 
 
 def _effect_in_doubt(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, None]]:
-    return [(v.letter, None) for v in verdicts if v.effects and any(e.in_doubt for e in v.effects)]
+    return [(v.letter, None) for v in verdicts for e in v.effects if e.state == "started"]
 
 
 def _key_repeated(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, int]]:
     """Of those with one key, a ready one goes before the others, and then the newest."""
-    digests = letters.filter(key_digest__gt="").values("key_digest").annotate(count=Count("*"))
-    rivals = letters.filter(key_digest__in=digests.filter(count__gt=1).values("key_digest"))
+    # Not a join of the dead letters with themselves, which stale statistics make quadratic.
+    keyed = letters.filter(key_digest__gt="").values("id", "key_digest")
+    repeated = grouped(keyed, by="key_digest", numbers=["id"], having="count(*) > 1")
+    rivals = replays.letters([letter for _digest, ids in repeated for (letter,) in ids])
     keys = {
         letter: [(digest, task) for task in scope.split()]
         for letter, digest, scope in rivals.values_list("pk", "key_digest", "key_scope")
@@ -172,7 +177,7 @@ def for_replay(
     verdicts = _read(letters, revisions, state, needs_choice)
     for verdict in verdicts:
         verdict.effects = recorded.get(verdict.letter, ())
-    left = [verdict for verdict in verdicts if not verdict.is_blocked]
+    left = [verdict for verdict in verdicts if verdict.cause in UNBLOCKED]
     for cause, check in BLOCKS.items():
         if left and (found := dict(check(letters.order_by(), left))):
             for verdict in left:
@@ -194,17 +199,21 @@ def _read(
 ) -> list[Verdict]:
     """The verdicts that follow from the dead letters' own columns, in the order of their ids."""
     verdicts, touched = [], []
-    rows = letters.order_by("pk").values_list("pk", "job", "revision", "task", "state", "category")
-    for letter, job, revision, task, state, category in rows:
-        verdicts.append(verdict := Verdict(letter, job, revision, task))
-        if revisions is not None and revisions[letter] != revision:
-            verdict.cause = Cause.CHANGED
-            touched.append(verdict)
-        elif state != expected:
-            verdict.cause = Cause.NOT_OPEN
-            touched.append(verdict)
-        elif needs_choice(letter, category):
-            verdict.cause = Cause.NOT_RETRYABLE
+    rows = letters.values("id", "job_id", "revision", "task", "state", "category")
+    for revision, task, state, category, ids in grouped(
+        rows, by="revision, task, state, category", numbers=["id", "job_id"]
+    ):
+        for letter, job in ids:
+            verdicts.append(verdict := Verdict(letter, job, revision, task))
+            if revisions is not None and revisions[letter] != revision:
+                verdict.cause = Cause.CHANGED
+                touched.append(verdict)
+            elif state != expected:
+                verdict.cause = Cause.NOT_OPEN
+                touched.append(verdict)
+            elif needs_choice(letter, category):
+                verdict.cause = Cause.NOT_RETRYABLE
+    verdicts.sort(key=attrgetter("letter"))
     events = audit.latest([verdict.letter for verdict in touched])
     for verdict in touched:
         verdict.event = events.get(verdict.letter)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from functools import cache
+from operator import attrgetter
 
 from django.db.models import CharField, Exists, OuterRef, QuerySet, Value
 from django.db.models.functions import Cast, Coalesce, Concat, Now, NullIf
@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from ..models import DeadLetter, Effect
 from ..policy.definitions import find_definition
-from .sets import id_set
+from .sets import grouped, id_set
 
 # `effects.owner_of`, in SQL.
 _OWNER = Coalesce(
@@ -35,23 +35,22 @@ class Recorded(Struct, gc=False):
 
 
 def read(letters: QuerySet[DeadLetter]) -> dict[int, list[Recorded]]:
-    """By dead letter, in two queries. Dead letters with one key share its effects."""
-    by_owner = defaultdict(list)
-    for owner, *fields in _owned(letters).values_list("owner", *Recorded.__struct_fields__):
-        by_owner[owner].append(Recorded(*fields))
-    if not by_owner:
-        return {}
-
-    @cache
-    def names(task: str, scope: str) -> set[str]:
-        return {task, *scope.split(), *find_definition(task).names}
-
-    rows = letters.order_by().values_list("pk", _OWNER, "task", "key_scope")
-    return {
-        letter: [effect for effect in by_owner[owner] if effect.task in names(task, scope)]
-        for letter, owner, task, scope in rows
-        if owner in by_owner
-    }
+    """By dead letter, oldest first, in one query. Dead letters with one key share its effects."""
+    groups = grouped(
+        letters.values("id", "task", "key_scope", effect_owner=_OWNER),
+        by="chosen.task, key_scope, effect.task, name, state, starts",
+        numbers=["chosen.id", "effect.id"],
+        join=f"JOIN {Effect._meta.db_table} AS effect ON effect.owner = effect_owner",
+    )
+    found: dict[int, list[Recorded]] = defaultdict(list)
+    for own_task, scope, task, name, state, starts, ids in groups:
+        if task in (own_task, *scope.split(), *find_definition(own_task).names):
+            for letter, effect in ids:
+                found[letter].append(Recorded(effect, task, name, state, starts))
+    for effects in found.values():
+        if len(effects) > 1:
+            effects.sort(key=attrgetter("id"))
+    return found
 
 
 def in_doubt(letters: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:

@@ -13,6 +13,7 @@ from ..models import Attempt, DeadLetter, FailureGroup, ReplayItem
 from ..records import Ending, Outcome
 from . import db
 from .db import ATTEMPT, JOB, LETTER
+from .sets import in_state
 from .transitions import Moved
 
 _ATTEMPT_OUTCOMES = {
@@ -122,4 +123,4 @@ def _end_replay(job_ids: Sequence[int], state: str) -> None:
 
 def _released(job_ids: Sequence[int]) -> QuerySet[ReplayItem]:
     letters = DeadLetter.objects.filter(job_id__in=job_ids)
-    return ReplayItem.objects.filter(letter__in=letters, state="released")
+    return in_state(ReplayItem.objects.filter(letter__in=letters), "released")

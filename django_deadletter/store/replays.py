@@ -10,7 +10,7 @@ from ..models import DeadLetter, Replay, ReplayItem
 from ..models.deadletter import LetterState
 from . import db, transitions, wakeups
 from .db import LETTER
-from .sets import id_set
+from .sets import id_set, in_state
 
 
 def letters(ids: Collection[int]) -> QuerySet[DeadLetter]:
@@ -19,12 +19,12 @@ def letters(ids: Collection[int]) -> QuerySet[DeadLetter]:
 
 def lock_open(letter_ids: Collection[int]) -> None:
     """Wait for whoever else is acting on these. Workers write to the ones that are not open."""
-    still_open = letters(letter_ids).filter(state=LetterState.OPEN).order_by("pk")
+    still_open = in_state(letters(letter_ids), LetterState.OPEN).order_by("pk")
     list(still_open.select_for_update(no_key=True).values_list("pk"))
 
 
 def move(letter_ids: Collection[int], source: LetterState, target: LetterState) -> None:
-    letters(letter_ids).filter(state=source).update(
+    in_state(letters(letter_ids), source).update(
         state=target, revision=F("revision") + 1, state_changed_at=Now()
     )
 
@@ -84,4 +84,4 @@ def block(letter_id: int, cause: str, other_job: int | None) -> None:
 
 
 def _waiting(letter_ids: Collection[int]) -> QuerySet[ReplayItem]:
-    return ReplayItem.objects.filter(letter__in=id_set(letter_ids), state=ReplayItem.State.WAITING)
+    return in_state(ReplayItem.objects.filter(letter__in=id_set(letter_ids)), "waiting")
