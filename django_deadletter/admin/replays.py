@@ -22,6 +22,7 @@ from .base import ReadOnlyAdmin, badge
 from .deciding import EXAMPLES
 
 _BLOCKED_SHOWN = 100
+_MOST_JUDGED = 10_000
 _DONE = {
     "approve": _("Approved. The workers will carry it out."),
     "pause": _("Paused. Jobs that were already released still run."),
@@ -100,7 +101,9 @@ class ReplayAdmin(ReadOnlyAdmin):
         counts, (phase, _label) = progress.outcomes(obj.pk), progress.phase(obj)
         moves = steering.offered(obj, user)
         is_live = obj.state == Replay.State.RUNNING
-        needs_decision = not is_live and counts["waiting"]
+        # An approver always sees the risk. A halt has to be seen at once, however large.
+        is_asked = obj.state == Replay.State.AWAITING_APPROVAL
+        shows_risk = is_asked or (not is_live and 0 < counts["waiting"] <= _MOST_JUDGED)
         return {
             "replay": obj,
             "status": self.status(obj),
@@ -114,7 +117,7 @@ class ReplayAdmin(ReadOnlyAdmin):
             "blocked": [(item, Cause(item.cause).label) for item in blocked],
             "why_halted": progress.why_halted(obj),
             "failures": _latest_failures(obj) if roles.may(user, roles.VIEW) else [],
-            "plan": steering.remaining(obj) if needs_decision else None,
+            "plan": steering.remaining(obj) if shows_risk else None,
             "moves": moves,
             "is_own": steering.is_own(obj, user),
             "events": _events(obj),

@@ -10,11 +10,11 @@ from ..models import DeadLetter, Replay, ReplayItem
 from ..models.deadletter import LetterState
 from . import db, transitions, wakeups
 from .db import LETTER
-from .sets import id_set, in_state
+from .sets import id_set, in_state, with_ids
 
 
 def letters(ids: Collection[int]) -> QuerySet[DeadLetter]:
-    return DeadLetter.objects.filter(pk__in=id_set(ids))
+    return with_ids(DeadLetter.objects.all(), ids)
 
 
 def lock_open(letter_ids: Collection[int]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 from django.core.exceptions import EmptyResultSet
-from django.db.models import QuerySet, TextField, Value
+from django.db.models import F, Lookup, QuerySet, TextField, Value
 from django.db.models.expressions import RawSQL
 from django.db.models.functions import Concat
 from django.db.models.lookups import Exact
@@ -21,6 +21,22 @@ def id_set(ids: Iterable[int]) -> RawSQL:
         # The planner knows the length of an array, and only guesses that of a JSON list.
         return RawSQL("SELECT unnest(CAST(%s AS bigint[]))", [f"{{{listed}}}"])
     return RawSQL("SELECT value FROM json_each(%s)", [f"[{listed}]"])
+
+
+def with_ids(rows: QuerySet[M], ids: Iterable[int]) -> QuerySet[M]:
+    """On PostgreSQL it is one scan, where `id_set` is an index lookup for each id."""
+    listed = id_set(ids)
+    if db.dialect() is db.POSTGRES:
+        return rows.filter(_AnyOf(F("pk"), listed.params[0]))
+    return rows.filter(pk__in=listed)
+
+
+class _AnyOf(Lookup):
+    prepare_rhs = False
+
+    def as_sql(self, compiler: Any, connection: Any) -> Any:
+        column, params = self.process_lhs(compiler, connection)
+        return f"{column} = ANY(CAST(%s AS bigint[]))", (*params, self.rhs)
 
 
 def in_state(rows: QuerySet[M], state: str) -> QuerySet[M]:
