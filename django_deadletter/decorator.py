@@ -7,7 +7,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 from . import compat, values
 from .compat import Task, TaskContext
 from .policy.definitions import OPTIONS_ATTRIBUTE
-from .policy.keys import fields_of
+from .policy.keys import OPTIONS, fields_of
 from .policy.names import renamed
 from .policy.options import check_options
 
@@ -48,9 +48,10 @@ def _check_against(function: Callable[..., Any], options: dict[str, Any]) -> Non
         raise ValueError("atomic: Django has no transactions in async code")
     parameters = inspect.signature(function).parameters
     rest = next((name for name, p in parameters.items() if p.kind is p.VAR_KEYWORD), None)
-    key = options.get("idempotency_key")
     used = {
-        "idempotency_key": fields_of(key) if isinstance(key, str) else (),
+        **{
+            name: fields_of(options[name]) for name in OPTIONS if isinstance(options.get(name), str)
+        },
         "tags": [n for t in options.get("tags", ()) if isinstance(t, str) for n in fields_of(t)],
         "secret_args": options.get("secret_args", ()),
         "editable": options.get("editable") or (),

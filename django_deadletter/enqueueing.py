@@ -44,12 +44,13 @@ def enqueue(
         version=definition.policy.version,
         run_after=_epoch(task.run_after) if task.run_after else None,
     )
-    made = [
-        results.of_new_job(task, job_id, enqueued_at, arguments)
-        for (job_id, enqueued_at), arguments in zip(stored, given, strict=True)
-    ]
-    for result in made:
-        signals.task_enqueued.send(type(backend), task_result=result)
+    made = []
+    for row, arguments in zip(stored, given, strict=True):
+        if row.is_new:
+            made.append(results.of_new_job(task, row.id, row.enqueued_at, arguments))
+            signals.task_enqueued.send(type(backend), task_result=made[-1])
+        else:
+            made.append(backend.get_result(str(row.id)))
     return made
 
 
@@ -59,16 +60,35 @@ def _prepare(definition: Definition, arguments: Arguments, metadata: str) -> job
     if metadata and job.secrets:
         job.metadata = Arguments.load(job.payload, job.secrets).protect(metadata)
     definition.check(arguments)
-    if rule := policy.idempotency_key:
-        named = definition.with_defaults(arguments)
-        if (key := keys.compute(rule, named)) is not None:
-            job.idempotency_key = keys.label(key, rule, named, definition.redactor(arguments))
-            job.key_digest = keys.digest(key)
-            job.key_scope = " ".join(definition.names)
-    if policy.tags:
-        named = definition.with_defaults(arguments)
-        job.tags = keys.tags(policy.tags, named, definition.redactor(arguments))
+    rules = {name: rule for name in keys.OPTIONS if (rule := getattr(policy, name))}
+    if rules or policy.tags or policy.limits:
+        _add_keys(job, definition, arguments, rules)
     return job
+
+
+def _add_keys(
+    job: jobs.NewJob, definition: Definition, arguments: Arguments, rules: dict[str, Any]
+) -> None:
+    named, redactor = definition.with_defaults(arguments), definition.redactor(arguments)
+    job.tags = keys.tags(definition.policy.tags, named, redactor)
+    computed = ((name, keys.compute(rule, named)) for name, rule in rules.items())
+    made = {name: key for name, key in computed if key is not None}
+    for name in made.keys() - {"unique_key"}:
+        setattr(job, name, keys.label(made[name], rules[name], named, redactor))
+
+    # Under its oldest name, where the jobs from before a rename are.
+    oldest = definition.names[-1]
+    if "idempotency_key" in made:
+        job.key_digest = keys.digest(made["idempotency_key"])
+    if "unique_key" in made:
+        job.unique_digest = keys.flow_digest("unique", oldest, made["unique_key"])
+    if "ordering_key" in made:
+        job.order_digest = keys.flow_digest("ordering", oldest, made["ordering_key"])
+    if limits := definition.policy.limits:
+        job.limits = limits
+        job.limit_digest = keys.flow_digest("limit", oldest, made.get("concurrency_key", ""))
+    if job.key_digest or job.order_digest or job.limit_digest:
+        job.key_scope = " ".join(definition.names)
 
 
 def _epoch(moment: datetime) -> float:

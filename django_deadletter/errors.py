@@ -122,6 +122,10 @@ class EffectInDoubt(JobError):
     category = Category.EFFECT_IN_DOUBT
 
 
+class Cancelled(JobError):
+    """Recorded when a person stops a job."""
+
+
 class ClaimLost(BaseException):
     """
     Raised in a handler whose job now belongs to another worker.

@@ -29,11 +29,25 @@ class Claim(Struct, array_like=True, gc=False):
     version: int
     has_effects: bool | int
     overrides: str
+    order_digest: str
+    limit_digest: str
+    limits: str
+    is_unique: bool | int
+    cancel: str
     # None where they are large: the child that runs the job reads them itself.
     payload: str | None
     metadata: str | None
     checkpoint: str | None
     secrets: str | None
+
+
+class Limits(Struct, omit_defaults=True, gc=False):
+    """The part of a policy that the gate enforces. `rate` is starts in each `period`."""
+
+    concurrency: int | None = None
+    rate: int | None = None
+    period: float = 0.0
+    breaker: int | None = None
 
 
 class Failure(Struct, gc=False):
@@ -60,6 +74,8 @@ class Ending(StrEnum):
     DEFER = "defer"
     HAND_BACK = "hand_back"
     SUSPECT = "suspect"
+    CANCEL = "cancel"
+    CANCEL_UNSTARTED = "cancel_unstarted"
 
 
 class Outcome(Struct, array_like=True, gc=False):
@@ -76,6 +92,8 @@ class Outcome(Struct, array_like=True, gc=False):
     seconds: float = 0.0
     # An atomic job writes its own success, in the handler's transaction.
     is_recorded: bool = False
+    # The `Limits` of the code that ran it, as JSON, for a job that has some.
+    limits: str | None = None
 
 
 class SlotState(Struct, gc=False):

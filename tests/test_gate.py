@@ -2,7 +2,8 @@ import pytest
 
 from django_deadletter import errors
 from django_deadletter.models import DeadLetter, Job
-from django_deadletter.store import gate
+from django_deadletter.store import leases
+from django_deadletter.worker import maintenance
 from tests.support import inline
 from tests.testapp import tasks
 
@@ -63,11 +64,12 @@ def test_maintenance_frees_the_key_of_a_job_that_was_deleted(script):
     script.append("ok")
     holder, _ = tasks.keyed.enqueue(7), tasks.keyed.enqueue(7)
     inline.claim(2)
-    assert gate.wake_forgotten() == 0
+    leases.renew("inline", (), (), after_outage=False)
+    assert maintenance.run_once()["admitted"] == 0
 
     Job.objects.filter(pk=holder.id).delete()
 
-    assert gate.wake_forgotten() == 1
+    assert maintenance.run_once()["admitted"] == 1
     inline.drain()
     assert states() == [("succeeded", 1)]
 

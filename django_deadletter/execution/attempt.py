@@ -21,11 +21,12 @@ from ..policy.retries import rule
 from ..records import Claim, Ending, Failure, Outcome
 from ..redaction import Redactor
 from ..store import jobs
+from . import cancelling
 from .atomic import run_atomically
 from .failures import describe, short_reason
 from .journal import Journal, account_for_doubt
 
-_FINAL = (Ending.SUCCEED, Ending.SKIP, Ending.DIE)
+_FINAL = (Ending.SUCCEED, Ending.SKIP, Ending.DIE, Ending.CANCEL, Ending.CANCEL_UNSTARTED)
 
 
 class Host:
@@ -48,8 +49,11 @@ class Run:
         self._began = time.monotonic()
         self._result: TaskResult[Any, Any] | None = None
         self._committed: Outcome | None = None
+        self._limits: str | None = None
 
     def execute(self) -> Outcome:
+        if self.claim.cancel:
+            return cancelling.ending_for(self.claim, started=False)
         try:
             with self.host.around_handler():
                 outcome = self._attempt()
@@ -73,6 +77,8 @@ class Run:
         definition: Definition | None = None,
     ) -> Outcome:
         """Apply the task's policy to an attempt whose process is gone."""
+        if self.claim.cancel and not definition:
+            return cancelling.ending_for(self.claim, started=True, seconds=seconds)
         definition = definition or find_definition(self.claim.task)
         outcome = rule(self._policy(definition), self.claim, failure, seconds, ago)
         self.host.allow(values.LONGEST)  # Only the database is left to wait for.
@@ -95,6 +101,7 @@ class Run:
         task = find_task(claim.task)
         definition = define(task)
         self.host.allow(self._policy(definition).timeout)
+        self._limits = definition.policy.limits if claim.limit_digest else None
         jobs.load_large_parts(claim)
         stored = Arguments.load(claim.payload or "", claim.secrets or "")
         if task.takes_context or signals.task_started.receivers:
@@ -146,7 +153,9 @@ class Run:
         if isinstance(known, Skip):
             return self._outcome(Ending.SKIP, reason=short_reason(known.reason, self._redactor()))
         failure = describe(self.claim.task, error, known, self._redactor())
-        return rule(policy, self.claim, failure, time.monotonic() - self._began)
+        outcome = rule(policy, self.claim, failure, time.monotonic() - self._began)
+        outcome.limits = self._limits
+        return outcome
 
     def _policy(self, definition: Definition) -> Policy:
         return for_one_run(definition.policy, self.claim.overrides)
@@ -160,4 +169,12 @@ class Run:
 
     def _outcome(self, ending: Ending, *, result: str = "", reason: str = "") -> Outcome:
         seconds = time.monotonic() - self._began
-        return Outcome(self.claim.id, self.claim.token, ending, result, reason, seconds=seconds)
+        return Outcome(
+            self.claim.id,
+            self.claim.token,
+            ending,
+            result,
+            reason,
+            seconds=seconds,
+            limits=self._limits,
+        )

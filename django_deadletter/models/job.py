@@ -76,6 +76,17 @@ class Job(Model):
     idempotency_key = models.TextField(_("idempotency key"), db_default="")
     key_digest = models.CharField(max_length=64, db_default="")
     key_scope = models.TextField(db_default="")
+    # The same for its other keys. `unique_digest` is cleared when it is first admitted.
+    ordering_key = models.TextField(_("ordering key"), db_default="")
+    order_digest = models.CharField(max_length=64, db_default="")
+    concurrency_key = models.TextField(_("concurrency key"), db_default="")
+    limit_digest = models.CharField(max_length=64, db_default="")
+    limits = models.TextField(db_default="")
+    unique_digest = models.CharField(max_length=64, null=True)  # noqa: DJ001
+    # How many later enqueues it has stood in for.
+    merged = models.IntegerField(_("merged enqueues"), db_default=0)
+    # Why a person wants it stopped.
+    cancel = models.TextField(db_default="")
     # The `Key` that it waits for, and the job that had already succeeded with its key.
     blocked_on = models.BigIntegerField(null=True)
     duplicate_of = models.BigIntegerField(_("duplicate of"), null=True)
@@ -116,14 +127,24 @@ class Job(Model):
             ),
             models.Index(
                 name="deadletter_job_blocked",
-                fields=["blocked_on", "id"],
+                fields=["blocked_on", "-priority", "id"],
                 condition=Q(state="blocked"),
             ),
             models.Index(
                 name="deadletter_job_key", fields=["key_digest"], condition=Q(key_digest__gt="")
             ),
+            models.Index(
+                name="deadletter_job_order",
+                fields=["order_digest", "id"],
+                condition=Q(order_digest__gt="", finished_at__isnull=True),
+            ),
         ]
         constraints = [
+            models.UniqueConstraint(
+                name="deadletter_job_unique",
+                fields=["unique_digest"],
+                condition=Q(unique_digest__isnull=False),
+            ),
             models.CheckConstraint(
                 name="deadletter_job_state", condition=Q(state__in=JobState.values)
             ),
@@ -165,6 +186,7 @@ class Attempt(Model):
         RETRIED = "retried", _("Retried")
         SUSPECT = "suspect", _("Lost with other jobs, not charged")
         SKIPPED = "skipped", _("Given up (best effort)")
+        CANCELLED = "cancelled", _("Cancelled")
         DEAD = "dead", _("Dead")
 
     job = models.ForeignKey(Job, models.CASCADE, related_name="history", db_index=False)

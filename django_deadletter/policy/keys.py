@@ -9,6 +9,7 @@ from typing import Any
 from ..redaction import MASK, Redactor
 from ..text import one_line
 
+OPTIONS = ("idempotency_key", "unique_key", "ordering_key", "concurrency_key")
 _MOST_TAGS = 100
 
 
@@ -29,6 +30,11 @@ def compute(rule: str | Callable[..., Any], arguments: Mapping[str, Any]) -> str
 def digest(key: str) -> str:
     # Not salted with SECRET_KEY: a key must still match after that is rotated.
     return sha256(key.encode(errors="surrogatepass")).hexdigest()
+
+
+def flow_digest(kind: str, task: str, key: str) -> str:
+    """For the keys that are found by their digest alone, so it includes whose they are."""
+    return digest("\0".join([kind, task, key]))
 
 
 def label(

@@ -1,21 +1,26 @@
 """A task's policy: the options, their defaults, and which source of them wins."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+import msgspec
 from django.core.exceptions import ImproperlyConfigured
 
 from .. import values
 from ..conf import checked, config, option
 from ..errors import Category
+from ..records import Limits
 
 LONGEST_BACKOFF = 30 * 60.0
 
 # A time-out or a crash costs a process, and rarely heals by repetition. `throttled` is absent
 # because only the window bounds it.
 _DEFAULT_ATTEMPTS = {"transient": 5, "timeout": 3, "worker_lost": 3}
+_RATE = re.compile(r"(\d+) */ *(\d*) *(s|m|h|d|sec|min|second|minute|hour|day)s?")
 _NEVER_COUNTED = (Category.UNKNOWN_TASK, Category.EFFECT_IN_DOUBT)
 
 
@@ -62,6 +67,17 @@ def _task_names(value: object) -> tuple[str, ...]:
     return names
 
 
+def _starts_per_period(value: object) -> tuple[int, float]:
+    if isinstance(value, list | tuple) and len(value) == 2:
+        return values.count(value[0]), values.positive_seconds(value[1])
+    if isinstance(value, str) and (match := _RATE.fullmatch(value)):
+        period = int(match[2] or 1) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[3][0]]
+        return _starts_per_period((int(match[1]), period))
+    if isinstance(value, int):
+        return values.count(value), 1.0
+    raise ValueError(f'expected starts and a period, such as "100/m" or (5, 30), got {value!r}')
+
+
 def _rate(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
         raise ValueError(f"expected jobs a second, above zero, got {value!r}")
@@ -101,6 +117,24 @@ class Policy:
     editable: tuple[str, ...] | None = option(None, values.optional(values.texts))
     needs_approval: bool = option(False, values.flag)
     replay_rate: float = option(50.0, _rate)
+
+    unique_key: str | Callable[..., Any] | None = option(None, values.optional(_key))
+    ordering_key: str | Callable[..., Any] | None = option(None, values.optional(_key))
+    concurrency_key: str | Callable[..., Any] | None = option(None, values.optional(_key))
+    concurrency_limit: int | None = option(None, values.optional(values.count))
+    rate_limit: tuple[int, float] | None = option(None, values.optional(_starts_per_period))
+    breaker: int | None = option(None, values.optional(values.count))
+
+    @cached_property
+    def limits(self) -> str:
+        """As the gate stores them, or nothing if there are none."""
+        rate, period = self.rate_limit or (None, 0.0)
+        # A concurrency key that nothing else uses can only be meant as "one at a time".
+        lone_key = self.concurrency_key and not (rate or self.breaker)
+        limits = Limits(
+            self.concurrency_limit or (1 if lone_key else None), rate, period, self.breaker
+        )
+        return "" if limits == Limits() else msgspec.json.encode(limits).decode()
 
 
 def check_options(options: dict[str, Any]) -> dict[str, Any]:

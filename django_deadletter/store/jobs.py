@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import cache
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -23,10 +24,23 @@ class NewJob(Struct):
     idempotency_key: str = ""
     key_digest: str = ""
     key_scope: str = ""
+    ordering_key: str = ""
+    order_digest: str = ""
+    concurrency_key: str = ""
+    limit_digest: str = ""
+    limits: str = ""
+    unique_digest: str | None = None
     tags: Sequence[str] = ()
 
 
 _COLUMNS = [name for name in NewJob.__struct_fields__ if name != "tags"]
+
+
+class Stored(NamedTuple):
+    id: int
+    enqueued_at: float
+    # False where a waiting job with its `unique_key` stands in for it.
+    is_new: bool
 
 
 def insert(
@@ -38,8 +52,8 @@ def insert(
     priority: int,
     version: int,
     run_after: float | None,
-) -> list[tuple[int, float]]:
-    """Write jobs in the caller's transaction, all or none. Returns each id and its time."""
+) -> list[Stored]:
+    """Write jobs in the caller's transaction, all or none."""
     params = {
         "task": task,
         "backend": backend,
@@ -48,19 +62,29 @@ def insert(
         "version": version,
         "run_after": run_after,
     }
-    statement = _insert_statement(db.dialect())
-    chunks = list(_chunks(jobs))
+    # One statement cannot meet the same unique key twice.
+    first_of = {job.unique_digest: job for job in reversed(jobs) if job.unique_digest}
+    distinct = [job for job in jobs if first_of.get(job.unique_digest or "", job) is job]
+    statement = _insert_statement(db.dialect(), unique=bool(first_of))
+    chunks = list(_chunks(distinct))
     # A single statement needs no transaction, which saves round trips.
     is_single = len(chunks) == 1 and not any(job.tags for job in jobs)
     with nullcontext() if is_single else db.transaction():
         # Ids are drawn in the order of the rows, but RETURNING promises no order.
         rows = sorted(row for chunk in chunks for row in db.query(statement, params, chunk))
+        plain = (Stored(job_id, at, True) for job_id, at, digest, _ in rows if not digest)
+        unique = {digest: Stored(job_id, at, not merged) for job_id, at, digest, merged in rows}
+        stored = []
+        for job in jobs:
+            stored.append(unique[job.unique_digest] if job.unique_digest else next(plain))
+            if job.unique_digest:
+                unique[job.unique_digest] = stored[-1]._replace(is_new=False)
         if not is_single:
-            tagged = zip(rows, jobs, strict=True)
-            tags = [Tag(job_id=row[0], name=name) for row, job in tagged for name in job.tags]
+            new = ((row.id, job.tags) for row, job in zip(stored, jobs, strict=True) if row.is_new)
+            tags = [Tag(job_id=job_id, name=name) for job_id, names in new for name in names]
             Tag.objects.bulk_create(tags, batch_size=_CHUNK_ROWS)
     wakeups.send_on_commit()
-    return rows
+    return stored
 
 
 def _chunks(jobs: Sequence[NewJob]) -> Iterator[Sequence[NewJob]]:
@@ -73,7 +97,10 @@ def _chunks(jobs: Sequence[NewJob]) -> Iterator[Sequence[NewJob]]:
 
 
 @cache
-def _insert_statement(sql: Dialect) -> str:
+def _insert_statement(sql: Dialect, unique: bool) -> str:
+    # The update locks the waiting job, so that no worker claims it before the caller commits.
+    merge = f"""WHERE true ON CONFLICT (unique_digest) WHERE unique_digest IS NOT NULL
+                DO UPDATE SET merged = {JOB}.merged + 1"""
     columns = ", ".join(_COLUMNS)
     due = f"coalesce({sql.from_epoch('CAST(%(run_after)s AS float8)')}, {sql.now})"
     return f"""
@@ -82,7 +109,8 @@ def _insert_statement(sql: Dialect) -> str:
         SELECT %(task)s, %(backend)s, %(queue)s, %(priority)s, %(version)s,
             CASE WHEN {due} > {sql.now} THEN 'scheduled' ELSE 'queued' END, {due}, {due}, {columns}
         FROM {sql.rows(**dict.fromkeys(_COLUMNS, "text"))}
-        RETURNING id, {sql.epoch("enqueued_at")}
+        {merge if unique else ""}
+        RETURNING id, {sql.epoch("enqueued_at")}, unique_digest, merged
     """
 
 

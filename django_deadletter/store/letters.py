@@ -20,6 +20,7 @@ _ATTEMPT_OUTCOMES = {
     Ending.RETRY: Attempt.Outcome.RETRIED,
     Ending.SUSPECT: Attempt.Outcome.SUSPECT,
     Ending.SKIP: Attempt.Outcome.SKIPPED,
+    Ending.CANCEL: Attempt.Outcome.CANCELLED,
     Ending.DIE: Attempt.Outcome.DEAD,
 }
 _COPIED = ("task", "queue", "source", "key_digest", "key_scope")

@@ -14,6 +14,8 @@ _TRANSITIONS = {
     Ending.DEFER: transitions.DEFER,
     Ending.HAND_BACK: transitions.HAND_BACK,
     Ending.SUSPECT: transitions.SUSPECT,
+    Ending.CANCEL: transitions.CANCEL,
+    Ending.CANCEL_UNSTARTED: transitions.CANCEL_UNSTARTED,
 }
 # The endings that count as an attempt, by the name that metrics give them.
 _ATTEMPTS = {
@@ -22,6 +24,7 @@ _ATTEMPTS = {
     Ending.RETRY: "retried",
     Ending.DIE: "dead",
     Ending.SUSPECT: "suspect",
+    Ending.CANCEL: "cancelled",
 }
 
 
@@ -29,6 +32,7 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
     """Write outcomes in one transaction. Returns those whose claim still held."""
     if not outcomes:
         return []
+    gate.spare_while_broken(outcomes)
     rows: dict[Ending, list[dict[str, object]]] = {ending: [] for ending in Ending}
     for outcome in outcomes:
         row: dict[str, object] = {"id": outcome.id, "token": outcome.token}
@@ -42,12 +46,13 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
         recorded = [outcome for outcome in outcomes if outcome.id in ids[outcome.ending]]
         done = moved[Ending.SUCCEED] + moved[Ending.SKIP]
 
-        gate.release(done + moved[Ending.DIE], succeeded=ids[Ending.SUCCEED])
+        jobs = {job.id: job for some in moved.values() for job in some}
+        gate.release(recorded, jobs)
         letters.add_history(recorded)
         letters.open_for([o for o in recorded if o.ending is Ending.DIE], moved[Ending.DIE])
         letters.resolve(done)
         letters.note_retries(moved[Ending.RETRY])
-        tallies.add(_count(recorded, {job.id: job for jobs in moved.values() for job in jobs}))
+        tallies.add(_count(recorded, jobs))
         # A retry that is already due does not wait for maintenance.
         due = [o.id for o in recorded if o.ending is Ending.RETRY and not o.delay]
         transitions.apply_to_ids(transitions.PROMOTE, due)
@@ -59,6 +64,8 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
 def _count(recorded: Sequence[Outcome], jobs: Mapping[int, transitions.Moved]) -> tallies.Counts:
     counts = tallies.Counts()
     for outcome in recorded:
+        if outcome.ending is Ending.CANCEL_UNSTARTED:
+            counts["finished", jobs[outcome.id].queue, "cancelled"] += 1
         if (name := _ATTEMPTS.get(outcome.ending)) is None:
             continue
         job, failure = jobs[outcome.id], outcome.failure

@@ -8,7 +8,7 @@ from django.db.models.functions import Now
 
 from ..models import DeadLetter, Replay, ReplayItem
 from ..models.deadletter import LetterState
-from . import db, transitions, wakeups
+from . import db, gate, transitions, wakeups
 from .db import LETTER
 from .sets import id_set, in_state, with_ids
 
@@ -27,6 +27,8 @@ def move(letter_ids: Collection[int], source: LetterState, target: LetterState) 
     in_state(letters(letter_ids), source).update(
         state=target, revision=F("revision") + 1, state_changed_at=Now()
     )
+    if target in (LetterState.DISMISSED, LetterState.RESOLVED):
+        gate.check_soon(list(letters(letter_ids).values_list("job_id", flat=True)))
 
 
 def create(letter_ids: Collection[int], **fields: Any) -> Replay:

@@ -17,7 +17,7 @@ INLINE_BYTES = 8192
 
 @dataclass(frozen=True, eq=False)
 class Transition:
-    source: JobState
+    source: JobState | tuple[JobState, ...]
     target: JobState
     # Assignments besides the state and its times. They may use the columns of the row `v`.
     changes: tuple[str, ...] = ()
@@ -34,7 +34,8 @@ _REFUND = (
 # The window's stopwatch goes back to where it stood at the claim, and stops until the next one.
 _STOP_WINDOW = ("window_used = window_used + {window_at_claim}", "window_since = NULL")
 _REASON = "reason = v.reason"
-_WAIT = (_REASON, "run_at = {after_delay}")
+# A job that was cancelled meanwhile comes back at once, to be ended.
+_WAIT = (_REASON, "run_at = CASE WHEN cancel = '' THEN {after_delay} ELSE {now} END")
 _REASON_COLUMN = {"reason": "text"}
 _WAIT_COLUMNS = {"reason": "text", "delay": "float8"}
 
@@ -53,6 +54,22 @@ CLAIM = Transition(
         "started_at = coalesce(started_at, {now})",
         "window_since = coalesce(window_since, {now})",
     ),
+)
+# A person's claim on a waiting job, which the same transaction then ends.
+SEIZE = Transition(
+    (S.SCHEDULED, S.BLOCKED, S.QUEUED), S.RUNNING, (*CLAIM.changes, "blocked_on = NULL")
+)
+HURRY = Transition(S.SCHEDULED, S.QUEUED, ("run_at = {now}",))
+SWEEP = Transition(
+    S.QUEUED,
+    S.BLOCKED,
+    (
+        _REASON,
+        "blocked_on = v.key_id",
+        "window_used = window_used + {window_so_far}",
+        "window_since = NULL",
+    ),
+    {"reason": "text", "key_id": "bigint"},
 )
 BLOCK = Transition(
     S.RUNNING,
@@ -83,6 +100,8 @@ SUCCEED = Transition(
 )
 SKIP = Transition(S.RUNNING, S.SKIPPED, (_DROP_CLAIM, _REASON), _REASON_COLUMN)
 DIE = Transition(S.RUNNING, S.DEAD, (_DROP_CLAIM, _REASON, "overrides = ''"), _REASON_COLUMN)
+CANCEL = Transition(S.RUNNING, S.CANCELLED, (_DROP_CLAIM, _REASON), _REASON_COLUMN)
+CANCEL_UNSTARTED = Transition(S.RUNNING, S.CANCELLED, (*_REFUND, _REASON), _REASON_COLUMN)
 # `shared_losses` stays: a job that takes workers down still runs alone when it is replayed.
 REPLAY = Transition(
     S.DEAD,
@@ -102,6 +121,8 @@ REPLAY = Transition(
 class Moved(NamedTuple):
     id: int
     key_digest: str
+    order_digest: str
+    limit_digest: str
     replays: int
     task: str
     queue: str
@@ -134,7 +155,7 @@ def _statement(transition: Transition, sql: Dialect) -> str:
         FROM {sql.rows(id="bigint", token="bigint", **transition.columns)}
         WHERE {JOB}.id = v.id AND state || '' = '{transition.source}'
             {f"AND {JOB}.token = v.token" if fenced else ""}
-        RETURNING {JOB}.id, key_digest, replays, task, queue,
+        RETURNING {JOB}.id, key_digest, order_digest, limit_digest, replays, task, queue,
             {sql.epoch("attempted_at")} - {sql.epoch("run_at")}, {sql.age("enqueued_at")}
     """
 
@@ -142,11 +163,14 @@ def _statement(transition: Transition, sql: Dialect) -> str:
 def _assignments(transition: Transition, sql: Dialect) -> str:
     changes = [f"state = '{transition.target}'", "state_changed_at = {now}", *transition.changes]
     if transition.target in TERMINAL:
-        changes.append("finished_at = {now}")
+        changes += ["finished_at = {now}", "unique_digest = NULL", "cancel = ''"]
         if transition.target != S.DEAD:  # Only a dead job can run again.
             changes += ["secrets = ''", "original_secrets = ''", "checkpoint = ''"]
     return ", ".join(changes).format(
-        now=sql.now, after_delay=sql.after("v.delay"), window_at_claim=_window_at_claim(sql)
+        now=sql.now,
+        after_delay=sql.after("v.delay"),
+        window_at_claim=_window_at_claim(sql),
+        window_so_far=f"coalesce({sql.age('window_since')}, 0)",
     )
 
 
@@ -193,6 +217,16 @@ def _claim_statement(sql: Dialect, every_queue: bool) -> str:
     """
 
 
+def seize(job_id: int) -> list[Claim]:
+    sql, waiting = db.dialect(), ", ".join(f"'{state}'" for state in SEIZE.source)
+    rows = db.query(
+        f"""UPDATE {JOB} SET {_assignments(SEIZE, sql)} WHERE id = %(id)s AND state IN ({waiting})
+            RETURNING {claim_columns(sql)}""",
+        {"id": job_id, "worker": "(a person)", "token": secrets.randbits(62)},
+    )
+    return [Claim(*row) for row in rows]
+
+
 def queued(sql: Dialect) -> str:
     # After ANALYZE on a full queue, SQLite would rather scan and sort the table.
     index = "INDEXED BY deadletter_job_queued" if sql is db.SQLITE else ""
@@ -221,6 +255,7 @@ def claim_columns(sql: Dialect) -> str:
             f"window_used + {_window_at_claim(sql)}",
             *map(sql.epoch, times),
             "key_digest, key_scope, version, has_effects, overrides",
+            "order_digest, limit_digest, limits, unique_digest IS NOT NULL, cancel",
             *(f"CASE WHEN {size} <= {INLINE_BYTES} THEN {name} END" for name in large),
         ]
     )

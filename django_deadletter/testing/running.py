@@ -13,11 +13,11 @@ from ..arguments import Arguments
 from ..backend import DeadLetterBackend
 from ..compat import Task, TaskResult
 from ..execution.attempt import Host, Run
-from ..models import Job, Replay, ReplayPace
+from ..models import Job, Key, Replay, ReplayPace
 from ..policy.definitions import define
 from ..records import Claim, Outcome
 from ..replay import driver
-from ..store import claims, db, outcomes
+from ..store import claims, db, gate, outcomes
 from ..store.db import JOB
 
 _ANY_JOB = range(2**15)
@@ -88,6 +88,11 @@ def _skip_ahead() -> bool:
     Replay.objects.filter(start_at__gt=Now()).update(start_at=Now())
     ReplayPace.objects.all().delete()
     if driver.drive():
+        return True
+    Key.objects.filter(kind=Key.Kind.LIMIT).update(starts=[], paused_until=None)
+    with db.transaction():
+        gate.check_soon()
+    if gate.check_due()[0]:
         return True
     sql = db.dialect()
     db.query(

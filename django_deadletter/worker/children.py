@@ -109,9 +109,13 @@ class Children:
                 self._retire(child)
         return announced, reports
 
-    def enforce_deadlines(self, now: float) -> None:
+    def enforce_deadlines(self, cancelled: Collection[int], now: float) -> None:
         for child in self._all.values():
-            child.overdue = {slot.ticket for slot in child.running if slot.deadline < now}
+            child.overdue = {
+                slot.ticket
+                for slot in child.running
+                if slot.deadline < now or slot.ticket in cancelled
+            }
             if child.overdue:
                 self._retire(child)
                 # A thread cannot be killed alone, so its neighbours get the grace period.

@@ -1,7 +1,7 @@
 """The jobs that a supervisor holds, from their claim until they have an outcome."""
 
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from itertools import count
 
 from ..errors import JobError, Timeout, WorkerLost
@@ -26,6 +26,8 @@ class Holdings:
         self._tickets = tickets
         self._held: dict[int, Ticket] = {}
         self._unsent: deque[Ticket] = deque()
+        # The tickets whose handlers have to be stopped.
+        self.cancelled: set[int] = set()
         self._numbers = count(1)
         self._ended: list[Ended] = []
 
@@ -43,7 +45,7 @@ class Holdings:
         return ticket.claim if (ticket := self._held.get(number)) else None
 
     def keyed(self) -> set[int]:
-        return {n for n, t in self._held.items() if t.claim.key_digest and not t.loss}
+        return {n for n, t in self._held.items() if t.claim.key_scope and not t.loss}
 
     def dispatch(self, claims: Iterable[Claim], slots: int, now: float, not_after: float) -> None:
         for claim in claims:
@@ -85,6 +87,14 @@ class Holdings:
         for number in numbers:
             logger.warning("Job %s is no longer this worker's.", self._held.pop(number).claim.id)
         return numbers
+
+    def mark_cancelled(self, reasons: Mapping[tuple[int, int], str]) -> None:
+        self.cancelled &= self._held.keys()
+        for ticket in self._held.values():
+            claim = ticket.claim
+            if not claim.cancel and not ticket.loss and (claim.id, claim.token) in reasons:
+                claim.cancel = reasons[claim.id, claim.token]
+                self.cancelled.add(ticket.number)
 
     def blame(self, death: Death, now: float) -> None:
         for slot in death.running:

@@ -42,6 +42,8 @@ class Exchange:
 
     renewed_at: float | None = None
     gone: set[tuple[int, int]] = field(default_factory=set)
+    # The reason for each id and token that a person has cancelled.
+    cancelled: dict[tuple[int, int], str] = field(default_factory=dict)
     suspicion: int | None = None
     admitted: list[Claim] = field(default_factory=list)
     claimed: int = 0
@@ -124,6 +126,7 @@ class Ledger:
         # An atomic job that has committed may still be running its on_commit hooks.
         missing = held - ours.keys()
         exchange.gone = missing - claims.succeeded(missing)
+        exchange.cancelled = {key: claim.cancel for key, claim in ours.items() if claim.cancel}
         # A claim can commit while its answer is lost with the connection.
         known = held | {(claim.id, claim.token) for claim, _ in self._pending}
         self._pending += [hand_back(claim) for key, claim in ours.items() if key not in known]
@@ -161,7 +164,7 @@ class Ledger:
             driver.has_work(queues)
             or leases.any_unproven(self._options.name, queues)
             or claims.any_due(queues)
-            or bool(gate.forgotten_keys(queues))
+            or gate.any_due()
             or claims.peek(queues) is not None
         )
 

@@ -21,6 +21,8 @@ _LINES = {
     Ending.DIE: (logging.ERROR, "is dead"),
     Ending.DEFER: (logging.WARNING, "waits for a worker that can run it"),
     Ending.HAND_BACK: (logging.DEBUG, "was handed back"),
+    Ending.CANCEL: (logging.INFO, "was stopped"),
+    Ending.CANCEL_UNSTARTED: (logging.INFO, "was cancelled"),
     Ending.SUSPECT: (logging.WARNING, "was lost with other jobs, and is not charged"),
 }
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..conf import config
 from ..replay import driver
-from ..store import claims, gate, tallies
+from ..store import claims, db, gate, tallies
 from . import reaper
 
 
@@ -24,7 +24,7 @@ def steps(witness: str | None = None) -> list[Step]:
     return [
         Step("reaped", seldom, lambda: (reaper.reap(witness), math.inf)),
         Step("promoted", poll, claims.promote),
-        Step("admitted", seldom, lambda: (gate.wake_forgotten(), math.inf)),
+        Step("admitted", poll, gate.check_due),
         Step("replayed", poll, lambda: (driver.drive(), math.inf)),
         Step("folded", seldom, tallies.fold),
     ]
@@ -33,6 +33,8 @@ def steps(witness: str | None = None) -> list[Step]:
 def run_once() -> dict[str, int]:
     """One pass, alone. Returns how many jobs each step moved."""
     reaper.let_workers_answer()
+    with db.transaction():
+        gate.check_soon()
     counts = {}
     for step in steps():
         counts[step.name], again_in = step.run()

@@ -160,7 +160,7 @@ class Supervisor:
         children.keep(self._handle, self._names if needed else [], options.threads, now)
         maintains = self._lease_ends is not None and not stopping
         children.keep(self._maintain, ["maintenance"] if maintains else [], 1, now)
-        children.enforce_deadlines(now)
+        children.enforce_deadlines(self._holdings.cancelled, now)
         if self._can_be_cut_off and self._lease_ends is not None and now >= self._lease_ends:
             # Another worker may have these keys by now.
             children.stop_running(self._holdings.keyed())
@@ -192,6 +192,8 @@ class Supervisor:
             self._next_heartbeat = exchange.renewed_at + self._lease / 6
         if exchange.gone:
             self._children.stop_running(self._holdings.forget(exchange.gone))
+        if exchange.cancelled:
+            self._holdings.mark_cancelled(exchange.cancelled)
         if exchange.suspicion is not None:
             self._intake.suspicion = exchange.suspicion
         if exchange.order:

@@ -73,3 +73,9 @@ class Holder:
     @task
     def in_a_class(value):
         return value
+
+
+@task
+def flows(key="k", n=0):
+    """OVERRIDES gives it keys and limits."""
+    return play()

@@ -227,3 +227,24 @@ def beside_a_hog(is_the_hog):
     while len((folder() / "beside.marks").read_text().splitlines()) < 4:
         time.sleep(0.01)
     ctypes.PyDLL(None).sleep(600) if is_the_hog else time.sleep(0.3)
+
+
+@task
+def spans(key, number, seconds=0.02):
+    """OVERRIDES gives it keys and limits. Some numbers fail or crash on their first attempt."""
+    mark("spans", key=key, number=number, event="start", at=time.monotonic())
+    time.sleep(seconds)
+    if number == 5 and key == "a" and current_job().attempt == 1:
+        hold("mid-job")
+    mark("spans", key=key, number=number, event="end", at=time.monotonic())
+    if current_job().attempt == 1 and number % 7 == 3:
+        if number == 10:
+            os._exit(1)
+        raise errors.Transient
+
+
+@task
+def needs_the_provider():
+    if not (folder() / "provider.released").exists():
+        mark("refused")
+        raise ConnectionRefusedError

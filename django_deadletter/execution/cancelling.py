@@ -1,0 +1,44 @@
+"""Ending a job because a person asked for it."""
+
+from ..errors import Cancelled
+from ..models import Job
+from ..policy.definitions import find_definition
+from ..records import Claim, Ending, Outcome
+from ..store import db, outcomes, transitions
+from .failures import describe_loss
+from .journal import account_for_doubt
+
+
+def cancel(job_id: int, reason: str) -> str | None:
+    """
+    In the caller's transaction. Returns the job's state afterwards, or None if it had ended.
+
+    A running job is only marked. Its worker stops it at the next heartbeat.
+    """
+    with db.transaction():
+        job = Job.objects.filter(pk=job_id, finished_at=None)
+        if not job.update(cancel=reason):
+            return None
+        # As a claim, so that it ends by the same path as every other job.
+        for claim in transitions.seize(job_id):
+            outcomes.record([ending_for(claim, started=False)])
+        return Job.objects.values_list("state", flat=True).get(pk=job_id)
+
+
+def run_now(job_id: int) -> bool:
+    """False unless it was scheduled."""
+    return bool(transitions.apply_to_ids(transitions.HURRY, [job_id]))
+
+
+def ending_for(claim: Claim, started: bool, seconds: float = 0.0) -> Outcome:
+    definition = find_definition(claim.task)
+    reason = f"cancelled: {claim.cancel}"
+    ending = Ending.CANCEL if started else Ending.CANCEL_UNSTARTED
+    outcome = Outcome(claim.id, claim.token, ending, reason=reason, seconds=seconds)
+    # Only a success or a skip closes a dead letter, so a replayed job goes back to being dead.
+    is_replay = Job.objects.filter(pk=claim.id, replays__gt=0).exists()
+    if started or is_replay:
+        outcome.failure = describe_loss(claim.task, Cancelled(reason, reason="cancelled"))
+    if is_replay:
+        outcome.ending, outcome.owner = Ending.DIE, definition.policy.owner
+    return account_for_doubt(outcome, claim, definition)

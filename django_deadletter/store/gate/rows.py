@@ -1,0 +1,73 @@
+"""Locking and saving keys."""
+
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+
+from ...models import Key
+from .. import db
+from ..db import JOB, KEY
+
+_COLUMNS = {
+    "holders": "text",
+    "succeeded_by": "bigint",
+    "limits": "text",
+    "limits_at": "float8",
+    "starts": "text",
+    "failures": "int",
+    "paused_at": "float8",
+    "paused_until": "float8",
+    "note": "text",
+    "check_at": "float8",
+}
+_JSON = ("holders", "starts")
+
+
+def create(wanted: Iterable[tuple[str, str, str]]) -> None:
+    """From each digest, task and kind. Those that exist are left alone."""
+    new = [Key(digest=digest, task=task, kind=kind) for digest, task, kind in sorted(set(wanted))]
+    Key.objects.bulk_create(new, ignore_conflicts=True)
+
+
+@contextmanager
+def locked(digests: Collection[str]) -> Iterator[list[Key]]:
+    """Those that have changed are saved at the end. An update would disturb atomic handlers."""
+    keys = list(Key.objects.filter(digest__in=digests).order_by("id").select_for_update())
+    before = list(map(_row, keys))
+    yield keys
+    if not (
+        changed := [new for new, old in zip(map(_row, keys), before, strict=True) if new != old]
+    ):
+        return
+    sql = db.dialect()
+    as_json = "CAST(v.{} AS jsonb)" if sql is db.POSTGRES else "v.{}"
+    changes = (
+        f"{name} = {(as_json if name in _JSON else 'v.{}').format(name)}" for name in _COLUMNS
+    )
+    db.query(
+        f"""UPDATE {KEY} SET used_at = {sql.now}, {", ".join(changes)}
+            FROM {sql.rows(id="bigint", **_COLUMNS)} WHERE {KEY}.id = v.id""",
+        rows=changed,
+    )
+
+
+def _row(key: Key) -> dict[str, Any]:
+    row = {name: getattr(key, name) for name in ("id", *_COLUMNS)}
+    return row | {name: msgspec.json.encode(row[name]).decode() for name in _JSON}
+
+
+def next_in_order(keys: Iterable[Key]) -> dict[str, int]:
+    """For each ordering key's digest, the job whose turn it is."""
+    ordering = [key for key in keys if key.kind == Key.Kind.ORDERING]
+    # A holder keeps its turn, also when an earlier job commits late or is replayed.
+    held = {key.digest: key.holders[0] for key in ordering if key.holders}
+    if not (free := [{"digest": key.digest} for key in ordering if not key.holders]):
+        return held
+    first = f"""SELECT min(id) FROM {JOB}
+                WHERE order_digest = v.digest AND order_digest > '' AND finished_at IS NULL"""
+    rows = db.query(
+        f"SELECT v.digest, ({first}) FROM {db.dialect().rows(digest='text')}", rows=free
+    )
+    return held | dict(rows)

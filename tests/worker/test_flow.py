@@ -1,0 +1,135 @@
+"""Limits, order, breakers and cancelling across real workers, some of which are killed."""
+
+import signal
+import threading
+from itertools import groupby
+
+import pytest
+from django.db import connection, transaction
+
+from django_deadletter import enqueue_many
+from django_deadletter.execution import cancelling
+from django_deadletter.models import DeadLetter, Job, Key, Worker
+from django_deadletter.store import db, pauses
+from tests.support.workers import SHORT_LEASE, is_alive, job_of, wait_for, wait_until
+from tests.testapp import worker_tasks
+from tests.testapp.worker_tasks import spans
+
+
+@pytest.fixture
+def fleet(workers, settings):
+    def start(task, count, **options):
+        settings.DEADLETTER = {"OVERRIDES": {task.module_path: options}}
+        given = {"lease": SHORT_LEASE, "deadletter": settings.DEADLETTER}
+        started = [workers.start("--threads", 2, **given) for _ in range(count)]
+        wait_until(lambda: Worker.objects.count() == count)
+        return started
+
+    return start
+
+
+def wait_until_all_succeed(count):
+    wait_until(lambda: not Job.objects.filter(finished_at=None).exists())
+    assert Job.objects.filter(state="succeeded").count() == count
+    assert not any(key.holders for key in Key.objects.all())
+
+
+def run_spans_and_kill_a_worker(workers, started):
+    """Returns each key's events. An attempt that was killed ends at the moment of its death."""
+    enqueue_many(spans, [{"key": key, "number": n} for n in range(15) for key in "abc"])
+    (held,) = workers.wait_for_marks("mid-job")
+    next(w for w in started if held["pid"] in w.tree()).signal_tree(signal.SIGKILL)
+    workers.release("mid-job")
+    wait_until_all_succeed(45)
+    events = workers.marks("spans")
+    for event in list(events):
+        own = [e for e in events if (e["job"], e["pid"]) == (event["job"], event["pid"])]
+        if own[-1] is event and event["event"] == "start":
+            last_sign = max(e["at"] for e in events if e["pid"] == event["pid"])
+            events.append({**event, "event": "end", "at": last_sign})
+    events.sort(key=lambda event: event["at"])
+    return [[event for event in events if event["key"] == key] for key in "abc"]
+
+
+def most_at_once(events):
+    running = most = 0
+    for event in events:
+        running += 1 if event["event"] == "start" else -1
+        most = max(most, running)
+    return most
+
+
+def test_no_limit_is_exceeded_and_no_key_stays_blocked(workers, fleet):
+    started = fleet(spans, 3, concurrency_key="{key}", concurrency_limit=2)
+    assert max(map(most_at_once, run_spans_and_kill_a_worker(workers, started))) == 2
+
+
+def test_no_order_is_broken(workers, fleet):
+    started = fleet(spans, 3, ordering_key="{key}")
+    for events in run_spans_and_kill_a_worker(workers, started):
+        assert [number for number, _ in groupby(e["number"] for e in events)] == [*range(15)]
+        assert most_at_once(events) == 1
+
+
+def test_a_rate_limit_holds_across_workers(workers, fleet):
+    fleet(spans, 2, rate_limit=[10, 1])
+    enqueue_many(spans, [{"key": "k", "number": 0, "seconds": 0}] * 30)
+    wait_until_all_succeed(30)
+    admitted = sorted(Job.objects.values_list("attempted_at", flat=True))
+    assert min((b - a).total_seconds() for a, b in zip(admitted, admitted[10:], strict=False)) >= 1
+
+
+def test_a_breaker_rides_out_an_outage_that_outlasts_the_retry_window(workers, fleet):
+    task, window = worker_tasks.needs_the_provider, 3
+    fleet(task, 2, breaker=3, retry_window=window)
+    began = db.now()
+    for _ in range(5):
+        enqueue_many(task, [{}] * 1000)
+    wait_until(lambda: pauses.in_force().exists() and db.now() > began + window + 1)
+
+    workers.release("provider")
+
+    wait_until_all_succeed(5000)
+    assert len(workers.marks("refused")) < 100
+    assert not DeadLetter.objects.exists()
+
+
+def test_a_running_job_that_is_cancelled_is_stopped_and_its_effect_is_in_doubt(workers):
+    plain, sending = worker_tasks.held.enqueue(), worker_tasks.sends.enqueue()
+    workers.start(lease=SHORT_LEASE)
+    pids = [workers.wait_for_marks(name)[0]["pid"] for name in ("held", "sending")]
+
+    for result in plain, sending:
+        cancelling.cancel(int(result.id), "wrong customer")
+
+    assert wait_for(plain, "cancelled").reason == "cancelled: wrong customer"
+    assert wait_for(sending, "dead").dead_letter.category == "effect_in_doubt"
+    assert not any(map(is_alive, pids))
+
+
+@pytest.mark.postgres
+def test_a_unique_job_is_held_until_its_second_caller_commits(workers, settings):
+    settings.DEADLETTER = {"OVERRIDES": {worker_tasks.quick.module_path: {"unique_key": "{name}"}}}
+    first = worker_tasks.quick.enqueue()
+    with transaction.atomic():
+        assert worker_tasks.quick.enqueue().id == first.id
+        workers.start(lease=SHORT_LEASE)
+        wait_until(Worker.objects.exists)
+        workers.wait_for_heartbeats(1)
+        assert job_of(first).state == "queued"
+    wait_for(first, "succeeded")
+
+
+def test_callers_that_race_for_a_unique_key_get_one_job_and_no_error(transactional_db, settings):
+    settings.DEADLETTER = {"OVERRIDES": {worker_tasks.quick.module_path: {"unique_key": "{name}"}}}
+    together, ids = threading.Barrier(4), []
+
+    def enqueue():
+        for number in range(10):
+            together.wait(30)
+            ids.append(worker_tasks.quick.enqueue(str(number)).id)
+        connection.close()
+
+    threads = [threading.Thread(target=enqueue) for _ in range(4)]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    assert (len(ids), len(set(ids)), Job.objects.count()) == (40, 10, 10)
