@@ -8,3 +8,9 @@ from . import work
 @task
 def perform(kind: str, number: int) -> None:
     work.perform(kind, number)
+
+
+@task
+def backlog() -> None:
+    """OVERRIDES gives it a key or a limit. Its first job dies, which stops an ordering key."""
+    raise LookupError
