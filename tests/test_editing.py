@@ -152,6 +152,14 @@ def test_a_key_function_is_asked_again_and_the_argument_to_blame_is_named(lead):
     assert arguments(letter) == {"country": "FR", "note": "new"}
 
 
+@pytest.mark.parametrize("option", ["ordering_key", "concurrency_key"])
+def test_an_edit_does_not_move_a_job_to_another_key_of_the_gate(lead, settings, option):
+    letter = dead(account=1)
+    override(settings, tasks.scripted, **{option: lambda account: account})
+    with pytest.raises(BadEdit, match=option):
+        edit(lead, letter, arguments={"account": 2})
+
+
 def test_an_old_payload_is_upgraded_first_and_not_again(lead, settings, script):
     letter = dead(euros=2)
     upgrade = lambda named, version: {"cents": named["euros"] * 100}  # noqa: E731

@@ -25,8 +25,9 @@ _JOBS = """
     INSERT INTO django_deadletter_tag (job_id, name)
     SELECT id, 'customer:' || id % 50000 FROM django_deadletter_job;
 
-    INSERT INTO django_deadletter_key (digest, task, succeeded_by)
-    SELECT key_digest, task, CASE WHEN state = 'succeeded' THEN id END FROM django_deadletter_job;
+    INSERT INTO django_deadletter_key (digest, task, holders, starts, succeeded_by)
+    SELECT key_digest, task, '[]', '[]', CASE WHEN state = 'succeeded' THEN id END
+    FROM django_deadletter_job;
 
     INSERT INTO django_deadletter_effect
         (owner, task, idempotency_key, name, name_digest, state, key, job_id, token,

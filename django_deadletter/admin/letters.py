@@ -8,10 +8,13 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 from django.utils.translation import gettext_lazy as _
 
+from .. import results
+from ..errors import Category
 from ..finding import next_steps, search
 from ..models import DeadLetter, Job
 from ..replay import service
-from ..store import replays
+from ..replay.verdicts import Cause
+from ..store import db, replays
 from . import casework, exporting, filters, searching
 from .base import ReadOnlyAdmin, badge, moment, task_name
 from .decisions import DECISIONS, Dismissal
@@ -103,10 +106,14 @@ class DeadLetterAdmin(ReadOnlyAdmin):
 
     def detail_context(self, request: HttpRequest, obj: DeadLetter) -> dict[str, Any]:
         (verdict,) = service.preview_replay(replays.letters([obj.pk])).verdicts
+        offered = casework.offered(request, obj)
+        bad_data = obj.category == Category.INVALID_INPUT and verdict.cause is Cause.NOT_RETRYABLE
         return {
             **job_context(request, Job.objects.get(pk=obj.job_id)),
             "letter": obj,
-            "casework": casework.offered(request, obj),
+            "casework": offered,
+            "fix_first": bad_data and offered.get("edit"),
+            "now": results.moment(db.now()),
             "verdict": verdict,
             "next_steps": next_steps.for_letter(obj, verdict),
             "group_size": self.get_queryset(request)

@@ -74,6 +74,9 @@ class Draft:
             return "" if name in policy.editable else _("The task does not list it as editable.")
         if isinstance(rule, str) and name in keys.fields_of(rule):
             return _("The idempotency key is made from it.")
+        flow = policy.ordering_key, policy.concurrency_key
+        if any(isinstance(rule, str) and name in keys.fields_of(rule) for rule in flow):
+            return _("An ordering or concurrency key is made from it.")
         return _("It is a secret.") if self.redactor.hides(name) else ""
 
     def edited(self, typed: Mapping[str, Any]) -> Self:
@@ -137,6 +140,13 @@ class Draft:
             raise BadEdit(problem, next(blamed, "")) from None
 
     def _check_key(self, after: Self, changed: Mapping[str, Any]) -> None:
+        for option in "ordering_key", "concurrency_key":
+            if self._digest(self.arguments, option) not in (
+                None,
+                self._digest(after.arguments, option),
+            ):
+                text = _("That would change its %(option)s. Enqueue a new job instead.")
+                raise BadEdit(text % {"option": option}, next(iter(changed)))
         # The stored key counts too: arguments that no longer fit their task cannot make one.
         kept = {self.job.key_digest, self._digest(self.arguments)} - {None}
         if not self.definition.policy.idempotency_key or self._digest(after.arguments) in kept:
@@ -149,9 +159,9 @@ class Draft:
         causes = causes or list(changed)
         raise BadEdit(text % {"names": ", ".join(causes)}, causes[0])
 
-    def _digest(self, arguments: Arguments) -> str | None:
+    def _digest(self, arguments: Arguments, option: str = "idempotency_key") -> str | None:
         """Empty for no key, and None where the key cannot be made."""
-        rule = self.definition.policy.idempotency_key
+        rule = getattr(self.definition.policy, option)
         try:
             key = keys.compute(rule, self.definition.with_defaults(arguments)) if rule else None
         except Exception:

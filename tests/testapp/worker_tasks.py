@@ -244,7 +244,7 @@ def spans(key, number, seconds=0.02):
 
 
 @task
-def needs_the_provider():
+def is_refused_for_now():
     if not (folder() / "provider.released").exists():
         mark("refused")
         raise ConnectionRefusedError

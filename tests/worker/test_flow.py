@@ -80,7 +80,7 @@ def test_a_rate_limit_holds_across_workers(workers, fleet):
 
 
 def test_a_breaker_rides_out_an_outage_that_outlasts_the_retry_window(workers, fleet):
-    task, window = worker_tasks.needs_the_provider, 3
+    task, window = worker_tasks.is_refused_for_now, 3
     fleet(task, 2, breaker=3, retry_window=window)
     began = db.now()
     for _ in range(5):
