@@ -1,6 +1,7 @@
 """The time and the queries of every page of the console: python -m benchmarks.console"""
 
 import argparse
+import math
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ from typing import NamedTuple
 import django
 from django.conf import settings
 from django.core.management import call_command
-from django.db import connection
+from django.db import OperationalError, connection
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
@@ -21,6 +22,8 @@ from .support import backlog, databases, flags, report
 from .support.site import ROOT
 
 LIMIT = 1.0
+# Seconds after which a query is stopped, so that one bad plan cannot hold up the run.
+GIVE_UP = 10
 CONSOLE = "/admin/django_deadletter/"
 OUTAGE = "0" * 16
 # Besides every address as it is: the ones that do the most work with a query.
@@ -66,9 +69,13 @@ def measure(client: Client, page: str, rounds: int, **posted: str) -> Figures | 
     for _ in range(rounds):
         with CaptureQueriesContext(connection) as queries:
             start = time.perf_counter()
-            response = client.post(page, posted) if posted else client.get(page)
-            if response.streaming:
-                next(iter(response), None)
+            try:
+                response = client.post(page, posted) if posted else client.get(page)
+                if response.streaming:
+                    next(iter(response), None)
+            except OperationalError as error:
+                print(f"{page}: {error}", file=sys.stderr)
+                return Figures(math.inf, len(queries))
             times.append(time.perf_counter() - start)
         if response.status_code != 200:
             print(f"{page} answers with {response.status_code}", file=sys.stderr)
@@ -86,6 +93,8 @@ def measure_all(jobs: int, rounds: int) -> dict[str, Figures]:
     user.groups.add(Group.objects.get(name="Dead letter supervisors"))
     client = Client()
     client.force_login(user)
+    with connection.cursor() as cursor:
+        cursor.execute(f"SET statement_timeout = '{GIVE_UP}s'")
     measured = {page: measure(client, page, rounds) for page in dict.fromkeys(pages())}
     preview = reverse("admin:django_deadletter_deadletter_replay")
     selection = re.search(r'name="selection" value="([^"]*)"', client.get(preview).text)[1]
