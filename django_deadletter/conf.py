@@ -80,6 +80,8 @@ class Config:
     REPLAY_CANARY: int = option(10, values.count)
     # Three of the canary's ten. A few bad rows should not stop thousands of good ones.
     REPLAY_HALT_SHARE: float = option(0.25, values.share)
+    # Longer than a deploy, during which nothing runs.
+    STALL_AFTER: float = option(300.0, values.positive_seconds)
 
     @property
     def environment(self) -> str:

@@ -61,8 +61,10 @@ class AuditEvent(_AppendOnly):
         PAUSE_REPLAY = "pause_replay", _("Replay paused")
         RESUME_REPLAY = "resume_replay", _("Replay resumed")
         CANCEL_REPLAY = "cancel_replay", _("Replay cancelled")
+        ERASE = "erase", _("Erased")
+        PRUNE = "prune", _("Pruned while open")
 
-    at = InstantField(_("time"), db_default=Now())
+    at = InstantField(_("time"), db_default=Now(), db_index=True)
     actor = models.TextField(_("who"))
     # A name can be changed, or given to someone else.
     actor_id = models.TextField(_("user id"))

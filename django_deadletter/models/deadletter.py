@@ -60,10 +60,16 @@ class DeadLetter(Model):
             ("reveal_deadletter", "Can reveal a job's secrets"),
             ("approve_deadletter", "Can approve another person's replay"),
             ("settle_deadletter", "Can record whether an effect in doubt happened"),
+            ("erase_deadletter", "Can erase a finished job's data"),
         ]
         indexes = [
             models.Index(name="deadletter_letter_state", fields=["state", "died_at"]),
             models.Index(name="deadletter_letter_died", fields=["died_at"]),
+            models.Index(
+                name="deadletter_letter_closed",
+                fields=["state_changed_at"],
+                condition=Q(state__in=["resolved", "dismissed"]),
+            ),
             models.Index(name="deadletter_letter_group", fields=["fingerprint", "state"]),
         ]
         constraints = [

@@ -47,9 +47,10 @@ class Effect(Model):
             )
         ]
         indexes = [
+            models.Index(name="deadletter_effect_age", fields=["state_changed_at"]),
             models.Index(
                 name="deadletter_effect_in_doubt", fields=["owner"], condition=Q(state="started")
-            )
+            ),
         ]
 
     def __str__(self) -> str:

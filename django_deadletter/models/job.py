@@ -19,6 +19,8 @@ class JobState(models.TextChoices):
 
 
 TERMINAL = ("succeeded", "skipped", "cancelled", "dead")
+# Finished jobs that never had a dead letter. SQLite needs these very words to use their index.
+FINISHED_SQL = "replays = 0 AND state IN ('succeeded', 'skipped', 'cancelled')"
 # The source of jobs that were enqueued here.
 OWN_SOURCE = "tasks"
 
@@ -51,6 +53,7 @@ class Job(Model):
     started_at = InstantField(_("first started"), null=True)
     attempted_at = InstantField(_("last started"), null=True)
     finished_at = InstantField(_("finished"), null=True)
+    erased_at = InstantField(_("erased"), null=True)
     state_changed_at = InstantField(_("state changed"), db_default=Now())
 
     # The last worker to claim it, and the token that fences that claim's writes.
@@ -137,6 +140,11 @@ class Job(Model):
                 name="deadletter_job_order",
                 fields=["order_digest", "id"],
                 condition=Q(order_digest__gt="", finished_at__isnull=True),
+            ),
+            models.Index(
+                name="deadletter_job_ended",
+                fields=["finished_at"],
+                condition=Q(replays=0, state__in=["succeeded", "skipped", "cancelled"]),
             ),
         ]
         constraints = [

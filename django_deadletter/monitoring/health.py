@@ -1,0 +1,94 @@
+"""Which queues are stalled: they have due work, and nothing has moved it for too long."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+from django.db.models import TextChoices
+from django.utils.translation import gettext_lazy as _
+
+from ..conf import config
+from ..models import Worker
+from ..records import SlotState
+from ..store import stalls
+
+
+class Cause(TextChoices):
+    NO_WORKER = "no_worker", _("No worker serves it.")
+    HUNG = "hung", _("Every slot that serves it is hung.")
+    NOT_CLAIMED = "not_claimed", _("Its workers are idle, yet they do not take its jobs.")
+    OVERRUN = "overrun", _("Jobs have run past their time-out and were not stopped.")
+    LEASE_ENDED = "lease_ended", _("A worker that is gone holds its jobs, and none reaps them.")
+    NOT_PROMOTED = "not_promoted", _("Jobs are due, but no worker's maintenance queues them.")
+
+
+@dataclass(frozen=True)
+class Stall:
+    queue: str
+    cause: Cause
+    # How many jobs are stuck for this cause, and the longest that one has been.
+    jobs: int
+    seconds: float
+
+    @property
+    def explanation(self) -> str:
+        return str(self.cause.label)
+
+
+def stalled_queues() -> list[Stall]:
+    """One for each stalled queue, by name. It takes no lock, and raises if the database is down."""
+    limit, live = config().STALL_AFTER, stalls.live_workers()
+    found: dict[str, Stall] = {}
+    for stall in (*_unclaimed(live, limit), *_held(live, limit), *_unpromoted(live, limit)):
+        found.setdefault(stall.queue, stall)
+    return [found[queue] for queue in sorted(found)]
+
+
+def slots_of(worker: Worker) -> list[SlotState]:
+    return msgspec.convert(worker.slots, list[SlotState])
+
+
+def is_hung(slot: SlotState) -> bool:
+    """The supervisor ends a job at its time-out, and an idle slot loops every second or so."""
+    return slot.looped_ago > (slot.timeout or 0) + config().LEASE
+
+
+def _serving(live: list[Worker], queue: str) -> list[Worker]:
+    return [worker for worker in live if not worker.queues or queue in worker.queues]
+
+
+def _unclaimed(live: list[Worker], limit: float) -> Iterator[Stall]:
+    for queue in stalls.queues_with_work():
+        workers = _serving(live, queue)
+        slots = [slot for worker in workers for slot in slots_of(worker)]
+        sound = [s for s in slots if not is_hung(s) and not s.name.startswith("maintenance")]
+        # Heartbeats answer for a queue that is draining, so its backlog is never read.
+        if any(slot.job_id for slot in sound):
+            continue
+        if stalls.any_finished(queue, [worker.name for worker in workers], within=limit):
+            continue
+        jobs, due_for, untouched_for = stalls.waiting(queue)
+        cause = Cause.NOT_CLAIMED if sound else Cause.HUNG if workers else Cause.NO_WORKER
+        # A worker with hung slots claims jobs and hands them back, which is no progress.
+        seconds = due_for if cause == Cause.HUNG else untouched_for
+        if seconds > limit:
+            yield Stall(queue, cause, jobs, seconds)
+
+
+def _held(live: list[Worker], limit: float) -> Iterator[Stall]:
+    for queue, jobs, seconds in stalls.abandoned(limit):
+        yield Stall(queue, Cause.LEASE_ENDED, jobs, seconds)
+    overrun = {
+        slot.job_id: over
+        for worker in live
+        for slot in slots_of(worker)
+        if slot.job_id and is_hung(slot) and (over := slot.looped_ago - (slot.timeout or 0)) > limit
+    }
+    for queue, ids in stalls.still_running(overrun).items():
+        yield Stall(queue, Cause.OVERRUN, len(ids), max(overrun[job_id] for job_id in ids))
+
+
+def _unpromoted(live: list[Worker], limit: float) -> Iterator[Stall]:
+    for queue, jobs, seconds in stalls.overdue(limit):
+        cause = Cause.NOT_PROMOTED if _serving(live, queue) else Cause.NO_WORKER
+        yield Stall(queue, cause, jobs, seconds)

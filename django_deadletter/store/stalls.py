@@ -1,0 +1,78 @@
+"""What the health check reads. Each query follows a state's index, and none takes a lock."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from django.db.models import BooleanField
+from django.db.models.expressions import RawSQL
+
+from ..models import Job, Worker
+from ..models.job import FINISHED_SQL
+from . import db, transitions
+from .db import JOB, WORKER
+
+
+def live_workers() -> list[Worker]:
+    alive = RawSQL(f"{db.dialect().age('heartbeat_at')} <= lease", [], BooleanField())
+    return list(Worker.objects.filter(alive))
+
+
+def queues_with_work() -> list[str]:
+    queues = transitions.queues_table(db.dialect(), every_queue=True)
+    rows = db.query(f"WITH RECURSIVE {queues} SELECT name FROM queues WHERE name IS NOT NULL")
+    return [name for (name,) in rows]
+
+
+def any_finished(queue: str, workers: Collection[str], within: float) -> bool:
+    """Whether a job of this queue, or any job of these workers, has finished lately."""
+    sql = db.dialect()
+    return bool(
+        db.query(
+            f"""SELECT 1 FROM {JOB} WHERE {FINISHED_SQL} AND finished_at > {sql.after(f"{-within}")}
+                AND (queue = %(queue)s OR worker IN (SELECT name FROM {sql.rows(name="text")}))
+                ORDER BY finished_at DESC LIMIT 1""",
+            {"queue": queue},
+            [{"name": name} for name in workers],
+        )
+    )
+
+
+def waiting(queue: str) -> tuple[int, float, float]:
+    """How many jobs are queued, the longest that one has been due, and the longest untouched."""
+    sql = db.dialect()
+    ages = (sql.age(f"min({time})") for time in ("run_at", "enqueued_at", "state_changed_at"))
+    count, due, enqueued, untouched = db.query(
+        f"SELECT count(*), {', '.join(ages)} {transitions.queued(sql)} AND queue = %(queue)s",
+        {"queue": queue},
+    )[0]
+    # A job may be enqueued for a time that is long past.
+    return (count, min(due, enqueued), untouched) if count else (0, 0.0, 0.0)
+
+
+def overdue(longer_than: float) -> list[tuple[str, int, float]]:
+    """For each queue, the scheduled jobs that should have been queued, and the longest delay."""
+    sql = db.dialect()
+    cutoff = sql.after(f"{-longer_than}")
+    return db.query(
+        f"""SELECT queue, count(*), {sql.age("min(run_at)")} FROM {JOB}
+            WHERE state = 'scheduled' AND run_at < {cutoff} AND state_changed_at < {cutoff}
+            GROUP BY queue"""
+    )
+
+
+def abandoned(longer_than: float) -> list[tuple[str, int, float]]:
+    """For each queue, the running jobs whose lease has ended, and the longest since it did."""
+    sql = db.dialect()
+    ended = f"coalesce({sql.age('heartbeat_at')} - lease, {sql.age('state_changed_at')})"
+    return db.query(
+        f"""SELECT queue, count(*), max({ended}) FROM {JOB} LEFT JOIN {WORKER} ON name = worker
+            WHERE state = 'running' AND {ended} > {longer_than} GROUP BY queue"""
+    )
+
+
+def still_running(job_ids: Collection[int]) -> dict[str, list[int]]:
+    by_queue = defaultdict(list)
+    jobs = Job.objects.filter(pk__in=job_ids, state=Job.State.RUNNING)
+    for queue, job_id in jobs.values_list("queue", "pk"):
+        by_queue[queue].append(job_id)
+    return by_queue
