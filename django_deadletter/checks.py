@@ -1,30 +1,82 @@
 """System checks, so that wrong settings fail at start-up and not in the first job."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from importlib.util import find_spec
 from typing import Any
 
+from django.apps import apps
+from django.conf import settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
+from django.core.management import find_commands
 
 from . import middleware, values
 from .backend import DeadLetterBackend
 from .compat import task_backends
-from .conf import config
-from .policy.options import build_policy
+from .conf import Config, checked, config
+from .decorator import check_against
+from .errors import UnknownTask
+from .policy.names import declared_tasks, find_task
+from .policy.options import check_options
 from .store import db
 
+# The checks that a worker runs. They load no task, because its supervisor must not.
 TAG = "django_deadletter"
+
+
+def _module(path: str) -> None:
+    if find_spec(path) is None:
+        raise ValueError(f"there is no module {path!r}")
+
+
+# The settings that hold a dotted path or a list of them, and what each path has to be.
+_PATHS: dict[str, Callable[[str], object]] = {
+    "ACCESS": values.function,
+    "MIDDLEWARE": values.function,
+    "TASK_MODULES": _module,
+}
 
 
 @checks.register(TAG)
 def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
+    given = getattr(settings, "DEADLETTER", {})
+    if isinstance(given, dict):
+        problems = [problem for item in given.items() for problem in _problems_of(*item)]
+    else:
+        problems = [f"DEADLETTER: expected a dictionary, got a {type(given).__name__}"]
+    problems = problems or list(_failure('DEADLETTER["MIDDLEWARE"]', middleware.hooks, "wrap"))
+    return [checks.Error(problem, id="django_deadletter.E001") for problem in problems]
+
+
+def _problems_of(key: str, value: Any) -> Iterator[str]:
+    where = f'DEADLETTER["{key}"]'
+    if problems := list(_failure("DEADLETTER", checked, Config, {key: value}, "key")):
+        yield from problems
+    elif key == "POLICY":
+        yield from _problems_of_policy(where, value)
+    elif key == "OVERRIDES":
+        for name, options in value.items():
+            yield from _failure(where, values.text, name)
+            yield from _problems_of_policy(f'{where}["{name}"]', options)
+    elif key in _PATHS and value:
+        for path in [value] if isinstance(value, str) else value:
+            yield from _failure(where, _PATHS[key], path)
+
+
+def _problems_of_policy(where: str, options: Any) -> Iterator[str]:
+    each = [dict([item]) for item in options.items()] if isinstance(options, dict) else [options]
+    for option in each:
+        yield from _failure(where, check_options, option)
+
+
+def _failure(where: str, check: Callable[..., object], *arguments: Any) -> Iterator[str]:
     try:
-        for name in ["", *config().OVERRIDES]:
-            build_policy(name, {})
-        middleware.hooks("wrap")
-    except ImproperlyConfigured as error:
-        return [checks.Error(str(error), id="django_deadletter.E001")]
-    return []
+        check(*arguments)
+    except (
+        Exception
+    ) as error:  # A dotted path imports the project's code, which may raise anything.
+        text = str(error) if isinstance(error, ValueError | ImproperlyConfigured) else repr(error)
+        yield text if text.startswith(where) else f"{where}: {text}"
 
 
 @checks.register(TAG)
@@ -37,6 +89,51 @@ def check_database(**kwargs: Any) -> list[checks.CheckMessage]:
     problem = f"Jobs need PostgreSQL, or SQLite 3.35 or later. {connection.alias!r} is neither."
     hint = "A database router can send the app django_deadletter to another database."
     return [checks.Error(problem, hint, id="django_deadletter.E002")]
+
+
+@checks.register()
+def check_overrides(**kwargs: Any) -> list[checks.CheckMessage]:
+    if check_settings():
+        return []
+    return [
+        checks.Warning(problem, id="django_deadletter.W001")
+        for name in config().OVERRIDES
+        for problem in _failure(f'DEADLETTER["OVERRIDES"]["{name}"]', _check_override, name)
+    ]
+
+
+def _check_override(name: str) -> None:
+    try:
+        task = find_task(name)
+    except UnknownTask as error:
+        unknown = values.unknown("task", name, declared_tasks())
+        raise ValueError(f"{unknown}. {error.reason}") from None
+    if task.module_path != name:
+        raise ValueError(f"only a task's own name counts here (did you mean {task.module_path!r}?)")
+    check_against(task.func, check_options(config().OVERRIDES[name]))
+
+
+@checks.register()
+def check_runworker(**kwargs: Any) -> list[checks.CheckMessage]:
+    """Of two commands with one name, Django silently takes that of the app listed first."""
+    first, *others = (
+        app.name
+        for app in apps.get_app_configs()
+        if app.name == __package__ or "runworker" in find_commands(f"{app.path}/management")
+    )
+    ours = "`manage.py deadletter worker`"
+    if first != __package__:
+        problem = f"`manage.py runworker` is the command of {first}, which hides ours."
+        hint = f"Run jobs with {ours}, and add this id to SILENCED_SYSTEM_CHECKS."
+        return [checks.Warning(problem, hint, id="django_deadletter.W002")]
+    return [
+        checks.Warning(
+            f"Our `manage.py runworker` hides the command of {other}.",
+            f"If you need theirs, list {other} first in INSTALLED_APPS and run jobs with {ours}.",
+            id="django_deadletter.W003",
+        )
+        for other in others
+    ]
 
 
 def unknown_queues(queues: Iterable[str]) -> Iterator[str]:

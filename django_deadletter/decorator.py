@@ -33,7 +33,7 @@ def task(function: Callable[..., Any] | None = None, **options: Any) -> Any:
         made = compat.task(function, **for_django)
         try:
             declared = check_options(options)
-            _check_against(function, declared)
+            check_against(function, declared)
         except ValueError as error:
             raise TypeError(f"@task on {made.module_path}: {error}") from None
         setattr(function, OPTIONS_ATTRIBUTE, declared)
@@ -43,7 +43,7 @@ def task(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     return decorate if function is None else decorate(function)
 
 
-def _check_against(function: Callable[..., Any], options: dict[str, Any]) -> None:
+def check_against(function: Callable[..., Any], options: dict[str, Any]) -> None:
     if options.get("atomic") and inspect.iscoroutinefunction(function):
         raise ValueError("atomic: Django has no transactions in async code")
     parameters = inspect.signature(function).parameters

@@ -1,6 +1,7 @@
 """Everything that an attempt does before its handler, and the task's own `precheck`."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from inspect import iscoroutinefunction
 
@@ -22,16 +23,22 @@ from .failures import describe
 def dry_run(job: Job) -> Failure | None:
     """Why a run could not succeed, or None. It never calls the handler, and keeps no write."""
     try:
-        with ExitStack() as stack:
-            for alias in {DEFAULT_DB_ALIAS, database()}:
-                stack.enter_context(transaction.atomic(alias))
-                stack.callback(transaction.set_rollback, True, alias)
+        with rolled_back():
             _rehearse(job)
     except Exception as error:
         definition = find_definition(job.task)
         redactor = definition.redactor(Arguments.load_what_can_be(job.payload, job.secrets))
         return describe(job.task, error, classify(error, definition.policy), redactor)
     return None
+
+
+@contextmanager
+def rolled_back() -> Iterator[None]:
+    with ExitStack() as stack:
+        for alias in {DEFAULT_DB_ALIAS, database()}:
+            stack.enter_context(transaction.atomic(alias))
+            stack.callback(transaction.set_rollback, True, alias)
+        yield
 
 
 def _rehearse(job: Job) -> None:

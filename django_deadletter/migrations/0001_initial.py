@@ -2,8 +2,9 @@
 
 import django.db.models.deletion
 import django.db.models.functions.datetime
-import django_deadletter.models.base
 from django.db import migrations, models
+
+import django_deadletter.models.base
 
 
 class Migration(migrations.Migration):

@@ -1,11 +1,12 @@
 """From a stored name to its task, also after a rename."""
 
 import inspect
-from contextlib import suppress
+import sys
 from importlib import import_module
 from typing import Any
 
 from django.apps import apps
+from django.utils.module_loading import module_has_submodule
 
 from ..compat import Task
 from ..conf import cached_until_settings_change, config
@@ -40,11 +41,26 @@ def _new_name(name: str) -> str | None:
 
 
 @cached_until_settings_change
-def import_task_modules() -> None:
-    """Every app's `tasks` module, and those in TASK_MODULES. A broken one stops no other."""
-    for module in *(f"{app.name}.tasks" for app in apps.get_app_configs()), *config().TASK_MODULES:
-        with suppress(Exception, SystemExit):
+def import_task_modules() -> dict[str, BaseException | None]:
+    """Every app's `tasks` and TASK_MODULES, each with its error. A broken one stops no other."""
+    with_tasks = (a for a in apps.get_app_configs() if module_has_submodule(a.module, "tasks"))
+    modules: dict[str, BaseException | None] = {}
+    for module in *(f"{app.name}.tasks" for app in with_tasks), *config().TASK_MODULES:
+        try:
             import_module(module)
+            modules[module] = None
+        except (Exception, SystemExit) as error:
+            modules[module] = error
+    return modules
+
+
+def declared_tasks() -> "dict[str, Task[Any, Any]]":
+    """By name: those in the task modules, in what they load of their packages, and in classes."""
+    homes = tuple(f"{module}." for module in import_task_modules())
+    modules = [m for name, m in sys.modules.copy().items() if m and f"{name}.".startswith(homes)]
+    found = [item for module in modules for item in vars(module).values()]
+    found += [item for c in found if issubclass(type(c), type) for item in vars(c).values()]
+    return {item.module_path: item for item in found if issubclass(type(item), Task)}
 
 
 def _import_task(name: str) -> "Task[Any, Any]":

@@ -38,6 +38,8 @@ READINGS = {
     "show": ["LETTER"],
     "groups": ["", "--cleared"],
     "dismiss": ["--all", "LETTER --resolved"],
+    "doctor": [""],
+    "worker": [],
     "reap": [],
     "rekey": [],
     "replay": ["--all", "--all --force --dry-run", "LETTER --dry-run"],

@@ -268,3 +268,11 @@ call_command("deadletter", "reap")
 """
     done = subprocess.run([sys.executable, "-c", script], env=workers.environment())
     assert done.returncode == 0
+
+
+def test_deadletter_worker_is_the_same_worker_and_no_broken_view_stops_it(workers):
+    served, other = tasks.echo.using(queue_name="mail").enqueue(), tasks.echo.enqueue()
+    flags = ["--burst", "--processes", "1", "--queues", "mail"]
+    worker = workers.launch("deadletter", "worker", *flags, ROOT_URLCONF="tests.nowhere")
+    assert worker.wait() == 0, worker.log
+    assert (job_of(served).state, job_of(other).state) == ("succeeded", "queued")

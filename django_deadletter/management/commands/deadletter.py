@@ -41,6 +41,11 @@ class Command(BaseCommand):
             for flag in ("--traceback", "--no-color", "--skip-checks"):
                 sub.add_argument(flag, action="store_true", **hidden)
 
+    def execute(self, *args: Any, **options: Any) -> Any:
+        module = SUBCOMMANDS[options["subcommand"]]
+        self.requires_system_checks = getattr(module, "SYSTEM_CHECKS", self.requires_system_checks)
+        return super().execute(*args, **options)
+
     def handle(self, *args: Any, **options: Any) -> None:
         try:
             report = SUBCOMMANDS[options["subcommand"]].run(Namespace(**options))

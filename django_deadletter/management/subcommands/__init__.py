@@ -1,7 +1,8 @@
 """
 The subcommands of `manage.py deadletter`.
 
-Each module's docstring is its help. It has `add_arguments(parser)` and `run(options) -> Report`.
+Each module's docstring is its help. It has `add_arguments(parser)` and `run(options) -> Report`,
+and may narrow the checks that run first to the tags in `SYSTEM_CHECKS`.
 """
 
 from collections.abc import Iterable

@@ -1,0 +1,36 @@
+"""The doctor reads the code and the history, and writes nothing."""
+
+from django.db import Error
+
+from . import code, database, history, stored
+from .visit import SAMPLE, Finding, Visit
+
+__all__ = ["SAMPLE", "Finding", "Visit", "examine"]
+
+# Those that need no database come first.
+_EXAMINATIONS = (
+    code.broken_modules,
+    code.undeclared_secrets,
+    code.short_windows,
+    code.long_timeouts,
+    history.unguarded_side_effects,
+    history.tight_timeouts,
+    history.skipping_keys,
+    history.unserved_queues,
+    history.unowned_letters,
+    stored.misfits,
+    database.sqlite_options,
+    database.bloat,
+    database.long_transactions,
+)
+
+
+def examine(visit: Visit) -> list[Finding]:
+    """Errors first. Without a database, it still says what the code alone shows."""
+    findings: list[Finding] = []
+    try:
+        for examination in _EXAMINATIONS:
+            findings += examination(visit)
+    except Error as error:
+        findings.append(database.unreadable(error))
+    return sorted(findings, key=lambda finding: (finding.level, finding.code, finding.subject))

@@ -1,0 +1,91 @@
+"""What the code and the settings show by themselves."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from ... import values
+from ...errors import Category
+from ...policy.names import import_task_modules
+from ...redaction import is_secret_name
+from .visit import Finding, Visit, describe, duration
+
+# A huge `max_attempts` is a way to say "until the window ends".
+_ENDLESS = 1000
+
+
+def broken_modules(visit: Visit) -> Iterator[Finding]:
+    for module, error in import_task_modules().items():
+        if error:
+            yield Finding(
+                "error",
+                "module_broken",
+                module,
+                f"It cannot be imported, so none of its tasks can run. {describe(error)}",
+                f'See the traceback with: manage.py shell -c "import {module}"',
+            )
+
+
+def undeclared_secrets(visit: Visit) -> Iterator[Finding]:
+    for definition in visit.definitions:
+        declared = definition.policy.secret_args
+        names = [
+            name
+            for name, parameter in definition.signature.parameters.items()
+            if is_secret_name(name) and name not in declared
+            if parameter.kind is not parameter.VAR_KEYWORD
+            # A flag such as `reset_password` holds no secret.
+            if parameter.annotation not in (bool, "bool") and type(parameter.default) is not bool
+        ]
+        if names:
+            yield Finding(
+                "warning",
+                "secret_not_declared",
+                definition.name,
+                f"What is passed for {', '.join(names)} looks secret. It is masked where it is "
+                "shown, but stored in the database as plain text.",
+                f"Give the task secret_args={[*declared, *names]}, or pass an id in its place.",
+            )
+
+
+def short_windows(visit: Visit) -> Iterator[Finding]:
+    for definition in visit.definitions:
+        policy = definition.policy
+        attempts = max(policy.max_attempts.values())
+        retries = range(1, attempts if attempts < _ENDLESS else 2)
+        try:
+            waits = list(accumulate(values.seconds(policy.backoff(n)) for n in retries))
+        except Exception as error:
+            yield Finding(
+                "error",
+                "backoff_broken",
+                definition.name,
+                f"Its backoff function fails, which ends a job at once. {describe(error)}",
+                "Make it return seconds or a timedelta for every attempt, counted from 1.",
+            )
+            continue
+        if waits and waits[-1] > policy.retry_window:
+            possible = 1 + sum(wait <= policy.retry_window for wait in waits)
+            yield Finding(
+                "warning",
+                "window_too_short",
+                definition.name,
+                f"Its retry_window of {duration(policy.retry_window)} has room for at most "
+                f"{possible} of its {attempts:,} attempts, because of the backoff between them.",
+                f"Raise retry_window to {duration(waits[-1])} plus the time that the attempts and "
+                f"their jitter take, shorten backoff, or set max_attempts={possible}.",
+            )
+
+
+def long_timeouts(visit: Visit) -> Iterator[Finding]:
+    for definition in visit.definitions:
+        policy = definition.policy
+        if policy.timeout >= policy.retry_window and policy.max_attempts[Category.TIMEOUT] > 1:
+            yield Finding(
+                "warning",
+                "timeout_fills_window",
+                definition.name,
+                f"Its timeout of {duration(policy.timeout)} is not shorter than its retry_window "
+                f"of {duration(policy.retry_window)}, so a job that times out is never retried.",
+                "Lower timeout or raise retry_window. If you mean it, set "
+                'max_attempts={"timeout": 1}.',
+            )

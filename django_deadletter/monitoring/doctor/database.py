@@ -1,0 +1,75 @@
+"""What the database says about itself."""
+
+from collections.abc import Iterator
+
+from ...store import db, vacuum
+from .visit import Finding, Visit, describe, duration
+
+# Autovacuum starts when the dead rows are a fifth of the live ones. A small busy table passes any
+# share between two of its rounds, so the number has to be large too.
+_MANY_DEAD_ROWS = 100_000
+# Twice the default time-out, for which an atomic job may hold a transaction.
+_LONG_TRANSACTION = 600.0
+
+
+def unreadable(error: Exception) -> Finding:
+    return Finding(
+        "error",
+        "database_unreadable",
+        db.connection().alias,
+        f"The history and the stored jobs were not examined in full. {describe(error)}",
+        "Check that the database is up, and run `manage.py migrate django_deadletter`.",
+    )
+
+
+def sqlite_options(visit: Visit) -> Iterator[Finding]:
+    connection = db.connection()
+    if connection.vendor != "sqlite":
+        return
+    options = f'DATABASES["{connection.alias}"]["OPTIONS"]'
+    if db.query("PRAGMA journal_mode")[0][0] != "wal":
+        yield Finding(
+            "warning",
+            "sqlite_without_wal",
+            connection.alias,
+            "Without WAL mode, the site's reads and a worker's writes block each other.",
+            f'Add "init_command": "PRAGMA journal_mode=WAL" to {options}.',
+        )
+    mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or ""
+    if mode.upper() not in ("IMMEDIATE", "EXCLUSIVE"):
+        yield Finding(
+            "warning",
+            "sqlite_without_immediate",
+            connection.alias,
+            'A request that reads and then writes in one transaction can fail with "database is '
+            'locked" while a worker runs.',
+            f'Add "transaction_mode": "IMMEDIATE" to {options}.',
+        )
+
+
+def bloat(visit: Visit) -> Iterator[Finding]:
+    for table, live, dead in vacuum.row_counts() if db.dialect() is db.POSTGRES else ():
+        if dead >= _MANY_DEAD_ROWS and dead > live:
+            yield Finding(
+                "warning",
+                "table_bloated",
+                table,
+                f"It has about {dead:,} dead rows and {live:,} live ones, which slows its queries.",
+                f"Run VACUUM {table}. If they stay, look for a long transaction, a prepared "
+                "transaction or an unused replication slot. If they return, check autovacuum.",
+            )
+
+
+def long_transactions(visit: Visit) -> Iterator[Finding]:
+    if db.dialect() is not db.POSTGRES:
+        return
+    for pid, state, age in vacuum.long_transactions(_LONG_TRANSACTION):
+        yield Finding(
+            "warning",
+            "long_transaction",
+            f"process {pid}",
+            f"Its transaction has been open for {duration(age)} ({state}). Until it ends, vacuum "
+            "cannot remove the rows that jobs leave behind, and claims get slower.",
+            f"Find it in pg_stat_activity. End it, if need be with pg_terminate_backend({pid}), "
+            "and set idle_in_transaction_session_timeout.",
+        )
