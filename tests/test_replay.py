@@ -61,17 +61,21 @@ def test_a_key_that_a_newer_job_holds_or_waits_with_blocks_and_names_that_job(cl
     assert causes(letter) == [("key_in_use", newer)]
 
 
-def test_a_key_belongs_to_its_task_and_to_the_names_in_its_scope(script):
+def test_a_key_belongs_to_its_task_and_to_the_names_in_its_scope(script, settings):
     letter = dead(7, task=tasks.keyed_too)
     script.append("ok")
-    other = int(tasks.keyed.enqueue(7).id)
+    tasks.keyed.enqueue(7)
     assert causes(letter) == [(None, None)]
     inline.drain()
     assert causes(letter) == [(None, None)]
 
-    scope = "tests.testapp.tasks.keyed_too tests.testapp.tasks.keyed"
-    DeadLetter.objects.update(key_scope=scope)
-    assert causes(letter) == [("key_succeeded", other)]
+    aliases = {"aliases": [tasks.keyed.module_path]}
+    settings.DEADLETTER = {"OVERRIDES": {tasks.keyed_too.module_path: aliases}}
+    renamed = dead(8, task=tasks.keyed_too)
+    script.append("ok")
+    other = int(tasks.keyed.enqueue(8).id)
+    inline.drain()
+    assert causes(renamed) == [("key_succeeded", other)]
 
 
 def test_of_dead_letters_with_one_key_the_newest_ready_one_is_replayed():

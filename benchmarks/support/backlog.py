@@ -25,16 +25,17 @@ _JOBS = """
     INSERT INTO django_deadletter_tag (job_id, name)
     SELECT id, 'customer:' || id % 50000 FROM django_deadletter_job;
 
-    INSERT INTO django_deadletter_key (digest, task, holders, starts, succeeded_by)
-    SELECT key_digest, task, '[]', '[]', CASE WHEN state = 'succeeded' THEN id END
+    INSERT INTO django_deadletter_key (digest, task, holders, starts, failures, succeeded_by)
+    SELECT key_digest, task, '[]', '[]', (state = 'dead')::int,
+        CASE WHEN state = 'succeeded' THEN id END
     FROM django_deadletter_job;
 
     INSERT INTO django_deadletter_effect
         (owner, task, idempotency_key, name, name_digest, state, key, job_id, token,
-        can_settle_itself)
+        can_settle_itself, has_dead_job)
     SELECT key_digest, task, idempotency_key, 'send', 'send',
         CASE WHEN state = 'succeeded' THEN 'done' WHEN id % 600 = 10 THEN 'started'
-            ELSE 'not_performed' END, md5(id::text), id, 1, false
+            ELSE 'not_performed' END, md5(id::text), id, 1, false, state = 'dead'
     FROM django_deadletter_job WHERE finished_at IS NOT NULL
 """
 _LETTERS = """

@@ -67,7 +67,7 @@ class Search:
         own = self._of_job()
         tagged = Tag.objects.filter(self._has_words("name")).values_list("job_id", flat=True)
         if len(ids := list(tagged[: MANY + 1])) <= MANY:
-            return rows.filter(own | Q(pk__in=id_set(ids)))
+            return rows.filter(own | Q(pk__in=ids))
         # After OR, a subquery that outgrows the database's memory is read again for every row.
         either = Job.objects.filter(own).values_list("pk").union(tagged, all=True)
         return rows.filter(pk__in=either)
@@ -76,12 +76,12 @@ class Search:
         """Like `few`. Two plain queries can each stop early, where a union could not."""
         if (tagged := few(rows.filter(self._has_words("tags__name")))) is None:
             return None
-        return few(rows.filter(self._of_job() | Q(pk__in=id_set(tagged))))
+        return few(rows.filter(self._of_job() | Q(pk__in=tagged)))
 
     def effects(self, rows: QuerySet[Effect], job_ids: list[int]) -> QuerySet[Effect]:
         """`job_ids` are those of the jobs that were found."""
         # The job that an id names may have been pruned.
-        of_jobs = Q(job_id__in=id_set(job_ids)) | Q(job_id=self.ids.get("job"))
+        of_jobs = Q(job_id__in=job_ids) | Q(job_id=self.ids.get("job"))
         return rows.filter(of_jobs | Q(key=self.query) | self._has_words("idempotency_key"))
 
     def _of_job(self) -> Q:

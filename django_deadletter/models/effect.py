@@ -31,6 +31,8 @@ class Effect(Model):
     can_settle_itself = models.BooleanField()
     # Lets a preview tell that it has been started again since.
     starts = models.IntegerField(db_default=1)
+    # Whether a job that it belongs to has died. Previews look only at those, and at doubts.
+    has_dead_job = models.BooleanField(db_default=False)
     # The first start whose outcome is not known to be "not performed".
     started_at = InstantField(_("started"), db_default=Now())
     state_changed_at = InstantField(_("state changed"), db_default=Now())
@@ -50,6 +52,12 @@ class Effect(Model):
             models.Index(name="deadletter_effect_age", fields=["state_changed_at"]),
             models.Index(
                 name="deadletter_effect_in_doubt", fields=["owner"], condition=Q(state="started")
+            ),
+            # It has all that a preview reads.
+            models.Index(
+                name="deadletter_effect_dead",
+                fields=["owner", "task", "name", "state", "starts", "id"],
+                condition=Q(has_dead_job=True) | Q(state="started"),
             ),
         ]
 

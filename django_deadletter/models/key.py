@@ -33,7 +33,7 @@ class Key(Model):
     limits_at = models.FloatField(db_default=0)
     # For the rate: [until when they count, how many starts].
     starts = models.JSONField(default=list)
-    # For the breaker: in a row.
+    # For a breaker, those in a row. For an idempotency key, the deaths of its jobs.
     failures = models.IntegerField(db_default=0)
 
     # Paused, by a person or a breaker: since when, until when or until the next probe, and why.
@@ -50,6 +50,15 @@ class Key(Model):
             models.UniqueConstraint(name="deadletter_key_once", fields=["digest", "task"])
         ]
         indexes = [
+            # The few that can stand in the way of a replay.
+            models.Index(
+                name="deadletter_key_overtaken",
+                fields=["digest"],
+                condition=Q(failures__gt=0, succeeded_by__isnull=False),
+            ),
+            models.Index(
+                name="deadletter_key_died_again", fields=["digest"], condition=Q(failures__gt=1)
+            ),
             models.Index(
                 name="deadletter_key_due", fields=["check_at"], condition=Q(check_at__isnull=False)
             ),

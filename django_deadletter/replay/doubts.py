@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from .. import redacted
 from ..models import DeadLetter, Effect, Job
-from ..store import letter_effects, replays
+from ..store import db, letter_effects, replays
 from ..store.sets import id_set
 from . import verdicts
 from .plans import Plan
@@ -32,7 +32,7 @@ class Doubt:
 def preview(letters: Letters) -> list[Doubt]:
     """The commonest first. Dead letters with nothing in doubt are in none of them."""
     by_name = defaultdict(list)
-    for verdict in _read(letters):
+    for verdict in _read(letter_effects.maybe_in_doubt(letters)):
         for name in dict.fromkeys(effect.name for effect in verdict.effects if effect.in_doubt):
             by_name[name].append(_about(name, verdict))
     found = (Doubt(name, Plan(group)) for name, group in by_name.items())
@@ -58,6 +58,7 @@ def evidence(chosen: Sequence[Verdict]) -> Iterator[tuple[Verdict, DeadLetter, E
     return ((v, letters[v.letter], effects[e.id]) for v in chosen for e in v.effects)
 
 
+@db.for_large_joins()
 def _read(letters: Letters) -> list[Verdict]:
     judged, recorded = verdicts.for_dismissal(letters), letter_effects.read(letters)
     # A job that only waits for its first turn is no obstacle: it needs the answer too.

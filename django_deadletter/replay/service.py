@@ -85,7 +85,13 @@ def block_outside(
 
 def review_replay(selection: Selection) -> Plan:
     """What has become of an earlier preview."""
-    return Plan(verdicts.for_replay(replays.letters(selection), selection))
+    ids = range(min(selection, default=0), max(selection, default=0) + 1)
+    # Where most of a range was chosen, reading it all is quicker than sending every id each time.
+    is_dense = len(ids) < 3 * len(selection)
+    in_range = DeadLetter.objects.filter(pk__gte=ids.start, pk__lt=ids.stop)
+    return Plan(
+        verdicts.for_replay(in_range if is_dense else replays.letters(selection), selection)
+    )
 
 
 def review_dismissal(selection: Selection) -> Plan:

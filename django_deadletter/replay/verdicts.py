@@ -27,7 +27,7 @@ from ..models import AuditEvent, DeadLetter, Job, Key
 from ..models.deadletter import LetterState
 from ..models.job import TERMINAL, JobState
 from ..policy.names import find_task
-from ..store import audit, letter_effects, replays
+from ..store import audit, db, letter_effects, replays
 from ..store.letter_effects import Recorded
 from ..store.sets import grouped
 
@@ -106,6 +106,7 @@ def _key_succeeded(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tu
         _in_scope("task", OuterRef("key_scope")),
         digest=OuterRef("key_digest"),
         succeeded_by__isnull=False,
+        failures__gt=0,
     )
     return _keyed_with(letters, keys, "succeeded_by")
 
@@ -133,7 +134,8 @@ def _effect_in_doubt(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[
 def _key_repeated(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, int]]:
     """Of those with one key, a ready one goes before the others, and then the newest."""
     # Not a join of the dead letters with themselves, which stale statistics make quadratic.
-    keyed = letters.filter(key_digest__gt="").values("id", "key_digest")
+    died_again = Key.objects.filter(failures__gt=1).values("digest")
+    keyed = letters.filter(key_digest__in=died_again).values("id", "key_digest")
     repeated = grouped(keyed, by="key_digest", numbers=["id"], having="count(*) > 1")
     rivals = replays.letters([letter for _digest, ids in repeated for (letter,) in ids])
     keys = {
@@ -159,12 +161,13 @@ BLOCKS: dict[Cause, Check] = {
 }
 
 
+@db.for_large_joins()
 def for_replay(
     letters: Letters,
     revisions: Mapping[int, int] | None = None,
     state: LetterState = LetterState.OPEN,
 ) -> list[Verdict]:
-    """`revisions` are those that were previewed, and `state` is the one they should be in."""
+    """With `revisions`, only those are judged. `state` is the one that they should be in."""
     recorded = letter_effects.read(letters)
     fixed = set(letters.filter(edited_at__gt=F("died_at")).order_by().values_list("pk", flat=True))
 
@@ -204,6 +207,8 @@ def _read(
         rows, by="revision, task, state, category", numbers=["id", "job_id"]
     ):
         for letter, job in ids:
+            if revisions is not None and letter not in revisions:
+                continue
             verdicts.append(verdict := Verdict(letter, job, revision, task))
             if revisions is not None and revisions[letter] != revision:
                 verdict.cause = Cause.CHANGED

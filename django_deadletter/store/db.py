@@ -139,6 +139,17 @@ def transaction(lock_timeout: float | None = None) -> Iterator[None]:
             yield
 
 
+@contextmanager
+def for_large_joins() -> Iterator[None]:
+    """PostgreSQL's defaults would join 100,000 rows on disk, and compile a query used once."""
+    if dialect() is not POSTGRES:
+        yield
+        return
+    with atomic(using=connection().alias, savepoint=False):
+        query("SELECT set_config('work_mem', '64MB', true), set_config('jit', 'off', true)")
+        yield
+
+
 def limit_idling() -> None:
     """In a project's own transaction, before it takes our locks."""
     if dialect() is POSTGRES:

@@ -9,11 +9,12 @@ from django.db.models.functions import Now
 from ..models import Effect, Job
 from ..records import Claim
 from . import db, jobs
+from .transitions import Moved
 
 State = Effect.State
 
 
-def owner_of(job: Job | Claim) -> str:
+def owner_of(job: Job | Claim | Moved) -> str:
     return job.key_digest or f"job:{job.id}"
 
 

@@ -40,7 +40,8 @@ def read(letters: QuerySet[DeadLetter]) -> dict[int, list[Recorded]]:
         letters.values("id", "task", "key_scope", effect_owner=_OWNER),
         by="chosen.task, key_scope, effect.task, name, state, starts",
         numbers=["chosen.id", "effect.id"],
-        join=f"JOIN {Effect._meta.db_table} AS effect ON effect.owner = effect_owner",
+        join=f"""JOIN {Effect._meta.db_table} AS effect
+                 ON effect.owner = effect_owner AND (has_dead_job OR state = 'started')""",
     )
     found: dict[int, list[Recorded]] = defaultdict(list)
     for own_task, scope, task, name, state, starts, ids in groups:
@@ -61,6 +62,12 @@ def in_doubt(letters: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
     return letters.alias(effect_owner=_OWNER).filter(Exists(started))
 
 
+def maybe_in_doubt(letters: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
+    """All that are, and perhaps some whose key another task has in doubt."""
+    started = Effect.objects.filter(state=Effect.State.STARTED, owner=OuterRef("effect_owner"))
+    return letters.alias(effect_owner=_OWNER).filter(Exists(started))
+
+
 def lock(letters: QuerySet[DeadLetter], name: str) -> None:
     """Until the transaction ends, no attempt can start or finish these."""
     list(_owned(letters).filter(name=name).select_for_update().values_list("pk"))
@@ -68,7 +75,7 @@ def lock(letters: QuerySet[DeadLetter], name: str) -> None:
 
 def settle(effect_ids: Collection[int], state: Effect.State, result: str, note: str) -> None:
     Effect.objects.filter(pk__in=id_set(effect_ids), state=Effect.State.STARTED).update(
-        state=state, result=result, note=note, state_changed_at=Now()
+        state=state, has_dead_job=True, result=result, note=note, state_changed_at=Now()
     )
 
 

@@ -9,9 +9,9 @@ from django.db.models.functions import Now
 from msgspec.structs import asdict
 
 from ..conf import config
-from ..models import Attempt, DeadLetter, FailureGroup, ReplayItem
+from ..models import Attempt, DeadLetter, Effect, FailureGroup, ReplayItem
 from ..records import Ending, Outcome
-from . import db
+from . import db, effects
 from .db import ATTEMPT, JOB, LETTER
 from .sets import in_state
 from .transitions import Moved
@@ -63,6 +63,8 @@ def open_for(deaths: Sequence[Outcome], moved: Sequence[Moved]) -> None:
     given = dict.fromkeys(("owner", *_SUMMARY), "text")
     rows = [{name: row[name] for name in ("id", *given)} for row in rows]
     _add_to_groups(rows, given)
+    owners = [effects.owner_of(job) for job in moved]
+    Effect.objects.filter(owner__in=owners, has_dead_job=False).update(has_dead_job=True)
     renewed = (f"{name} = excluded.{name}" for name in (*_COPIED, "environment", *_SUMMARY))
     db.query(
         f"""INSERT INTO {LETTER} (job_id, state, environment, {", ".join([*_COPIED, *given])})

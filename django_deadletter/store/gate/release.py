@@ -33,6 +33,8 @@ def release(recorded: Sequence[Outcome], jobs: Mapping[int, Moved]) -> None:
         now = db.now()
         for key in keys:
             for outcome in freed[key.digest]:
+                if key.kind == Kind.IDEMPOTENCY and outcome.ending is Ending.DIE:
+                    key.failures += 1
                 if outcome.id in key.holders:
                     _free(key, outcome, now)
         waking.wake([key for key in keys if key.check_at is not None], now)
