@@ -8,7 +8,7 @@ from django.db.models.functions import Now
 
 from ..models import DeadLetter, Job, Tag
 from ..models.deadletter import LetterState
-from . import replays
+from . import replays, tallies
 
 CLOSED = (LetterState.RESOLVED, LetterState.DISMISSED)
 
@@ -27,6 +27,8 @@ def assign(letter_id: int, owner: str) -> str:
 
 
 def set_run(letter: DeadLetter, queue: str, overrides: str) -> None:
+    if queue != letter.queue:
+        tallies.add({("finished", letter.queue, "dead"): -1, ("finished", queue, "dead"): 1})
     Job.objects.filter(pk=letter.job_id).update(queue=queue, overrides=overrides)
     DeadLetter.objects.filter(pk=letter.pk).update(queue=queue, revision=F("revision") + 1)
 

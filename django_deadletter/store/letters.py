@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from django.db.models import Exists, F, OuterRef, QuerySet
+from django.db.models import Count, Exists, F, OuterRef, QuerySet
 from django.db.models.functions import Now
 from msgspec.structs import asdict
 
 from ..conf import config
 from ..models import Attempt, DeadLetter, Effect, FailureGroup, ReplayItem
 from ..records import Ending, Outcome
-from . import db, effects
+from . import db, effects, tallies
 from .db import ATTEMPT, JOB, LETTER
 from .sets import in_state
 from .transitions import Moved
@@ -120,8 +120,15 @@ def note_retries(moved: Sequence[Moved]) -> None:
         _released(replayed).update(was_retried=True)
 
 
+def end_items(items: QuerySet[ReplayItem], state: str, **fields: Any) -> None:
+    """The caller has locked their replay or their jobs, so what is counted is what ends."""
+    if by_task := list(items.values_list("task").annotate(count=Count("*"))):
+        items.update(state=state, **fields)
+        tallies.add({("replay_outcomes", task, str(state)): count for task, count in by_task})
+
+
 def _end_replay(job_ids: Sequence[int], state: str) -> None:
-    _released(job_ids).update(state=state)
+    end_items(_released(job_ids), state)
 
 
 def _released(job_ids: Sequence[int]) -> QuerySet[ReplayItem]:

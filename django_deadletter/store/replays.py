@@ -1,5 +1,6 @@
 """The writes behind a replay or a dismissal. All of them run in the caller's transaction."""
 
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -8,8 +9,9 @@ from django.db.models.functions import Now
 
 from ..models import DeadLetter, Replay, ReplayItem
 from ..models.deadletter import LetterState
-from . import db, gate, transitions, wakeups
+from . import db, gate, tallies, transitions, wakeups
 from .db import LETTER
+from .letters import end_items
 from .sets import id_set, in_state, with_ids
 
 
@@ -57,7 +59,7 @@ def set_state(replay_id: int, state: Replay.State, **fields: Any) -> None:
 
 def cancel(replay_id: int, letter_ids: Collection[int]) -> None:
     """End the waiting items, and give their dead letters back to people."""
-    waiting(replay_id).update(state=ReplayItem.State.CANCELLED)
+    end_items(waiting(replay_id), ReplayItem.State.CANCELLED)
     move(letter_ids, LetterState.REPLAYING, LetterState.OPEN)
 
 
@@ -72,16 +74,18 @@ def finish(replay_id: int) -> int:
 
 def release(letter_ids: Collection[int]) -> None:
     """Queue the jobs of waiting items."""
-    transitions.apply_to_ids(
+    moved = transitions.apply_to_ids(
         transitions.REPLAY, letters(letter_ids).values_list("job_id", flat=True)
     )
+    by_queue = Counter(job.queue for job in moved)
+    tallies.add({("finished", queue, "dead"): -count for queue, count in by_queue.items()})
     _waiting(letter_ids).update(state=ReplayItem.State.RELEASED, released_at=Now())
     wakeups.send_on_commit()
 
 
 def block(letter_id: int, cause: str, other_job: int | None) -> None:
     """End a waiting item without running it, and give its dead letter back to people."""
-    _waiting([letter_id]).update(state=ReplayItem.State.BLOCKED, cause=cause, other_job=other_job)
+    end_items(_waiting([letter_id]), ReplayItem.State.BLOCKED, cause=cause, other_job=other_job)
     move([letter_id], LetterState.REPLAYING, LetterState.OPEN)
 
 

@@ -20,6 +20,7 @@ Series = tuple[str, ...]
 
 # Each counter's labels. A histogram's last label is a bucket's upper bound, or "sum".
 LABELS = {
+    # The only one that can go down: a replay takes a job out of "dead".
     "finished": ("queue", "state"),
     "attempts": ("task", "outcome", "category"),
     "skipped": ("task", "reason"),
