@@ -62,6 +62,7 @@ $(BIN)/pip:
 		{ echo 'Python 3.11 or later is needed. Name one with PYTHON=python3.13.'; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
+$(INSTALLED)/demo: EXTRAS = [prometheus]
 $(INSTALLED)/test: EXTRAS = [test]
 $(INSTALLED)/lint: EXTRAS = [test,lint]
 

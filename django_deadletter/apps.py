@@ -1,4 +1,4 @@
-from django.apps import AppConfig
+from django.apps import AppConfig, apps
 from django.db.models.signals import post_migrate
 from django.utils.translation import gettext_lazy as _
 
@@ -13,3 +13,7 @@ class DeadLetterConfig(AppConfig):
         from .replay.roles import create_groups
 
         post_migrate.connect(create_groups, sender=self)
+        if apps.is_installed("django_prometheus"):
+            from .monitoring.metrics.prometheus import join_django_prometheus
+
+            join_django_prometheus()

@@ -72,6 +72,7 @@ class Config:
     SECRET_PATTERNS: tuple[re.Pattern[str], ...] = option((), patterns)
     CHILD_MAX_JOBS: int = option(100_000, values.count)
     CHILD_MAX_GROWTH_MIB: int = option(512, values.count)
+    METRICS_TOKEN: str = option("", values.token)
     # Narrows people's permissions to some tasks or tags.
     ACCESS: str = option("", values.text)
     # Time to notice a mistake before thousands of jobs run.

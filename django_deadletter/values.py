@@ -61,6 +61,13 @@ def secret_texts(value: object) -> tuple[str, ...]:
     return tuple(value)
 
 
+def token(value: object) -> str:
+    """Fit for a header. The message does not repeat it."""
+    if not isinstance(value, str) or not all("!" <= character <= "~" for character in value):
+        raise ValueError("expected text of printable ASCII characters, with no spaces")
+    return value
+
+
 def mapping(value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"expected a dictionary, got {value!r}")

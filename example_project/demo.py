@@ -40,6 +40,7 @@ def main() -> None:
         banner = f"""
     Shop      http://127.0.0.1:{port}/
     Admin     http://127.0.0.1:{port}/admin/django_deadletter/deadletter/
+    Metrics   http://127.0.0.1:{port}/metrics
     Provider  {provider.url}/counts
     Logins    {", ".join(staging.LOGINS)} (password: {staging.PASSWORD})
 """

@@ -6,7 +6,7 @@ from tests.testapp import tasks
 
 
 def counted(name):
-    return {series[1:]: n for series, n in tallies.totals().items() if series[0] == name}
+    return tallies.of(tallies.totals(), name)
 
 
 def test_outcomes_are_counted_and_outlast_their_jobs_and_a_fold(script):

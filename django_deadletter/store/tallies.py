@@ -34,9 +34,9 @@ LABELS = {
 BUCKETS = (0.01, 0.05, 0.25, 1, 5, 15, 60, 300, 900, 3600, 6 * 3600, math.inf)
 OTHER = "other"
 
-_BUCKET_LABELS = [f"{bound:g}" for bound in BUCKETS]
+BUCKET_LABELS = [f"{bound:g}" for bound in BUCKETS]
 # The first so many values of a label are kept apart, and later ones count as OTHER.
-_MOST_VALUES = {"queue": 100, "task": 500, "reason": 200}
+MOST_VALUES = {"queue": 100, "task": 500, "reason": 200}
 _LABEL_LIKE = re.compile(r"[\w .-]{1,40}")
 _FOLD_BATCH = 2000
 
@@ -46,7 +46,7 @@ class Counts(defaultdict[Series, float]):
         super().__init__(float)
 
     def observe(self, histogram: str, label: str, seconds: float) -> None:
-        self[histogram, label, _BUCKET_LABELS[bisect_left(BUCKETS, seconds)]] += 1
+        self[histogram, label, BUCKET_LABELS[bisect_left(BUCKETS, seconds)]] += 1
         self[histogram, label, "sum"] += max(seconds, 0.0)
 
 
@@ -66,6 +66,11 @@ def add(counts: Mapping[Series, float]) -> None:
 def totals() -> Counts:
     """One statement and no lock. A fold changes nothing that it returns."""
     return _merge(Tally.objects.order_by("pk").values_list("counts", flat=True))
+
+
+def of(counts: Counts, name: str) -> dict[Series, float]:
+    """One counter's amounts, by its label values."""
+    return {series[1:]: amount for series, amount in counts.items() if series[0] == name}
 
 
 def fold() -> tuple[int, float]:
@@ -90,11 +95,11 @@ def _encode(counts: Mapping[Series, float]) -> str:
 
 def _merge(rows: Iterable[str]) -> Counts:
     merged = Counts()
-    seen: dict[str, set[str]] = {label: {OTHER} for label in _MOST_VALUES}
+    seen: dict[str, set[str]] = {label: {OTHER} for label in MOST_VALUES}
 
     def bounded(label: str, value: str) -> str:
         if label in seen and value not in seen[label]:
-            if len(seen[label]) > _MOST_VALUES[label]:
+            if len(seen[label]) > MOST_VALUES[label]:
                 return OTHER
             seen[label].add(value)
         return value

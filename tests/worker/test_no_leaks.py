@@ -44,6 +44,7 @@ READINGS = {
     "rekey": [],
     "replay": ["--all", "--all --force --dry-run", "LETTER --dry-run"],
     "replays": ["list"],
+    "stats": [""],
     "settle": ["--all", "LETTER"],
 }
 

@@ -1,0 +1,122 @@
+"""What a scrape of the metrics costs: python -m benchmarks.scrape"""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+from .drain import drain
+from .peers import deadletter
+from .support import databases, flags, report
+from .support.site import Site
+
+MOST_SLOWER = 2.0
+MOST_LOST = 0.05
+SCRAPES = 50
+
+# They ended over the last week, and are counted as the workers would have counted them.
+_FINISHED = """
+    INSERT INTO django_deadletter_job (task, state, attempts, finished_at, payload)
+    SELECT 'benchmarks.app.tasks.perform', 'succeeded', 1,
+        now() - interval '7 days' * (1 - n / {jobs}.0), '{{"args":[],"kwargs":{{}}}}'
+    FROM generate_series(1, {jobs}) AS n;
+
+    INSERT INTO django_deadletter_tally (counts)
+    VALUES ('[["finished", "default", "succeeded", {jobs}]]')
+"""
+
+
+def scrape() -> float:
+    """Seconds, on an open connection: connecting would hide a difference."""
+    from django.test import RequestFactory
+
+    from django_deadletter.views import metrics
+
+    request = RequestFactory().get("/metrics")
+    start = time.perf_counter()
+    if b"deadletter_database_up 1" not in metrics(request).content:
+        raise RuntimeError("The scrape failed.")
+    return time.perf_counter() - start
+
+
+def time_scrapes(path: str) -> None:
+    scrape()
+    Path(path).write_text(" ".join(str(scrape()) for _ in range(SCRAPES)))
+
+
+def scrape_every(seconds: int, ready: str) -> None:
+    scrape()
+    Path(ready).touch()
+    while True:
+        time.sleep(max(0.0, seconds - scrape()))
+
+
+def scrape_times(server: databases.Database, finished: int) -> list[float]:
+    with databases.postgres(server) as database, Site(deadletter, database) as site:
+        site.migrate()
+        if finished:
+            databases.query(database, _FINISHED.format(jobs=finished))
+        databases.query(database, "VACUUM ANALYZE")
+        databases.query(database, "CHECKPOINT")
+        times = site.log.with_name("times")
+        site.finish(site.manage("shell", "-c", _calling("time_scrapes", str(times))))
+        return [1000 * float(seconds) for seconds in times.read_text().split()]
+
+
+def drain_rate(server: databases.Database, jobs: int, scraped: bool) -> float:
+    with databases.postgres(server) as database, Site(deadletter, database) as site:
+        site.migrate()
+        if scraped:
+            ready = site.log.with_name("ready")
+            site.manage("shell", "-c", _calling("scrape_every", 1, str(ready)))
+            site.wait_until(ready.exists, timeout=60)
+        return drain(deadletter, site, "noop", jobs)
+
+
+def _calling(function: str, *arguments: object) -> str:
+    # `Site.call` would look for it in `__main__`.
+    return f"from benchmarks.scrape import {function}; {function}(*{arguments!r})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument
+    add("--finished", type=flags.count, default=1_000_000, help="finished jobs in the table")
+    add("--jobs", type=flags.count, default=50_000, help="jobs in each drain")
+    add("--rounds", type=flags.count, default=7, help="drains with scrapes, and without")
+    options = parser.parse_args()
+
+    with databases.postgres_server() as server:
+        report.print_conditions(server)
+        times = {count: scrape_times(server, count) for count in (0, options.finished)}
+        report.print_table(
+            f"Milliseconds for a scrape (scrapes: {SCRAPES})",
+            ["finished jobs", "median", "min", "max"],
+            [[f"{count:,}", *report.spread(figures, ".1f")] for count, figures in times.items()],
+        )
+        rates: dict[bool, list[float]] = {False: [], True: []}
+        for turn in range(options.rounds):
+            # Each goes first in turn, so that a machine's drift favours neither.
+            for scraped in (True, False) if turn % 2 else (False, True):
+                rates[scraped].append(drain_rate(server, options.jobs, scraped))
+        report.print_table(
+            f"No-op jobs drained a second (jobs: {options.jobs:,}, rounds: {options.rounds})",
+            ["scrapes", "median", "min", "max"],
+            [
+                ["every second" if scraped else "none", *report.spread(figures, ",.0f")]
+                for scraped, figures in rates.items()
+            ],
+        )
+
+    slower = median(times[options.finished]) / median(times[0])
+    lost = 1 - median(rates[True]) / median(rates[False])
+    print(f"\nWith finished jobs a scrape takes {slower:.2f} times as long (limit: {MOST_SLOWER}).")
+    print(f"Scraping slows the drain by {lost:.1%} (limit: {MOST_LOST:.0%}).")
+    sys.exit(slower > MOST_SLOWER or lost >= MOST_LOST)
+
+
+if __name__ == "__main__":
+    main()

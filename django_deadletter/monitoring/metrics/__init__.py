@@ -1,0 +1,1 @@
+"""The metrics. Only `families` and `prometheus` need an optional package."""

@@ -1,0 +1,110 @@
+"""Everything that the metrics and `deadletter stats` say, as plain values."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...backend import DeadLetterBackend
+from ...compat import task_backends
+from ...models import Job, Replay, Worker
+from ...models.job import TERMINAL
+from ...store import gauges, stalls, tallies
+from .. import health
+
+UNFINISHED = tuple(state for state in Job.State.values if state not in TERMINAL)
+_REPLAY_STATES = [state for state in Replay.State.values if state not in ("finished", "cancelled")]
+
+
+@dataclass
+class Queue:
+    """Times are in seconds, and 0 where there is nothing to have one."""
+
+    jobs: dict[str, int] = field(default_factory=lambda: dict.fromkeys(Job.State.values, 0))
+    oldest_job_age: dict[str, float] = field(default_factory=lambda: dict.fromkeys(UNFINISHED, 0.0))
+    lateness: float = 0.0
+    stalled: bool = False
+    workers: int = 0
+    open_dead_letters: int = 0
+    oldest_open_age: float = 0.0
+    effects_in_doubt: int = 0
+
+
+class Slot(NamedTuple):
+    worker: str
+    name: str
+    last_loop: int
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    queues: dict[str, Queue]
+    slots: list[Slot]
+    replays: dict[str, int]
+    counts: tallies.Counts
+
+
+class _Queues(dict[str, Queue]):
+    """A backend may accept any queue's name, so those past the limit share one."""
+
+    def __missing__(self, name: str) -> Queue:
+        has_room = len(self) < tallies.MOST_VALUES["queue"]
+        return self.setdefault(name if has_room else tallies.OTHER, Queue())
+
+
+def take() -> Snapshot:
+    with gauges.reading():
+        counts = tallies.totals()
+        queues = _Queues((name, Queue()) for name in _configured_queues())
+        for (name, state), amount in tallies.of(counts, "finished").items():
+            queues[name].jobs[state] += int(amount)
+        _add_unfinished(queues)
+        _add_dead_letters(queues)
+        for stall in health.stalled_queues():
+            queues[stall.queue].stalled = True
+        live = stalls.live_workers()
+        for name, queue in queues.items():
+            queue.workers = sum(not worker.queues or name in worker.queues for worker in live)
+            # A job that died before there were counters is taken off by its replay all the same.
+            queue.jobs["dead"] = max(queue.jobs["dead"], 0)
+        replays = dict.fromkeys(_REPLAY_STATES, 0)
+        replays |= {state: n for state, n in gauges.unfinished_replays() if state in replays}
+        return Snapshot(dict(sorted(queues.items())), _slots(), replays, counts)
+
+
+def _configured_queues() -> set[str]:
+    ours = (backend for backend in task_backends.all() if isinstance(backend, DeadLetterBackend))
+    return {name for backend in ours for name in backend.queues or ["default"]}
+
+
+def _add_unfinished(queues: _Queues) -> None:
+    for state in UNFINISHED:
+        for name, count, age, past_due in sorted(gauges.jobs(state)):
+            queue = queues[name]
+            queue.jobs[state] += count
+            queue.oldest_job_age[state] = max(queue.oldest_job_age[state], age)
+            if state == Job.State.SCHEDULED:
+                queue.lateness = max(queue.lateness, past_due)
+
+
+def _add_dead_letters(queues: _Queues) -> None:
+    for name, count, age in sorted(gauges.open_letters()):
+        queue = queues[name]
+        queue.open_dead_letters += count
+        queue.oldest_open_age = max(queue.oldest_open_age, age)
+    for name, count in gauges.effects_in_doubt():
+        queues[name].effects_in_doubt += count
+
+
+def _slots() -> list[Slot]:
+    """Of silent workers too, until they are reaped: their timestamps are the ones that matter."""
+    return [
+        Slot(
+            worker.name,
+            slot.name,
+            # Whole seconds hide the time that each heartbeat takes to reach the database.
+            round(worker.heartbeat_at.timestamp() - slot.looped_ago),
+            slot.timeout or 0.0,
+        )
+        for worker in Worker.objects.order_by("name")
+        for slot in health.slots_of(worker)
+    ]

@@ -1,0 +1,75 @@
+"""What a scrape counts. Each query follows a state's index, so finished rows cost it nothing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from django.db.transaction import atomic
+
+from ..models import Effect, Replay
+from . import db
+from .db import JOB, LETTER
+
+# Inside Prometheus's default scrape time-out, so that a locked table is reported, not waited for.
+STATEMENT_TIMEOUT = 5
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """On PostgreSQL, one snapshot, so that a job that moves is counted once."""
+    connection = db.connection()
+    # On SQLite a transaction may be an immediate one, which takes the write lock.
+    if db.dialect() is db.SQLITE or not connection.get_autocommit():
+        yield
+        return
+    with atomic(using=connection.alias), connection.cursor() as cursor:
+        # Statistics from the time of a backlog would have the planner scan the table long after.
+        # The cost that forbids a scan would set off the compiler, for the tables with no index.
+        cursor.execute(
+            f"""SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;
+                SET LOCAL enable_seqscan = off; SET LOCAL jit = off;
+                SET LOCAL statement_timeout = {int(STATEMENT_TIMEOUT * 1000)}"""
+        )
+        yield
+
+
+def jobs(state: str) -> list[tuple[str, int, float, float]]:
+    """By queue: how many, the longest time in this state, and the longest past `run_at`."""
+    sql = db.dialect()
+    in_state, past_due = sql.age("min(state_changed_at)"), sql.age("min(run_at)")
+    return db.query(
+        f"""SELECT queue, count(*), {in_state}, {past_due}
+            FROM {JOB} {_by(f"deadletter_job_{state}")} WHERE state = '{state}' GROUP BY queue"""
+    )
+
+
+def open_letters() -> list[tuple[str, int, float]]:
+    """By queue: how many, and the longest since a first death."""
+    return db.query(
+        f"""SELECT queue, count(*), {db.dialect().age("min(created_at)")}
+            FROM {LETTER} {_by("deadletter_letter_state")} WHERE state = 'open' GROUP BY queue"""
+    )
+
+
+def effects_in_doubt() -> list[tuple[str, int]]:
+    """By queue, those that wait for a person. One that is under way is "started" too."""
+    return db.query(
+        f"""SELECT queue, count(*) FROM (
+                SELECT (
+                    SELECT queue FROM {LETTER} WHERE job_id = effect.job_id AND state || '' = 'open'
+                ) AS queue
+                FROM {Effect._meta.db_table} AS effect {_by("deadletter_effect_in_doubt")}
+                WHERE state = 'started'
+            ) AS started WHERE queue IS NOT NULL GROUP BY queue"""
+    )
+
+
+def unfinished_replays() -> list[tuple[str, int]]:
+    return db.query(
+        f"""SELECT state, count(*)
+            FROM {Replay._meta.db_table} {_by("deadletter_replay_unfinished")}
+            WHERE finished_at IS NULL GROUP BY state"""
+    )
+
+
+def _by(index: str) -> str:
+    return f"INDEXED BY {index}" if db.dialect() is db.SQLITE else ""

@@ -1,0 +1,36 @@
+"""Reading the page of metrics, and something to read on it."""
+
+from django.test import Client
+from prometheus_client.parser import text_string_to_metric_families
+
+from django_deadletter import errors
+from django_deadletter.records import SlotState
+from django_deadletter.replay import driver
+from django_deadletter.store import leases
+from tests.support import doubts, inline, letters
+from tests.testapp import tasks
+
+
+def parse(text):
+    """Values by name, without its prefix, and then label values in the order of their labels."""
+    samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
+    found = {
+        (s.name.removeprefix("deadletter_"), *dict(sorted(s.labels.items())).values()): s.value
+        for s in samples
+    }
+    assert len(found) == len(samples), "A series is on the page twice."
+    return found
+
+
+def scrape():
+    return parse(Client().get("/metrics").text)
+
+
+def a_bit_of_everything():
+    letters.replay(letters.person("everyone"), letters.dead())
+    driver.drive()
+    tasks.script[:] = [errors.Transient(), errors.Skip("declined")]
+    inline.drain()
+    doubts.in_doubt()
+    tasks.echo.enqueue()
+    leases.renew("worker", [], [SlotState("0.0", 0.5)], after_outage=False)
