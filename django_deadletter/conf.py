@@ -52,6 +52,23 @@ def patterns(value: object) -> tuple[re.Pattern[str], ...]:
     return tuple(result)
 
 
+_DAY = 24 * 3600.0
+_PERIOD = values.optional(values.positive_seconds)
+
+
+@dataclass(frozen=True)
+class Retention:
+    """How many seconds each is kept. None is for ever."""
+
+    jobs: float | None = option(7 * _DAY, _PERIOD)
+    dead_letters: float | None = option(90 * _DAY, _PERIOD)
+    # Somebody still has to decide about these.
+    open_dead_letters: float | None = option(None, _PERIOD)
+    # And effects. While a key is kept, a job with that key does not run again.
+    keys: float | None = option(90 * _DAY, _PERIOD)
+    audit_entries: float | None = option(730 * _DAY, _PERIOD)
+
+
 @dataclass(frozen=True)
 class Config:
     # Long enough to ride out a failover, short enough that a killed job is back within a minute.
@@ -83,6 +100,9 @@ class Config:
     REPLAY_HALT_SHARE: float = option(0.25, values.share)
     # Longer than a deploy, during which nothing runs.
     STALL_AFTER: float = option(300.0, values.positive_seconds)
+    RETENTION: Retention = option(
+        Retention(), lambda given: Retention(**checked(Retention, given, "period"))
+    )
 
     @property
     def environment(self) -> str:

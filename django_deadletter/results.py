@@ -68,6 +68,7 @@ def of_job(job: Job) -> "TaskResult[Any, Any]":
         status = TaskResultStatus.SUCCESSFUL
         original = Job.objects.filter(pk=job.duplicate_of)
         returned = original.values_list("result", flat=True).first() or ""
+        returned = "" if job.erased_at else returned
     result = _result(
         _task_of(job, job.scheduled_at if job.scheduled_at != job.enqueued_at else None),
         job.pk,

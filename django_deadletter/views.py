@@ -1,10 +1,11 @@
 """Views for machines. A project adds the ones that it wants to its URLs."""
 
 from django.contrib.auth.decorators import login_not_required
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
 
+from .monitoring.health import summary
 from .monitoring.metrics.access import has_token, outside_transactions
 
 _TEXT = "text/plain; charset=utf-8"
@@ -26,3 +27,13 @@ def metrics(request: HttpRequest) -> HttpResponse:
         advice = 'The metrics need prometheus-client: pip install "django-deadletter[prometheus]"\n'
         return HttpResponse(advice, _TEXT, status=501)
     return HttpResponse(page(), CONTENT_TYPE)
+
+
+@outside_transactions
+@login_not_required
+@never_cache
+@require_safe
+def health(request: HttpRequest) -> HttpResponse:
+    """503 if a queue is stalled or the database is down."""
+    data = summary()
+    return JsonResponse(data, status=200 if data["status"] == "ok" else 503)

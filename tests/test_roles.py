@@ -29,6 +29,7 @@ SUPERVISE = (("supervisors", 200), ("supervisors", 302))
 STEER = (("viewers", 302), ("operators", 302))
 RULES = {
     "overview/": READ,
+    "worker/": READ,
     "overview/*/": READ,
     "deadletter/search/": READ,
     "deadletter/export/": READ,
@@ -80,7 +81,12 @@ def requests(script, admin_client, admin_user):
     """For each route, its address and fields that work. Only the role can make them fail."""
     letter, closed, doubted = dead(n=1), dead(), doubts.in_doubt()
     service.dismiss(preview(closed).selection, user=admin_user, reason="old")
-    ids = {"overview": letter.fingerprint, "deadletter": letter.pk, "job": letter.job_id}
+    ids = {
+        "worker": "",
+        "overview": letter.fingerprint,
+        "deadletter": letter.pk,
+        "job": letter.job_id,
+    }
     for move, state in ("approve", "awaiting_approval"), ("resume", "paused"), ("pause", "running"):
         ids[move] = ids["replay"] = replay(admin_user, dead(), dead()).replay.pk
         Replay.objects.filter(pk=ids[move]).update(state=state)

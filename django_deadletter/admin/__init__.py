@@ -2,13 +2,14 @@
 
 from django.contrib import admin
 
-from ..models import AuditEvent, DeadLetter, Job, Replay
+from ..models import AuditEvent, DeadLetter, Job, Replay, Worker
 from ..models.deadletter import Overview
 from .audit import AuditEventAdmin
 from .jobs import JobAdmin
 from .letters import DeadLetterAdmin
 from .overview import OverviewAdmin
 from .replays import ReplayAdmin
+from .workers import WorkerAdmin
 
 __all__ = ["register"]
 
@@ -17,6 +18,7 @@ _PAGES = {
     DeadLetter: DeadLetterAdmin,
     Job: JobAdmin,
     Replay: ReplayAdmin,
+    Worker: WorkerAdmin,
     AuditEvent: AuditEventAdmin,
 }
 

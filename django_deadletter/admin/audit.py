@@ -31,7 +31,7 @@ class AuditEventAdmin(ReadOnlyAdmin):
         by_text = super().get_search_results(request, queryset, search_term)[0]
         if not (ids := search.Search(search_term).ids):
             return by_text, False
-        about = Q(job_id=ids.get("job")) | Q(letter_id=ids.get("letter"))
+        about = Q(job_id=ids.get("job")) | Q(letter_id__in=[ids.get("letter")])
         by_id = queryset.filter(pk__in=AuditSubject.objects.filter(about).values("event"))
         # A bare number may also be a ticket that a reason names.
         return (by_id if len(ids) == 1 else by_id | by_text), False

@@ -90,7 +90,8 @@ class AuditSubject(_AppendOnly):
     event = models.ForeignKey(
         AuditEvent, models.PROTECT, related_name="subjects", db_constraint=False
     )
-    letter_id = models.BigIntegerField(db_index=True)
+    # None for an erased job that never had one.
+    letter_id = models.BigIntegerField(db_index=True, null=True)
     job_id = models.BigIntegerField(db_index=True)
     task = models.TextField()
 

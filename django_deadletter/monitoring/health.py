@@ -1,9 +1,11 @@
 """Which queues are stalled: they have due work, and nothing has moved it for too long."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import msgspec
+from django.db import Error
 from django.db.models import TextChoices
 from django.utils.translation import gettext_lazy as _
 
@@ -42,6 +44,19 @@ def stalled_queues() -> list[Stall]:
     for stall in (*_unclaimed(live, limit), *_held(live, limit), *_unpromoted(live, limit)):
         found.setdefault(stall.queue, stall)
     return [found[queue] for queue in sorted(found)]
+
+
+def summary() -> dict[str, Any]:
+    """The answer of the view and the command. A database's error may name hosts and users."""
+    try:
+        found = stalled_queues()
+    except Error:
+        return {"status": "database_down", "stalled": []}
+    stalled = [
+        asdict(stall) | {"seconds": int(stall.seconds), "explanation": stall.explanation}
+        for stall in found
+    ]
+    return {"status": "stalled" if stalled else "ok", "stalled": stalled}
 
 
 def slots_of(worker: Worker) -> list[SlotState]:

@@ -51,9 +51,9 @@ def preview_reopening(letters: Letters, user: roles.User | None = None) -> Plan:
 def _for_reopening(letters: Letters, revisions: Selection | None = None) -> list[Verdict]:
     verdicts = []
     rows = letters.order_by("pk").values_list(
-        "pk", "job", "revision", "task", "state", "job__state"
+        "pk", "job", "revision", "task", "state", "job__state", "job__erased_at"
     )
-    for letter, job, revision, task, state, job_state in rows:
+    for letter, job, revision, task, state, job_state, erased_at in rows:
         verdicts.append(verdict := Verdict(letter, job, revision, task))
         if revisions is not None and revisions[letter] != revision:
             verdict.cause = Cause.CHANGED
@@ -61,6 +61,8 @@ def _for_reopening(letters: Letters, revisions: Selection | None = None) -> list
             verdict.cause = Cause.NOT_CLOSED
         elif job_state != Job.State.DEAD:
             verdict.cause = Cause.JOB_NOT_DEAD
+        elif erased_at:
+            verdict.cause = Cause.ERASED
     events = audit.latest([v.letter for v in verdicts if v.cause is Cause.CHANGED])
     for verdict in verdicts:
         verdict.event = events.get(verdict.letter)

@@ -24,6 +24,7 @@ SETTLE = "settle_deadletter"
 EDIT = "edit_deadletter"
 REVEAL = "reveal_deadletter"
 APPROVE = "approve_deadletter"
+ERASE = "erase_deadletter"
 
 M = TypeVar("M", bound=Model)
 

@@ -51,6 +51,7 @@ class Cause(TextChoices):
     # And these of reopening.
     NOT_CLOSED = "not_closed", _("It is not closed")
     JOB_NOT_DEAD = "job_not_dead", _("Its job is no longer dead")
+    ERASED = "erased", _("Its job was erased")
 
 
 UNBLOCKED = (None, Cause.NOT_RETRYABLE)

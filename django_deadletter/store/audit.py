@@ -48,4 +48,4 @@ def latest(letter_ids: Collection[int]) -> dict[int, AuditEvent]:
     subjects = subjects.exclude(event__action__in=_ASIDES)
     event_ids = dict(subjects.values_list("letter_id", "event_id"))
     events = {e.pk: e for e in AuditEvent.objects.filter(pk__in=id_set(set(event_ids.values())))}
-    return {letter_id: events[event_id] for letter_id, event_id in event_ids.items()}
+    return {letter: events[event_id] for letter, event_id in event_ids.items() if letter}

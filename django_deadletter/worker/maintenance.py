@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..conf import config
 from ..replay import driver
 from ..store import claims, db, gate, tallies
-from . import reaper
+from . import pruning, reaper
 
 
 @dataclass
@@ -27,6 +27,7 @@ def steps(witness: str | None = None) -> list[Step]:
         Step("admitted", poll, gate.check_due),
         Step("replayed", poll, lambda: (driver.drive(), math.inf)),
         Step("folded", seldom, tallies.fold),
+        Step("pruned", pruning.INTERVAL, pruning.Pruner()),
     ]
 
 

@@ -19,4 +19,6 @@ class Options:
     queues: tuple[str, ...]
     grace: float
     burst: bool
+    # Touched as the supervisor loops, for a liveness probe.
+    alive_file: str | None = None
     name: str = field(default_factory=_new_name)

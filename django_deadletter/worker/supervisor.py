@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from ..conf import config
 from ..store import db
 from . import connections, logs, maintenance_child
+from .alive_file import AliveFile
 from .channels import Report, Tickets, readable
 from .children import Children
 from .handler_child import HandlerChild
@@ -35,6 +36,7 @@ class Supervisor:
         self._options = options
         self._lease = config().LEASE
         self._names = [str(number) for number in range(options.processes)]
+        self._alive_file = AliveFile(options.alive_file)
         self._tickets = Tickets()
         self._holdings = Holdings(self._tickets)
         self._intake = Intake(options.processes * options.threads)
@@ -72,6 +74,7 @@ class Supervisor:
         logs.replace_djangos_lines()
         with ExitStack() as stack:
             stack.enter_context(self._stopping_on_signals())
+            stack.enter_context(closing(self._alive_file))
             self._nursery = stack.enter_context(closing(Nursery([self._handle, self._maintain])))
             self._children = Children(self._nursery, options.grace)
             stack.enter_context(logs.in_background())
@@ -107,6 +110,7 @@ class Supervisor:
     def _turn(self) -> None:
         ready = self._wait()
         now = time.monotonic()
+        self._alive_file.touch(now)
         announced, reports = self._children.look()
         self._settle(reports, now)
         self._holdings.take_back_unstarted(announced, now)

@@ -2,8 +2,11 @@ from django.contrib import admin
 from django.urls import include, path
 from shop import views
 
+from django_deadletter.views import health
+
 urlpatterns = [
     path("", views.home, name="home"),
+    path("health", health),
     path("admin/", admin.site.urls),
     path("", include("django_prometheus.urls")),
 ]

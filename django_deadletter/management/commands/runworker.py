@@ -2,6 +2,7 @@ import logging
 import os
 import sys
 from argparse import ArgumentParser, ArgumentTypeError
+from pathlib import Path
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
@@ -39,10 +40,12 @@ class Command(BaseCommand):
             help="Seconds that running jobs get to finish after SIGTERM (default: 25).",
         )
         add("--burst", action="store_true", help="Exit when nothing runs or could run now.")
+        add("--alive-file", metavar="PATH", help="A file to keep touching, for a liveness probe.")
         add("--reload", action="store_true", help="Restart when code changes. For development.")
 
     def handle(self, *args: Any, **options: Any) -> None:
         _refuse_what_cannot_work()
+        _check_alive_file(options["alive_file"])
         # These need a POSIX system even to be imported.
         from ...worker import reload
         from ...worker.options import Options
@@ -54,7 +57,12 @@ class Command(BaseCommand):
         _show_the_log(options["verbosity"])
         supervisor = Supervisor(
             Options(
-                options["processes"], options["threads"], queues, options["grace"], options["burst"]
+                options["processes"],
+                options["threads"],
+                queues,
+                options["grace"],
+                options["burst"],
+                options["alive_file"],
             )
         )
         watcher = reload.Watcher(supervisor.stop)
@@ -74,6 +82,14 @@ def _refuse_what_cannot_work() -> None:
         raise CommandError("The worker's processes cannot share an in-memory SQLite database.")
     if connection.in_atomic_block:
         raise CommandError("The worker cannot start inside a transaction, such as a TestCase's.")
+
+
+def _check_alive_file(path: str | None) -> None:
+    try:
+        if path:
+            Path(path).touch()
+    except OSError as error:
+        raise CommandError(f"--alive-file cannot be written: {error}") from error
 
 
 def _show_the_log(verbosity: int) -> None:

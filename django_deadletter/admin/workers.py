@@ -1,0 +1,63 @@
+"""The workers, and what each of their slots is doing."""
+
+from datetime import timedelta
+from typing import Any
+
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest, HttpResponse
+from django.urls import URLPattern, path
+from django.utils.translation import gettext as _
+
+from ..models import Job
+from ..monitoring import figures, health, trends
+from ..replay import roles
+from ..store.sets import id_set
+from .access import visible
+from .base import ReadOnlyAdmin
+
+
+class WorkerAdmin(ReadOnlyAdmin):
+    list_display_links = []
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return roles.may(request.user, roles.VIEW)
+
+    def get_urls(self) -> list[URLPattern]:
+        view = self.admin_site.admin_view(self.workers)
+        return [path("", view, name="django_deadletter_worker_changelist")]
+
+    def workers(self, request: HttpRequest) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        now, everyone = trends.now(), Job.objects.all()
+        jobs = visible(request.user, everyone)
+        statuses = figures.workers(jobs, now)
+        slots = {status.worker.name: health.slots_of(status.worker) for status in statuses}
+        shown = set()
+        if roles.may(request.user, "view_job"):
+            ids = id_set(slot.job_id for some in slots.values() for slot in some if slot.job_id)
+            shown = set(jobs.filter(pk__in=ids).values_list("pk", flat=True))
+        workers = [
+            (
+                status,
+                [
+                    {
+                        "state": slot,
+                        "is_shown": slot.job_id in shown,
+                        "is_hung": health.is_hung(slot),
+                        "looped_at": status.worker.heartbeat_at
+                        - timedelta(seconds=slot.looped_ago),
+                    }
+                    for slot in sorted(slots[status.worker.name], key=lambda slot: slot.name)
+                ],
+            )
+            for status in statuses
+        ]
+        context = {
+            "now": now,
+            "workers": workers,
+            "stalls": health.stalled_queues(),
+            # A stall counts everybody's jobs.
+            "sees_all": jobs is everyone,
+        }
+        return self.page(request, "workers.html", _("Workers"), context)

@@ -1,0 +1,91 @@
+"""Remove one job's data for a data-protection request, and keep the fact that it ran."""
+
+from dataclasses import dataclass
+
+from django.core.exceptions import PermissionDenied
+from django.db.models import QuerySet
+from django.utils.translation import gettext as _
+
+from .. import redacted
+from ..models import Attempt, AuditEvent, DeadLetter, Effect, Job, Tag
+from ..models.deadletter import LetterState
+from ..policy.definitions import find_definition
+from ..store import db, effects, erasing, replays
+from . import roles, service
+from .service import Refused
+
+
+@dataclass(frozen=True)
+class Erasure:
+    job: int
+    task: str
+    state: str
+    letter: int | None
+    # An open dead letter could only be replayed with no arguments, so it is dismissed.
+    dismisses: bool
+    # How many of each have text to lose.
+    attempts: int
+    effects: int
+    tags: int
+    edits: int
+
+
+def preview(job_id: int) -> Erasure:
+    """Raises `Refused` where `erase` would."""
+    return _plan(_find(job_id))
+
+
+def erase(job_id: int, *, user: roles.User, reason: str) -> AuditEvent:
+    roles.require(user, roles.ERASE)
+    reason = service.checked_reason(reason)
+    with db.transaction():
+        erasing.lock(job_id)
+        job = _find(job_id)
+        if not roles.within(user, roles.ERASE, Job.objects.filter(pk=job_id), "pk").exists():
+            text = _("%(name)s may not do that to job %(id)s.")
+            raise PermissionDenied(text % {"name": user.get_username(), "id": job_id})
+        plan = _plan(job)
+        reason = redacted.opened(job)[1].text(reason)
+        if plan.letter and plan.dismisses:
+            replays.move([plan.letter], LetterState.OPEN, LetterState.DISMISSED)
+        _effects(job).update(result="", idempotency_key="")
+        erasing.erase(job)
+        actor = service.actor_name(user)
+        return erasing.record(job, plan.letter, actor=actor, actor_id=str(user.pk), reason=reason)
+
+
+def _find(job_id: int) -> Job:
+    if job := Job.objects.filter(pk=job_id).first():
+        return job
+    raise Refused(_("There is no job %(id)s.") % {"id": job_id})
+
+
+def _effects(job: Job) -> QuerySet[Effect]:
+    return effects.of_job(job, find_definition(job.task).names)
+
+
+def _plan(job: Job) -> Erasure:
+    letter = DeadLetter.objects.filter(job=job).first()
+    if not job.finished_at:
+        raise Refused(_("Job %(id)s has not finished. Wait for it, or cancel it.") % {"id": job.pk})
+    if letter and letter.state == LetterState.REPLAYING:
+        text = _("A replay has job %(id)s. Wait for that replay, or cancel it.")
+        raise Refused(text % {"id": job.pk})
+    recorded = _effects(job)
+    if job.key_digest and recorded.exclude(result="").exists():
+        tasks = {job.task, *job.key_scope.split(), *find_definition(job.task).names}
+        sharing = Job.objects.filter(key_digest=job.key_digest, key_digest__gt="", task__in=tasks)
+        if other := sharing.filter(finished_at=None).values_list("pk", flat=True).first():
+            text = _("Job %(id)s has the same key, has not finished, and needs its effects.")
+            raise Refused(text % {"id": other})
+    return Erasure(
+        job.pk,
+        job.task,
+        job.state,
+        letter.pk if letter else None,
+        dismisses=bool(letter and letter.state == LetterState.OPEN),
+        attempts=Attempt.objects.filter(job=job).count(),
+        effects=recorded.count(),
+        tags=Tag.objects.filter(job=job).count(),
+        edits=erasing.edits(job.pk).count(),
+    )

@@ -1,0 +1,107 @@
+"""The writes behind an erasure. They run in the caller's transaction."""
+
+import json
+import re
+
+from django.db.models import F, QuerySet
+from django.db.models.functions import Now
+
+from ..arguments import Arguments
+from ..models import (
+    Attempt,
+    AuditEvent,
+    AuditSubject,
+    DeadLetter,
+    FailureGroup,
+    Job,
+    Key,
+    Tag,
+    Tally,
+)
+from . import db, tallies
+from .gate import DUPLICATE
+
+ERASED = "[erased]"
+_EMPTIED = (
+    *("original_payload", "secrets", "original_secrets", "metadata", "checkpoint", "result"),
+    *("idempotency_key", "ordering_key", "concurrency_key"),
+)
+
+
+def lock(job_id: int) -> None:
+    """Its dead letter first, as a replay, a reopening and pruning do."""
+    for rows in DeadLetter.objects.filter(job=job_id), Job.objects.filter(pk=job_id):
+        list(rows.select_for_update(no_key=True).values_list("pk"))
+
+
+def edits(job_id: int) -> QuerySet[AuditEvent]:
+    return AuditEvent.objects.filter(subjects__job_id=job_id, action=AuditEvent.Action.EDIT)
+
+
+def erase(job: Job) -> None:
+    """Digests stay, so that its key still counts as used."""
+    history = Attempt.objects.filter(job=job)
+    reasons, fingerprints = history.values("reason"), history.values("fingerprint")
+    # These quote the latest failure, which may be another job's.
+    Key.objects.filter(digest=job.limit_digest, note__in=reasons).update(note=ERASED)
+    FailureGroup.objects.filter(pk__in=fingerprints, reason__in=reasons).update(reason=ERASED)
+    _forget_labels(job, {*history.values_list("reason", flat=True), job.reason})
+    history.update(reason=ERASED, message="", causes="", traceback="")
+    DeadLetter.objects.filter(job=job).update(reason=ERASED, revision=F("revision") + 1)
+    Tag.objects.filter(job=job).delete()
+    Job.objects.filter(pk=job.pk).update(
+        **dict.fromkeys(_EMPTIED, ""),
+        payload=Arguments([], {}).dump()[0],
+        reason=ERASED if job.reason and not job.duplicate_of else job.reason,
+        erased_at=Now(),
+    )
+    for event in edits(job.pk):
+        changes = [
+            # A path into an argument may itself be data, such as an address that is a key.
+            {"field": re.split(r"[.\[]", change["field"])[0], "old": ERASED, "new": ERASED}
+            for change in event.details.get("changes", ())
+        ]
+        # In SQL, because the model refuses every change.
+        db.query(
+            f"UPDATE {AuditEvent._meta.db_table} SET details = %(details)s WHERE id = %(id)s",
+            {"id": event.pk, "details": json.dumps(event.details | {"changes": changes})},
+        )
+
+
+def _forget_labels(job: Job, reasons: set[str]) -> None:
+    """A short reason is also a counter's label. It stays only while another job has it."""
+    others = Job.objects.filter(task=job.task).exclude(pk=job.pk)
+    series = {
+        series
+        for series in tallies.totals()
+        if series[0] in ("skipped", "dead_letters")
+        and series[1] == job.task
+        and series[-1] not in (tallies.OTHER, DUPLICATE, "")
+        and any(reason.startswith(series[-1]) for reason in reasons)
+        and not others.filter(reason__startswith=series[-1]).exists()
+    }
+    if not series:
+        return
+    # In the order in which a fold locks them.
+    for tally in Tally.objects.order_by("pk").select_for_update():
+        counts = json.loads(tally.counts)
+        if found := [count for count in counts if tuple(count[:-1]) in series]:
+            for count in found:
+                count[-2] = tallies.OTHER
+            Tally.objects.filter(pk=tally.pk).update(counts=json.dumps(counts))
+
+
+def record(
+    job: Job, letter_id: int | None, *, actor: str, actor_id: str, reason: str
+) -> AuditEvent:
+    """Its subject is the job, which may have no dead letter."""
+    event = AuditEvent.objects.create(
+        action=AuditEvent.Action.ERASE,
+        actor=actor,
+        actor_id=actor_id,
+        reason=reason,
+        count=int(letter_id is not None),
+        details={"tasks": {job.task: 1}},
+    )
+    AuditSubject.objects.create(event=event, letter_id=letter_id, job_id=job.pk, task=job.task)
+    return event
