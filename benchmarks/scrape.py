@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
@@ -13,7 +14,8 @@ from .support.site import Site
 
 MOST_SLOWER = 2.0
 MOST_LOST = 0.05
-SCRAPES = 50
+TURNS = 5
+SCRAPES = 20
 
 # They ended over the last week, and are counted as the workers would have counted them.
 _FINISHED = """
@@ -52,16 +54,25 @@ def scrape_every(seconds: int, ready: str) -> None:
         time.sleep(max(0.0, seconds - scrape()))
 
 
-def scrape_times(server: databases.Database, finished: int) -> list[float]:
-    with databases.postgres(server) as database, Site(deadletter, database) as site:
-        site.migrate()
-        if finished:
-            databases.query(database, _FINISHED.format(jobs=finished))
-        databases.query(database, "VACUUM ANALYZE")
-        databases.query(database, "CHECKPOINT")
-        times = site.log.with_name("times")
-        site.finish(site.manage("shell", "-c", _calling("time_scrapes", str(times))))
-        return [1000 * float(seconds) for seconds in times.read_text().split()]
+def scrape_times(server: databases.Database, finished: int) -> dict[int, list[float]]:
+    """Milliseconds, by the number of finished jobs. They take turns, so drift favours neither."""
+    with ExitStack() as stack:
+        sites = {}
+        for count in 0, finished:
+            database = stack.enter_context(databases.postgres(server, f"finished_{count}"))
+            sites[count] = stack.enter_context(Site(deadletter, database))
+            sites[count].migrate()
+            if count:
+                databases.query(database, _FINISHED.format(jobs=count))
+            databases.query(database, "VACUUM ANALYZE")
+        databases.query(server, "CHECKPOINT")
+
+        times: dict[int, list[float]] = {count: [] for count in sites}
+        for count, site in [*sites.items()] * TURNS:
+            path = site.log.with_name("times")
+            site.finish(site.manage("shell", "-c", _calling("time_scrapes", str(path))))
+            times[count] += (1000 * float(seconds) for seconds in path.read_text().split())
+        return times
 
 
 def drain_rate(server: databases.Database, jobs: int, scraped: bool) -> float:
@@ -91,9 +102,9 @@ def main() -> None:
 
     with databases.postgres_server() as server:
         report.print_conditions(server)
-        times = {count: scrape_times(server, count) for count in (0, options.finished)}
+        times = scrape_times(server, options.finished)
         report.print_table(
-            f"Milliseconds for a scrape (scrapes: {SCRAPES})",
+            f"Milliseconds for a scrape (scrapes: {TURNS * SCRAPES})",
             ["finished jobs", "median", "min", "max"],
             [[f"{count:,}", *report.spread(figures, ".1f")] for count, figures in times.items()],
         )

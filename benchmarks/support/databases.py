@@ -46,12 +46,12 @@ def postgres_server() -> Iterator[Database]:
 
 
 @contextmanager
-def postgres(server: Database) -> Iterator[Database]:
-    query(server, "CREATE DATABASE benchmark")
+def postgres(server: Database, name: str = "benchmark") -> Iterator[Database]:
+    query(server, f"CREATE DATABASE {name}")
     try:
-        yield {**server, "NAME": "benchmark"}
+        yield {**server, "NAME": name}
     finally:
-        query(server, "DROP DATABASE benchmark WITH (FORCE)")
+        query(server, f"DROP DATABASE {name} WITH (FORCE)")
 
 
 @contextmanager
