@@ -103,6 +103,14 @@ class Config:
     RETENTION: Retention = option(
         Retention(), lambda given: Retention(**checked(Retention, given, "period"))
     )
+    ALERT_BASE_URL: str = option("", lambda value: values.web_address(value).rstrip("/"))
+    # With SECRET in its name, Django's error pages and mails hide it.
+    ALERT_WEBHOOK_SECRET_URL: str = option("", values.web_address)
+    ALERT_EMAIL: bool = option(True, values.flag)
+    ALERT_DIGEST_INTERVAL: float = option(3600.0, values.positive_seconds)
+    # Longer than a weekend.
+    ALERT_OPEN_AGE: float = option(3 * 24 * 3600.0, values.positive_seconds)
+    ALERT_SKIPPED: int = option(100, values.count)
 
     @property
     def environment(self) -> str:

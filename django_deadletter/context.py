@@ -10,6 +10,7 @@ from typing import Any
 from django.utils import timezone
 
 from . import payloads
+from .redaction import Redactor
 
 
 @dataclass
@@ -23,6 +24,16 @@ class CurrentJob:
     checkpoint: Any = None
     _store_checkpoint: Callable[[str], None] = field(default=lambda text: None, repr=False)
     _effect: Callable[..., Any] | None = field(default=None, repr=False)
+    _is_final: Callable[[BaseException], bool] = field(default=lambda error: True, repr=False)
+    _redactor: Callable[[], Redactor] = field(default=Redactor, repr=False)
+
+    def is_final(self, error: BaseException) -> bool:
+        """For middleware: whether this error ends the job as a failure, with no retry to come."""
+        return self._is_final(error)
+
+    def redact(self, text: str) -> str:
+        """The text without this job's secrets, or anything that looks like one."""
+        return self._redactor().text(text)
 
     def save_checkpoint(self, value: Any) -> None:
         """Keep a JSON value for later attempts, which find it in `checkpoint`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import TracebackType
 from typing import Any, TypeVar
 
 from django.core.exceptions import ImproperlyConfigured
@@ -53,3 +54,11 @@ def wrap(job: CurrentJob, call: Callable[[], T]) -> T:
             raise
     # Only a swallowed error gets here. The attempt failed all the same.
     raise failure
+
+
+def frames_within(frames: TracebackType | None) -> TracebackType | None:
+    """While a middleware holds an error, its own frames lead the traceback. Leave them out."""
+    inner = frames
+    while inner and inner.tb_frame.f_code is not wrap.__code__:
+        inner = inner.tb_next
+    return inner or frames

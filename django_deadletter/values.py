@@ -1,5 +1,6 @@
 """Checks for the values that people put in settings and policies. Each raises ValueError."""
 
+import re
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from difflib import get_close_matches
@@ -65,6 +66,14 @@ def token(value: object) -> str:
     """Fit for a header. The message does not repeat it."""
     if not isinstance(value, str) or not all("!" <= character <= "~" for character in value):
         raise ValueError("expected text of printable ASCII characters, with no spaces")
+    return value
+
+
+def web_address(value: object) -> str:
+    """Empty for none. It may be a secret, so the error does not repeat it."""
+    pattern = r"(https?://[\w.:\[\]-]+([/?][!-~]*)?)?"
+    if not isinstance(value, str) or not re.fullmatch(pattern, value, re.ASCII):
+        raise ValueError("expected an http:// or https:// URL in ASCII, with no user or password")
     return value
 
 

@@ -3,10 +3,12 @@
 import os
 import sys
 import time
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from django.db import Error
 
 from .. import context, middleware, payloads, results, values
 from ..arguments import Arguments
@@ -49,6 +51,7 @@ class Run:
         self._began = time.monotonic()
         self._result: TaskResult[Any, Any] | None = None
         self._committed: Outcome | None = None
+        self._foreseen: tuple[BaseException, Outcome] | None = None
         self._limits: str | None = None
 
     def execute(self) -> Outcome:
@@ -116,6 +119,8 @@ class Run:
             checkpoint=payloads.load(claim.checkpoint or ""),
             _store_checkpoint=lambda text: jobs.update_held(claim, checkpoint=stored.protect(text)),
             _effect=Journal(claim, definition, stored).meet,
+            _is_final=self._is_final,
+            _redactor=self._redactor,
         )
         if task.takes_context and self._result:
             first: Any = TaskContext(task_result=self._result)
@@ -147,7 +152,21 @@ class Run:
         outcome.is_recorded = True
         self._committed = outcome
 
+    def _is_final(self, error: BaseException) -> bool:
+        if self._committed or isinstance(error, ClaimLost):
+            return False
+        frames = error.__traceback__
+        outcome = self._failed(error.with_traceback(middleware.frames_within(frames)))
+        # Kept, so that the answer holds even if the retry window ends in the meantime.
+        self._foreseen = error.with_traceback(frames), outcome
+        if self.claim.has_effects:
+            with suppress(Error):  # The handler may have left its connection broken.
+                outcome = account_for_doubt(outcome, self.claim, find_definition(self.claim.task))
+        return outcome.failure is not None and outcome.ending in _FINAL
+
     def _failed(self, error: BaseException) -> Outcome:
+        if self._foreseen and self._foreseen[0] is error:
+            return self._foreseen[1]
         policy = self._policy(find_definition(self.claim.task))
         known = classify(error, policy)
         if isinstance(known, Skip):

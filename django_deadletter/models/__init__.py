@@ -1,3 +1,4 @@
+from .alert import Delivery, Watch
 from .audit import AuditEvent, AuditSubject
 from .deadletter import DeadLetter, FailureGroup
 from .effect import Effect
@@ -12,6 +13,7 @@ __all__ = [
     "AuditEvent",
     "AuditSubject",
     "DeadLetter",
+    "Delivery",
     "Effect",
     "FailureGroup",
     "Job",
@@ -21,5 +23,6 @@ __all__ = [
     "ReplayPace",
     "Tag",
     "Tally",
+    "Watch",
     "Worker",
 ]

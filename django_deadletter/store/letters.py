@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from ..conf import config
 from ..models import Attempt, DeadLetter, Effect, FailureGroup, ReplayItem
 from ..records import Ending, Outcome
-from . import db, effects, tallies
+from . import alerts, db, effects, tallies
 from .db import ATTEMPT, JOB, LETTER
 from .sets import in_state
 from .transitions import Moved
@@ -65,6 +65,7 @@ def open_for(deaths: Sequence[Outcome], moved: Sequence[Moved]) -> None:
     _add_to_groups(rows, given)
     owners = [effects.owner_of(job) for job in moved]
     Effect.objects.filter(owner__in=owners, has_dead_job=False).update(has_dead_job=True)
+    alerts.add_deaths(row["id"] for row in rows)
     renewed = (f"{name} = excluded.{name}" for name in (*_COPIED, "environment", *_SUMMARY))
     db.query(
         f"""INSERT INTO {LETTER} (job_id, state, environment, {", ".join([*_COPIED, *given])})

@@ -14,8 +14,9 @@ from ..backend import DeadLetterBackend
 from ..compat import Task, TaskResult
 from ..execution.attempt import Host, Run
 from ..models import Job, Key, Replay, ReplayPace
+from ..monitoring.alerts.delivery import signal_next_death
 from ..policy.definitions import define
-from ..records import Claim, Outcome
+from ..records import Claim, Ending, Outcome
 from ..replay import driver
 from ..store import claims, db, gate, outcomes
 from ..store.db import JOB
@@ -36,7 +37,9 @@ def run_jobs(*, limit: int = 1000) -> "list[TaskResult[Any, Any]]":
             backends = {alias: DeadLetterBackend(alias, {}) for alias in ran.values()}
             return [backends[alias].get_result(str(job_id)) for job_id, alias in ran.items()]
         ran.setdefault(claim.id, claim.backend)
-        run(claim)
+        if run(claim).ending is Ending.DIE:
+            while signal_next_death():
+                pass
     raise AssertionError(f"Jobs are still coming after {limit} attempts. Raise `limit` if need be.")
 
 

@@ -95,6 +95,8 @@ class Ledger:
         self._record()
         if self._cut_off:
             logger.info("The database is ready.")
+        # Maintenance starts after the first answer, and even a burst with no jobs has it run.
+        is_maintained = self._started
         self._cut_off, self._started = False, True
 
         order = exchange.order
@@ -108,7 +110,7 @@ class Ledger:
             for claim in duplicates:
                 skip = Outcome(claim.id, claim.token, Ending.SKIP, reason=gate.DUPLICATE)
                 log_outcome(claim, skip)
-        if exchange.check_for_work and not exchange.claimed:
+        if exchange.check_for_work and is_maintained and not exchange.claimed:
             exchange.out_of_work = not self._has_work()
         if exchange.sign_off:
             leases.end(name)

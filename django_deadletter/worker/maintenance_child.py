@@ -1,14 +1,16 @@
-"""The child that runs the steps of maintenance, each at its own pace."""
+"""The child that runs the steps of maintenance, each at its own pace. Alerts have a thread."""
 
 import math
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from django.db import Error, connections
 
 from ..conf import config
+from ..monitoring.alerts import delivery
 from ..store import db
-from . import reaper
+from . import alerting, reaper
 from .board import Board
 from .channels import Report, ReportWriter, readable
 from .connections import Keeper, cut_if_silent, discard
@@ -16,41 +18,69 @@ from .logs import brief, log_error, logger
 from .maintenance import Step, steps
 from .options import Options
 
-# On the board, where a handler's child shows a ticket.
-_BUSY = -1
 _BURST_INTERVAL = 0.05
 
 
 def run(options: Options, fds: Sequence[int]) -> None:
-    board, reports, leash = Board(fds[0], 1), ReportWriter(fds[1]), fds[2]
+    board, reports, leash = Board(fds[0], 2), ReportWriter(fds[1]), fds[2]
     board.record_stacks()
-    keeper = Keeper()
-    plan = steps(options.name)
-    failing: set[str] = set()
+    # A daemon, so that a failure of this thread ends the child.
+    alerter = threading.Thread(target=_alert, args=[board, leash], daemon=True)
+    alerter.start()
+    # The supervisor replaces a child that hangs, in a project's code or anywhere else.
+    slot = _Slot(board, 0, max(config().LEASE, 30))
     try:
         reaper.let_workers_answer()
     except Error:
         discard(db.connection())
 
-    while not readable([leash], min(step.due for step in plan) - time.monotonic()):
-        step = min(plan, key=lambda step: step.due)
-        # The supervisor replaces a child that hangs, in a project's code or anywhere else.
-        board.announce(0, _BUSY, max(config().LEASE, 30))
-        moved, again_in = _run_step(step, failing)
-        keeper.tidy()
-        board.clear(0)
+    for step in _as_they_fall_due(steps(options.name), leash):
+        with cut_if_silent(db.connection()):
+            moved, again_in = slot.run(step)
         interval = _BURST_INTERVAL if options.burst else step.interval
         step.due = time.monotonic() + min(interval, again_in)
         if moved:
             reports.send(Report())
     connections.close_all()
+    alerter.join()
+
+
+def _alert(board: Board, leash: int) -> None:
+    slot = _Slot(board, 1, delivery.TRY_SECONDS)
+    for step in _as_they_fall_due(alerting.steps(), leash):
+        step.due = time.monotonic() + min(step.interval, slot.run(step)[1])
+    alerting.last_pass(slot.run)
+    connections.close_all()
+
+
+def _as_they_fall_due(plan: list[Step], leash: int) -> Iterator[Step]:
+    while not readable([leash], min(step.due for step in plan) - time.monotonic()):
+        yield min(plan, key=lambda step: step.due)
+
+
+class _Slot:
+    """One thread's place on the board."""
+
+    def __init__(self, board: Board, index: int, seconds: float) -> None:
+        self._board, self._index, self._seconds = board, index, seconds
+        self._keeper = Keeper()
+        self._failing: set[str] = set()
+
+    def run(self, step: Step) -> tuple[int, float]:
+        # Where a handler's child shows a ticket. Each slot has its own, and none is a job's.
+        self._board.announce(self._index, -1 - self._index, self._seconds)
+        result = _run_step(step, self._failing)
+        self._keeper.tidy()
+        if result[0]:  # A project's code may have found one of its own connections dead.
+            self._keeper.replace_dead()
+        self._board.clear(self._index)
+        return result
 
 
 def _run_step(step: Step, failing: set[str]) -> tuple[int, float]:
     """One step's failure stops no other, and is logged once until the step works again."""
     try:
-        with cut_if_silent(db.connection()):
-            result = step.run()
+        result = step.run()
     except Exception as error:
         discard(db.connection())
         if db.is_outage(error):  # The supervisor reports those.

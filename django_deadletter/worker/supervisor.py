@@ -163,7 +163,7 @@ class Supervisor:
         needed = not stopping or (now < self._stop_at and bool(self._holdings))
         children.keep(self._handle, self._names if needed else [], options.threads, now)
         maintains = self._lease_ends is not None and not stopping
-        children.keep(self._maintain, ["maintenance"] if maintains else [], 1, now)
+        children.keep(self._maintain, ["maintenance"] if maintains else [], 2, now)
         children.enforce_deadlines(self._holdings.cancelled, now)
         if self._can_be_cut_off and self._lease_ends is not None and now >= self._lease_ends:
             # Another worker may have these keys by now.

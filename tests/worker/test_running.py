@@ -210,7 +210,8 @@ def test_each_outcome_is_one_log_line_without_arguments_and_idling_is_silent(wor
     worker.stop()
 
     lines = [line.split(maxsplit=2)[2] for line in worker.log.splitlines()]
-    outcomes = [line for line in lines if "handed back" not in line][1:-2]
+    (alert,) = [line for line in lines if line.startswith("WARNING Alert: ")]
+    outcomes = [line for line in lines if "handed back" not in line and line != alert][1:-2]
     assert [line.split()[0] for line in outcomes] == ["DEBUG", *["WARNING"] * 4, "ERROR"]
     assert "attempt=5 category='transient' reason='not yet" in outcomes[-1]
     assert "an argument" not in worker.log

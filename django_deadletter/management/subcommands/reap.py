@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ...worker import maintenance
+from ...worker import alerting, maintenance
 from . import Report
 
 
@@ -11,5 +11,5 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> Report:
-    counts = maintenance.run_once()
+    counts = maintenance.run_once() | alerting.run_once()
     return Report(counts, [f"{step}: {count}" for step, count in counts.items()])

@@ -1,0 +1,8 @@
+"""Both are sent by a worker's maintenance, at least once and after the commit."""
+
+from django.dispatch import Signal
+
+# With `alert`.
+alert_raised = Signal()
+# With `dead_letter` and `attempt`.
+job_dead = Signal()

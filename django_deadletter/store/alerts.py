@@ -1,0 +1,95 @@
+"""What people have been told, and what is still to be sent."""
+
+from collections.abc import Iterable, Sequence
+
+from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models.functions import Now
+
+from ..models import Delivery, FailureGroup, Watch
+from ..models.alert import JOB_DEAD
+from . import db
+
+_WATCH = Watch._meta.db_table
+_DELIVERY = Delivery._meta.db_table
+
+
+def move_watch(
+    topic: str, subject: str, quiet_for: float, seen: int = 0, mark: int = 0, urgent: bool = False
+) -> bool:
+    """False if its mark is no longer `seen`, or if it is still quiet and this is not urgent."""
+    sql = db.dialect()
+    moved = db.query(
+        f"""INSERT INTO {_WATCH} (topic, subject, mark, gain, moved_at, quiet_until)
+            VALUES (%(topic)s, %(subject)s, %(mark)s, %(gain)s, {sql.now}, {sql.after("%(quiet)s")})
+            ON CONFLICT (topic, subject) DO UPDATE SET mark = excluded.mark, gain = excluded.gain,
+                moved_at = excluded.moved_at, quiet_until = excluded.quiet_until
+            WHERE {_WATCH}.mark = %(seen)s AND (%(urgent)s OR {_WATCH}.quiet_until <= {sql.now})
+            RETURNING id""",
+        {"topic": topic, "subject": subject, "quiet": quiet_for, "urgent": urgent}
+        | {"seen": seen, "mark": mark, "gain": mark - seen},
+    )
+    return bool(moved)
+
+
+def forget_spent_watches(topic: str) -> None:
+    """One that counts nothing and is no longer quiet is the same as none."""
+    spent = Watch.objects.filter(topic=topic, mark=0, quiet_until__lte=Now())
+    ids = list(spent.select_for_update(skip_locked=True).values_list("pk", flat=True)[:500])
+    Watch.objects.filter(pk__in=ids).delete()
+
+
+def forget_pruned_groups() -> None:
+    """A group that comes again after it was pruned is a new one."""
+    group = FailureGroup.objects.filter(
+        pk=OuterRef("subject"), first_seen_at__lte=OuterRef("moved_at")
+    )
+    if (stale := Watch.objects.filter(~Exists(group), topic="group")).exists():
+        with db.transaction():
+            stale.delete()
+
+
+def add_alert(body: str, channels: Iterable[str]) -> None:
+    Delivery.objects.bulk_create(Delivery(channel=channel, body=body) for channel in channels)
+
+
+def add_deaths(job_ids: Iterable[int]) -> None:
+    """In the transaction that records them, so that no crash can lose one."""
+    db.query(
+        f"""INSERT INTO {_DELIVERY} (channel, body)
+            SELECT '{JOB_DEAD}', '[' || job.id || ',' || job.attempts || ']'
+            FROM {db.dialect().rows(id="bigint")} JOIN {db.JOB} AS job ON job.id = v.id
+            ORDER BY job.id""",
+        rows=[{"id": job_id} for job_id in job_ids],
+    )
+
+
+def due(channels: Sequence[str]) -> QuerySet[Delivery]:
+    """Oldest first. A channel that is busy or hung waits, and leaves the time to the others."""
+    busy = Delivery.objects.filter(busy_until__gt=Now()).values("channel")
+    waiting = Delivery.objects.filter(channel__in=channels, due_at__lte=Now())
+    return waiting.exclude(channel__in=busy).order_by("due_at", "pk")
+
+
+def begin(delivery: Delivery, busy_for: float, again_in: float) -> bool:
+    """Count the try and set the next one now, in case this one never returns."""
+    sql = db.dialect()
+    with db.transaction():
+        taken = db.query(
+            f"""UPDATE {_DELIVERY} SET tries = tries + 1, busy_until = {sql.after("%(busy)s")},
+                    due_at = {sql.after("%(again)s")}
+                WHERE id = %(id)s AND tries = %(tries)s RETURNING id""",
+            {"id": delivery.pk, "tries": delivery.tries, "busy": busy_for, "again": again_in},
+        )
+    return bool(taken)
+
+
+def release(delivery: Delivery, rest: float) -> None:
+    until = db.dialect().after("%(rest)s") if rest else "NULL"
+    with db.transaction():
+        statement = f"UPDATE {_DELIVERY} SET busy_until = {until} WHERE id = %(id)s"
+        db.query(statement, {"id": delivery.pk, "rest": rest})
+
+
+def remove(ids: Sequence[int]) -> int:
+    with db.transaction():
+        return Delivery.objects.filter(pk__in=ids).delete()[0]

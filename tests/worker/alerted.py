@@ -1,0 +1,36 @@
+"""An app whose receivers leave marks, and a mail server that never answers."""
+
+import os
+import threading
+
+from django.apps import AppConfig
+from django.core.mail.backends.base import BaseEmailBackend
+
+from django_deadletter.signals import alert_raised, job_dead
+from tests.worker.eavesdropping import mark
+
+
+def on_death(dead_letter, **kwargs):
+    mark("deaths", category=dead_letter.category)
+
+
+def on_alert(alert, **kwargs):
+    mark("alerts", kind=alert.kind)
+
+
+class Hangs(BaseEmailBackend):
+    def send_messages(self, messages):
+        mark("mail", pid=os.getpid())
+        threading.Event().wait()
+
+
+class Alerted(AppConfig):
+    name = __name__
+    path = os.path.dirname(__file__)
+
+    def ready(self):
+        from django_deadletter.monitoring.alerts import delivery
+
+        delivery.TRY_SECONDS = float(os.environ.get("TEST_TRY_SECONDS", delivery.TRY_SECONDS))
+        job_dead.connect(on_death)
+        alert_raised.connect(on_alert)

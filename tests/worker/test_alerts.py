@@ -1,0 +1,50 @@
+from datetime import timedelta
+
+import django
+import pytest
+from django.conf import settings
+from django.utils import timezone
+
+from django_deadletter.models import Delivery, Job
+from tests.support import inline
+from tests.support.letters import dead
+from tests.support.workers import SHORT_LEASE, is_alive, wait_for, wait_until
+from tests.testapp import tasks, worker_tasks
+
+APPS = [*settings.INSTALLED_APPS, "tests.worker.alerted.Alerted"]
+HANGS = "tests.worker.alerted.Hangs"
+HUNG_MAIL = {"ADMINS": ["admin@example.com"]} | (
+    {"MAILERS": {"default": {"BACKEND": HANGS}}}
+    if django.VERSION >= (6, 1)
+    else {"EMAIL_BACKEND": HANGS}
+)
+pytestmark = pytest.mark.usefixtures("script")
+
+
+def test_a_burst_announces_a_crashed_and_a_reaped_job_before_it_exits(workers):
+    tasks.echo.enqueue()
+    inline.claim(worker="one that died")
+    Job.objects.update(state_changed_at=timezone.now() - timedelta(days=1))
+    worker_tasks.crashes.enqueue("exit")
+    workers.burst(INSTALLED_APPS=APPS, lease=SHORT_LEASE, policy={"max_attempts": 1})
+    assert workers.marks("deaths") == [{"category": "worker_lost"}] * 2
+    assert {"kind": "new_group"} in workers.marks("alerts")
+
+
+def test_a_burst_with_no_jobs_sends_what_is_due(workers):
+    dead()
+    assert "Alert: " in workers.burst(INSTALLED_APPS=APPS).log
+    assert (len(workers.marks("deaths")), Delivery.objects.count()) == (1, 0)
+
+
+def test_a_hung_mail_server_is_ended_and_stops_nothing_else(workers):
+    dead(), dead(error=ValueError())
+    env = {"TEST_TRY_SECONDS": "2"}
+    workers.start(INSTALLED_APPS=APPS, lease=SHORT_LEASE, env=env, **HUNG_MAIL)
+    (hung,) = workers.wait_for_marks("mail")
+    wait_for(worker_tasks.fails.enqueue(1), "succeeded")
+    wait_until(lambda: not is_alive(hung["pid"]))
+    workers.wait_for_marks("alerts", 2)
+    workers.wait_for_marks("deaths", 2)
+    mails = Delivery.objects.filter(channel="email").order_by("pk")
+    assert [mail.tries for mail in mails] == [1, 0]
