@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..conf import config
 from ..models import AuditEvent, AuditSubject, Effect, FailureGroup, Key, Replay, ReplayItem, Tag
@@ -160,21 +161,30 @@ def _oldest(rule: Rule, limit: int) -> str:
     return f"SELECT old.{rule.pk} {_expired(rule)} {order} LIMIT {limit}"
 
 
+def _select(statement: str) -> list[Any]:
+    if db.dialect() is db.SQLITE:
+        return db.query(statement)
+    with db.transaction():
+        # The planner charges each key for every subquery, and would compile for seconds.
+        db.query("SET LOCAL jit = off")
+        return db.query(statement)
+
+
 def due() -> list[Rule]:
     """The rules that have something to delete. One query, and no lock."""
-    found = db.query("SELECT " + ", ".join(f"({_oldest(rule, 1)})" for rule in RULES))[0]
+    found = _select("SELECT " + ", ".join(f"({_oldest(rule, 1)})" for rule in RULES))[0]
     return [rule for rule, pk in zip(RULES, found, strict=True) if pk is not None]
 
 
 def count(rule: Rule) -> int:
-    return int(db.query(f"SELECT count(*) {_expired(rule)}")[0][0])
+    return int(_select(f"SELECT count(*) {_expired(rule)}")[0][0])
 
 
 def prune_batch(rule: Rule) -> int:
     """It leaves rows that are locked: by another worker that prunes, or a person who reopens."""
     lock = "FOR UPDATE OF old SKIP LOCKED" if db.dialect() is db.POSTGRES else ""
     with db.transaction():
-        if not (ids := [pk for (pk,) in db.query(f"{_oldest(rule, BATCH)} {lock}")]):
+        if not (ids := [pk for (pk,) in _select(f"{_oldest(rule, BATCH)} {lock}")]):
             return 0
         if rule.first:
             rule.first(ids)
