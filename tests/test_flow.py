@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import pytest
 from django.db.models import F
+from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from django_deadletter import effect, enqueue_many, errors, task
@@ -276,3 +277,26 @@ def test_only_a_scheduled_job_can_be_run_now():
     result = tasks.echo.using(run_after=timezone.now() + timedelta(days=7)).enqueue()
     assert [cancelling.run_now(int(result.id)) for _ in "12"] == [True, False]
     assert len(inline.run_once()) == 1
+
+
+@pytest.mark.parametrize("waiting_before", [0, 1])
+def test_a_job_that_arrives_just_after_a_dismissal_delays_nobody(given, waiting_before):
+    given(ordering_key="k")
+    letter = letters.dead(task=flows)
+    enqueue_many(flows, [{}] * waiting_before)
+    inline.claim()
+    service.dismiss(letters.preview(letter).selection, user=letters.person(), reason="obsolete")
+
+    flows.enqueue()
+    inline.claim()
+
+    assert gate.check_due()[0] == 1
+
+
+def test_a_pause_that_has_ended_by_itself_locks_nothing_for_later_claims():
+    with db.transaction():
+        pauses.pause(Key.Kind.QUEUE_PAUSE, "default", db.now() - 1, "")
+    tasks.echo.enqueue()
+    with CaptureQueriesContext(db.connection()) as queries:
+        assert len(inline.claim()) == 1
+    assert sum(db.KEY in query["sql"] for query in queries) == 1

@@ -39,8 +39,10 @@ def admit(claims: Sequence[Claim]) -> tuple[list[Claim], list[Claim]]:
 
 def _pauses() -> list[Name]:
     kinds = f"('{Kind.TASK_PAUSE}', '{Kind.QUEUE_PAUSE}')"
+    sql = db.dialect()
     return db.query(
-        f"SELECT digest, task, kind FROM {KEY} WHERE paused_at IS NOT NULL AND kind IN {kinds}"
+        f"""SELECT digest, task, kind FROM {KEY} WHERE paused_at IS NOT NULL AND kind IN {kinds}
+            AND (paused_until IS NULL OR paused_until > {sql.epoch(sql.now)})"""
     )
 
 

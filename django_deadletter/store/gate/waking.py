@@ -49,8 +49,8 @@ def wake(keys: Sequence[Key], now: float) -> int:
         look = min(rules.opens_at(key, now), now + config().LEASE)
         if len(woken) < room:
             look = min(look, now if len(woken) == wanted else now + _SOON)
-        # Left alone where it can be, so that the row is not written for nothing.
-        key.check_at = min(look, key.check_at) if key.check_at and key.check_at > now else look
+        # Never put off, because only maintenance's look drops a holder that has gone.
+        key.check_at = look if key.check_at is None else min(look, key.check_at)
     if ids:
         wakeups.send_on_commit()
     return len(transitions.apply_to_ids(transitions.UNBLOCK, ids))
@@ -75,6 +75,8 @@ def check_due() -> tuple[int, float]:
         due = Key.objects.filter(check_at__lte=db.now()).order_by("check_at")
         with rows.locked(set(due.values_list("digest", flat=True)[:_CHECK_BATCH])) as keys:
             _drop_stale_holders(keys)
+            for key in keys:
+                key.check_at = None
             woken = wake(keys, db.now())
     return woken, max(0.0, _seconds_to_next_check())
 
@@ -84,7 +86,8 @@ def check_soon(job_ids: Collection[int] | None = None) -> None:
     keys = Key.objects.filter(check_at__isnull=False)
     if job_ids is not None:
         jobs = Job.objects.filter(pk__in=id_set(job_ids), order_digest__gt="")
-        keys = keys.filter(digest__in=jobs.values("order_digest"))
+        # With no waiters too, or the next job to come would find the turn still taken.
+        keys = Key.objects.filter(digest__in=jobs.values("order_digest"))
     keys.filter(
         pk__in=list(keys.order_by("id").select_for_update().values_list("pk", flat=True))
     ).update(check_at=0)
