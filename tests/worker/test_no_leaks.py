@@ -31,7 +31,7 @@ ENDINGS = {
     "hangs": "dead",
 }
 SECRETS = leaky.DECLARED | leaky.NAMED | leaky.RECOGNISABLE
-# Each subcommand, with every way in which it only reads. LETTER is each dead letter's id.
+# Each subcommand, with every way in which it only reads. LETTER and JOB are each one's ids.
 READINGS = {
     "export": ["--state all"],
     "list": ["--state all"],
@@ -42,7 +42,7 @@ READINGS = {
     "worker": [],
     "health": [""],
     "prune": ["--dry-run"],
-    "erase": ["LETTER"],
+    "erase": ["JOB"],
     "reap": [],
     "rekey": [],
     "replay": ["--all", "--all --force --dry-run", "LETTER --dry-run"],
@@ -87,12 +87,12 @@ def crawl(client):
 
 
 def command_outputs():
-    ids = DeadLetter.objects.values_list("pk", flat=True)
+    ids = DeadLetter.objects.values_list("pk", "job")
     lines = {
-        f"{name} {reading.replace('LETTER', str(pk))} {form}"
+        f"{name} {reading.replace('LETTER', str(pk)).replace('JOB', str(job))} {form}"
         for name in SUBCOMMANDS
         for reading in READINGS[name]
-        for pk in ids
+        for pk, job in ids
         for form in ("", "--json")
     }
     outputs = {}
