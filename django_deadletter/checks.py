@@ -1,6 +1,7 @@
 """System checks, so that wrong settings fail at start-up and not in the first job."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,9 +15,10 @@ from . import middleware, values
 from .backend import DeadLetterBackend
 from .compat import task_backends
 from .conf import Config, checked, config
-from .decorator import check_against
+from .decorator import BadOption, check_against
 from .errors import UnknownTask
-from .policy.names import declared_tasks, find_task
+from .policy.definitions import define
+from .policy.names import declared_tasks, find_task, import_task_modules, scheduled_in_settings
 from .policy.options import check_options
 from .store import db
 
@@ -54,6 +56,8 @@ def _problems_of(key: str, value: Any) -> Iterator[str]:
         yield from problems
     elif key == "POLICY":
         yield from _problems_of_policy(where, value)
+        if value.get("schedule"):
+            yield f"{where}: schedule: it would apply to every task, so give it in OVERRIDES"
     elif key == "OVERRIDES":
         for name, options in value.items():
             yield from _failure(where, values.text, name)
@@ -111,6 +115,24 @@ def _check_override(name: str) -> None:
     if task.module_path != name:
         raise ValueError(f"only a task's own name counts here (did you mean {task.module_path!r}?)")
     check_against(task.func, check_options(config().OVERRIDES[name]))
+
+
+@checks.register()
+def check_tasks(**kwargs: Any) -> list[checks.CheckMessage]:
+    if check_settings():
+        return []
+    problems = {str(e) for e in import_task_modules().values() if isinstance(e, BadOption)}
+    tasks = declared_tasks()
+    for name in scheduled_in_settings():
+        with suppress(UnknownTask):
+            tasks[name] = find_task(name)
+    for name, task in tasks.items():
+        if (definition := define(task)).policy.schedule:
+            try:
+                definition.check(definition.arguments((), {}))
+            except TypeError as error:
+                problems.add(f"{name} has a schedule, so it cannot need arguments. {error}")
+    return [checks.Error(problem, id="django_deadletter.E003") for problem in sorted(problems)]
 
 
 @checks.register()

@@ -17,6 +17,10 @@ R = TypeVar("R")
 _DJANGO_OPTIONS = ("priority", "queue_name", "backend", "takes_context")
 
 
+class BadOption(TypeError):
+    """The system checks tell it from whatever else a module raises as it is imported."""
+
+
 @overload
 def task(function: Callable[P, R], **options: Any) -> "Task[P, R]": ...
 @overload
@@ -35,7 +39,7 @@ def task(function: Callable[..., Any] | None = None, **options: Any) -> Any:
             declared = check_options(options)
             check_against(function, declared)
         except ValueError as error:
-            raise TypeError(f"@task on {made.module_path}: {error}") from None
+            raise BadOption(f"@task on {made.module_path}: {error}") from None
         setattr(function, OPTIONS_ATTRIBUTE, declared)
         renamed.update(dict.fromkeys(declared.get("aliases", ()), made.module_path))
         return made

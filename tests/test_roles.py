@@ -31,6 +31,7 @@ RULES = {
     "overview/": READ,
     "worker/": READ,
     "overview/*/": READ,
+    "schedule/": READ,
     "deadletter/search/": READ,
     "deadletter/export/": READ,
     **{
@@ -107,7 +108,7 @@ def requests(script, admin_client, admin_user):
     found = {}
     for route in set(routes()):
         model, last = route.split("/")[0], route.split("/")[-2]
-        pk = ids.get(last if model == "replay" else model, ids[model])
+        pk = ids.get(last if model == "replay" else model, ids.get(model))
         fields = {"reason": "because", "post": "yes", **acts.get(last, {})}
         found[route] = ROOT + route.replace("*", str(pk)), fields
     return found

@@ -2,13 +2,14 @@
 
 from django.contrib import admin
 
-from ..models import AuditEvent, DeadLetter, Job, Replay, Worker
+from ..models import AuditEvent, DeadLetter, Job, Replay, Schedule, Worker
 from ..models.deadletter import Overview
 from .audit import AuditEventAdmin
 from .jobs import JobAdmin
 from .letters import DeadLetterAdmin
 from .overview import OverviewAdmin
 from .replays import ReplayAdmin
+from .schedules import ScheduleAdmin
 from .workers import WorkerAdmin
 
 __all__ = ["register"]
@@ -19,6 +20,7 @@ _PAGES = {
     Job: JobAdmin,
     Replay: ReplayAdmin,
     Worker: WorkerAdmin,
+    Schedule: ScheduleAdmin,
     AuditEvent: AuditEventAdmin,
 }
 

@@ -171,6 +171,7 @@ class ReadOnlyAdmin(_ModelAdmin):
             (_("Replays"), "replay_changelist", "view_replay"),
             (_("Jobs"), "job_changelist", "view_job"),
             (_("Workers"), "worker_changelist", roles.VIEW),
+            (_("Schedules"), "schedule_changelist", "view_job"),
             (_("Audit log"), "auditevent_changelist", "view_auditevent"),
         ]
         allowed = (page for page in pages if roles.may(request.user, page[2]))

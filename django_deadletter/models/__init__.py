@@ -5,6 +5,7 @@ from .effect import Effect
 from .job import Attempt, Job, Tag
 from .key import Key
 from .replay import Replay, ReplayItem, ReplayPace
+from .schedule import Schedule
 from .tally import Tally
 from .worker import Worker
 
@@ -21,6 +22,7 @@ __all__ = [
     "Replay",
     "ReplayItem",
     "ReplayPace",
+    "Schedule",
     "Tag",
     "Tally",
     "Watch",

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
@@ -40,12 +41,20 @@ def _new_name(name: str) -> str | None:
     return renamed.get(name)
 
 
+def task_modules() -> list[str]:
+    with_tasks = (a for a in apps.get_app_configs() if module_has_submodule(a.module, "tasks"))
+    return [*(f"{app.name}.tasks" for app in with_tasks), *config().TASK_MODULES]
+
+
+def scheduled_in_settings() -> list[str]:
+    return [name for name, options in config().OVERRIDES.items() if options.get("schedule")]
+
+
 @cached_until_settings_change
 def import_task_modules() -> dict[str, BaseException | None]:
     """Every app's `tasks` and TASK_MODULES, each with its error. A broken one stops no other."""
-    with_tasks = (a for a in apps.get_app_configs() if module_has_submodule(a.module, "tasks"))
     modules: dict[str, BaseException | None] = {}
-    for module in *(f"{app.name}.tasks" for app in with_tasks), *config().TASK_MODULES:
+    for module in task_modules():
         try:
             import_module(module)
             modules[module] = None
@@ -55,8 +64,12 @@ def import_task_modules() -> dict[str, BaseException | None]:
 
 
 def declared_tasks() -> "dict[str, Task[Any, Any]]":
-    """By name: those in the task modules, in what they load of their packages, and in classes."""
-    homes = tuple(f"{module}." for module in import_task_modules())
+    return tasks_in(import_task_modules())
+
+
+def tasks_in(loaded: Iterable[str]) -> "dict[str, Task[Any, Any]]":
+    """By name: those in these modules, in what they load of their packages, and in classes."""
+    homes = tuple(f"{module}." for module in loaded)
     modules = [m for name, m in sys.modules.copy().items() if m and f"{name}.".startswith(homes)]
     found = [item for module in modules for item in vars(module).values()]
     found += [item for c in found if issubclass(type(c), type) for item in vars(c).values()]

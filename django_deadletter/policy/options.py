@@ -14,6 +14,7 @@ from .. import values
 from ..conf import checked, config, option
 from ..errors import Category
 from ..records import Limits
+from .schedules import Timetable, timetable
 
 LONGEST_BACKOFF = 30 * 60.0
 
@@ -124,6 +125,7 @@ class Policy:
     concurrency_limit: int | None = option(None, values.optional(values.count))
     rate_limit: tuple[int, float] | None = option(None, values.optional(_starts_per_period))
     breaker: int | None = option(None, values.optional(values.count))
+    schedule: Timetable | None = option(None, values.optional(timetable))
 
     @cached_property
     def limits(self) -> str:

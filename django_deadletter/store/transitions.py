@@ -83,6 +83,7 @@ SKIP_DUPLICATE = Transition(
     (*_REFUND, _REASON, "duplicate_of = v.original"),
     {"reason": "text", "original": "bigint"},
 )
+SKIP_TICK = Transition(S.QUEUED, S.SKIPPED, (_REASON,), _REASON_COLUMN)
 HAND_BACK = Transition(S.RUNNING, S.QUEUED, (*_REFUND, *_STOP_WINDOW))
 SUSPECT = Transition(
     S.RUNNING, S.QUEUED, (_DROP_CLAIM, *_STOP_WINDOW, "shared_losses = shared_losses + 1")

@@ -33,6 +33,8 @@ class Report(msgspec.Struct, array_like=True, gc=False):
 
     ticket: int = 0
     outcome: Outcome | None = None
+    # From maintenance, once each of its steps has had a whole pass.
+    maintained: bool = False
 
 
 _encode = msgspec.msgpack.encode

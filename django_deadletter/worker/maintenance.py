@@ -8,6 +8,7 @@ from ..conf import config
 from ..replay import driver
 from ..store import claims, db, gate, tallies
 from . import pruning, reaper
+from .ticker import Ticker
 
 
 @dataclass
@@ -28,6 +29,8 @@ def steps(witness: str | None = None) -> list[Step]:
         Step("replayed", poll, lambda: (driver.drive(), math.inf)),
         Step("folded", seldom, tallies.fold),
         Step("pruned", pruning.INTERVAL, pruning.Pruner()),
+        # Last, so the others get a pass even if a module kills the process as it is imported.
+        Step("ticked", seldom, Ticker().run),
     ]
 
 

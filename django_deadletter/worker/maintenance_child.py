@@ -34,13 +34,18 @@ def run(options: Options, fds: Sequence[int]) -> None:
     except Error:
         discard(db.connection())
 
-    for step in _as_they_fall_due(steps(options.name), leash):
+    plan = steps(options.name)
+    first_pass = {step.name for step in plan}
+    for step in _as_they_fall_due(plan, leash):
         with cut_if_silent(db.connection()):
             moved, again_in = slot.run(step)
         interval = _BURST_INTERVAL if options.burst else step.interval
         step.due = time.monotonic() + min(interval, again_in)
-        if moved:
-            reports.send(Report())
+        ends_first_pass = again_in > 0 and first_pass == {step.name}
+        if again_in:
+            first_pass.discard(step.name)
+        if moved or ends_first_pass:
+            reports.send(Report(maintained=ends_first_pass))
     connections.close_all()
     alerter.join()
 

@@ -29,6 +29,8 @@ _ECHO = 0.5
 _GATHER = 0.02
 # After the grace period, for the last write. With the default grace it ends inside 30 s.
 _LAST_WRITE = 4.0
+# The longest that a burst waits for maintenance's first pass, which may enqueue a tick.
+_FIRST_PASS = 30.0
 
 
 class Supervisor:
@@ -48,7 +50,7 @@ class Supervisor:
         self._last = Exchange([])
         self._lease_ends: float | None = None
         self._next_heartbeat = self._next_try = self._retry_delay = 0.0
-        self._stop_at = math.inf
+        self._stop_at = self._maintained_at = math.inf
         self.signalled_at: float | None = None
         self._slots_idle = True
         # On SQLite, whatever keeps our heartbeat out keeps every reaper out too.
@@ -151,6 +153,8 @@ class Supervisor:
 
     def _settle(self, reports: list[Report], now: float) -> None:
         for report in reports:
+            if report.maintained:
+                self._maintained_at = now
             if outcome := self._holdings.settle(report):
                 self._intake.finished(outcome.seconds, now)
             else:
@@ -183,7 +187,7 @@ class Supervisor:
         elif now >= self._intake.next_poll:
             exchange.order = self._intake.room(len(self._holdings), now)
             idle = self._slots_idle and not self._holdings
-            exchange.check_for_work = self._options.burst and idle
+            exchange.check_for_work = self._options.burst and idle and now >= self._maintained_at
         if exchange.ended or exchange.order or exchange.sign_off or exchange.held is not None:
             exchange.peek = exchange.held is not None or bool(self._intake.suspicion)
             self._in_flight_since = now
@@ -193,6 +197,7 @@ class Supervisor:
         self._in_flight_since, self._last = None, exchange
         if exchange.renewed_at is not None:
             self._lease_ends = exchange.renewed_at + self._lease
+            self._maintained_at = min(self._maintained_at, now + _FIRST_PASS)
             self._next_heartbeat = exchange.renewed_at + self._lease / 6
         if exchange.gone:
             self._children.stop_running(self._holdings.forget(exchange.gone))

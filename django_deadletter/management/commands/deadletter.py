@@ -10,6 +10,7 @@ from django.core.exceptions import PermissionDenied
 from django.core.management import BaseCommand, CommandError, CommandParser
 from django.core.serializers.json import DjangoJSONEncoder
 
+from ... import checks
 from ...replay.service import Refused
 from ...replay.settling import BadAnswer
 from ...text import one_line
@@ -26,6 +27,8 @@ SUBCOMMANDS = {
 
 class Command(BaseCommand):
     help = "Look after jobs and dead letters."
+    # The others load every task and view, and a broken one must not lock the operator out.
+    requires_system_checks = [checks.TAG]
 
     def add_arguments(self, parser: CommandParser) -> None:
         subparsers = parser.add_subparsers(dest="subcommand", required=True)
@@ -40,11 +43,6 @@ class Command(BaseCommand):
             sub.add_argument("-v", "--verbosity", type=int, **hidden)
             for flag in ("--traceback", "--no-color", "--skip-checks"):
                 sub.add_argument(flag, action="store_true", **hidden)
-
-    def execute(self, *args: Any, **options: Any) -> Any:
-        module = SUBCOMMANDS[options["subcommand"]]
-        self.requires_system_checks = getattr(module, "SYSTEM_CHECKS", self.requires_system_checks)
-        return super().execute(*args, **options)
 
     def handle(self, *args: Any, **options: Any) -> None:
         try:

@@ -1,8 +1,7 @@
 """
 The subcommands of `manage.py deadletter`.
 
-Each module's docstring is its help. It has `add_arguments(parser)` and `run(options) -> Report`,
-and may narrow the checks that run first to the tags in `SYSTEM_CHECKS`.
+Each module's docstring is its help. It has `add_arguments(parser)` and `run(options) -> Report`.
 """
 
 from collections.abc import Iterable

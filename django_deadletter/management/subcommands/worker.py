@@ -5,8 +5,6 @@ from argparse import ArgumentParser, Namespace
 from ..commands import runworker
 from . import Report
 
-SYSTEM_CHECKS = runworker.Command.requires_system_checks
-
 
 def add_arguments(parser: ArgumentParser) -> None:
     runworker.Command().add_arguments(parser)
