@@ -10,6 +10,7 @@ from shop.models import Customer
 
 from django_deadletter import errors
 from django_deadletter.models import DeadLetter, Job, Schedule
+from django_deadletter.monitoring.alerts.detectors import overdue_ticks
 from django_deadletter.policy.schedules import timetable
 from django_deadletter.store import db, tallies
 from django_deadletter.testing import run_jobs
@@ -157,24 +158,25 @@ def test_rows_that_both_sides_of_a_rename_made_at_once_become_one(look):
 
 def test_a_schedule_that_is_gone_stops_and_is_forgotten_a_day_later(look):
     look(10), look(2 * HOUR, None)
-    assert Schedule.objects.exists()
+    assert Schedule.objects.exists() and not overdue_ticks()
     look(DAY + 11, None)
     assert not Schedule.objects.exists() and not Job.objects.exists()
 
 
-def test_a_schedule_whose_module_is_broken_is_not_forgotten(look, caplog):
+def test_a_schedule_whose_module_is_broken_is_kept_and_raises_an_alert(look, caplog):
     look(10)
     Schedule.objects.update(task="broken.report")
     look(2 * DAY, None, others={"broken.report": {"schedule": 60}})
     assert Schedule.objects.exists() and "broken.report cannot be loaded" in caplog.text
+    assert (overdue_ticks(), overdue_ticks()) == (1, 0)
 
 
 def test_a_tick_that_cannot_be_enqueued_stays_due_and_stops_no_other(look, caplog):
-    for at in 10, HOUR:
+    for at in 10, HOUR + 600:
         look(at, task=needs, others={report.module_path: {"schedule": "@hourly"}})
     assert Job.objects.get().task == report.module_path
     assert Schedule.objects.get(task=needs.module_path).next_at == START + HOUR
-    assert "needs could not be enqueued" in caplog.text
+    assert "needs could not be enqueued" in caplog.text and overdue_ticks() == 1
 
 
 def test_reap_enqueues_a_due_tick_and_run_jobs_does_not(look):

@@ -73,9 +73,12 @@ class Ticker:
             else:
                 self._failing.discard(task.module_path)
                 rest = min(rest, _SOON)
-        schedules.mark_seen(in_force, now)
+        # Those in a broken module are not gone. They become overdue, which raises an alert.
         homes = tuple(f"{name}." for name in missing)
-        schedules.forget([row for row in unknown if not f"{row.task}.".startswith(homes)], now)
+        if broken := {row for row in unknown if f"{row.task}.".startswith(homes)}:
+            rest = min(rest, config().LEASE / 3)
+        schedules.mark_seen([*in_force, *broken], now)
+        schedules.forget(unknown - broken, now)
         return count, rest
 
 

@@ -16,7 +16,7 @@ from django.utils import timezone
 
 from ...conf import config
 from ...errors import Category
-from ...models import DeadLetter, FailureGroup, Replay, Watch
+from ...models import DeadLetter, FailureGroup, Replay, Schedule, Watch
 from ...models.base import as_local
 from ...policy.definitions import find_definition
 from ...store import alerts, db, tallies
@@ -119,6 +119,18 @@ def stalled_queues() -> int:
     return remind("stall", troubles, config().ALERT_DIGEST_INTERVAL)
 
 
+def overdue_ticks() -> int:
+    def describe(task: str, next_at: float) -> Alert:
+        summary = f"A tick of {task} cannot be enqueued. The workers' log says why"
+        since = datetime.fromtimestamp(next_at, UTC)
+        return Alert("overdue_tick", summary, 1, since, link("schedule_changelist"), task=task)
+
+    # A worker has looked at it since, so it is neither gone from the code nor about to catch up.
+    overdue = Schedule.objects.filter(seen_at__gt=F("next_at") + config().STALL_AFTER)
+    rows = overdue.values_list("task", "next_at")
+    return remind("tick", {row[0]: partial(describe, *row) for row in rows}, _DAILY)
+
+
 def skipped_jobs() -> int:
     """Each task's skips in this period, against those in the period before."""
 
@@ -173,5 +185,6 @@ DETECTORS: list[tuple[Callable[[], int], float]] = [
     (waiting_replays, 1),
     (stalled_queues, 1),
     (skipped_jobs, 2),
+    (overdue_ticks, 10),
     (old_letters, 20),
 ]
