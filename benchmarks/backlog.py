@@ -29,7 +29,7 @@ def pile_up(case: str, count: int) -> None:
 
     if case == "a paused queue":
         with db.transaction():
-            pauses.pause(Key.Kind.QUEUE_PAUSE, "paused", None, "")
+            pauses.pause(Key.Kind.QUEUE_PAUSE, ["paused"], None, "")
         backlog = backlog.using(queue_name="paused")
     enqueue_many(backlog, [{}] * count)
 

@@ -35,7 +35,9 @@ groups:
           summary: Slot {{ $labels.slot }} of {{ $labels.worker }} has stopped looping.
 
       - alert: DeadletterQueueSlow
-        expr: max by (job, queue) (deadletter_oldest_job_age_seconds{state="queued"}) > 900
+        expr: >
+          max by (job, queue) (deadletter_oldest_job_age_seconds{state="queued"}) > 900
+          unless on (job, queue) deadletter_queue_paused_seconds > 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -91,3 +93,25 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A worker was lost while it held jobs of {{ $labels.queue }}.
+
+      - alert: DeadletterOrderingKeyStopped
+        expr: max by (job, queue) (deadletter_stopped_ordering_keys) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Jobs in {{ $labels.queue }} wait behind a dead job with their ordering key.
+
+      - alert: DeadletterBreakerTripped
+        expr: max by (job, task) (deadletter_tripped_breakers) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A breaker of {{ $labels.task }} holds its jobs back.
+
+      - alert: DeadletterPausedTooLong
+        expr: >
+          max by (job, queue, task) (
+            deadletter_queue_paused_seconds or deadletter_task_paused_seconds
+          ) > 3600
+        labels: {severity: warning}
+        annotations:
+          summary: The pause of {{ $labels.queue }}{{ $labels.task }} has lasted over an hour.

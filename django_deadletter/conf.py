@@ -110,6 +110,8 @@ class Config:
     ALERT_DIGEST_INTERVAL: float = option(3600.0, values.positive_seconds)
     # Longer than a weekend.
     ALERT_OPEN_AGE: float = option(3 * 24 * 3600.0, values.positive_seconds)
+    # Longer than most deploys and migrations.
+    ALERT_PAUSE_AGE: float = option(3600.0, values.positive_seconds)
     ALERT_SKIPPED: int = option(100, values.count)
 
     @property

@@ -195,14 +195,14 @@ def test_only_failures_in_a_row_trip_a_breaker(given, script):
 )
 def test_a_pause_holds_its_jobs_and_no_others_until_it_is_lifted(kind, name):
     with db.transaction():
-        pauses.pause(kind, name, None, "maintenance")
+        pauses.pause(kind, [name], None, "maintenance")
     enqueue_many(tasks.echo.using(queue_name="mail"), [{}] * 3)
     tasks.plain.enqueue(1, 2)
     run_jobs()
     assert states() == ["blocked"] * 3 + ["succeeded"]
 
     with db.transaction():
-        assert pauses.resume(pauses.in_force().get().digest)
+        assert pauses.resume([pauses.in_force().get().digest])
 
     assert len(inline.run_once()) == 3
 
@@ -212,7 +212,7 @@ def test_a_pause_ends_by_itself_and_spends_no_window(script):
     tasks.scripted.enqueue()
     inline.run_once()
     with db.transaction():
-        pauses.pause(Key.Kind.QUEUE_PAUSE, "default", db.now() + 5, "")
+        pauses.pause(Key.Kind.QUEUE_PAUSE, ["default"], db.now() + 5, "")
     inline.skip_waits(), inline.run_once()
     job = Job.objects.get()
     assert (job.state, job.window_since, Key.objects.get().check_at < db.now() + 6) == (
@@ -295,7 +295,7 @@ def test_a_job_that_arrives_just_after_a_dismissal_delays_nobody(given, waiting_
 
 def test_a_pause_that_has_ended_by_itself_locks_nothing_for_later_claims():
     with db.transaction():
-        pauses.pause(Key.Kind.QUEUE_PAUSE, "default", db.now() - 1, "")
+        pauses.pause(Key.Kind.QUEUE_PAUSE, ["default"], db.now() - 1, "")
     tasks.echo.enqueue()
     with CaptureQueriesContext(db.connection()) as queries:
         assert len(inline.claim()) == 1

@@ -61,6 +61,12 @@ TROUBLE = {
     "ReplayWaiting": {'replays{state="halted"}': "0x150 1x29"},
     "SkipsRising": {'jobs{queue="mail",state="skipped"}': "0x150 0+5x29"},
     "JobsReaped": {f"reaped_jobs_total{QUEUE}": "0x175 1x4"},
+    "OrderingKeyStopped": {f"stopped_ordering_keys{QUEUE}": "0x175 1x4"},
+    "BreakerTripped": {'tripped_breakers{task="sync"}': "_x170 1x10"},
+    "PausedTooLong": {
+        f"queue_paused_seconds{QUEUE}": "0+60x180",
+        'oldest_job_age_seconds{queue="mail",state="queued"}': "0+60x180",
+    },
 }
 
 

@@ -2,15 +2,17 @@
 
 import json
 import re
+from datetime import timedelta
 
 import pytest
 from django.apps import apps
 from django.db import transaction
 from django.urls import get_resolver
+from django.utils import timezone
 
 from django_deadletter import encryption
-from django_deadletter.models import AuditEvent, DeadLetter, Replay
-from django_deadletter.replay import roles, service
+from django_deadletter.models import AuditEvent, DeadLetter, Key, Replay
+from django_deadletter.replay import pausing, roles, service
 from tests.support import docs, doubts
 from tests.support.letters import dead, person, preview, replay, selection_in, url
 from tests.testapp import tasks
@@ -43,6 +45,11 @@ RULES = {
     "deadletter/*/note/": OPERATE,
     "deadletter/*/edit/": SUPERVISE,
     "deadletter/*/reveal/": (("supervisors", 200), ("supervisors", 200)),
+    "pause/": READ,
+    "pause/new/": OPERATE,
+    "pause/*/resume/": OPERATE,
+    "job/*/cancel/": OPERATE,
+    "job/*/run-now/": OPERATE,
     "replay/*/approve/": (("viewers", 302), ("supervisors", 302)),
     "replay/*/pause/": STEER,
     "replay/*/resume/": STEER,
@@ -86,12 +93,14 @@ def requests(script, admin_client, admin_user):
         "worker": "",
         "overview": letter.fingerprint,
         "deadletter": letter.pk,
-        "job": letter.job_id,
+        "job": tasks.echo.using(run_after=timezone.now() + timedelta(days=1)).enqueue().id,
     }
     for move, state in ("approve", "awaiting_approval"), ("resume", "paused"), ("pause", "running"):
         ids[move] = ids["replay"] = replay(admin_user, dead(), dead()).replay.pk
         Replay.objects.filter(pk=ids[move]).update(state=state)
     ids["auditevent"] = AuditEvent.objects.latest("pk").pk
+    pausing.pause(Key.Kind.QUEUE_PAUSE, "mail", user=admin_user, reason="a migration")
+    paused = Key.objects.get(task="mail").pk
 
     def signed(action, one):
         return {"selection": selection_in(admin_client.get(url(f"deadletter_{action}", one.pk)))}
@@ -104,11 +113,13 @@ def requests(script, admin_client, admin_user):
         "edit": {"edit": encryption.encrypt(json.dumps(edit))},
         "assign": {"owner": "billing"},
         "note": {"note": "looking"},
+        "new": {"what": "queue:default"},
     }
     found = {}
     for route in set(routes()):
         model, last = route.split("/")[0], route.split("/")[-2]
         pk = ids.get(last if model == "replay" else model, ids.get(model))
+        pk = paused if model == "pause" else pk
         fields = {"reason": "because", "post": "yes", **acts.get(last, {})}
         found[route] = ROOT + route.replace("*", str(pk)), fields
     return found

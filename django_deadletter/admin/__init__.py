@@ -4,10 +4,12 @@ from django.contrib import admin
 
 from ..models import AuditEvent, DeadLetter, Job, Replay, Schedule, Worker
 from ..models.deadletter import Overview
+from ..models.key import Pause
 from .audit import AuditEventAdmin
 from .jobs import JobAdmin
 from .letters import DeadLetterAdmin
 from .overview import OverviewAdmin
+from .pauses import PauseAdmin
 from .replays import ReplayAdmin
 from .schedules import ScheduleAdmin
 from .workers import WorkerAdmin
@@ -18,6 +20,7 @@ _PAGES = {
     Overview: OverviewAdmin,
     DeadLetter: DeadLetterAdmin,
     Job: JobAdmin,
+    Pause: PauseAdmin,
     Replay: ReplayAdmin,
     Worker: WorkerAdmin,
     Schedule: ScheduleAdmin,

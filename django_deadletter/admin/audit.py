@@ -4,22 +4,32 @@ from django.contrib import admin
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 from django.utils.text import Truncator
+from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from ..finding import search, timeline
 from ..models import AuditEvent, AuditSubject
+from ..results import moment
 from .base import ReadOnlyAdmin
 
 _SUBJECTS_SHOWN = 100
 
 
 class AuditEventAdmin(ReadOnlyAdmin):
-    list_display = ["at", "actor", "action", "count", "short_reason"]
+    list_display = ["at", "actor", "action", "about", "short_reason"]
     list_display_links = ["at"]
     list_filter = ["action", "at"]
     search_fields = ["actor", "reason"]
     search_help_text = _("A name, words of a reason, or an id: 12, letter:12 or job:12.")
     detail_template = "audit_entry.html"
+
+    @admin.display(description=_("about"))
+    def about(self, event: AuditEvent) -> str:
+        if job_id := event.details.get("job"):
+            return gettext("Job %(id)s") % {"id": job_id}
+        text = ngettext("%(count)s dead letter", "%(count)s dead letters", event.count)
+        named = event.details.get("queue") or event.details.get("task")
+        return named or text % {"count": event.count}
 
     @admin.display(description=_("reason"))
     def short_reason(self, event: AuditEvent) -> str:
@@ -31,7 +41,7 @@ class AuditEventAdmin(ReadOnlyAdmin):
         by_text = super().get_search_results(request, queryset, search_term)[0]
         if not (ids := search.Search(search_term).ids):
             return by_text, False
-        about = Q(job_id=ids.get("job")) | Q(letter_id__in=[ids.get("letter")])
+        about = Q(job_id__in=[ids.get("job")]) | Q(letter_id__in=[ids.get("letter")])
         by_id = queryset.filter(pk__in=AuditSubject.objects.filter(about).values("event"))
         # A bare number may also be a ticket that a reason names.
         return (by_id if len(ids) == 1 else by_id | by_text), False
@@ -41,6 +51,7 @@ class AuditEventAdmin(ReadOnlyAdmin):
         return {
             "event": obj,
             "changes": timeline.changes_of(obj),
+            "until": (until := obj.details.get("until")) and moment(until),
             "subjects": subjects,
             "more": max(0, obj.count - _SUBJECTS_SHOWN),
         }

@@ -168,6 +168,7 @@ class ReadOnlyAdmin(_ModelAdmin):
         pages = [
             (_("Overview"), "deadletter_overview", roles.VIEW),
             (_("Dead letters"), "deadletter_changelist", roles.VIEW),
+            (_("Pauses"), "pause_changelist", roles.VIEW),
             (_("Replays"), "replay_changelist", "view_replay"),
             (_("Jobs"), "job_changelist", "view_job"),
             (_("Workers"), "worker_changelist", roles.VIEW),

@@ -4,18 +4,21 @@ from typing import Any
 from django.contrib import admin
 from django.db.models import Case, QuerySet, When
 from django.http import HttpRequest
+from django.urls import URLPattern
 from django.utils.translation import gettext_lazy as _
 
 from .. import redacted
 from ..finding import next_steps, search, timeline, tracebacks
-from ..models import Attempt, AuditEvent, DeadLetter, Effect, Job, Replay, Tag
+from ..models import Attempt, AuditEvent, DeadLetter, Effect, Job, Key, Replay, Tag
+from ..monitoring import waits
 from ..policy.definitions import find_definition
-from ..replay import roles
+from ..replay import job_controls, pausing, roles
 from ..replay.plans import TaskShare
 from ..store import effects
 from . import filters
 from .access import visible
 from .base import ReadOnlyAdmin, badge, moment, task_name
+from .controls import CONTROLS
 
 _EFFECTS_SHOWN = 50
 _EFFECT_RESULT_SHOWN = 1000
@@ -99,6 +102,9 @@ class JobAdmin(ReadOnlyAdmin):
     def get_queryset(self, request: HttpRequest) -> QuerySet[Job]:
         return super().get_queryset(request).defer(*redacted.LARGE_FIELDS)
 
+    def get_urls(self) -> list[URLPattern]:
+        return [control.url(self) for control in CONTROLS] + super().get_urls()
+
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Job], search_term: str
     ) -> tuple[QuerySet[Job], bool]:
@@ -118,8 +124,15 @@ class JobAdmin(ReadOnlyAdmin):
 
     def detail_context(self, request: HttpRequest, obj: Job) -> dict[str, Any]:
         obj.refresh_from_db(fields=redacted.LARGE_FIELDS)
+        key = Key.objects.filter(pk=obj.blocked_on).first() if obj.blocked_on else None
+        may_control = not obj.finished_at and job_controls.may(request.user, obj)
         return {
             **job_context(request, obj),
             "letter": DeadLetter.objects.filter(job=obj).first(),
-            "next_step": next_steps.for_job(obj),
+            "next_step": next_steps.for_job(obj, key),
+            "ahead": key and waits.ahead(obj, key),
+            "is_paused": key and key.paused_at is not None,
+            "may_control": may_control and not obj.cancel,
+            "may_pause": may_control
+            and pausing.permitted(request.user, Key.Kind.TASK_PAUSE, [obj.task]),
         }

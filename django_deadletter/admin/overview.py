@@ -17,7 +17,7 @@ from ..monitoring import figures, trends
 from ..monitoring.groups import describe, ranked
 from ..replay import roles
 from ..replay.verdicts import Letters
-from . import charts, groups, tiles
+from . import charts, groups, pauses, tiles
 from .access import visible
 from .base import ReadOnlyAdmin
 from .decisions import DECISIONS
@@ -56,6 +56,7 @@ class OverviewAdmin(ReadOnlyAdmin):
             "groups": [groups.row(group) for group in describe(letters, list(page), now)],
             "page": page,
             "cleared": cleared,
+            **pauses.listed(request),
             "workers": workers,
             "alive": sum(status.is_alive for status in workers),
             "may": self._allowed(request),

@@ -4,7 +4,7 @@ from ..errors import Cancelled
 from ..models import Job
 from ..policy.definitions import find_definition
 from ..records import Claim, Ending, Outcome
-from ..store import db, outcomes, transitions
+from ..store import db, outcomes, transitions, wakeups
 from .failures import describe_loss
 from .journal import account_for_doubt
 
@@ -27,7 +27,9 @@ def cancel(job_id: int, reason: str) -> str | None:
 
 def run_now(job_id: int) -> bool:
     """False unless it was scheduled."""
-    return bool(transitions.apply_to_ids(transitions.HURRY, [job_id]))
+    with db.transaction():
+        wakeups.send_on_commit()
+        return bool(transitions.apply_to_ids(transitions.HURRY, [job_id]))
 
 
 def ending_for(claim: Claim, started: bool, seconds: float = 0.0) -> Outcome:

@@ -6,17 +6,19 @@ from datetime import datetime
 from operator import attrgetter
 from typing import Any
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.utils.translation import gettext as _
 
 from .. import redacted
 from ..models import Attempt, AuditEvent, Job, ReplayItem
 from ..models.base import M
+from ..policy.definitions import find_definition
 from ..redaction import Redactor
 
 # A throttled job can have thousands of attempts.
 _FIRST, _LAST = 10, 40
 _CHANGE_SHOWN = 1000
+_PAUSES = ("pause_queue", "resume_queue", "pause_task", "resume_task")
 
 
 @dataclass
@@ -45,8 +47,16 @@ def of(job: Job, with_audit: bool = True) -> list[Entry]:
     if with_audit:
         items = {item.replay_id: item for item in ReplayItem.objects.filter(letter__job=job)}
         events = AuditEvent.objects.filter(subjects__job_id=job.pk).order_by("pk")
-        entries += _both_ends(events, lambda event: _decided(event, items))
+        for some in events, _pauses_during(job):
+            entries += _both_ends(some, lambda event: _decided(event, items))
     return sorted(entries, key=attrgetter("at"))
+
+
+def _pauses_during(job: Job) -> QuerySet[AuditEvent]:
+    """Those of its task or its queue, which explain a wait."""
+    ours = Q(details__queue=job.queue) | Q(details__task=find_definition(job.task).name)
+    events = AuditEvent.objects.filter(ours, action__in=_PAUSES, at__gte=job.enqueued_at)
+    return (events.filter(at__lte=job.finished_at) if job.finished_at else events).order_by("pk")
 
 
 def changes_of(event: AuditEvent) -> list[dict[str, str]]:

@@ -61,6 +61,13 @@ class AuditEvent(_AppendOnly):
         PAUSE_REPLAY = "pause_replay", _("Replay paused")
         RESUME_REPLAY = "resume_replay", _("Replay resumed")
         CANCEL_REPLAY = "cancel_replay", _("Replay cancelled")
+        PAUSE_QUEUE = "pause_queue", _("Queue paused")
+        RESUME_QUEUE = "resume_queue", _("Queue resumed")
+        PAUSE_TASK = "pause_task", _("Task paused")
+        RESUME_TASK = "resume_task", _("Task resumed")
+        RESET_BREAKER = "reset_breaker", _("Breaker reset")
+        CANCEL_JOB = "cancel_job", _("Cancelled")
+        RUN_NOW = "run_now", _("Brought forward")
         ERASE = "erase", _("Erased")
         PRUNE = "prune", _("Pruned while open")
 
@@ -84,15 +91,14 @@ class AuditEvent(_AppendOnly):
 
 
 class AuditSubject(_AppendOnly):
-    """One dead letter that an audit entry is about."""
+    """What an audit entry is about: a dead letter, a job, a task or, with none of them, a queue."""
 
     # They are written with their entry, and the database would check each of thousands by itself.
     event = models.ForeignKey(
         AuditEvent, models.PROTECT, related_name="subjects", db_constraint=False
     )
-    # None for an erased job that never had one.
     letter_id = models.BigIntegerField(db_index=True, null=True)
-    job_id = models.BigIntegerField(db_index=True)
+    job_id = models.BigIntegerField(db_index=True, null=True)
     task = models.TextField()
 
     def __str__(self) -> str:

@@ -56,6 +56,7 @@ class DeadLetter(Model):
             ("replay_deadletter", "Can replay one dead letter"),
             ("bulk_replay_deadletter", "Can replay dead letters in bulk"),
             ("dismiss_deadletter", "Can dismiss dead letters"),
+            ("control_deadletter", "Can pause queues and tasks, and cancel or hurry jobs"),
             ("edit_deadletter", "Can edit a job before its replay"),
             ("reveal_deadletter", "Can reveal a job's secrets"),
             ("approve_deadletter", "Can approve another person's replay"),

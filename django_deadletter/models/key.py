@@ -69,3 +69,12 @@ class Key(Model):
 
     def __str__(self) -> str:
         return f"{self.task} {self.digest[:12]}"
+
+
+class Pause(Key):
+    """Gives the pauses their line in the admin's index."""
+
+    class Meta(Model.Meta):
+        proxy = True
+        verbose_name = _("pause")
+        verbose_name_plural = _("pauses")

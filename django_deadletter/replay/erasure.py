@@ -10,7 +10,7 @@ from .. import redacted
 from ..models import Attempt, AuditEvent, DeadLetter, Effect, Job, Tag
 from ..models.deadletter import LetterState
 from ..policy.definitions import find_definition
-from ..store import db, effects, erasing, replays
+from ..store import audit, db, effects, erasing, replays
 from . import roles, service
 from .service import Refused
 
@@ -50,8 +50,16 @@ def erase(job_id: int, *, user: roles.User, reason: str) -> AuditEvent:
             replays.move([plan.letter], LetterState.OPEN, LetterState.DISMISSED)
         _effects(job).update(result="", idempotency_key="")
         erasing.erase(job)
-        actor = service.actor_name(user)
-        return erasing.record(job, plan.letter, actor=actor, actor_id=str(user.pk), reason=reason)
+        return audit.record_one(
+            AuditEvent.Action.ERASE,
+            task=job.task,
+            job_id=job.pk,
+            letter_id=plan.letter,
+            actor=service.actor_name(user),
+            actor_id=str(user.pk),
+            reason=reason,
+            details={"tasks": {job.task: 1}, "job": job.pk},
+        )
 
 
 def _find(job_id: int) -> Job:

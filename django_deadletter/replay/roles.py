@@ -20,6 +20,7 @@ VIEW = "view_deadletter"
 REPLAY = "replay_deadletter"
 BULK_REPLAY = "bulk_replay_deadletter"
 DISMISS = "dismiss_deadletter"
+CONTROL = "control_deadletter"
 SETTLE = "settle_deadletter"
 EDIT = "edit_deadletter"
 REVEAL = "reveal_deadletter"
@@ -32,7 +33,7 @@ _VIEW = (VIEW, "view_job", "view_replay", "view_auditevent")
 # None is every permission of the app.
 GROUPS: dict[str, tuple[str, ...] | None] = {
     "Dead letter viewers": _VIEW,
-    "Dead letter operators": (*_VIEW, REPLAY, BULK_REPLAY, DISMISS),
+    "Dead letter operators": (*_VIEW, REPLAY, BULK_REPLAY, DISMISS, CONTROL),
     "Dead letter supervisors": None,
 }
 
@@ -95,7 +96,20 @@ def within(user: Any, permission: str, rows: QuerySet[M], job: str = "job_id") -
     return rows if scope is None else rows.filter(scope)
 
 
+def whole_tasks(user: Any, permission: str) -> tuple[str, ...] | None:
+    """The tasks all of whose jobs the ACCESS hook leaves to this user. None is every task."""
+    return None if (narrowed := _ask_hook(user, permission)) is None else narrowed[0]
+
+
 def _scope(user: Any, permission: str, job: str) -> Q | None:
+    if (narrowed := _ask_hook(user, permission)) is None:
+        return None
+    tasks, tags = narrowed
+    tagged = Tag.objects.filter(name__in=tags).values("job_id")
+    return Q(task__in=tasks) | Q(**{f"{job}__in": tagged})
+
+
+def _ask_hook(user: Any, permission: str) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
     if not config().ACCESS:
         return None
     try:
@@ -107,8 +121,7 @@ def _scope(user: Any, permission: str, job: str) -> Q | None:
         tasks, tags = (values.texts(answer.get(key, ())) for key in ("tasks", "tags"))
     except ValueError as error:
         raise ImproperlyConfigured(f'DEADLETTER["ACCESS"]: {error}') from error
-    tagged = Tag.objects.filter(name__in=tags).values("job_id")
-    return Q(task__in=tasks) | Q(**{f"{job}__in": tagged})
+    return tasks, tags
 
 
 def to_replay(bulk: bool) -> str:

@@ -40,6 +40,30 @@ def record(
     return event
 
 
+def record_one(
+    action: AuditEvent.Action,
+    *,
+    task: str = "",
+    job_id: int | None = None,
+    letter_id: int | None = None,
+    actor: str,
+    actor_id: str,
+    reason: str,
+    details: dict[str, Any],
+) -> AuditEvent:
+    """About a job, a task, or a queue that `details` names."""
+    event = AuditEvent.objects.create(
+        action=action,
+        actor=actor,
+        actor_id=actor_id,
+        reason=reason,
+        count=int(letter_id is not None),
+        details=details,
+    )
+    AuditSubject.objects.create(event=event, letter_id=letter_id, job_id=job_id, task=task)
+    return event
+
+
 def latest(letter_ids: Collection[int]) -> dict[int, AuditEvent]:
     """The last entry that changed each of these dead letters, for those that have one."""
     if not letter_ids:

@@ -10,7 +10,6 @@ from ..arguments import Arguments
 from ..models import (
     Attempt,
     AuditEvent,
-    AuditSubject,
     DeadLetter,
     FailureGroup,
     Job,
@@ -89,19 +88,3 @@ def _forget_labels(job: Job, reasons: set[str]) -> None:
             for count in found:
                 count[-2] = tallies.OTHER
             Tally.objects.filter(pk=tally.pk).update(counts=json.dumps(counts))
-
-
-def record(
-    job: Job, letter_id: int | None, *, actor: str, actor_id: str, reason: str
-) -> AuditEvent:
-    """Its subject is the job, which may have no dead letter."""
-    event = AuditEvent.objects.create(
-        action=AuditEvent.Action.ERASE,
-        actor=actor,
-        actor_id=actor_id,
-        reason=reason,
-        count=int(letter_id is not None),
-        details={"tasks": {job.task: 1}},
-    )
-    AuditSubject.objects.create(event=event, letter_id=letter_id, job_id=job.pk, task=job.task)
-    return event

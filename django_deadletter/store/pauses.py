@@ -1,11 +1,13 @@
 """Pausing a queue or a task. A pause is a key that lets nothing through."""
 
+from collections.abc import Collection
+
 from django.db.models import Q, QuerySet
 
 from ..models import Key
 from ..policy import keys
 from . import db
-from .gate import rows, waking
+from .gate import rows, rules, waking
 
 
 def in_force() -> QuerySet[Key]:
@@ -14,22 +16,30 @@ def in_force() -> QuerySet[Key]:
     return Key.objects.filter(lasting, paused_at__isnull=False)
 
 
-def pause(kind: Key.Kind, name: str, until: float | None, note: str) -> None:
+def pause(kind: Key.Kind, names: Collection[str], until: float | None, note: str) -> None:
     """In the caller's transaction. Pausing again changes the end and the note."""
-    digest = keys.flow_digest(kind, name, "")
-    rows.create([(digest, name, kind)])
-    already = in_force().filter(digest=digest).exists()
-    with rows.locked([digest]) as (key,):
+    digests = {keys.flow_digest(kind, name, ""): name for name in names}
+    rows.create((digest, name, kind) for digest, name in digests.items())
+    with rows.locked(digests) as found:
         now = db.now()
-        key.paused_at, key.paused_until, key.note = key.paused_at if already else now, until, note
-        waking.wake([key], now)
+        for key in found:
+            since = now if rules.room(key, now) else key.paused_at
+            key.paused_at, key.paused_until, key.note = since, until, note
+        waking.wake(found, now)
 
 
-def resume(digest: str) -> bool:
-    """In the caller's transaction. It resets a tripped breaker too. False if it was not paused."""
-    with rows.locked([digest]) as found:
-        was_paused = in_force().filter(digest=digest).exists()
+def resume(digests: Collection[str]) -> bool:
+    """In the caller's transaction. It resets a tripped breaker too. False if none was paused."""
+    with rows.locked(digests) as found:
+        was_paused = in_force().filter(digest__in=digests).exists()
         for key in found:
             key.paused_at, key.paused_until, key.note, key.failures = None, None, "", 0
         waking.wake(found, db.now())
     return was_paused
+
+
+def names_sql(kind: Key.Kind) -> str:
+    """A subquery of the queues, or the tasks, that are paused now."""
+    sql = db.dialect()
+    return f"""(SELECT task FROM {db.KEY} WHERE paused_at IS NOT NULL AND kind = '{kind}'
+        AND (paused_until IS NULL OR paused_until > {sql.epoch(sql.now)}))"""

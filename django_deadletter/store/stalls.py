@@ -6,9 +6,9 @@ from collections.abc import Collection
 from django.db.models import BooleanField
 from django.db.models.expressions import RawSQL
 
-from ..models import Job, Worker
+from ..models import Job, Key, Worker
 from ..models.job import FINISHED_SQL
-from . import db, transitions
+from . import db, pauses, transitions
 from .db import JOB, WORKER
 
 
@@ -42,7 +42,8 @@ def waiting(queue: str) -> tuple[int, float, float]:
     sql = db.dialect()
     ages = (sql.age(f"min({time})") for time in ("run_at", "enqueued_at", "state_changed_at"))
     count, due, enqueued, untouched = db.query(
-        f"SELECT count(*), {', '.join(ages)} {transitions.queued(sql)} AND queue = %(queue)s",
+        f"""SELECT count(*), {", ".join(ages)} {transitions.queued(sql)}
+            AND queue = %(queue)s AND {_not_paused()}""",
         {"queue": queue},
     )[0]
     # A job may be enqueued for a time that is long past.
@@ -56,6 +57,7 @@ def overdue(longer_than: float) -> list[tuple[str, int, float]]:
     return db.query(
         f"""SELECT queue, count(*), {sql.age("min(run_at)")} FROM {JOB}
             WHERE state = 'scheduled' AND run_at < {cutoff} AND state_changed_at < {cutoff}
+                AND {_not_paused()}
             GROUP BY queue"""
     )
 
@@ -76,3 +78,9 @@ def still_running(job_ids: Collection[int]) -> dict[str, list[int]]:
     for queue, job_id in jobs.values_list("queue", "pk"):
         by_queue[queue].append(job_id)
     return by_queue
+
+
+def _not_paused() -> str:
+    """Only a claim blocks a paused job, so with its workers stopped it stays where it is."""
+    return f"""queue NOT IN {pauses.names_sql(Key.Kind.QUEUE_PAUSE)}
+        AND task NOT IN {pauses.names_sql(Key.Kind.TASK_PAUSE)}"""

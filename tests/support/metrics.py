@@ -4,6 +4,7 @@ from django.test import Client
 from prometheus_client.parser import text_string_to_metric_families
 
 from django_deadletter import errors
+from django_deadletter.models import Key
 from django_deadletter.records import SlotState
 from django_deadletter.replay import driver
 from django_deadletter.store import leases
@@ -33,4 +34,6 @@ def a_bit_of_everything():
     inline.drain()
     doubts.in_doubt()
     tasks.echo.enqueue()
+    for kind in Key.Kind.TASK_PAUSE, Key.Kind.LIMIT:
+        Key.objects.create(kind=kind, digest=kind, task=tasks.flows.module_path, paused_at=1)
     leases.renew("worker", [], [SlotState("0.0", 0.5)], after_outage=False)

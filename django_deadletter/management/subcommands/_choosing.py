@@ -40,6 +40,11 @@ def add_arguments(parser: ArgumentParser, verb: str) -> None:
     add("ids", nargs="*", type=letter_id, metavar="ID", help="dead letter ids")
     add_filters(parser)
     add("--all", action="store_true", help="every open dead letter")
+    add_decision(parser, verb)
+
+
+def add_decision(parser: ArgumentParser, verb: str) -> None:
+    add = parser.add_argument
     add("--yes", action="store_true", help=f"{verb}; without it, only preview")
     add("--as", dest="username", help="who decides, for the permission and the audit log")
     add("--reason", default="", help="why, for the audit log")

@@ -21,6 +21,7 @@ from ...models.base import as_local
 from ...policy.definitions import find_definition
 from ...store import alerts, db, tallies
 from .. import health
+from . import flow
 from .alert import Alert, link
 from .raising import MOST_AT_ONCE, remind, store
 
@@ -184,7 +185,10 @@ DETECTORS: list[tuple[Callable[[], int], float]] = [
     (failure_groups, 0.5),
     (waiting_replays, 1),
     (stalled_queues, 1),
+    (flow.tripped_breakers, 1),
+    (flow.stopped_ordering_keys, 1),
     (skipped_jobs, 2),
     (overdue_ticks, 10),
+    (flow.long_pauses, 10),
     (old_letters, 20),
 ]

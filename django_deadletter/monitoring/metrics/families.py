@@ -26,6 +26,8 @@ _QUEUE_GAUGES = {
     "open_dead_letters": ("open_dead_letters", "Dead letters that wait for a person."),
     "oldest_open_age": ("oldest_open_age_seconds", "The age of the oldest open dead letter."),
     "effects_in_doubt": ("effects_in_doubt", "Effects whose outcome a person has to record."),
+    "paused_for": ("queue_paused_seconds", "For how long the queue has been paused, or 0."),
+    "stopped_ordering_keys": ("stopped_ordering_keys", "Keys whose jobs wait behind a dead job."),
 }
 # By their names in `tallies.LABELS`.
 _COUNTERS = {
@@ -62,6 +64,10 @@ def of(snapshot: Snapshot) -> Iterator[Metric]:
     )
     replays = {(state,): count for state, count in snapshot.replays.items()}
     yield _gauge("replays", "Replays that have not ended.", ["state"], replays)
+    paused = {(task,): seconds for task, seconds in snapshot.paused_tasks.items()}
+    yield _gauge("task_paused_seconds", "For how long the task has been paused.", ["task"], paused)
+    breakers = {(task,): count for task, count in snapshot.breakers.items()}
+    yield _gauge("tripped_breakers", "Breakers that hold their jobs back.", ["task"], breakers)
     yield from _counters(snapshot)
     for tally, (name, meaning) in _HISTOGRAMS.items():
         yield _histogram(name, meaning, tallies.LABELS[tally], tallies.of(snapshot.counts, tally))

@@ -1,14 +1,16 @@
 """Everything that the metrics and `deadletter stats` say, as plain values."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...backend import DeadLetterBackend
-from ...compat import task_backends
-from ...models import Job, Replay, Worker
+from django.db.models import Count
+
+from ...models import Job, Key, Replay, Worker
 from ...models.job import TERMINAL
-from ...store import gauges, stalls, tallies
-from .. import health
+from ...replay import pausing
+from ...store import db, gauges, pauses, stalls, tallies
+from .. import health, waits
 
 UNFINISHED = tuple(state for state in Job.State.values if state not in TERMINAL)
 _REPLAY_STATES = [state for state in Replay.State.values if state not in ("finished", "cancelled")]
@@ -26,6 +28,8 @@ class Queue:
     open_dead_letters: int = 0
     oldest_open_age: float = 0.0
     effects_in_doubt: int = 0
+    paused_for: float = 0.0
+    stopped_ordering_keys: int = 0
 
 
 class Slot(NamedTuple):
@@ -41,6 +45,9 @@ class Snapshot:
     slots: list[Slot]
     replays: dict[str, int]
     counts: tallies.Counts
+    # By task: for how long it has been paused, and how many of its breakers have tripped.
+    paused_tasks: dict[str, float]
+    breakers: Counter[str]
 
 
 class _Queues(dict[str, Queue]):
@@ -54,11 +61,12 @@ class _Queues(dict[str, Queue]):
 def take() -> Snapshot:
     with gauges.reading():
         counts = tallies.totals()
-        queues = _Queues((name, Queue()) for name in _configured_queues())
+        queues = _Queues((name, Queue()) for name in pausing.known(Key.Kind.QUEUE_PAUSE))
         for (name, state), amount in tallies.of(counts, "finished").items():
             queues[name].jobs[state] += int(amount)
         _add_unfinished(queues)
         _add_dead_letters(queues)
+        paused_tasks, breakers = _add_waits(queues)
         for stall in health.stalled_queues():
             queues[stall.queue].stalled = True
         live = stalls.live_workers()
@@ -68,12 +76,9 @@ def take() -> Snapshot:
             queue.jobs["dead"] = max(queue.jobs["dead"], 0)
         replays = dict.fromkeys(_REPLAY_STATES, 0)
         replays |= {state: n for state, n in gauges.unfinished_replays() if state in replays}
-        return Snapshot(dict(sorted(queues.items())), _slots(), replays, counts)
-
-
-def _configured_queues() -> set[str]:
-    ours = (backend for backend in task_backends.all() if isinstance(backend, DeadLetterBackend))
-    return {name for backend in ours for name in backend.queues or ["default"]}
+        return Snapshot(
+            dict(sorted(queues.items())), _slots(), replays, counts, paused_tasks, breakers
+        )
 
 
 def _add_unfinished(queues: _Queues) -> None:
@@ -93,6 +98,22 @@ def _add_dead_letters(queues: _Queues) -> None:
         queue.oldest_open_age = max(queue.oldest_open_age, age)
     for name, count in gauges.effects_in_doubt():
         queues[name].effects_in_doubt += count
+
+
+def _add_waits(queues: _Queues) -> tuple[dict[str, float], Counter[str]]:
+    for name, count in waits.stopping_letters().values_list("queue").annotate(Count("pk")):
+        queues[name].stopped_ordering_keys += count
+    paused_tasks, breakers, now = dict[str, float](), Counter[str](), db.now()
+    for key in pauses.in_force().only("kind", "task", "paused_at"):
+        # Never 0, which says that it is not paused.
+        name, seconds = pausing.name_of(key), max(now - (key.paused_at or now), 0.001)
+        if key.kind == Key.Kind.QUEUE_PAUSE:
+            queues[name].paused_for = seconds
+        elif key.kind == Key.Kind.TASK_PAUSE:
+            paused_tasks[name] = seconds
+        else:
+            breakers[name] += 1
+    return paused_tasks, breakers
 
 
 def _slots() -> list[Slot]:

@@ -1,0 +1,73 @@
+"""What `pause`, `resume`, `cancel` and `run-now` share."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from typing import Any
+
+from django.core.management import CommandError
+
+from ...models import Job, Key
+from ...monitoring.waits import Hold
+from ...replay import pausing, roles
+from . import Report, _choosing
+
+
+def job_id(text: str) -> int:
+    return _choosing.letter_id(text)
+
+
+def add_job(parser: ArgumentParser, verb: str) -> None:
+    parser.add_argument("id", type=job_id, metavar="JOB", help="a job's id")
+    _choosing.add_decision(parser, verb)
+
+
+def add_target(parser: ArgumentParser, verb: str, required: bool) -> Any:
+    one = parser.add_mutually_exclusive_group(required=required)
+    one.add_argument("--queue", help="a queue's name")
+    one.add_argument("--task", help="a task's dotted name")
+    _choosing.add_decision(parser, verb)
+    return one
+
+
+def target(options: Namespace) -> tuple[Key.Kind, str]:
+    kind = Key.Kind.TASK_PAUSE if options.queue is None else Key.Kind.QUEUE_PAUSE
+    return kind, pausing.find(kind, options.task if options.queue is None else options.queue)
+
+
+def who_and_why(options: Namespace) -> dict[str, Any]:
+    _choosing.require_who_and_why(options)
+    return {"user": roles.find_user(options.username), "reason": options.reason}
+
+
+def previewed(data: dict[str, Any], lines: list[str]) -> Report:
+    hint = "This was a preview. To do it, add --yes --as USERNAME --reason TEXT."
+    return Report({**data, "done": False}, [*lines, hint])
+
+
+def on_job(
+    options: Namespace, preview: Callable[[Job], list[str]], act: Callable[..., Job]
+) -> Report:
+    if (job := Job.objects.filter(pk=options.id).first()) is None:
+        raise CommandError(f"There is no job {options.id}.")
+    if options.yes:
+        job = act(job, **who_and_why(options))
+    data = {"job": job.pk, "task": job.task, "state": job.state}
+    line = f"Job {job.pk} of {job.task} is {job.state}."
+    if not options.yes:
+        told = preview(job)
+        return previewed({**data, "preview": told}, [line, *told])
+    stopping = ["Its worker will stop it."] if job.cancel else []
+    return Report({**data, "done": True}, [line, *stopping])
+
+
+def described(hold: Hold) -> dict[str, Any]:
+    return {
+        "id": hold.key.pk,
+        "kind": hold.kind,
+        "name": hold.name,
+        "key": hold.concurrency_key,
+        "waiting": hold.waiting,
+        "since": hold.since,
+        "until": None if hold.kind == "breaker" else hold.until,
+        "reason": hold.key.note,
+    }

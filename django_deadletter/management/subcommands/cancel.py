@@ -1,0 +1,14 @@
+"""Preview cancelling a waiting or running job, and with --yes confirm it."""
+
+from argparse import ArgumentParser, Namespace
+
+from ...replay import job_controls
+from . import Report, _controlling
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    _controlling.add_job(parser, "cancel it")
+
+
+def run(options: Namespace) -> Report:
+    return _controlling.on_job(options, job_controls.preview_cancel, job_controls.cancel)

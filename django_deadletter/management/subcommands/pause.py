@@ -1,0 +1,46 @@
+"""Pause a queue or a task. With neither, list the pauses and tripped breakers."""
+
+from argparse import ArgumentParser, Namespace
+
+from django.core.management import CommandError
+
+from ...models import Job
+from ...monitoring import waits
+from ...replay import pausing, roles
+from ...results import moment
+from . import Exit, Report, _controlling
+from ._terminal import cell, table
+from .replay import iso_time
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    _controlling.add_target(parser, "pause it", required=False)
+    parser.add_argument(
+        "--until", type=iso_time, metavar="TIME", help="resume then, such as 2030-01-31T06:00"
+    )
+
+
+def run(options: Namespace) -> Report:
+    if options.queue is None and options.task is None:
+        if options.yes or options.until or options.reason:
+            raise CommandError("Give --queue or --task.", returncode=Exit.USAGE)
+        return _list(options)
+    kind, name = _controlling.target(options)
+    until = moment(end) if (end := pausing.checked_until(options.until)) else None
+    queued = waits.queued(kind, name, Job.objects.all()).count()
+    data = {"kind": kind.removesuffix("_pause"), "name": name, "until": until, "queued": queued}
+    span = f"until {cell(until) if until else 'it is resumed'}"
+    if not options.yes:
+        told = f"{name} would be paused {span}. Running jobs finish. Queued now: {queued:,}."
+        return _controlling.previewed(data, [told])
+    pausing.pause(kind, name, until=options.until, **_controlling.who_and_why(options))
+    return Report({**data, "done": True}, [f"{name} is paused {span}."])
+
+
+def _list(options: Namespace) -> Report:
+    if user := roles.find_user(options.username) if options.username else None:
+        roles.require(user, roles.VIEW)
+    rows = [_controlling.described(hold) for hold in waits.holds(user)]
+    cells = [{**row, "id": str(row["id"])}.values() for row in rows]
+    lines = table(list(rows[0]), map(list, cells)) if rows else ["Nothing is paused."]
+    return Report({"pauses": rows}, lines)

@@ -1,0 +1,38 @@
+"""Resume a paused queue or task, or reset a tripped breaker."""
+
+from argparse import ArgumentParser, Namespace
+
+from django.core.management import CommandError
+
+from ...monitoring import waits
+from ...replay import pausing
+from . import Report, _controlling
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    one = _controlling.add_target(parser, "resume it", required=True)
+    one.add_argument("--breaker", type=int, metavar="ID", help="as `deadletter pause` lists it")
+
+
+def run(options: Namespace) -> Report:
+    hold = _find(options)
+    data = _controlling.described(hold)
+    if not options.yes:
+        return _controlling.previewed(data, [f"Waiting jobs of {hold.name}: {hold.waiting:,}."])
+    pausing.resume(hold.key, **_controlling.who_and_why(options))
+    line = f"{hold.name} was resumed. Jobs that waited: {hold.waiting:,}."
+    return Report({**data, "done": True}, [line])
+
+
+def _find(options: Namespace) -> waits.Hold:
+    holds = waits.holds()
+    if options.breaker is not None:
+        found = [h for h in holds if (h.kind, h.key.pk) == ("breaker", options.breaker)]
+        problem = f"There is no tripped breaker {options.breaker}."
+    else:
+        kind, name = _controlling.target(options)
+        found = [h for h in holds if (h.key.kind, h.name) == (kind, name)]
+        problem = f"Nobody has paused {name}."
+    if not found:
+        raise CommandError(f"{problem} `deadletter pause` lists the pauses and breakers.")
+    return found[0]

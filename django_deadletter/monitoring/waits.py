@@ -1,0 +1,98 @@
+"""What holds jobs at the gate and may need a person: pauses, breakers and stopped ordering keys."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from django.db.models import Count, Max, QuerySet
+
+from ..models import DeadLetter, Job, Key
+from ..replay import pausing, roles
+from ..results import moment
+from ..store import pauses
+from ..store.sets import id_set, in_state
+
+Kind = Key.Kind
+
+
+@dataclass
+class Hold:
+    """A person's pause, or a tripped breaker, whose `until` is only its next probe."""
+
+    key: Key
+    name: str
+    since: datetime
+    until: datetime | None
+    waiting: int = 0
+    # A breaker's, as people may see it. Only the jobs that wait for it know it.
+    concurrency_key: str = ""
+
+    @property
+    def kind(self) -> str:
+        return "breaker" if self.key.kind == Kind.LIMIT else self.key.kind.removesuffix("_pause")
+
+
+def holds(user: Any = None) -> list[Hold]:
+    """Oldest first. With a user, those that they may see, counting the jobs that they may see."""
+    if not (keys := list(pauses.in_force().order_by("paused_at", "pk"))):
+        return []
+    jobs, tasks = Job.objects.all(), None
+    if user is not None:
+        jobs = roles.within(user, roles.VIEW, jobs, "pk")
+        tasks = roles.whole_tasks(user, roles.VIEW)
+    blocked = jobs.filter(state=Job.State.BLOCKED, blocked_on__in=id_set([k.pk for k in keys]))
+    rows = blocked.values_list("blocked_on").annotate(
+        count=Count("*"), label=Max("concurrency_key")
+    )
+    waiting = {key_id: (count, label) for key_id, count, label in rows}
+    found: dict[object, Hold] = {}
+    for key in keys:
+        name, is_breaker = pausing.name_of(key), key.kind == Kind.LIMIT
+        if tasks is not None and key.kind != Kind.QUEUE_PAUSE and name not in tasks:
+            continue
+        until = moment(key.paused_until) if key.paused_until else None
+        # A paused task has a key for each of its names.
+        hold = found.setdefault(
+            key.pk if is_breaker else (key.kind, name),
+            Hold(key, name, moment(key.paused_at or 0), until),
+        )
+        count, label = waiting.get(key.pk, (0, ""))
+        if is_breaker:
+            hold.waiting, hold.concurrency_key = count, label
+        else:  # Until a worker claims them, they are not blocked.
+            hold.waiting += count + queued(Kind(key.kind), key.task, jobs).count()
+    return list(found.values())
+
+
+def queued(kind: Kind, name: str, jobs: QuerySet[Job]) -> QuerySet[Job]:
+    column = "queue" if kind == Kind.QUEUE_PAUSE else "task"
+    return jobs.filter(state=Job.State.QUEUED, **{column: name})
+
+
+def stopping_letters() -> QuerySet[DeadLetter]:
+    """The open dead letters whose jobs hold an ordering key that other jobs wait for."""
+    waited_for = Key.objects.filter(check_at__isnull=False, kind=Kind.ORDERING)
+    if not (
+        holders := [job for held in waited_for.values_list("holders", flat=True) for job in held]
+    ):
+        return DeadLetter.objects.none()
+    return in_state(DeadLetter.objects.filter(job_id__in=id_set(holders)), DeadLetter.State.OPEN)
+
+
+def behind(job: Job) -> int | None:
+    """How many jobs wait for a dead job's ordering key. None unless it has stopped that key."""
+    key = Key.objects.filter(digest=job.order_digest).first() if job.order_digest else None
+    return _in_line(job).count() if key and job.pk in key.holders else None
+
+
+def ahead(job: Job, key: Key) -> int | None:
+    """The job whose end a blocked job waits for, where there is just one."""
+    if key.kind not in (Kind.ORDERING, Kind.IDEMPOTENCY):
+        return None
+    if key.holders or key.kind == Kind.IDEMPOTENCY:
+        return next(iter(key.holders), None)
+    return _in_line(job).order_by("pk").values_list("pk", flat=True).first()
+
+
+def _in_line(job: Job) -> QuerySet[Job]:
+    return Job.objects.filter(order_digest=job.order_digest, order_digest__gt="", finished_at=None)
