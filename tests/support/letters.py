@@ -7,8 +7,10 @@ from django.contrib.auth.models import Group, Permission, User
 from django.urls import reverse
 
 from django_deadletter import enqueue_many, errors
+from django_deadletter.execution.attempt import Host, Run
 from django_deadletter.models import DeadLetter
 from django_deadletter.replay import service
+from django_deadletter.store import outcomes
 from tests.support import inline
 from tests.testapp import tasks
 
@@ -24,7 +26,7 @@ def dead(*args, task=tasks.scripted, error=None, **kwargs):
 def many_dead(count):
     tasks.script[:] = [outage() for _ in range(count)]
     enqueue_many(tasks.scripted, [{}] * count)
-    inline.drain()
+    outcomes.record([Run(claim, Host()).execute() for claim in inline.claim(count)])
 
 
 def outage():
