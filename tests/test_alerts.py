@@ -287,3 +287,13 @@ def test_reap_leaves_a_hung_channel_behind(transactional_db, connect, deadletter
     monkeypatch.undo()
     released.set()
     hung[0].join()
+
+
+@pytest.mark.parametrize("state", ["paused", "running"])
+def test_a_replay_that_releases_nothing_for_long_alerts(news, state):
+    many_dead(2)
+    replay(person())
+    Replay.objects.update(state=state)
+    assert "replay_idle" not in [alert.kind for alert in news()]
+    Replay.objects.update(start_at=ago(hours=2), state_changed_at=ago(hours=2))
+    assert [alert.kind for alert in news()] == ["replay_idle"]

@@ -258,6 +258,13 @@ def test_a_long_pause_alerts_but_its_jobs_are_no_stall(kind, name, news):
     assert scrape()[f"{kind}d_seconds", name] >= 7200
 
 
+def test_a_breaker_that_stays_tripped_alerts_again(trip, news):
+    trip()
+    news()
+    Key.objects.update(paused_at=F("paused_at") - 7200)
+    assert [kind for kind, _ in news()] == ["long_pause"]
+
+
 def test_jobs_at_the_gate_are_no_stall(trip):
     trip()
     Job.objects.update(**dict.fromkeys(["run_at", "state_changed_at"], later(days=-1)))

@@ -5,9 +5,10 @@ import pytest
 from django.core.management import CommandError, call_command
 
 from django_deadletter import current_job, effect, errors, redacted
-from django_deadletter.models import Attempt, DeadLetter, Effect, Job
+from django_deadletter.models import Attempt, AuditEvent, DeadLetter, Effect, Job
+from django_deadletter.replay import service
 from django_deadletter.testing import run_jobs
-from tests.support import inline
+from tests.support import inline, letters
 from tests.testapp import tasks
 
 CARD = "zebra-marmalade-4471"
@@ -62,6 +63,14 @@ def test_an_effects_name_shows_no_secret_and_names_that_mask_alike_stay_apart(sc
     run_jobs()
     assert Effect.objects.filter(state="done").values("name").distinct().count() == 3
     assert not any(name in dump() for name in names)
+
+
+def test_a_secret_that_is_pasted_into_a_reason_is_masked(script):
+    script.append(lambda card: 1 / 0)
+    tasks.with_secret.enqueue(7, CARD)
+    run_jobs()
+    service.dismiss(letters.preview().selection, user=letters.person(), reason=f"{CARD} expired")
+    assert AuditEvent.objects.get().reason == "[redacted] expired"
 
 
 def test_a_duplicates_secrets_are_erased_too(script):

@@ -124,6 +124,25 @@ def test_a_dead_job_stops_its_ordering_key_until_a_person_acts(given, script, de
     assert (ran, states()[1:]) == (sorted(ran), ["succeeded", "succeeded"])
 
 
+def test_a_duplicate_in_line_behind_a_dead_job_does_not_block_its_replay(given, script):
+    given(ordering_key="k", idempotency_key="k")
+    letter = letters.dead(task=flows)
+    flows.enqueue()
+    inline.run_once()
+    assert letters.replay(letters.person(), letter).done
+    script.append("ok")
+    run_jobs()
+    assert states() == ["succeeded", "skipped"]
+
+
+def test_cancelling_a_duplicate_does_not_take_on_the_effect_of_the_job_ahead(given, script):
+    given(idempotency_key="k")
+    _, duplicate = flows.enqueue(), flows.enqueue()
+    script.append(lambda: effect("charge", lambda key: cancelling.cancel(int(duplicate.id), "x")))
+    inline.run(inline.claim()[0])
+    assert states() == ["succeeded", "cancelled"]
+
+
 def test_a_duplicate_does_not_hold_up_its_ordering_key(given, script):
     given(ordering_key="k", idempotency_key="{n}", concurrency_limit=1)
     enqueue_many(flows, [{"n": n} for n in (1, 1, 1, 2)])
@@ -268,7 +287,7 @@ def test_cancelling_hides_neither_an_effect_in_doubt_nor_a_replayed_dead_letter(
         "dead"
     ] * 2
     assert list(DeadLetter.objects.order_by("pk").values_list("state", "reason")) == [
-        ("open", "cancelled"),
+        ("open", "the provider is down"),
         ("open", "effect 'charge' in doubt"),
     ]
 

@@ -301,7 +301,12 @@ def test_migrate_makes_three_groups_and_keeps_what_a_project_added():
     call_command("migrate", verbosity=0)
 
     view = {"view_deadletter", "view_job", "view_replay", "view_auditevent"}
-    act = {"replay_deadletter", "bulk_replay_deadletter", "dismiss_deadletter"}
+    act = {
+        "replay_deadletter",
+        "bulk_replay_deadletter",
+        "dismiss_deadletter",
+        "control_deadletter",
+    }
     assert granted("viewers") == view | {"view_user"}
     assert granted("operators") == view | act
     assert granted("supervisors") >= view | act

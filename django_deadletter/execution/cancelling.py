@@ -1,7 +1,9 @@
 """Ending a job because a person asked for it."""
 
+from msgspec.structs import replace
+
 from ..errors import Cancelled
-from ..models import Job
+from ..models import DeadLetter, Job
 from ..policy.definitions import find_definition
 from ..records import Claim, Ending, Outcome
 from ..store import db, outcomes, transitions, wakeups
@@ -37,10 +39,13 @@ def ending_for(claim: Claim, started: bool, seconds: float = 0.0) -> Outcome:
     reason = f"cancelled: {claim.cancel}"
     ending = Ending.CANCEL if started else Ending.CANCEL_UNSTARTED
     outcome = Outcome(claim.id, claim.token, ending, reason=reason, seconds=seconds)
-    # Only a success or a skip closes a dead letter, so a replayed job goes back to being dead.
-    is_replay = Job.objects.filter(pk=claim.id, replays__gt=0).exists()
-    if started or is_replay:
-        outcome.failure = describe_loss(claim.task, Cancelled(reason, reason="cancelled"))
-    if is_replay:
+    failure = describe_loss(claim.task, Cancelled(reason, reason="cancelled"))
+    outcome.failure = failure if started else None
+    outcome = account_for_doubt(outcome, claim, definition)
+    # Only a success or a skip closes a dead letter. It opens again, with the diagnosis it had.
+    letter = DeadLetter.objects.filter(job_id=claim.id)
+    diagnosis = letter.values("category", "reason", "error_type", "fingerprint").first()
+    if diagnosis and outcome.ending is not Ending.DIE:
         outcome.ending, outcome.owner = Ending.DIE, definition.policy.owner
-    return account_for_doubt(outcome, claim, definition)
+        outcome.failure = replace(failure, **diagnosis)
+    return outcome

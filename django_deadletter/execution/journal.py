@@ -90,6 +90,8 @@ def account_for_doubt(outcome: Outcome, claim: Claim, definition: Definition) ->
     if outcome.ending in (Ending.HAND_BACK, Ending.DEFER):
         return outcome
     unsettled = effects.of_job(claim, definition.names).filter(state=State.STARTED)
+    if outcome.ending is Ending.CANCEL_UNSTARTED:  # Another job with its key may be at work.
+        unsettled = unsettled.filter(job_id=claim.id)
     if outcome.ending is Ending.RETRY:
         unsettled = unsettled.filter(can_settle_itself=False)
     if not (names := db.patiently(lambda: list(unsettled.values_list("name", flat=True)[:1]))):

@@ -50,6 +50,7 @@ class Key(Model):
             models.UniqueConstraint(name="deadletter_key_once", fields=["digest", "task"])
         ]
         indexes = [
+            models.Index(name="deadletter_key_age", fields=["used_at"]),
             # The few that can stand in the way of a replay.
             models.Index(
                 name="deadletter_key_overtaken",

@@ -70,13 +70,15 @@ def queued(kind: Kind, name: str, jobs: QuerySet[Job]) -> QuerySet[Job]:
 
 
 def stopping_letters() -> QuerySet[DeadLetter]:
-    """The open dead letters whose jobs hold an ordering key that other jobs wait for."""
+    """The dead letters of dead jobs that hold an ordering key which other jobs wait for."""
     waited_for = Key.objects.filter(check_at__isnull=False, kind=Kind.ORDERING)
     if not (
         holders := [job for held in waited_for.values_list("holders", flat=True) for job in held]
     ):
         return DeadLetter.objects.none()
-    return in_state(DeadLetter.objects.filter(job_id__in=id_set(holders)), DeadLetter.State.OPEN)
+    dead = in_state(Job.objects.filter(pk__in=id_set(holders)), Job.State.DEAD)
+    letters = DeadLetter.objects.filter(job_id__in=id_set(dead.values_list("pk", flat=True)))
+    return letters.exclude(state__in=[DeadLetter.State.RESOLVED, DeadLetter.State.DISMISSED])
 
 
 def behind(job: Job) -> int | None:

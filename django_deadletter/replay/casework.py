@@ -33,7 +33,7 @@ class Revealed:
 def resolve(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
     """Close dead letters whose work was done some other way. The preview is a dismissal's."""
     roles.require(user, roles.DISMISS, selection)
-    reason = service.checked_reason(reason)
+    reason = service.checked_reason(reason, selection)
     with db.transaction():
         replays.lock_open(selection)
         plan = service.review_dismissal(selection)
@@ -75,7 +75,7 @@ def review_reopening(selection: Selection) -> Plan:
 
 def reopen(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
     roles.require(user, roles.DISMISS, selection)
-    reason = service.checked_reason(reason)
+    reason = service.checked_reason(reason, selection)
     with db.transaction():
         casework.lock_closed(selection)
         plan = review_reopening(selection)
@@ -102,7 +102,7 @@ def note(letter: DeadLetter, text: str, *, user: roles.User) -> AuditEvent:
     roles.require(user, roles.DISMISS, [letter.pk])
     if not text.strip():
         raise Refused(_("Write a note."))
-    text = without_secrets(service.checked_reason(text), letter)
+    text = service.checked_reason(text, [letter.pk])
     with db.transaction():
         return record(AuditEvent.Action.NOTE, letter, user, text)
 
@@ -111,7 +111,7 @@ def note(letter: DeadLetter, text: str, *, user: roles.User) -> AuditEvent:
 def reveal(letter: DeadLetter, *, user: roles.User, reason: str) -> Revealed:
     """The arguments with nothing masked. Nothing is returned unless it was audited."""
     roles.require(user, roles.REVEAL, [letter.pk])
-    reason = without_secrets(service.checked_reason(reason), letter)
+    reason = service.checked_reason(reason, [letter.pk])
     with db.transaction():
         record(AuditEvent.Action.REVEAL, letter, user, reason)
     versions = redacted.opened(Job.objects.get(pk=letter.job_id))[0]
@@ -127,11 +127,6 @@ def record(
 ) -> AuditEvent:
     subject = Verdict(letter.pk, letter.job_id, letter.revision, letter.task)
     return service.record(action, [subject], user, reason, details)
-
-
-def without_secrets(text: str, letter: DeadLetter) -> str:
-    """A reason or a note may well quote what its writer has just revealed."""
-    return redacted.opened(Job.objects.get(pk=letter.job_id))[1].text(text)
 
 
 def _receipt(action: AuditEvent.Action, plan: Plan, user: roles.User, reason: str) -> Receipt:

@@ -41,7 +41,8 @@ def has_work(queues: Collection[str]) -> bool:
         whole, by_task = _evidence(replay)
         if any(evidence.is_bad for evidence in (whole, *by_task.values())):
             return True
-        tasks = [task for task, evidence in by_task.items() if _room(task, evidence)]
+        # The least room that any rate gives. The supervisor asks, and it imports no task.
+        tasks = [task for task, evidence in by_task.items() if evidence.room(0)]
         items = replays.waiting(replay.pk).filter(task__in=tasks)
         if whole.room() and (items.filter(letter__queue__in=queues) if queues else items).exists():
             return True

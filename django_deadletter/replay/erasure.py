@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from django.core.exceptions import PermissionDenied
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.utils.translation import gettext as _
 
 from .. import redacted
@@ -83,8 +83,9 @@ def _plan(job: Job) -> Erasure:
     if job.key_digest and recorded.exclude(result="").exists():
         tasks = {job.task, *job.key_scope.split(), *find_definition(job.task).names}
         sharing = Job.objects.filter(key_digest=job.key_digest, key_digest__gt="", task__in=tasks)
-        if other := sharing.filter(finished_at=None).values_list("pk", flat=True).first():
-            text = _("Job %(id)s has the same key, has not finished, and needs its effects.")
+        may_run = Q(finished_at=None) | Q(dead_letter__state__in=["open", "replaying"])
+        if other := sharing.filter(may_run).exclude(pk=job.pk).values_list("pk", flat=True).first():
+            text = _("Job %(id)s has the same key, may still run, and needs its effects.")
             raise Refused(text % {"id": other})
     return Erasure(
         job.pk,

@@ -6,6 +6,7 @@ and writes its audit entry in the same transaction as the change.
 """
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
@@ -14,8 +15,9 @@ from django.db.models.functions import Now
 from django.utils import timezone
 from django.utils.translation import gettext as _
 
+from .. import redacted
 from ..conf import config
-from ..models import AuditEvent, DeadLetter, Replay
+from ..models import AuditEvent, DeadLetter, Job, Replay
 from ..models.base import as_local
 from ..redaction import Redactor
 from ..store import audit, db, replays
@@ -26,6 +28,7 @@ from .selection import Selection
 from .verdicts import Cause, Letters, Verdict
 
 REASON_LIMIT = 2000
+_FEW = 20
 # Further ahead, it is a slip of the finger that would hide dead letters for years.
 _MOST_DAYS_AHEAD = 366
 
@@ -115,7 +118,7 @@ def replay(
     """
     bulk = len(selection) > 1
     roles.require(user, roles.to_replay(bulk), selection)
-    reason = checked_reason(reason)
+    reason = checked_reason(reason, selection)
     delay = checked_delay(bulk, now, at)
     with db.transaction():
         replays.lock_open(selection)
@@ -166,7 +169,7 @@ def _aware(moment: datetime) -> datetime:
 def dismiss(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
     """Close dead letters. Their jobs stay dead."""
     roles.require(user, roles.DISMISS, selection)
-    reason = checked_reason(reason)
+    reason = checked_reason(reason, selection)
     with db.transaction():
         replays.lock_open(selection)
         plan = review_dismissal(selection)
@@ -178,13 +181,17 @@ def dismiss(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
     return Receipt(plan.ready, plan.blocked, event)
 
 
-def checked_reason(reason: str) -> str:
+def checked_reason(reason: str, letter_ids: Collection[int] = ()) -> str:
+    """Scrubbed, also of these dead letters' own secrets where they are few."""
     reason = reason.replace("\r\n", "\n").strip()
     if not any(char.isprintable() and not char.isspace() for char in reason):
         raise BadReason(_("Give a reason. It goes into the audit log."))
     if len(reason) > REASON_LIMIT:
         raise BadReason(_("Keep the reason to %(limit)s characters.") % {"limit": REASON_LIMIT})
     # People paste the very key that they have just rotated. Escapes can only lengthen the text.
+    if len(letter_ids) <= _FEW:
+        for job in Job.objects.filter(dead_letter__in=list(letter_ids)):
+            reason = redacted.opened(job)[1].text(reason)
     return storable(Redactor().text(reason), 8 * REASON_LIMIT)
 
 

@@ -32,7 +32,7 @@ def settle(
     roles.require(user, roles.SETTLE, selection)
     if not isinstance(happened, bool):
         raise BadAnswer(_("Say whether it happened."))
-    reason = service.checked_reason(reason)
+    reason = service.checked_reason(reason, selection)
     if (result := result.strip()) and not (happened and len(selection) <= 1):
         raise BadAnswer(_("A result can only be given for one job, whose effect happened."))
     result = result and _checked_result(result)

@@ -29,7 +29,7 @@ from ..models.job import TERMINAL, JobState
 from ..policy.names import find_task
 from ..store import audit, db, letter_effects, replays
 from ..store.letter_effects import Recorded
-from ..store.sets import grouped
+from ..store.sets import grouped, id_set
 
 
 class Cause(TextChoices):
@@ -109,11 +109,25 @@ def _key_succeeded(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tu
         succeeded_by__isnull=False,
         failures__gt=0,
     )
-    return _keyed_with(letters, keys, "succeeded_by")
+    # Where there is no such key at all, the database then reads no dead letter.
+    any_such = Exists(Key.objects.filter(failures__gt=0, succeeded_by__isnull=False))
+    return _keyed_with(letters.filter(any_such), keys, "succeeded_by")
 
 
 def _key_in_use(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, int]]:
-    return unfinished_with_key(letters)
+    rivals = dict(unfinished_with_key(letters))
+    own = {v.letter: v.job for v in verdicts if v.letter in rivals} if rivals else {}
+    ordered = Job.objects.filter(
+        pk__in=id_set([*own.values(), *rivals.values()]), order_digest__gt=""
+    )
+    order = dict(ordered.values_list("pk", "order_digest"))
+    unstarted = set(ordered.filter(started_at=None).values_list("pk", flat=True))
+    # One that waits in order behind the dead job can only go on once that has been replayed.
+    return [
+        (letter, rival)
+        for letter, rival in rivals.items()
+        if rival not in unstarted or order[rival] != order.get(own.get(letter, 0))
+    ]
 
 
 def unfinished_with_key(letters: Letters, *conditions: Q) -> Iterable[tuple[int, int]]:
@@ -136,7 +150,7 @@ def _key_repeated(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tup
     """Of those with one key, a ready one goes before the others, and then the newest."""
     # Not a join of the dead letters with themselves, which stale statistics make quadratic.
     died_again = Key.objects.filter(failures__gt=1).values("digest")
-    keyed = letters.filter(key_digest__in=died_again).values("id", "key_digest")
+    keyed = letters.filter(Exists(died_again), key_digest__in=died_again).values("id", "key_digest")
     repeated = grouped(keyed, by="key_digest", numbers=["id"], having="count(*) > 1")
     rivals = replays.letters([letter for _digest, ids in repeated for (letter,) in ids])
     keys = {

@@ -156,8 +156,8 @@ def _expired(rule: Rule) -> str:
 
 
 def _oldest(rule: Rule, limit: int) -> str:
-    # The order keeps the planner on the time's index. Keys have none, and would all be sorted.
-    order = "" if rule.table == KEY else f"ORDER BY old.{rule.time}"
+    # The order keeps the planner on the time's index.
+    order = f"ORDER BY old.{rule.time}"
     return f"SELECT old.{rule.pk} {_expired(rule)} {order} LIMIT {limit}"
 
 

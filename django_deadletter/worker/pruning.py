@@ -5,7 +5,7 @@ import time
 
 from ..store import retention
 
-# Periods are days long, and the look reads every key.
+# Periods are days long.
 INTERVAL = 3600.0
 # Between batches, so that claims get the database too.
 _PAUSE = 0.05

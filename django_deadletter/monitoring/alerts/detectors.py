@@ -10,13 +10,13 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
-from django.db.models import Count, F, Min, OuterRef, Q, Subquery
+from django.db.models import Count, Exists, F, Min, OuterRef, Q, Subquery
 from django.db.models.functions import Coalesce, Now
 from django.utils import timezone
 
 from ...conf import config
 from ...errors import Category
-from ...models import DeadLetter, FailureGroup, Replay, Schedule, Watch
+from ...models import DeadLetter, FailureGroup, Replay, ReplayItem, Schedule, Watch
 from ...models.base import as_local
 from ...policy.definitions import find_definition
 from ...store import alerts, db, tallies
@@ -93,6 +93,8 @@ def waiting_replays() -> int:
     kinds = {
         Replay.State.HALTED.value: ("replay_halted", "has halted, because its jobs failed again"),
         Replay.State.AWAITING_APPROVAL.value: ("approval_waiting", "waits for approval"),
+        Replay.State.PAUSED.value: ("replay_idle", "is still paused"),
+        Replay.State.RUNNING.value: ("replay_idle", "has released no job for a long time"),
     }
 
     def describe(replay: Replay) -> Alert:
@@ -103,7 +105,17 @@ def waiting_replays() -> int:
         page = link("replay_change", replay.pk)
         return Alert(kind, summary, replay.items.count(), since, page, **example)
 
-    waiting = Replay.objects.filter(finished_at=None, state__in=kinds)
+    # Its canary may be waiting at the gate, for a pause or for another dead job.
+    long_ago = as_local(_ago(config().ALERT_PAUSE_AGE))
+    items = ReplayItem.objects.filter(replay=OuterRef("pk"))
+    idle = Q(
+        Exists(items.filter(state=ReplayItem.State.WAITING)),
+        ~Exists(items.filter(released_at__gte=long_ago)),
+        state_changed_at__lt=long_ago,
+        start_at__lt=long_ago,
+    )
+    at_once = Q(state__in=[Replay.State.HALTED, Replay.State.AWAITING_APPROVAL])
+    waiting = Replay.objects.filter(at_once | idle, finished_at=None, state__in=kinds)
     # With the time in it, a replay that is resumed and halts again is news.
     troubles = {f"{r.pk} {_aware(r.state_changed_at)}": partial(describe, r) for r in waiting}
     return remind("replay", troubles, _DAILY)

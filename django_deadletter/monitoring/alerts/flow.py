@@ -7,7 +7,7 @@ from functools import partial
 from django.db.models import Count, Max
 
 from ...conf import config
-from ...models import DeadLetter, Key, Watch
+from ...models import DeadLetter, Job, Key, Watch
 from ...policy.definitions import find_definition
 from ...replay.pausing import name_of
 from ...store import db, pauses
@@ -55,6 +55,7 @@ def stopped_ordering_keys() -> int:
             task=letter.task,
             queue=letter.queue,
             job_id=letter.job_id,
+            attempt=Job.objects.values_list("attempts", flat=True).get(pk=letter.job_id),
             category=letter.category,
             owner=letter.owner,
         )
@@ -66,11 +67,14 @@ def stopped_ordering_keys() -> int:
 
 def long_pauses() -> int:
     def describe(key: Key) -> Alert:
-        name, is_task = name_of(key), key.kind == Key.Kind.TASK_PAUSE
+        name, is_task = name_of(key), key.kind != Key.Kind.QUEUE_PAUSE
+        what = (
+            "A breaker of" if key.kind == Key.Kind.LIMIT else "The task" if is_task else "The queue"
+        )
         waiting = sum(h.waiting for h in waits.holds() if (h.key.kind, h.name) == (key.kind, name))
         return Alert(
             "long_pause",
-            f"The {'task' if is_task else 'queue'} {name} is still paused ({waiting} waiting)",
+            f"{what} {name} is still paused ({waiting} waiting)",
             waiting,
             datetime.fromtimestamp(key.paused_at or 0, UTC),
             link("pause_changelist"),
@@ -79,8 +83,9 @@ def long_pauses() -> int:
             owner=find_definition(name).policy.owner if is_task else "",
         )
 
-    by_people = pauses.in_force().exclude(kind=Key.Kind.LIMIT)
-    old = by_people.filter(paused_at__lt=db.now() - config().ALERT_PAUSE_AGE)
+    old = pauses.in_force().filter(paused_at__lt=db.now() - config().ALERT_PAUSE_AGE)
     # With the time in it, a later pause is news.
-    troubles = {f"{k.kind} {name_of(k)} {k.paused_at}": partial(describe, k) for k in old}
+    # A task's breakers make one between them.
+    since = {key: "" if key.kind == Key.Kind.LIMIT else key.paused_at for key in old}
+    troubles = {f"{k.kind} {name_of(k)} {at}": partial(describe, k) for k, at in since.items()}
     return remind("pause", troubles, 24 * 3600.0)
