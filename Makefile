@@ -14,7 +14,7 @@ TESTS ?=
 
 BIN = $(VENV)/bin
 # Most tests wait on processes, so more of them than cores can run at once.
-PYTEST = $(BIN)/python -m pytest -q -n 4 $(TESTS)
+PYTEST = $(BIN)/python -m pytest -q -n 4 --dist worksteal $(TESTS)
 INSTALLED = $(VENV)/.installed-django$(DJANGO)
 
 .PHONY: demo test test-sqlite test-postgres lint screenshots bench

@@ -33,6 +33,7 @@ def django_db_modify_db_settings(request, tmp_path_factory):
     else:
         # A file, because worker processes share it.
         database["TEST"]["NAME"] = str(tmp_path_factory.mktemp("sqlite") / "db.sqlite3")
+        database["OPTIONS"]["init_command"] = "PRAGMA synchronous = OFF"
 
 
 @pytest.fixture

@@ -89,7 +89,8 @@ def test_the_queries_do_not_grow_with_the_rows(lead):
 
     lead.get_all_permissions()
     dead()  # The last check is only made if something is left unblocked.
-    in_doubt()
+    for _ in range(21):  # With fewer, the reason is also searched for their secrets.
+        in_doubt()
     few = count()
     for order in range(20):
         in_doubt(order, task=tasks.keyed)
