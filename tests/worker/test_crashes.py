@@ -5,10 +5,10 @@ import os
 import signal
 
 import pytest
+from django.db import connection
 
 from django_deadletter import enqueue_many, errors
 from django_deadletter.models import Attempt, DeadLetter, Job
-from django_deadletter.store import db
 from tests.support.workers import SHORT_LEASE, is_alive, job_of, wait_for, wait_until
 from tests.testapp import worker_tasks
 
@@ -57,9 +57,11 @@ def test_a_worker_that_wakes_after_its_lease_changes_nothing(workers, task):
     result = task.enqueue()
     frozen = workers.start(lease=SHORT_LEASE)
     workers.wait_for_marks(name)
-    # Between heartbeats: frozen in the middle of a write, it would hold SQLite's only lock.
-    with db.transaction():
+    # Frozen in the middle of a read or a write, it would keep SQLite's file locked.
+    with connection.cursor() as cursor:
+        cursor.execute("BEGIN EXCLUSIVE" if connection.vendor == "sqlite" else "BEGIN")
         frozen.signal_tree(signal.SIGSTOP)
+        cursor.execute("COMMIT")
     workers.release(name), workers.release("attempt-2")
     workers.burst()
     finished = Job.objects.values().get()
