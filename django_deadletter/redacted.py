@@ -11,7 +11,7 @@ from .policy.definitions import find_definition
 from .redaction import MASK, Redactor
 
 ARGUMENT_FIELDS = ("payload", "secrets", "original_payload", "original_secrets")
-LARGE_FIELDS = (*ARGUMENT_FIELDS, "result", "checkpoint", "metadata")
+LARGE_FIELDS = (*ARGUMENT_FIELDS, "result", "checkpoint", "metadata", "envelope")
 # Characters of each stored value that a page, a command or an export shows.
 SHOWN = 10_000
 

@@ -203,6 +203,7 @@ class Migration(migrations.Migration):
             name="Worker",
             fields=[
                 ("name", models.TextField(primary_key=True, serialize=False, verbose_name="name")),
+                ("source", models.CharField(db_default="tasks", max_length=32)),
                 ("code_version", models.TextField(verbose_name="code version")),
                 ("started_at", django_deadletter.models.base.InstantField(verbose_name="started")),
                 (
@@ -397,6 +398,7 @@ class Migration(migrations.Migration):
                     models.CharField(db_default="tasks", max_length=32, verbose_name="source"),
                 ),
                 ("priority", models.SmallIntegerField(db_default=0, verbose_name="priority")),
+                ("is_brokered", models.BooleanField(db_default=False)),
                 (
                     "state",
                     models.CharField(
@@ -492,10 +494,16 @@ class Migration(migrations.Migration):
                 ("cancel", models.TextField(db_default="")),
                 ("blocked_on", models.BigIntegerField(null=True)),
                 ("duplicate_of", models.BigIntegerField(null=True, verbose_name="duplicate of")),
+                ("origin", models.TextField(null=True, verbose_name="origin")),
+                (
+                    "sent_at",
+                    django_deadletter.models.base.InstantField(null=True, verbose_name="last sent"),
+                ),
                 ("metadata", models.TextField(db_default="")),
                 ("checkpoint", models.TextField(db_default="")),
                 ("result", models.TextField(db_default="")),
                 ("secrets", models.TextField(db_default="")),
+                ("envelope", models.TextField(null=True)),
                 ("original_secrets", models.TextField(db_default="")),
                 ("original_payload", models.TextField(db_default="")),
                 ("payload", models.TextField()),
@@ -509,7 +517,7 @@ class Migration(migrations.Migration):
                 "indexes": [
                     models.Index(
                         condition=models.Q(("state", "queued")),
-                        fields=["queue", "-priority", "id"],
+                        fields=["is_brokered", "queue", "-priority", "id"],
                         name="deadletter_job_queued",
                     ),
                     models.Index(
@@ -555,6 +563,11 @@ class Migration(migrations.Migration):
                         condition=models.Q(("unique_digest__isnull", False)),
                         fields=("unique_digest",),
                         name="deadletter_job_unique",
+                    ),
+                    models.UniqueConstraint(
+                        condition=models.Q(("origin__isnull", False)),
+                        fields=("origin", "source"),
+                        name="deadletter_job_origin",
                     ),
                     models.CheckConstraint(
                         condition=models.Q(

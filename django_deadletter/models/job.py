@@ -39,6 +39,8 @@ class Job(Model):
     queue = models.TextField(_("queue"), db_default="default")
     source = models.CharField(_("source"), max_length=32, db_default=OWN_SOURCE)
     priority = models.SmallIntegerField(_("priority"), db_default=0)
+    # Whether its source's workers run it, and never ours.
+    is_brokered = models.BooleanField(db_default=False)
 
     state = models.CharField(_("state"), max_length=16, choices=JobState)
     # Why it waits, why it ended as it did, or why its result was not kept.
@@ -94,6 +96,10 @@ class Job(Model):
     blocked_on = models.BigIntegerField(null=True)
     duplicate_of = models.BigIntegerField(_("duplicate of"), null=True)
 
+    # What its source calls the message, and when we last sent a brokered job to that source.
+    origin = models.TextField(_("origin"), null=True)  # noqa: DJ001
+    sent_at = InstantField(_("last sent"), null=True)
+
     # JSON as text: jsonb would refuse NUL and NaN, and rewrite numbers and the order of keys.
     # They come last, so that SQLite reads the other columns without walking through them.
     metadata = models.TextField(db_default="")
@@ -101,6 +107,8 @@ class Job(Model):
     result = models.TextField(db_default="")
     # The encrypted `secret_args`, until the job can never run again.
     secrets = models.TextField(db_default="")
+    # A brokered job's own message, encrypted, and kept as long as the secrets.
+    envelope = models.TextField(null=True)  # noqa: DJ001
     # What was enqueued, once a person has edited the arguments.
     original_secrets = models.TextField(db_default="")
     original_payload = models.TextField(db_default="")
@@ -114,7 +122,7 @@ class Job(Model):
         indexes = [
             models.Index(
                 name="deadletter_job_queued",
-                fields=["queue", "-priority", "id"],
+                fields=["is_brokered", "queue", "-priority", "id"],
                 condition=Q(state="queued"),
             ),
             models.Index(
@@ -152,6 +160,11 @@ class Job(Model):
                 name="deadletter_job_unique",
                 fields=["unique_digest"],
                 condition=Q(unique_digest__isnull=False),
+            ),
+            models.UniqueConstraint(
+                name="deadletter_job_origin",
+                fields=["origin", "source"],
+                condition=Q(origin__isnull=False),
             ),
             models.CheckConstraint(
                 name="deadletter_job_state", condition=Q(state__in=JobState.values)

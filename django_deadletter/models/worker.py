@@ -2,12 +2,15 @@ from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from .base import InstantField, Model
+from .job import OWN_SOURCE
 
 
 class Worker(Model):
     """The lease of one run of `runworker`. It covers all the jobs that the worker holds."""
 
     name = models.TextField(_("name"), primary_key=True)
+    # Another source's process has a lease of its own for each job, and serves none of our queues.
+    source = models.CharField(max_length=32, db_default=OWN_SOURCE)
     code_version = models.TextField(_("code version"))
     started_at = InstantField(_("started"))
     heartbeat_at = InstantField(_("last heartbeat"))

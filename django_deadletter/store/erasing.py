@@ -52,6 +52,7 @@ def erase(job: Job) -> None:
         **dict.fromkeys(_EMPTIED, ""),
         payload=Arguments([], {}).dump()[0],
         reason=ERASED if job.reason and not job.duplicate_of else job.reason,
+        envelope=None,
         erased_at=Now(),
     )
     for event in edits(job.pk):

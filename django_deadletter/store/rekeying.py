@@ -9,6 +9,7 @@ from ..models import Effect, Job
 _ENCRYPTED: list[tuple[type[Job | Effect], str]] = [
     (Job, "secrets"),
     (Job, "original_secrets"),
+    (Job, "envelope"),
     (Job, "metadata"),
     (Job, "checkpoint"),
     (Job, "result"),

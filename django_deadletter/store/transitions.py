@@ -59,6 +59,8 @@ CLAIM = Transition(
 SEIZE = Transition(
     (S.SCHEDULED, S.BLOCKED, S.QUEUED), S.RUNNING, (*CLAIM.changes, "blocked_on = NULL")
 )
+# Another system's worker has the job's message. A retry of theirs may come before it is due here.
+DELIVER = Transition((S.SCHEDULED, S.QUEUED), S.RUNNING, (*CLAIM.changes, "sent_at = NULL"))
 HURRY = Transition(S.SCHEDULED, S.QUEUED, ("run_at = {now}",))
 SWEEP = Transition(
     S.QUEUED,
@@ -166,7 +168,12 @@ def _assignments(transition: Transition, sql: Dialect) -> str:
     if transition.target in TERMINAL:
         changes += ["finished_at = {now}", "unique_digest = NULL", "cancel = ''"]
         if transition.target != S.DEAD:  # Only a dead job can run again.
-            changes += ["secrets = ''", "original_secrets = ''", "checkpoint = ''"]
+            changes += [
+                "secrets = ''",
+                "original_secrets = ''",
+                "checkpoint = ''",
+                "envelope = NULL",
+            ]
     return ", ".join(changes).format(
         now=sql.now,
         after_delay=sql.after("v.delay"),
@@ -218,20 +225,21 @@ def _claim_statement(sql: Dialect, every_queue: bool) -> str:
     """
 
 
-def seize(job_id: int) -> list[Claim]:
-    sql, waiting = db.dialect(), ", ".join(f"'{state}'" for state in SEIZE.source)
+def seize(job_id: int, how: Transition = SEIZE, worker: str = "(a person)") -> list[Claim]:
+    sql, waiting = db.dialect(), ", ".join(f"'{state}'" for state in how.source)
     rows = db.query(
-        f"""UPDATE {JOB} SET {_assignments(SEIZE, sql)} WHERE id = %(id)s AND state IN ({waiting})
+        f"""UPDATE {JOB} SET {_assignments(how, sql)} WHERE id = %(id)s AND state IN ({waiting})
             RETURNING {claim_columns(sql)}""",
-        {"id": job_id, "worker": "(a person)", "token": secrets.randbits(62)},
+        {"id": job_id, "worker": worker, "token": secrets.randbits(62)},
     )
     return [Claim(*row) for row in rows]
 
 
-def queued(sql: Dialect) -> str:
+def queued(sql: Dialect, brokered: bool = False) -> str:
+    """The jobs that our workers may claim, or else those that wait for another system's."""
     # After ANALYZE on a full queue, SQLite would rather scan and sort the table.
     index = "INDEXED BY deadletter_job_queued" if sql is db.SQLITE else ""
-    return f"FROM {JOB} {index} WHERE state = 'queued'"
+    return f"FROM {JOB} {index} WHERE state = 'queued' AND is_brokered = {brokered}"
 
 
 def queues_table(sql: Dialect, every_queue: bool) -> str:
