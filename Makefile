@@ -2,7 +2,7 @@
 # make test   the suite on SQLite, then on a throwaway PostgreSQL cluster
 # make lint   style, types and missing migrations
 # make screenshots  the README's pictures, from the example shop
-# make bench  drain rates beside other queues; flags go in BENCH, as in BENCH=--help
+# make bench  every measure, beside other queues; flags go in BENCH, as in BENCH=--help
 #
 # For example: make test PYTHON=python3.11 VENV=.venv-5.2 DJANGO=5.2 TESTS="-k replay"
 
@@ -11,6 +11,8 @@ VENV ?= .venv
 # A release series. Left empty, it is the newest that this Python can run.
 DJANGO ?=
 TESTS ?=
+# Where `make bench` installs the queues.
+ENVIRONMENTS ?= .venv-bench
 
 BIN = $(VENV)/bin
 # Most tests wait on processes, so more of them than cores can run at once.
@@ -49,13 +51,15 @@ lint: $(INSTALLED)/lint
 screenshots: $(INSTALLED)/test
 	$(BIN)/python docs/screenshots.py
 
+# The harness has an environment of its own, and makes one beside it for each queue.
+HARNESS = $(ENVIRONMENTS)/harness/bin
 bench:
-	@test -x .venv-bench/bin/pip || $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12))' || \
+	@test -x $(HARNESS)/pip || $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12))' || \
 		{ echo 'The peers need Python 3.12 or later. Name one with PYTHON=python3.13.'; exit 1; }
-	test -x .venv-bench/bin/pip || $(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/python -m pip install --quiet --disable-pip-version-check \
-		-e '.[postgres]' -r benchmarks/requirements.txt
-	.venv-bench/bin/python -m benchmarks.drain $(BENCH)
+	test -x $(HARNESS)/pip || $(PYTHON) -m venv $(ENVIRONMENTS)/harness
+	$(HARNESS)/python -m pip install --quiet --disable-pip-version-check \
+		-e '.[postgres]' -c benchmarks/versions.txt
+	$(HARNESS)/python -m benchmarks $(BENCH) --environments $(ENVIRONMENTS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

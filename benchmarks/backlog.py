@@ -6,9 +6,9 @@ from statistics import median
 from types import SimpleNamespace
 from typing import Any
 
-from .drain import drain
 from .peers import deadletter
 from .support import databases, flags, report
+from .support.drain import drain
 from .support.site import Site
 
 POLICIES: dict[str, dict[str, str]] = {

@@ -46,7 +46,7 @@ def main() -> None:
         for turn in range(rounds):
             for name, make in makers.items():
                 with make() as database, Site(deadletter, database) as site:
-                    deadletter.install(site)
+                    site.migrate()
                     waits[name].append(recover(site))
                 print(f"round {turn + 1}, {name}: {waits[name][-1]:.1f}", file=sys.stderr)
     report.print_table(

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from .drain import drain
 from .peers import deadletter
 from .support import databases, flags, report
+from .support.drain import drain
 from .support.site import Site
 
 MOST_SLOWER = 2.0

@@ -2,6 +2,7 @@
 
 import time
 
+from ..peers import SLEEP
 from ..support import marks
 from .models import Row
 
@@ -10,5 +11,11 @@ def perform(kind: str, number: int) -> None:
     marks.write(number)
     if kind == "insert":
         Row.objects.create(number=number)
+    elif kind == "sleep":
+        time.sleep(SLEEP)
+    elif kind == "fail":
+        from django_deadletter.errors import InvalidInput
+
+        raise InvalidInput(f"Order {number} has no address.")
     elif kind == "hang":
         time.sleep(3600)

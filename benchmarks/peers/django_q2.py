@@ -2,10 +2,10 @@
 
 from django.db import transaction
 
-from ..support.databases import committed
+from ..support.databases import committed, count
 from ..support.site import Site
 
-DISTRIBUTION = "django-q2"
+REQUIREMENTS = ["django-q2"]
 SETTINGS = {
     "INSTALLED_APPS": ["django_q"],
     "Q_CLUSTER": {
@@ -28,23 +28,31 @@ SETTINGS = {
 }
 # Django's default would reconnect several times for each job.
 CONNECTION = {"CONN_MAX_AGE": None}
+JOBS = {"noop": 800, "insert": 800}
+BULK = 0
 
-install = Site.migrate
 
-
-def enqueue(kind: str, count: int) -> None:
+def enqueue_one(kind: str, number: int) -> None:
     from django_q.tasks import async_task
 
     from ..app.work import perform
 
+    # The function itself, because a dotted name is looked up again for each job.
+    async_task(perform, kind, number)
+
+
+def enqueue(kind: str, count: int) -> None:
     with transaction.atomic():
         for number in range(count):
-            # The function itself, because a dotted name is looked up again for each job.
-            async_task(perform, kind, number)
+            enqueue_one(kind, number)
 
 
-def start(site: Site) -> None:
+def start(site: Site, kind: str = "noop") -> None:
     site.manage("qcluster")
+
+
+def stored(site: Site) -> int:
+    return count(site.database, "django_q_ormq")
 
 
 def successes(site: Site) -> tuple[int, float]:

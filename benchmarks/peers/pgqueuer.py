@@ -1,81 +1,103 @@
-"""pgqueuer on asyncpg and uvloop, with its default tables, which are durable and log each job."""
+"""
+pgqueuer on asyncpg and uvloop, with its default tables, which are durable and log each job.
+Its no-op job is a coroutine, which never leaves the event loop.
+"""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import cache
+from typing import Any
 
-import asyncpg
-import uvloop
-from asgiref.sync import sync_to_async
 from django.conf import settings
-from pgqueuer import AsyncpgDriver, Job, Queries, QueueManager
 
-from ..support.databases import committed
+from ..support.databases import committed, count
 from ..support.site import Site
+from . import THREADS
 
-DISTRIBUTION = "pgqueuer"
+REQUIREMENTS = ["pgqueuer[asyncpg]"]
 SETTINGS: dict[str, object] = {}
 # It never asks Django to close a connection.
 CONNECTION: dict[str, object] = {}
-# Jobs for each claim and each write of outcomes. The default, 10, is less than half as fast.
-BATCH_SIZE = 1000
-# Django's ORM refuses to run in the event loop. `acreate` would use one thread, but with several
-# the waits for their commits overlap.
-ORM_THREADS = 4
+JOBS = {"noop": 40_000, "insert": 6_000, "sleep": 2_000}
+BULK = 20_000
+# Threads for jobs that block, and the options of `QueueManager.run`.
+TUNING = {
+    # Jobs for each claim and each write of outcomes. The default, 10, is less than half as fast.
+    "noop": (1, {"batch_size": 1000}),
+    # Django's ORM refuses to run in the event loop. `acreate` would use one thread, but with
+    # several the waits for their commits overlap.
+    "insert": (4, {"batch_size": 100}),
+    # Without a limit, the process that starts first takes most of the jobs.
+    "sleep": (THREADS, {"batch_size": THREADS, "max_concurrent_tasks": 8 * THREADS}),
+}
 
 
-def install(site: Site) -> None:
-    site.migrate()
-    site.finish(site.call(create_tables))
+@cache
+def _client() -> tuple[Any, Any]:
+    """An event loop and a connection, which are kept as an async application would keep them."""
+    import asyncpg
+    import uvloop
+    from pgqueuer import AsyncpgDriver, Queries
+
+    async def connect() -> Queries:
+        database = settings.DATABASES["default"]
+        address = {key.lower(): database[key] for key in ("HOST", "PORT", "USER")}
+        return Queries(AsyncpgDriver(await asyncpg.connect(**address, database=database["NAME"])))
+
+    wait = uvloop.new_event_loop().run_until_complete
+    return wait, wait(connect())
 
 
 def create_tables() -> None:
-    async def run() -> None:
-        await (await _connect()).install()
+    wait, queries = _client()
+    wait(queries.install())
 
-    uvloop.run(run())
+
+def enqueue_one(kind: str, number: int) -> None:
+    wait, queries = _client()
+    wait(queries.enqueue(kind, b"%d" % number))
 
 
 def enqueue(kind: str, count: int) -> None:
-    async def run() -> None:
-        payloads = [b"%d" % number for number in range(count)]
-        await (await _connect()).enqueue([kind] * count, payloads, [0] * count)
-
-    uvloop.run(run())
+    wait, queries = _client()
+    wait(queries.enqueue([kind] * count, [b"%d" % n for n in range(count)], [0] * count))
 
 
-def start(site: Site) -> None:
+def start(site: Site, kind: str = "noop") -> None:
     for _ in range(2):
-        site.call(work)
+        site.call(work, kind)
 
 
-def work() -> None:
+def work(kind: str) -> None:
+    from pgqueuer import Job, QueueManager
+
     from ..app.work import perform
 
-    threads = ThreadPoolExecutor(ORM_THREADS)
-    perform_in_thread = sync_to_async(perform, thread_sensitive=False, executor=threads)
+    threads, options = TUNING[kind]
+    pool = ThreadPoolExecutor(threads)
+    wait, queries = _client()
 
     async def run() -> None:
-        manager = QueueManager(await _connect())
+        manager, loop = QueueManager(queries), asyncio.get_running_loop()
 
-        @manager.entrypoint("noop")
-        async def noop(job: Job) -> None:
-            perform("noop", int(job.payload))
-
-        @manager.entrypoint("insert")
-        async def insert(job: Job) -> None:
-            await perform_in_thread("insert", int(job.payload))
+        @manager.entrypoint(kind)
+        async def handle(job: Job) -> None:
+            if kind == "noop":
+                perform(kind, int(job.payload))
+            else:
+                # Cheaper than `sync_to_async`.
+                await loop.run_in_executor(pool, perform, kind, int(job.payload))
 
         # Aggregation is optional work, and would rewrite the rows whose commit is timed.
-        await manager.run(batch_size=BATCH_SIZE, log_aggregation_interval=timedelta(0))
+        await manager.run(**options, log_aggregation_interval=timedelta(0))
 
-    uvloop.run(run())
+    wait(run())
+
+
+def stored(site: Site) -> int:
+    return count(site.database, "pgqueuer")
 
 
 def successes(site: Site) -> tuple[int, float]:
     return committed(site.database, "pgqueuer_log WHERE status = 'successful'")
-
-
-async def _connect() -> Queries:
-    database = settings.DATABASES["default"]
-    address = {key.lower(): database[key] for key in ("HOST", "PORT", "USER")}
-    return Queries(AsyncpgDriver(await asyncpg.connect(**address, database=database["NAME"])))

@@ -7,8 +7,33 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
+from typing import Literal, NamedTuple
 
+from ..peers import OURS
 from .databases import Database, query
+
+
+class Target(NamedTuple):
+    measure: str
+    figure: float
+    bound: Literal["at least", "at most"]
+    limit: float
+    basis: str
+
+
+def against(
+    measure: str,
+    figures: dict[str, list[float]],
+    bound: Literal["at least", "at most"],
+    other: str,
+    times: float = 1,
+    ours: str = OURS,
+) -> list[Target]:
+    """Our median against a multiple of another. There is no target unless both were measured."""
+    if ours not in figures or other not in figures:
+        return []
+    basis = other if times == 1 else f"{times:g} times {other}"
+    return [Target(measure, median(figures[ours]), bound, times * median(figures[other]), basis)]
 
 
 def print_conditions(server: Database) -> None:
@@ -39,6 +64,23 @@ def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
     for name, *cells in [header, ["-" * width for width in widths], *rows]:
         line = " | ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
         print(f"| {line} |", flush=True)
+
+
+def print_figures(title: str, cases: str, figures: dict[str, list[float]], style: str) -> None:
+    rows = [[case, *spread(values, style)] for case, values in figures.items()]
+    print_table(title, [cases, "median", "lowest", "highest"], rows)
+
+
+def print_targets(targets: list[Target]) -> None:
+    rows = []
+    for measure, figure, bound, limit, basis in targets:
+        met = figure >= limit if bound == "at least" else figure <= limit
+        style = ",.0f" if limit >= 1000 else ",.2f"
+        cells = [format(figure, style), f"{bound} {limit:{style}}", basis]
+        rows.append([measure, *cells, "met" if met else "MISSED"])
+    print_table(
+        "Targets, from this run's medians", ["measure", "ours", "target", "which is", ""], rows
+    )
 
 
 def _processor() -> str:

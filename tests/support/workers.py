@@ -14,6 +14,7 @@ from django.db import connection, transaction
 
 from django_deadletter import models
 from django_deadletter.models import Job
+from tests.support import processes
 from tests.testapp import tasks
 
 ROOT = Path(__file__).parents[2]
@@ -68,12 +69,7 @@ class Worker:
 
     def tree(self):
         """The ids of the supervisor and all its descendants."""
-        table = subprocess.check_output(["ps", "-A", "-o", "pid=,ppid="], text=True)
-        pairs = [tuple(map(int, line.split())) for line in table.splitlines()]
-        pids = [self.process.pid]
-        for parent in pids:
-            pids += [pid for pid, ppid in pairs if ppid == parent]
-        return pids
+        return processes.tree(self.process.pid)
 
     def signal_tree(self, number):
         for pid in self.tree():

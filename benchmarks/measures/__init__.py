@@ -1,0 +1,16 @@
+"""Each module has `measure(run)`, which prints its table and returns its targets."""
+
+NAMES = [
+    "noop",
+    "insert",
+    "latency",
+    "enqueue",
+    "deaths",
+    "idle",
+    "memory",
+    "growth",
+    "stored",
+    "threads",
+    "sqlite",
+    "workers",
+]

@@ -1,0 +1,50 @@
+"""
+Our no-op drain with a million finished and a million future jobs stored, in turns with one on
+empty tables.
+
+The stored jobs are written in SQL, and the table is vacuumed as autovacuum would have left it.
+They finished over the last six days, so none is due for pruning, and the others are due from
+tomorrow on. All rounds use that one database, so each also meets what the earlier ones left.
+"""
+
+from ..peers import OURS, deadletter
+from ..support import databases, drain, report
+from ..support.run import Run
+
+STORED = 1_000_000
+_FILL = """
+    INSERT INTO django_deadletter_job (task, state, attempts, finished_at, payload)
+    SELECT 'benchmarks.app.tasks.perform', 'succeeded', 1,
+        now() - interval '6 days' * (1 - n / {jobs}.0), '{payload}'
+    FROM generate_series(1, {jobs}) AS n;
+
+    INSERT INTO django_deadletter_job (task, state, scheduled_at, run_at, payload)
+    SELECT 'benchmarks.app.tasks.perform', 'scheduled', due, due, '{payload}'
+    FROM generate_series(1, {jobs}) AS n,
+        LATERAL (SELECT now() + interval '1 day' + n * interval '1 second' AS due) AS job
+"""
+_PAYLOAD = '{"args":[],"kwargs":{"kind":"noop","number":-1}}'
+
+
+def measure(run: Run) -> list[report.Target]:
+    jobs, stored = run.size(deadletter.JOBS["noop"]), run.scaled(STORED)
+    full = f"{stored:,} finished and {stored:,} future"
+    with run.site(OURS, "stored") as old:
+        databases.query(old.database, _FILL.format(jobs=stored, payload=_PAYLOAD))
+        databases.query(old.database, "VACUUM")
+
+        def rate(case: str) -> float:
+            if case != full:
+                with run.site(OURS) as site:
+                    return drain.drain(deadletter, site, "noop", jobs)
+            [(last,)] = databases.query(old.database, "SELECT max(id) FROM django_deadletter_job")
+            new = f"{deadletter.SUCCEEDED} AND id > {last}"
+            old.marks.write_bytes(b"")
+            drain.fill(deadletter, old, "noop", jobs)
+            deadletter.start(old)
+            return drain.finish(old, "noop", jobs, lambda _: databases.committed(old.database, new))
+
+        rates = run.rounds([full, "empty tables"], rate)
+    report.print_figures("No-op jobs a second, by what is stored", "ours", rates, ",.0f")
+    title = f"no-op jobs a second, {2 * stored:,} stored"
+    return report.against(title, rates, "at least", "empty tables", 0.8, ours=full)

@@ -1,0 +1,58 @@
+"""
+A drain: workers empty a full queue. The clock runs from the start of the first job until the
+commit of the last success, so it leaves out a worker's start-up. Each job writes its number to a
+file as it starts, and the drain fails unless every number is there once.
+"""
+
+from collections.abc import Callable, Iterable
+from types import ModuleType
+
+from . import databases, marks
+from .site import Site
+
+
+def drain(peer: ModuleType, site: Site, kind: str, jobs: int) -> float:
+    """Jobs a second."""
+    fill(peer, site, kind, jobs)
+    peer.start(site, kind)
+    return finish(site, kind, jobs, peer.successes)
+
+
+def fill(peer: ModuleType, site: Site, kind: str, jobs: int) -> None:
+    site.finish(site.call(peer.enqueue, kind, jobs))
+    if "PORT" in site.database:
+        # So that no queue's figure depends on when autovacuum or a checkpoint happens to come.
+        databases.query(site.database, "ANALYZE")
+        databases.query(site.database, "CHECKPOINT")
+
+
+def finish(
+    site: Site, kind: str, jobs: int, outcomes: Callable[[Site], tuple[int, float]]
+) -> float:
+    """Wait until running workers are done, stop them and check their work. Jobs a second."""
+    seen = (0, 0.0)
+
+    def done() -> bool:
+        nonlocal seen
+        # The database is left alone until every job has started.
+        if marks.count(site.marks) >= jobs:
+            seen = outcomes(site)
+        return seen[0] >= jobs
+
+    site.wait_until(done, timeout=60 + jobs / 20, pause=0.01)
+    site.stop()
+    recorded, ended = seen
+    if recorded != jobs:
+        raise RuntimeError(f"{jobs} jobs left {recorded} outcomes.")
+    starts = marks.read(site.marks)
+    check_once((mark.number for mark in starts), jobs, "started")
+    if kind == "insert":
+        rows = databases.query(site.database, "SELECT number FROM app_row")
+        check_once((number for (number,) in rows), jobs, "inserted")
+    return jobs / (ended - min(mark.at for mark in starts))
+
+
+def check_once(numbers: Iterable[int], jobs: int, what: str) -> None:
+    seen = sorted(numbers)
+    if seen != list(range(jobs)):
+        raise RuntimeError(f"Of {jobs} jobs, {len(set(seen))} {what}, {len(seen)} times in all.")
