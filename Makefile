@@ -1,6 +1,6 @@
 # make demo   the example shop, its provider and a worker
 # make test   the suite on SQLite, then on a throwaway PostgreSQL cluster
-# make lint   style, types and missing migrations
+# make lint   style, types, imports and missing migrations
 # make screenshots  the README's pictures, from the example shop
 # make bench  every measure, beside other queues; flags go in BENCH, as in BENCH=--help
 #
@@ -46,6 +46,7 @@ lint: $(INSTALLED)/lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/python example_project/manage.py makemigrations --check --dry-run --settings config.settings
 
 screenshots: $(INSTALLED)/test
