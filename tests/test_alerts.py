@@ -112,6 +112,38 @@ def test_an_alert_names_the_job_and_holds_no_payload(news, settings, webhook, ma
     assert "private" not in f"{caplog.text}{mailoutbox[0].message()}{webhook.posts}"
 
 
+def test_a_bad_deploy_makes_ten_messages_and_a_count_of_the_rest(
+    news, settings, webhook, mailoutbox
+):
+    def break_tasks(numbers, **fields):
+        fields = {"category": "unexpected", "deaths": 1, **fields}
+        FailureGroup.objects.bulk_create(
+            FailureGroup(f"{n:016}", f"t{n}", **fields) for n in numbers
+        )
+
+    def told():
+        sent = [(post["alert"]["kind"], post["alert"]["count"]) for post in webhook.posts]
+        assert len(mailoutbox) == len(sent)
+        webhook.posts.clear(), mailoutbox.clear()
+        return sent
+
+    settings.ADMINS = ["admin@example.com"]
+    break_tasks(range(40))
+    assert len(news()) == 41
+    assert told() == [("new_group", 1)] * 10 + [("held_back", 30)]
+
+    break_tasks([40, 41])
+    break_tasks([42], owner="payments")
+    break_tasks([43], category="effect_in_doubt")
+    news()
+    assert sorted(told()) == [("effect_in_doubt", 1), ("new_group", 1)]
+
+    break_tasks([44])
+    news(quiet_is_over=True)
+    assert told() == [("new_group", 1), ("held_back", 2)]
+    assert news(quiet_is_over=True) == []
+
+
 def test_a_group_that_comes_back_is_news_at_once(news):
     dead()
     news()

@@ -8,15 +8,15 @@ from django.db.models import F
 from django.utils import timezone
 
 from django_deadletter import enqueue_many, errors
-from django_deadletter.models import AuditEvent, Job, Key, Watch
+from django_deadletter.models import AuditEvent, DeadLetter, Job, Key, Watch
 from django_deadletter.monitoring import waits
 from django_deadletter.monitoring.health import stalled_queues
-from django_deadletter.replay import job_controls, pausing, service
+from django_deadletter.replay import driver, job_controls, pausing, service, steering
 from django_deadletter.signals import alert_raised
 from django_deadletter.store import audit
 from django_deadletter.worker import alerting
 from tests.support import inline
-from tests.support.letters import dead, person, preview, states, url
+from tests.support.letters import dead, person, preview, replay, states, url
 from tests.support.metrics import scrape
 from tests.testapp import tasks
 from tests.testapp.tasks import flows
@@ -242,6 +242,20 @@ def test_a_stopped_ordering_key_is_explained_measured_and_alerted(given, admin_c
 
     service.dismiss(preview(letter).selection, user=person(), reason="obsolete")
     assert scrape()["stopped_ordering_keys", "default"] == 0
+
+
+def test_an_ordering_key_stays_stopped_until_a_replay_releases_its_job(given, news):
+    given(ordering_key="account:{key}", needs_approval=True)
+    letter = dead(task=flows)
+    flows.enqueue(), inline.claim()
+    waiting = replay(person(), letter).replay
+    assert states(DeadLetter) == ["replaying"]
+    assert ("ordering_key_stopped", 1) in news()
+
+    steering.steer(waiting.pk, "approve", user=person("lead", "supervisors"), reason="checked")
+    driver.drive()
+    Watch.objects.update(quiet_until=later(days=-1))
+    assert (states(Job), news()) == (["queued", "blocked"], [])
 
 
 @pytest.mark.parametrize(("kind", "name"), [(QUEUE, "default"), (TASK, FLOWS)])

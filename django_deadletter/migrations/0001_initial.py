@@ -163,6 +163,7 @@ class Migration(migrations.Migration):
                 ),
                 ("task", models.TextField(unique=True)),
                 ("aliases", models.JSONField(default=list)),
+                ("owner", models.TextField(db_default="")),
                 ("cron", models.TextField()),
                 ("zone", models.TextField()),
                 ("every", models.FloatField()),

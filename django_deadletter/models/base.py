@@ -1,6 +1,6 @@
 """What all our models share: one database, and one way to store a time."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from django.apps import apps
@@ -39,6 +39,13 @@ def as_local(moment: datetime) -> datetime:
     return timezone.make_naive(moment, timezone.get_default_timezone())
 
 
+def as_aware(moment: datetime, zone: tzinfo | None = None) -> datetime:
+    """A naive time is in `zone`, or else in the project's, as the models' are without USE_TZ."""
+    if timezone.is_aware(moment):
+        return moment
+    return timezone.make_aware(moment, zone or timezone.get_default_timezone())
+
+
 if TYPE_CHECKING:
     _DateTimeField = models.DateTimeField[Any, Any]
 else:
@@ -53,9 +60,7 @@ class InstantField(_DateTimeField):
     ) -> Any:
         if connection.vendor != "sqlite" or not isinstance(value, datetime):
             return super().get_db_prep_value(value, connection, prepared)
-        if timezone.is_naive(value):
-            value = timezone.make_aware(value, timezone.get_default_timezone())
-        return str(value.astimezone(UTC).replace(tzinfo=None))
+        return str(as_aware(value).astimezone(UTC).replace(tzinfo=None))
 
     def from_db_value(
         self, value: datetime | None, expression: Any, connection: BaseDatabaseWrapper

@@ -13,6 +13,8 @@ class Schedule(Model):
 
     task = models.TextField(unique=True)
     aliases = models.JSONField(default=list)
+    # For the alert about a task that can no longer be loaded.
+    owner = models.TextField(db_default="")
     cron = models.TextField()
     zone = models.TextField()
     every = models.FloatField()

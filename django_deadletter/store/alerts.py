@@ -31,6 +31,24 @@ def move_watch(
     return bool(moved)
 
 
+def count_up(topic: str, subject: str, period: float = 0.0) -> int:
+    """Add one to its mark, and return that. With a period, each one counts from 1 again."""
+    sql = db.dialect()
+    is_over = f"{_WATCH}.quiet_until <= {sql.now}" if period else "false"
+    counted = db.query(
+        f"""INSERT INTO {_WATCH} (topic, subject, mark, gain, moved_at, quiet_until)
+            VALUES (%(topic)s, %(subject)s, 1, 0, {sql.now}, {sql.after("%(period)s")})
+            ON CONFLICT (topic, subject) DO UPDATE SET
+                mark = CASE WHEN {is_over} THEN 1 ELSE {_WATCH}.mark + 1 END,
+                moved_at = CASE WHEN {_WATCH}.mark = 0 THEN {sql.now} ELSE {_WATCH}.moved_at END,
+                quiet_until = CASE WHEN {is_over}
+                    THEN excluded.quiet_until ELSE {_WATCH}.quiet_until END
+            RETURNING mark""",
+        {"topic": topic, "subject": subject, "period": period},
+    )
+    return int(counted[0][0])
+
+
 def forget_spent_watches(topic: str) -> None:
     """One that counts nothing and is no longer quiet is the same as none."""
     spent = Watch.objects.filter(topic=topic, mark=0, quiet_until__lte=Now())

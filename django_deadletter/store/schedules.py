@@ -29,8 +29,9 @@ class Periodic:
 
     def __init__(self, definition: Definition, timetable: Timetable) -> None:
         self.names, self.timetable = definition.names, timetable
+        self.owner = definition.policy.owner
         self.ticks = {"cron": timetable.cron, "zone": timetable.zone, "every": timetable.every}
-        declared = [self.names, self.ticks, timetable.catch_up, timetable.overlap]
+        declared = [self.names, self.owner, self.ticks, timetable.catch_up, timetable.overlap]
         self.version = keys.digest(repr(declared))
 
     def among(self, rows: Iterable[Schedule]) -> list[Schedule]:
@@ -80,7 +81,8 @@ class Periodic:
 
     def _columns(self) -> dict[str, Any]:
         task, *aliases = self.names
-        return {"task": task, "aliases": aliases, "version": self.version, **self.ticks}
+        names = {"task": task, "aliases": aliases, "owner": self.owner}
+        return {**names, "version": self.version, **self.ticks}
 
     def why_skip(self, row: Schedule, late_by: float) -> str:
         if late_by > _ON_TIME and not self.timetable.catch_up:

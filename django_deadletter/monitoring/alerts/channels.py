@@ -22,6 +22,7 @@ from .alert import Alert
 
 logger = logging.getLogger("django_deadletter.alerts")
 
+FOR_PEOPLE = ("webhook", "email")
 _WEBHOOK_SECONDS = 10
 
 

@@ -12,21 +12,18 @@ from typing import Any
 
 from django.db.models import Count, Exists, F, Min, OuterRef, Q, Subquery
 from django.db.models.functions import Coalesce, Now
-from django.utils import timezone
 
 from ...conf import config
 from ...errors import Category
 from ...models import DeadLetter, FailureGroup, Replay, ReplayItem, Schedule, Watch
-from ...models.base import as_local
+from ...models.base import as_aware, as_local
 from ...policy.definitions import find_definition
 from ...store import alerts, db, tallies
-from .. import health
+from .. import health, trends
 from . import flow
 from .alert import Alert, link
-from .raising import MOST_AT_ONCE, remind, store
+from .raising import DAILY, MOST_AT_ONCE, held_back, remind, store
 
-# The pace of reminders about what waits for a person and is not getting worse.
-_DAILY = 24 * 3600.0
 _OPEN = Q(state=DeadLetter.State.OPEN)
 
 
@@ -60,7 +57,7 @@ def _about_group(group: FailureGroup, told: int, told_at: datetime | None) -> Al
         kind,
         f"{words} in {group.task}: {group.error_type} ({numbers})",
         count,
-        _aware(group.first_seen_at),
+        as_aware(group.first_seen_at),
         link("deadletter_group", group.pk),
         task=group.task,
         owner=group.owner,
@@ -78,7 +75,7 @@ def old_letters() -> int:
             "old_dead_letter",
             f"Dead letters of {task} have been left open: {count}",
             count,
-            _aware(since),
+            as_aware(since),
             link("deadletter_changelist", state="open", task=task),
             task=task,
             owner=owner,
@@ -86,7 +83,7 @@ def old_letters() -> int:
         )
 
     rows = old.values_list("task", "owner").annotate(count=Count("*"), since=Min("created_at"))
-    return remind("old", {f"{row[0]} {row[1]}": partial(describe, *row) for row in rows}, _DAILY)
+    return remind("old", {f"{row[0]} {row[1]}": partial(describe, *row) for row in rows}, DAILY)
 
 
 def waiting_replays() -> int:
@@ -101,7 +98,7 @@ def waiting_replays() -> int:
         kind, words = kinds[replay.state]
         letters = DeadLetter.objects.filter(replay_items__replay=replay)
         example = _example(letters.order_by("-died_at", "-pk"), "task", "owner")
-        summary, since = f"Replay {replay.pk} {words}", _aware(replay.state_changed_at)
+        summary, since = f"Replay {replay.pk} {words}", as_aware(replay.state_changed_at)
         page = link("replay_change", replay.pk)
         return Alert(kind, summary, replay.items.count(), since, page, **example)
 
@@ -117,8 +114,8 @@ def waiting_replays() -> int:
     at_once = Q(state__in=[Replay.State.HALTED, Replay.State.AWAITING_APPROVAL])
     waiting = Replay.objects.filter(at_once | idle, finished_at=None, state__in=kinds)
     # With the time in it, a replay that is resumed and halts again is news.
-    troubles = {f"{r.pk} {_aware(r.state_changed_at)}": partial(describe, r) for r in waiting}
-    return remind("replay", troubles, _DAILY)
+    troubles = {f"{r.pk} {as_aware(r.state_changed_at)}": partial(describe, r) for r in waiting}
+    return remind("replay", troubles, DAILY)
 
 
 def stalled_queues() -> int:
@@ -133,15 +130,16 @@ def stalled_queues() -> int:
 
 
 def overdue_ticks() -> int:
-    def describe(task: str, next_at: float) -> Alert:
+    def describe(task: str, owner: str, next_at: float) -> Alert:
         summary = f"A tick of {task} cannot be enqueued. The workers' log says why"
         since = datetime.fromtimestamp(next_at, UTC)
-        return Alert("overdue_tick", summary, 1, since, link("schedule_changelist"), task=task)
+        page = link("schedule_changelist")
+        return Alert("overdue_tick", summary, 1, since, page, task=task, owner=owner)
 
     # A worker has looked at it since, so it is neither gone from the code nor about to catch up.
     overdue = Schedule.objects.filter(seen_at__gt=F("next_at") + config().STALL_AFTER)
-    rows = overdue.values_list("task", "next_at")
-    return remind("tick", {row[0]: partial(describe, *row) for row in rows}, _DAILY)
+    rows = overdue.values_list("task", "owner", "next_at")
+    return remind("tick", {row[0]: partial(describe, *row) for row in rows}, DAILY)
 
 
 def skipped_jobs() -> int:
@@ -159,15 +157,15 @@ def skipped_jobs() -> int:
             totals[labels[0]] += int(amount)
     if not totals:
         return 0
-    period, now = config().ALERT_DIGEST_INTERVAL, _ago(0)
+    period, now = config().ALERT_DIGEST_INTERVAL, trends.now()
     periods = {watch.subject: watch for watch in Watch.objects.filter(topic="skip_period")}
     troubles, ended = {}, []
     for task, total in totals.items():
         start = periods.get(task) or Watch(mark=0, gain=0, moved_at=now, quiet_until=now)
         count = total - start.mark
         if count >= config().ALERT_SKIPPED and count > 2 * start.gain:
-            troubles[task] = partial(describe, task, count, start.gain, _aware(start.moved_at))
-        if _aware(start.quiet_until) <= now:
+            troubles[task] = partial(describe, task, count, start.gain, as_aware(start.moved_at))
+        if as_aware(start.quiet_until) <= now:
             ended.append((task, period, start.mark, total))
     raised = remind("skips", troubles, period)
     for arguments in ended:
@@ -183,13 +181,7 @@ def _example(letters: Any, *more: str) -> dict[str, Any]:
 
 
 def _ago(seconds: float) -> datetime:
-    return datetime.fromtimestamp(db.now(), UTC) - timedelta(seconds=seconds)
-
-
-def _aware(moment: datetime) -> datetime:
-    if timezone.is_naive(moment):
-        moment = timezone.make_aware(moment, timezone.get_default_timezone())
-    return moment.astimezone(UTC)
+    return trends.now() - timedelta(seconds=seconds)
 
 
 # Each with the leases between two looks.
@@ -203,4 +195,5 @@ DETECTORS: list[tuple[Callable[[], int], float]] = [
     (overdue_ticks, 10),
     (flow.long_pauses, 10),
     (old_letters, 20),
+    (held_back, 1),
 ]

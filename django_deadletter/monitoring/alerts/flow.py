@@ -8,12 +8,13 @@ from django.db.models import Count, Max
 
 from ...conf import config
 from ...models import DeadLetter, Job, Key, Watch
+from ...models.base import as_aware
 from ...policy.definitions import find_definition
 from ...replay.pausing import name_of
 from ...store import db, pauses
 from .. import waits
 from .alert import Alert, link
-from .raising import remind, store
+from .raising import DAILY, remind, store
 
 
 def tripped_breakers() -> int:
@@ -50,7 +51,7 @@ def stopped_ordering_keys() -> int:
             "ordering_key_stopped",
             f"Ordering keys of {letter.task} have stopped behind a dead job: {count}",
             count,
-            datetime.fromtimestamp(letter.died_at.timestamp(), UTC),
+            as_aware(letter.died_at),
             link("deadletter_change", latest) if count == 1 else link("pause_changelist"),
             task=letter.task,
             queue=letter.queue,
@@ -88,4 +89,4 @@ def long_pauses() -> int:
     # A task's breakers make one between them.
     since = {key: "" if key.kind == Key.Kind.LIMIT else key.paused_at for key in old}
     troubles = {f"{k.kind} {name_of(k)} {at}": partial(describe, k) for k, at in since.items()}
-    return remind("pause", troubles, 24 * 3600.0)
+    return remind("pause", troubles, DAILY)
