@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 # No JSON starts with it.
 PREFIX = "!"
+# Part of every stored secret's key, so it can never change.
+_SALT = "django_deadletter.encryption"
 
 
 @cached_until_settings_change
@@ -23,7 +25,7 @@ def _fernet() -> "MultiFernet":
 
     # The first encrypts and all decrypt, so a project can move from SECRET_KEY to its own key.
     secrets = [*config().ENCRYPTION_KEYS, settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS]
-    keys = (salted_hmac(__name__, "", secret, algorithm="sha256").digest() for secret in secrets)
+    keys = (salted_hmac(_SALT, "", secret, algorithm="sha256").digest() for secret in secrets)
     return MultiFernet([Fernet(urlsafe_b64encode(key)) for key in keys])
 
 

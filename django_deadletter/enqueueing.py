@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from django.utils import timezone
-
 from . import middleware, results
 from .arguments import Arguments
 from .compat import BaseTaskBackend, Task, TaskResult, signals
+from .models.base import as_aware
 from .policy import keys
 from .policy.definitions import Definition, define
 from .store import jobs
@@ -92,6 +91,4 @@ def _add_keys(
 
 
 def _epoch(moment: datetime) -> float:
-    if timezone.is_naive(moment):
-        moment = timezone.make_aware(moment, timezone.get_default_timezone())
-    return min(moment.timestamp(), _END_OF_TIME)
+    return min(as_aware(moment).timestamp(), _END_OF_TIME)

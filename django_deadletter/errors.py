@@ -5,6 +5,22 @@ from datetime import timedelta
 from django.db.models import TextChoices
 from django.utils.translation import gettext_lazy as _
 
+__all__ = [
+    "Cancelled",
+    "ClaimLost",
+    "EffectInDoubt",
+    "InvalidInput",
+    "JobError",
+    "NotFound",
+    "Skip",
+    "Throttled",
+    "Timeout",
+    "Transient",
+    "Unauthorized",
+    "UnknownTask",
+    "WorkerLost",
+]
+
 
 class Category(TextChoices):
     TRANSIENT = "transient", _("Transient")
@@ -37,8 +53,7 @@ class JobError(Exception):
 
     `reason` is a short label for lists and filters, such as "invalid_recipient".
     `retry_after` is the least time before a retry: seconds, also as a header's text.
-    `performed=False` says that the action on the
-    outside world certainly did not happen.
+    `performed=False` says that the action on the outside world certainly did not happen.
     """
 
     # Also for a subclass whose __init__ does not call ours.

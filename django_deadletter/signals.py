@@ -2,6 +2,8 @@
 
 from django.dispatch import Signal
 
+__all__ = ["alert_raised", "job_dead"]
+
 # With `alert`.
 alert_raised = Signal()
 # With `dead_letter` and `attempt`.

@@ -8,6 +8,8 @@ from django.views.decorators.http import require_safe
 from .monitoring.health import summary
 from .monitoring.metrics.access import has_token, outside_transactions
 
+__all__ = ["health", "metrics"]
+
 _TEXT = "text/plain; charset=utf-8"
 
 

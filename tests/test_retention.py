@@ -181,7 +181,7 @@ def test_maintenance_prunes_in_batches_and_then_leaves_the_database_alone(monkey
     with CaptureQueriesContext(connection) as queries:
         pruner = Pruner()
         pruner(), pruner()
-    assert sum(query["sql"].startswith("SELECT") for query in queries) == 1
+    assert sum("django_deadletter" in query["sql"] for query in queries) == 1
 
 
 def test_old_jobs_are_found_without_a_scan():

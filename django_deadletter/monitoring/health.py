@@ -68,13 +68,13 @@ def is_hung(slot: SlotState) -> bool:
     return slot.looped_ago > (slot.timeout or 0) + config().LEASE
 
 
-def _serving(live: list[Worker], queue: str) -> list[Worker]:
+def serving(live: list[Worker], queue: str) -> list[Worker]:
     return [worker for worker in live if not worker.queues or queue in worker.queues]
 
 
 def _unclaimed(live: list[Worker], limit: float) -> Iterator[Stall]:
     for queue in stalls.queues_with_work():
-        workers = _serving(live, queue)
+        workers = serving(live, queue)
         slots = [slot for worker in workers for slot in slots_of(worker)]
         sound = [s for s in slots if not is_hung(s) and not s.name.startswith("maintenance")]
         # Heartbeats answer for a queue that is draining, so its backlog is never read.
@@ -105,5 +105,5 @@ def _held(live: list[Worker], limit: float) -> Iterator[Stall]:
 
 def _unpromoted(live: list[Worker], limit: float) -> Iterator[Stall]:
     for queue, jobs, seconds in stalls.overdue(limit):
-        cause = Cause.NOT_PROMOTED if _serving(live, queue) else Cause.NO_WORKER
+        cause = Cause.NOT_PROMOTED if serving(live, queue) else Cause.NO_WORKER
         yield Stall(queue, cause, jobs, seconds)

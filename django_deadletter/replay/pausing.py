@@ -12,6 +12,7 @@ from .. import values
 from ..backend import DeadLetterBackend
 from ..compat import task_backends
 from ..models import AuditEvent, Job, Key
+from ..models.base import as_aware
 from ..policy.definitions import define, find_definition
 from ..policy.names import declared_tasks
 from ..store import audit, db, pauses
@@ -75,7 +76,7 @@ def find(kind: Kind, name: str) -> str:
 def checked_until(until: datetime | None) -> float | None:
     if until is None:
         return None
-    end = (until if timezone.is_aware(until) else timezone.make_aware(until)).timestamp()
+    end = as_aware(until, timezone.get_current_timezone()).timestamp()
     if (seconds := end - db.now()) <= 0:
         raise Refused(_("That time has passed."))
     if seconds > _MOST_DAYS * 86400:

@@ -18,7 +18,7 @@ from django.utils.translation import gettext as _
 from .. import redacted
 from ..conf import config
 from ..models import AuditEvent, DeadLetter, Job, Replay
-from ..models.base import as_local
+from ..models.base import as_aware, as_local
 from ..redaction import Redactor
 from ..store import audit, db, replays
 from ..text import one_line, storable
@@ -139,7 +139,7 @@ def replay(
             actor=actor_name(user),
             actor_id=str(user.pk),
             reason=reason,
-            start_at=as_local(_aware(at)) if at else after_delay,
+            start_at=as_local(as_aware(at, timezone.get_current_timezone())) if at else after_delay,
         )
         if not (bulk or delay or chosen.needs_approval):
             replays.release(ids)
@@ -154,16 +154,12 @@ def checked_delay(bulk: bool, now: bool, at: datetime | None) -> float:
         return config().BULK_REPLAY_DELAY if bulk and not now else 0.0
     if now:
         raise Refused(_("Start either now or at a time."))
-    delay = _aware(at).timestamp() - db.now()
+    delay = as_aware(at, timezone.get_current_timezone()).timestamp() - db.now()
     if delay <= 0:
         raise Refused(_("That time has passed."))
     if delay > timedelta(days=_MOST_DAYS_AHEAD).total_seconds():
         raise Refused(_("Start within %(days)s days.") % {"days": _MOST_DAYS_AHEAD})
     return delay
-
-
-def _aware(moment: datetime) -> datetime:
-    return moment if timezone.is_aware(moment) else timezone.make_aware(moment)
 
 
 def dismiss(selection: Selection, *, user: roles.User, reason: str) -> Receipt:

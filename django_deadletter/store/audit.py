@@ -22,14 +22,7 @@ def record(
     details: dict[str, Any],
 ) -> AuditEvent:
     """Call it in the transaction that makes the change."""
-    event = AuditEvent.objects.create(
-        action=action,
-        actor=actor,
-        actor_id=actor_id,
-        reason=reason,
-        count=len(letter_ids),
-        details=details,
-    )
+    event = _add(action, actor, actor_id, reason, len(letter_ids), details)
     db.query(
         f"""INSERT INTO {AuditSubject._meta.db_table} (event_id, letter_id, job_id, task)
             SELECT %(event)s, letter.id, job_id, task
@@ -52,16 +45,17 @@ def record_one(
     details: dict[str, Any],
 ) -> AuditEvent:
     """About a job, a task, or a queue that `details` names."""
-    event = AuditEvent.objects.create(
-        action=action,
-        actor=actor,
-        actor_id=actor_id,
-        reason=reason,
-        count=int(letter_id is not None),
-        details=details,
-    )
+    event = _add(action, actor, actor_id, reason, int(letter_id is not None), details)
     AuditSubject.objects.create(event=event, letter_id=letter_id, job_id=job_id, task=task)
     return event
+
+
+def _add(
+    action: str, actor: str, actor_id: str, reason: str, count: int, details: dict[str, Any]
+) -> AuditEvent:
+    return AuditEvent.objects.create(
+        action=action, actor=actor, actor_id=actor_id, reason=reason, count=count, details=details
+    )
 
 
 def latest(letter_ids: Collection[int]) -> dict[int, AuditEvent]:

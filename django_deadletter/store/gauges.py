@@ -23,13 +23,14 @@ def reading() -> Iterator[None]:
         return
     with atomic(using=connection.alias), connection.cursor() as cursor:
         # Statistics from the time of a backlog would have the planner scan the table long after.
-        # The cost that forbids a scan would set off the compiler, for the tables with no index.
         cursor.execute(
             f"""SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;
-                SET LOCAL enable_seqscan = off; SET LOCAL jit = off;
+                SET LOCAL enable_seqscan = off;
                 SET LOCAL statement_timeout = {int(STATEMENT_TIMEOUT * 1000)}"""
         )
-        yield
+        # The cost that forbids a scan would set off the compiler, for the tables with no index.
+        with db.for_large_joins():
+            yield
 
 
 def jobs(state: str) -> list[tuple[str, int, float, float]]:

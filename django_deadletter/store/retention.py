@@ -162,11 +162,8 @@ def _oldest(rule: Rule, limit: int) -> str:
 
 
 def _select(statement: str) -> list[Any]:
-    if db.dialect() is db.SQLITE:
-        return db.query(statement)
-    with db.transaction():
-        # The planner charges each key for every subquery, and would compile for seconds.
-        db.query("SET LOCAL jit = off")
+    # The planner charges each key for every subquery, and would compile for seconds.
+    with db.for_large_joins():
         return db.query(statement)
 
 

@@ -37,7 +37,7 @@ def add_filters(parser: ArgumentParser) -> None:
 
 def add_arguments(parser: ArgumentParser, verb: str) -> None:
     add = parser.add_argument
-    add("ids", nargs="*", type=letter_id, metavar="ID", help="dead letter ids")
+    add("ids", nargs="*", type=number, metavar="ID", help="dead letter ids")
     add_filters(parser)
     add("--all", action="store_true", help="every open dead letter")
     add_decision(parser, verb)
@@ -50,7 +50,8 @@ def add_decision(parser: ArgumentParser, verb: str) -> None:
     add("--reason", default="", help="why, for the audit log")
 
 
-def letter_id(text: str) -> int:
+def number(text: str) -> int:
+    """An id or a count that the database can hold."""
     if not 0 < int(text) < 2**63:
         raise ValueError(text)
     return int(text)

@@ -1,4 +1,4 @@
-"""What `pause`, `resume`, `cancel` and `run-now` share."""
+"""What `pause`, `resume`, `cancel`, `run-now` and `erase` share."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
@@ -12,12 +12,10 @@ from ...replay import pausing, roles
 from . import Report, _choosing
 
 
-def job_id(text: str) -> int:
-    return _choosing.letter_id(text)
-
-
 def add_job(parser: ArgumentParser, verb: str) -> None:
-    parser.add_argument("id", type=job_id, metavar="JOB", help="a job's id")
+    parser.add_argument(
+        "id", type=_choosing.number, metavar="JOB", help="a job's id, not a dead letter's"
+    )
     _choosing.add_decision(parser, verb)
 
 

@@ -49,12 +49,6 @@ def matching(options: Namespace) -> Letters:
     return letters.order_by("-died_at", "-pk")
 
 
-def count(text: str) -> int:
-    if not 0 < int(text) < 2**63:
-        raise ValueError(text)
-    return int(text)
-
-
 def _time(text: str) -> datetime:
     try:
         return search.read_time(text)

@@ -4,25 +4,17 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
 from ...replay import erasure, roles
-from . import Report, _choosing
-
-
-def job_id(text: str) -> int:
-    return _choosing.letter_id(text)
+from . import Report, _choosing, _controlling
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("job", type=job_id, metavar="JOB", help="a job's id, not a dead letter's")
-    add("--yes", action="store_true", help="erase it for good; without it, only preview")
-    add("--as", dest="username", help="who decides, for the permission and the audit log")
-    add("--reason", default="", help="why, for the audit log")
+    _controlling.add_job(parser, "erase it for good")
 
 
 def run(options: Namespace) -> Report:
     if options.yes:
         _choosing.require_who_and_why(options)
-    plan = erasure.preview(options.job)
+    plan = erasure.preview(options.id)
     lines = [
         f"Job {plan.job}, {plan.task}, {plan.state}.",
         "It loses its arguments, metadata, checkpoint, result and the labels of its keys, and:",

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from ...finding import export
 from . import Report, _listing
-from ._choosing import counted
+from ._choosing import counted, number
 from ._terminal import table
 
 _COLUMNS = ("state", "died_at", "task", "category", "reason")
@@ -12,9 +12,7 @@ _COLUMNS = ("state", "died_at", "task", "category", "reason")
 
 def add_arguments(parser: ArgumentParser) -> None:
     _listing.add_arguments(parser)
-    parser.add_argument(
-        "--limit", type=_listing.count, default=50, help="at most this many (default: 50)"
-    )
+    parser.add_argument("--limit", type=number, default=50, help="at most this many (default: 50)")
 
 
 def run(options: Namespace) -> Report:

@@ -13,14 +13,14 @@ from ...policy.definitions import find_definition
 from ...replay import roles, service
 from ...store import effects, replays
 from . import Report, _listing
-from ._choosing import letter_id
+from ._choosing import number
 from ._terminal import cell, table
 
 _ERROR = ("number", "finished_at", "category", "error_type", "message", "causes", "traceback")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("id", type=letter_id, metavar="ID", help="a dead letter's id")
+    parser.add_argument("id", type=number, metavar="ID", help="a dead letter's id")
     _listing.add_viewer(parser)
 
 

@@ -15,7 +15,7 @@ _COUNTERS = ("attempts", "skipped", "dead_letters", "reaped", "replay_outcomes")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    pass
+    """It has none of its own."""
 
 
 def run(options: Namespace) -> Report:

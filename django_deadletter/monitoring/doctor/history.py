@@ -7,9 +7,9 @@ from django.db.models import Count
 from django.db.models.functions import Now
 
 from ...effects import effect
-from ...models import DeadLetter, Job, Worker
+from ...models import DeadLetter, Job
 from ...redaction import Redactor
-from ...store import db, tallies
+from ...store import stalls, tallies
 from .reach import reaches
 from .visit import Finding, Visit, duration
 
@@ -89,8 +89,7 @@ def skipping_keys(visit: Visit) -> Iterator[Finding]:
 
 
 def unserved_queues(visit: Visit) -> Iterator[Finding]:
-    now = db.now()
-    alive = [w for w in Worker.objects.all() if now - w.heartbeat_at.timestamp() <= w.lease]
+    alive = stalls.live_workers()
     if any(not worker.queues for worker in alive):
         return
     unserved = Job.objects.exclude(queue__in=[name for w in alive for name in w.queues])

@@ -71,8 +71,8 @@ def take() -> Snapshot:
             queues[stall.queue].stalled = True
         live = stalls.live_workers()
         for name, queue in queues.items():
-            queue.workers = sum(not worker.queues or name in worker.queues for worker in live)
-            # A job that died before there were counters is taken off by its replay all the same.
+            queue.workers = len(health.serving(live, name))
+            # A job whose death was not counted is taken off by its replay all the same.
             queue.jobs["dead"] = max(queue.jobs["dead"], 0)
         replays = dict.fromkeys(_REPLAY_STATES, 0)
         replays |= {state: n for state, n in gauges.unfinished_replays() if state in replays}
