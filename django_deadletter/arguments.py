@@ -1,6 +1,5 @@
 """A job's arguments, and the two texts that store them: the payload, and its encrypted secrets."""
 
-import json
 from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -36,7 +35,7 @@ class Arguments:
     @classmethod
     def load(cls, payload: str, secrets: str = "") -> Self:
         """Raises `UnknownTask` if the secrets cannot be decrypted."""
-        stored = cls(**json.loads(payload))
+        stored = cls(**payloads.from_json(payload))
         if not secrets:
             return stored
         # Its own copy, which stays the same whatever a handler or an upgrade does to theirs.

@@ -1,7 +1,6 @@
 """What a handler can know about the job that it runs."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -45,13 +44,16 @@ class CurrentJob:
 running: ContextVar[CurrentJob | None] = ContextVar("django_deadletter.running", default=None)
 
 
-@contextmanager
-def running_as(job: CurrentJob) -> Iterator[None]:
-    outer = running.set(job)
-    try:
-        yield
-    finally:
-        running.reset(outer)
+class running_as:
+    # Every job passes through here, and a generator would cost several times as much.
+    def __init__(self, job: CurrentJob) -> None:
+        self._job = job
+
+    def __enter__(self) -> None:
+        self._outer = running.set(self._job)
+
+    def __exit__(self, *exc_info: object) -> None:
+        running.reset(self._outer)
 
 
 def current_job() -> CurrentJob:

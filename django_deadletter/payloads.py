@@ -28,6 +28,12 @@ _ADVICE: dict[Any, str] = {
 
 # ASCII only, so NUL and lone surrogates travel as escapes that any database can hold.
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_scan = json.JSONDecoder().raw_decode
+
+
+def from_json(text: str) -> Any:
+    """For text from `to_json`. It has no white space around it, and looking for some is slow."""
+    return _scan(text)[0]
 
 
 class _Refusal(Exception):

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,7 @@ from django.db import Error
 from .. import context, middleware, payloads, results, values
 from ..arguments import Arguments
 from ..backend import DeadLetterBackend
-from ..compat import Task, TaskContext, TaskResult, signals
+from ..compat import TaskContext, TaskResult, signals
 from ..errors import ClaimLost, Skip
 from ..policy.classification import classify
 from ..policy.definitions import Definition, define, find_definition
@@ -115,8 +116,8 @@ class Run:
             task=claim.task,
             attempt=claim.attempts,
             scheduled_at=results.moment(claim.scheduled_at),
-            metadata=payloads.load(claim.metadata or "") or {},
-            checkpoint=payloads.load(claim.checkpoint or ""),
+            metadata=payloads.load(claim.metadata) if claim.metadata else {},
+            checkpoint=payloads.load(claim.checkpoint) if claim.checkpoint else None,
             _store_checkpoint=lambda text: jobs.update_held(claim, checkpoint=stored.protect(text)),
             _effect=Journal(claim, definition, stored).meet,
             _is_final=self._is_final,
@@ -125,7 +126,9 @@ class Run:
         if task.takes_context and self._result:
             first: Any = TaskContext(task_result=self._result)
             arguments = replace(arguments, args=[first, *arguments.args])
-        handler = partial(self._call, task, arguments, stored)
+        handler = partial(
+            self._call, task.call if definition.is_async else task.func, arguments, stored
+        )
         if definition.policy.atomic:
             handler = partial(run_atomically, handler, self._commit)
         with context.running_as(job):
@@ -133,10 +136,12 @@ class Run:
                 signals.task_started.send_robust(DeadLetterBackend, task_result=self._result)
             return middleware.wrap(job, handler)
 
-    def _call(self, task: "Task[Any, Any]", arguments: Arguments, stored: Arguments) -> Outcome:
+    def _call(
+        self, function: Callable[..., Any], arguments: Arguments, stored: Arguments
+    ) -> Outcome:
         pid = os.getpid()
         try:
-            returned = task.call(*arguments.args, **arguments.kwargs)
+            returned = function(*arguments.args, **arguments.kwargs)
         finally:
             if os.getpid() != pid:  # A copy that the handler forked must not decide the job.
                 os._exit(int(not isinstance(sys.exception(), SystemExit | None)))
@@ -146,7 +151,7 @@ class Run:
             # The work is done, so running it again would be the worse mistake.
             reason = short_reason(f"result not kept: {error}", self._redactor())
             return self._outcome(Ending.SUCCEED, reason=reason)
-        return self._outcome(Ending.SUCCEED, result=stored.protect(text))
+        return self._outcome(Ending.SUCCEED, result=text and stored.protect(text))
 
     def _commit(self, outcome: Outcome) -> None:
         outcome.is_recorded = True

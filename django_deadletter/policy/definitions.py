@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from asgiref.sync import iscoroutinefunction
 from django.core.exceptions import ImproperlyConfigured, ValidationError
 
 from ..arguments import Arguments
@@ -18,6 +19,8 @@ from .validation import Hint, hints_of
 
 # An attribute of the function survives `Task.using()` and works under every backend.
 OPTIONS_ATTRIBUTE = "_deadletter_options"
+# A function with `**kwargs` can be called in endless ways.
+_MOST_SHAPES = 100
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Definition:
     # Another decorator may add or consume arguments, and still show the inner signature.
     is_wrapped: bool = False
     is_async: bool = False
+    # The shapes of call that are known to fit the signature. Binding is slow.
+    _fitting: set[tuple[Any, ...]] = field(default_factory=set, compare=False, init=False)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -52,8 +57,12 @@ class Definition:
         """Raises `TypeError`, or a validator's `ValidationError`, with no secret in it."""
         if self.policy.atomic and self.is_async:
             raise ImproperlyConfigured(f"{self.name} is async, so it cannot be atomic.")
+        shape = (len(arguments.args), *arguments.kwargs)
         try:
-            self.signature.bind(*arguments.args, **arguments.kwargs)
+            if shape not in self._fitting:
+                self.signature.bind(*arguments.args, **arguments.kwargs)
+                if len(self._fitting) < _MOST_SHAPES:
+                    self._fitting.add(shape)
         except TypeError as error:
             if not self.is_wrapped:
                 raise TypeError(f"{self.name}(): {error}") from None
@@ -73,7 +82,7 @@ class Definition:
 
     def prepare(self, stored: Arguments, version: int) -> Arguments:
         """Stored arguments, upgraded and checked for today's function. Raises a `JobError`."""
-        arguments = self.upgraded(stored, version)
+        arguments = stored if version == self.policy.version else self.upgraded(stored, version)
         try:
             self.check(arguments)
         except (TypeError, ValidationError) as error:
@@ -137,7 +146,7 @@ def _define(function: Callable[..., Any], takes_context: bool) -> Definition:
         ),
         hints=hints,
         is_wrapped=hasattr(function, "__wrapped__"),
-        is_async=inspect.iscoroutinefunction(function),
+        is_async=iscoroutinefunction(function),
     )
 
 

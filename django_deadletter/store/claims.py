@@ -37,6 +37,7 @@ def peek(queues: Collection[str]) -> int | None:
                 ORDER BY priority DESC, id LIMIT 1
             )) FROM queues""",
         rows=db.queue_rows(queues),
+        often=True,
     )[0][0]
     return losses
 

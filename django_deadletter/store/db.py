@@ -1,10 +1,12 @@
 """The connection, transactions, and the few places where the two databases' SQL differs."""
 
+import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import msgspec
 from django.core.exceptions import ImproperlyConfigured
@@ -23,6 +25,9 @@ ATTEMPT = "django_deadletter_attempt"
 LETTER = "django_deadletter_deadletter"
 KEY = "django_deadletter_key"
 WORKER = "django_deadletter_worker"
+
+# The drivers' connections that `keep_session` has set up.
+_kept: WeakSet[Any] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -91,12 +96,54 @@ def dialect() -> Dialect:
     return POSTGRES if vendor == "postgresql" else SQLITE
 
 
-def query(sql: str, params: Mapping[str, Any] | None = None, rows: Any = None) -> list[Any]:
-    """Run one statement. `rows` is a list of dictionaries or structs for `Dialect.rows`."""
+def query(
+    sql: str, params: Mapping[str, Any] | None = None, rows: Any = None, often: bool = False
+) -> list[Any]:
+    """
+    Run one statement. `rows` is a list of dictionaries or structs for `Dialect.rows`.
+
+    With `often`, a kept session plans it only once. That plan must suit tables of any size.
+    """
+    db = connection()
     params = {**(params or {}), "rows": msgspec.json.encode(rows).decode()}
-    with connection().cursor() as cursor:
+    if often and db.vendor == "postgresql" and db.connection in _kept:
+        from psycopg import Cursor
+
+        with db.wrap_database_errors, Cursor(db.connection) as prepared:
+            prepared.execute(sql, params, prepare=True, binary=True)
+            return prepared.fetchall() if prepared.rownumber is not None else []
+    with db.cursor() as cursor:
         cursor.execute(sql, params)
         return cursor.fetchall() if cursor.description else []
+
+
+def is_direct(db: Any) -> bool:
+    """Whether session state is ours to keep. A pooler makes up the process id that it reports."""
+    if db.vendor != "postgresql":
+        return False
+    with db.cursor() as cursor:
+        cursor.execute("SELECT pg_backend_pid()")
+        return bool(cursor.fetchone()[0] == db.connection.info.backend_pid)
+
+
+def keep_session(lock_timeout: float) -> None:
+    """For a connection that runs only our statements: set once what each transaction would."""
+    db = connection()
+    if not is_direct(db) or not hasattr(db.connection, "prepare_threshold"):
+        return
+    settings = {
+        **_limits(lock_timeout),
+        "default_transaction_isolation": "'read committed'",
+        # A plan that was made for an empty table has to serve when it holds millions.
+        "plan_cache_mode": "force_generic_plan",
+        "enable_seqscan": "off",
+        "enable_bitmapscan": "off",
+        "jit": "off",
+    }
+    query("; ".join(f"SET {name} = {value}" for name, value in settings.items()))
+    # Nothing is prepared unasked.
+    db.connection.isolation_level, db.connection.prepare_threshold = None, sys.maxsize
+    _kept.add(db.connection)
 
 
 def queue_rows(queues: Collection[str]) -> list[dict[str, str]]:
@@ -131,11 +178,8 @@ def transaction(lock_timeout: float | None = None) -> Iterator[None]:
             db.transaction_mode = usual
     else:
         with atomic(using=db.alias):
-            setup = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {_idle_limit()}"
-            if lock_timeout:
-                setup += f"; SET LOCAL lock_timeout = {int(lock_timeout * 1000) + 1}"
-            with db.cursor() as cursor:
-                cursor.execute(setup)
+            if db.connection not in _kept:
+                query(f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {_set_local(lock_timeout)}")
             yield
 
 
@@ -153,12 +197,17 @@ def for_large_joins() -> Iterator[None]:
 def limit_idling() -> None:
     """In a project's own transaction, before it takes our locks."""
     if dialect() is POSTGRES:
-        query(_idle_limit())
+        query(_set_local())
 
 
-def _idle_limit() -> str:
+def _set_local(lock_timeout: float | None = None) -> str:
+    return "; ".join(f"SET LOCAL {name} = {value}" for name, value in _limits(lock_timeout).items())
+
+
+def _limits(lock_timeout: float | None) -> dict[str, int]:
     # It frees our row locks if this process freezes or its host vanishes.
-    return f"SET LOCAL idle_in_transaction_session_timeout = {int(max(config().LEASE, 5) * 1000)}"
+    limits = {"idle_in_transaction_session_timeout": int(max(config().LEASE, 5) * 1000)}
+    return limits | {"lock_timeout": int(lock_timeout * 1000) + 1} if lock_timeout else limits
 
 
 def in_transaction() -> bool:

@@ -1,6 +1,8 @@
 """The one place where outcomes become transitions."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 
 from ..models.job import TERMINAL
 from ..records import Ending, Outcome
@@ -33,53 +35,76 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
     if not outcomes:
         return []
     gate.spare_while_broken(outcomes)
-    rows: dict[Ending, list[dict[str, object]]] = {ending: [] for ending in Ending}
+    by_ending: dict[Ending, list[Outcome]] = defaultdict(list)
     for outcome in outcomes:
-        row: dict[str, object] = {"id": outcome.id, "token": outcome.token}
-        for name in _TRANSITIONS[outcome.ending].columns:
-            row[name] = getattr(outcome, name)
-        rows[outcome.ending].append(row)
+        by_ending[outcome.ending].append(outcome)
 
+    moved: dict[Ending, list[transitions.Moved]] = defaultdict(list)
+    jobs: dict[int, transitions.Moved] = {}
+    recorded: list[Outcome] = []
+    counts = tallies.Counts()
     with db.transaction(lock_timeout):
-        moved = {ending: transitions.apply(_TRANSITIONS[ending], rows[ending]) for ending in Ending}
-        ids = {ending: {job.id for job in jobs} for ending, jobs in moved.items()}
-        recorded = [outcome for outcome in outcomes if outcome.id in ids[outcome.ending]]
-        done = moved[Ending.SUCCEED] + moved[Ending.SKIP]
+        for ending, some in by_ending.items():
+            moved[ending] = transitions.apply(_TRANSITIONS[ending], _rows(ending, some))
+            held = {job.id: job for job in moved[ending]}
+            if len(held) < len(some):
+                some[:] = [outcome for outcome in some if outcome.id in held]
+            jobs |= held
+            recorded += some
+            _count(counts, ending, some, held)
 
-        jobs = {job.id: job for some in moved.values() for job in some}
         gate.release(recorded, jobs)
         letters.add_history(recorded)
-        letters.open_for([o for o in recorded if o.ending is Ending.DIE], moved[Ending.DIE])
-        letters.resolve(done)
+        letters.open_for(by_ending[Ending.DIE], moved[Ending.DIE])
+        letters.resolve(moved[Ending.SUCCEED] + moved[Ending.SKIP])
         letters.note_retries(moved[Ending.RETRY])
-        tallies.add(_count(recorded, jobs))
+        tallies.add(counts)
         # A retry that is already due does not wait for maintenance.
-        due = [o.id for o in recorded if o.ending is Ending.RETRY and not o.delay]
+        due = [outcome.id for outcome in by_ending[Ending.RETRY] if not outcome.delay]
         transitions.apply_to_ids(transitions.PROMOTE, due)
         if due or moved[Ending.HAND_BACK] or moved[Ending.SUSPECT]:
             wakeups.send_on_commit()
     return recorded
 
 
-def _count(recorded: Sequence[Outcome], jobs: Mapping[int, transitions.Moved]) -> tallies.Counts:
-    counts = tallies.Counts()
+def _rows(ending: Ending, outcomes: Sequence[Outcome]) -> list[dict[str, object]]:
+    rows: list[dict[str, object]] = [{"id": o.id, "token": o.token} for o in outcomes]
+    for name in _TRANSITIONS[ending].columns:
+        for row, value in zip(rows, map(attrgetter(name), outcomes), strict=True):
+            row[name] = value
+    return rows
+
+
+def _count(
+    counts: tallies.Counts,
+    ending: Ending,
+    recorded: Sequence[Outcome],
+    jobs: Mapping[int, transitions.Moved],
+) -> None:
+    alike: dict[tuple[str, str], list[Outcome]] = defaultdict(list)
     for outcome in recorded:
-        if outcome.ending is Ending.CANCEL_UNSTARTED:
-            counts["finished", jobs[outcome.id].queue, "cancelled"] += 1
-        if (name := _ATTEMPTS.get(outcome.ending)) is None:
+        job = jobs[outcome.id]
+        alike[job.task, job.queue].append(outcome)
+    for (task, queue), some in alike.items():
+        if ending is Ending.CANCEL_UNSTARTED:
+            counts["finished", queue, "cancelled"] += len(some)
+        if (name := _ATTEMPTS.get(ending)) is None:
             continue
-        job, failure = jobs[outcome.id], outcome.failure
-        counts["attempts", job.task, name, failure.category if failure else ""] += 1
-        counts.observe("wait_seconds", job.queue, job.waited or 0.0)
-        if outcome.ending is not Ending.SUSPECT:
-            counts.observe("run_seconds", job.task, outcome.seconds)
+        categories = Counter([o.failure.category if o.failure else "" for o in some])
+        for category, count in categories.items():
+            counts["attempts", task, name, category] += count
+        counts.observe("wait_seconds", queue, [jobs[o.id].waited or 0.0 for o in some])
+        if ending is not Ending.SUSPECT:
+            counts.observe("run_seconds", task, [outcome.seconds for outcome in some])
         if name in TERMINAL:
-            counts["finished", job.queue, name] += 1
-        if outcome.ending is Ending.SKIP:
-            counts["skipped", job.task, tallies.reason_label(outcome.reason)] += 1
-        elif outcome.ending is Ending.DIE and failure:
-            reason = tallies.reason_label(failure.reason)
-            counts["dead_letters", job.task, failure.category, reason] += 1
-            if not job.replays:
-                counts.observe("seconds_to_dead_letter", job.queue, job.age)
-    return counts
+            counts["finished", queue, name] += len(some)
+        if ending is Ending.SKIP:
+            for outcome in some:
+                counts["skipped", task, tallies.reason_label(outcome.reason)] += 1
+        elif ending is Ending.DIE:
+            deaths = [(jobs[o.id], o.failure) for o in some if o.failure]
+            for _, failure in deaths:
+                reason = tallies.reason_label(failure.reason)
+                counts["dead_letters", task, failure.category, reason] += 1
+            first_deaths = [job.age for job, _ in deaths if not job.replays]
+            counts.observe("seconds_to_dead_letter", queue, first_deaths)

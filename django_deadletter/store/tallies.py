@@ -6,7 +6,7 @@ A transaction appends one row and never updates one, so no row is hot.
 
 import math
 import re
-from bisect import bisect_left
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -45,9 +45,14 @@ class Counts(defaultdict[Series, float]):
     def __init__(self) -> None:
         super().__init__(float)
 
-    def observe(self, histogram: str, label: str, seconds: float) -> None:
-        self[histogram, label, BUCKET_LABELS[bisect_left(BUCKETS, seconds)]] += 1
-        self[histogram, label, "sum"] += max(seconds, 0.0)
+    def observe(self, histogram: str, label: str, seconds: Iterable[float]) -> None:
+        ordered, counted = sorted(seconds), 0
+        for bound, name in zip(BUCKETS, BUCKET_LABELS, strict=True):
+            if (within := bisect_right(ordered, bound)) > counted:
+                self[histogram, label, name] += within - counted
+                counted = within
+        if ordered:
+            self[histogram, label, "sum"] += sum(ordered[bisect_right(ordered, 0.0) :])
 
 
 def reason_label(reason: str) -> str:
@@ -60,7 +65,7 @@ def add(counts: Mapping[Series, float]) -> None:
     """Call it in the transaction that did the things counted."""
     if counts:
         statement = f"INSERT INTO {Tally._meta.db_table} (counts) VALUES (%(counts)s)"
-        db.query(statement, {"counts": _encode(counts)})
+        db.query(statement, {"counts": _encode(counts)}, often=True)
 
 
 def totals() -> Counts:

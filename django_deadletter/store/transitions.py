@@ -4,7 +4,11 @@ import secrets
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, NamedTuple
+from itertools import starmap
+from operator import attrgetter
+from typing import Any
+
+from msgspec import Struct
 
 from ..models.job import TERMINAL, JobState
 from ..records import Claim
@@ -121,7 +125,7 @@ REPLAY = Transition(
 )
 
 
-class Moved(NamedTuple):
+class Moved(Struct, gc=False):
     id: int
     key_digest: str
     order_digest: str
@@ -142,7 +146,7 @@ def apply(transition: Transition, rows: Sequence[Any]) -> list[Moved]:
     """
     if not rows:
         return []
-    return [Moved(*row) for row in db.query(_statement(transition, db.dialect()), rows=rows)]
+    return list(starmap(Moved, db.query(_statement(transition, db.dialect()), rows=rows)))
 
 
 def apply_to_ids(transition: Transition, ids: Iterable[int]) -> list[Moved]:
@@ -153,10 +157,11 @@ def apply_to_ids(transition: Transition, ids: Iterable[int]) -> list[Moved]:
 def _statement(transition: Transition, sql: Dialect) -> str:
     fenced = transition.source == S.RUNNING
     # `|| ''` keeps the planner off the state's partial index, which it believes to be empty.
+    # With `+ 0` it expects one row, so it looks each job up and never reads a small table whole.
     return f"""
         UPDATE {JOB} SET {_assignments(transition, sql)}
         FROM {sql.rows(id="bigint", token="bigint", **transition.columns)}
-        WHERE {JOB}.id = v.id AND state || '' = '{transition.source}'
+        WHERE {JOB}.id = v.id AND v.id + 0 = v.id AND state || '' = '{transition.source}'
             {f"AND {JOB}.token = v.token" if fenced else ""}
         RETURNING {JOB}.id, key_digest, order_digest, limit_digest, replays, task, queue,
             {sql.epoch("attempted_at")} - {sql.epoch("run_at")}, {sql.age("enqueued_at")}
@@ -196,8 +201,9 @@ def claim(worker: str, queues: Collection[str], limit: int, losses: range) -> li
         "most": losses.stop - 1,
     }
     statement = _claim_statement(db.dialect(), every_queue=not queues)
-    claims = [Claim(*row) for row in db.query(statement, params, db.queue_rows(queues))]
-    claims.sort(key=lambda claim: (-claim.priority, claim.id))
+    claims = list(starmap(Claim, db.query(statement, params, db.queue_rows(queues), often=True)))
+    claims.sort(key=attrgetter("id"))
+    claims.sort(key=attrgetter("priority"), reverse=True)
     return claims
 
 

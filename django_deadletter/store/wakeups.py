@@ -29,15 +29,6 @@ def _send() -> None:
         db.query(f"NOTIFY {CHANNEL}")
 
 
-def is_direct(connection: Any) -> bool:
-    """Whether session state is ours to keep. A pooler makes up the process id that it reports."""
-    if connection.vendor != "postgresql":
-        return False
-    with connection.cursor() as cursor:
-        cursor.execute("SELECT pg_backend_pid()")
-        return bool(cursor.fetchone()[0] == connection.connection.info.backend_pid)
-
-
 class Listener:
     """Listens on this thread's connection, where the database and the driver allow it."""
 
@@ -45,7 +36,7 @@ class Listener:
         self.heard = False
         self._driver: Any = None
         connection = db.connection()
-        if is_direct(connection) and hasattr(connection.connection, "add_notify_handler"):
+        if db.is_direct(connection) and hasattr(connection.connection, "add_notify_handler"):
             self._driver = connection.connection
             self._driver.add_notify_handler(self._hear)
             db.query(f"LISTEN {CHANNEL}")

@@ -62,11 +62,15 @@ class Board:
     def is_starved(self, now: float) -> bool:
         return now - self._cells[-2] > _STARVED_SECONDS
 
-    def announce(self, slot: int, ticket: int, seconds: float) -> None:
+    def announce(self, slot: int, ticket: int, seconds: float) -> float:
+        """Returns the time, read after the ticket was shown."""
+        cells, start = self._cells, slot * _FIELDS
         # The deadline first, so that the new ticket is never seen with the old one.
-        self.allow(slot, seconds)
-        self._cells[slot * _FIELDS + _LOOPED] = time.monotonic()
-        self._cells[slot * _FIELDS + _TICKET] = ticket
+        cells[start + _LOOPED] = now = time.monotonic()
+        cells[start + _ALLOWED] = seconds
+        cells[start + _DEADLINE] = now + seconds
+        cells[start + _TICKET] = ticket
+        return time.monotonic()
 
     def allow(self, slot: int, seconds: float) -> None:
         self._cells[slot * _FIELDS + _ALLOWED] = seconds

@@ -4,7 +4,6 @@ import errno
 import os
 import select
 import socket
-import threading
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -38,7 +37,7 @@ class Report(msgspec.Struct, array_like=True, gc=False):
 
 
 _encode = msgspec.msgpack.encode
-_decode_ticket = msgspec.msgpack.Decoder(Ticket).decode
+_decode_tickets = msgspec.msgpack.Decoder(list[Ticket]).decode
 _decode_report = msgspec.msgpack.Decoder(Report).decode
 
 
@@ -50,7 +49,7 @@ def readable(fds: Iterable[int], timeout: float) -> set[int]:
 
 
 class Tickets:
-    """Any free child takes the next ticket, with no round trip. Datagrams keep each one whole."""
+    """Any free child takes the next bundle, with no round trip. Datagrams keep each one whole."""
 
     def __init__(self) -> None:
         self.sender, self.receiver = socket.socketpair(type=socket.SOCK_DGRAM)
@@ -58,33 +57,34 @@ class Tickets:
             end.setblocking(False)
             end.setsockopt(socket.SOL_SOCKET, buffer, 1024 * 1024)
 
-    def offer(self, ticket: Ticket) -> bool:
-        """False if the channel is full."""
+    def offer(self, bundle: list[Ticket]) -> int:
+        """How many of them were sent: none if the channel is full."""
+        while len(data := _encode(bundle)) > _DATAGRAM and len(bundle) > 1:
+            bundle = bundle[: len(bundle) // 2]
         try:
-            self.sender.send(_encode(ticket))
+            self.sender.send(data)
         except OSError as error:
             if error.errno not in (errno.EAGAIN, errno.ENOBUFS):
                 raise
-            return False
-        return True
+            return 0
+        return len(bundle)
 
-    def take(self) -> Ticket | None:
+    def take(self) -> list[Ticket]:
         try:
-            return _decode_ticket(self.receiver.recv(_DATAGRAM))
+            return _decode_tickets(self.receiver.recv(_DATAGRAM))
         except BlockingIOError:
-            return None
+            return []
 
 
 class ReportWriter:
     def __init__(self, fd: int) -> None:
+        # Its own lock keeps each thread's write in one piece.
         self._pipe = os.fdopen(fd, "wb")
-        self._lock = threading.Lock()
 
     def send(self, report: Report) -> None:
         data = _encode(report)
-        with self._lock:
-            self._pipe.write(len(data).to_bytes(_HEADER) + data)
-            self._pipe.flush()
+        self._pipe.write(len(data).to_bytes(_HEADER) + data)
+        self._pipe.flush()
 
 
 class ReportReader:

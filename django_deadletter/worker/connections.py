@@ -12,7 +12,7 @@ from django.db import Error, connections
 from django.db.backends.signals import connection_created
 
 from ..conf import config
-from ..store.wakeups import is_direct
+from ..store.db import is_direct
 from .channels import readable
 
 _PING_EVERY = 1.0
@@ -55,6 +55,13 @@ def _end_statements_with_their_client(connection: Any, **kwargs: Any) -> None:
             cursor.execute("SET client_connection_check_interval = 1000")
 
 
+def cut(connection: Any) -> None:
+    """From another thread: make the statement that waits on this connection fail."""
+    if connection.vendor == "postgresql":
+        with suppress(Exception), socket.socket(fileno=os.dup(connection.connection.fileno())) as s:
+            s.shutdown(socket.SHUT_RDWR)
+
+
 @contextmanager
 def cut_if_silent(connection: Any) -> Iterator[None]:
     """Make a statement fail, not hang, if the other end has gone quiet without closing."""
@@ -62,11 +69,7 @@ def cut_if_silent(connection: Any) -> Iterator[None]:
         yield
         return
 
-    def cut() -> None:
-        with suppress(Exception), socket.socket(fileno=os.dup(connection.connection.fileno())) as s:
-            s.shutdown(socket.SHUT_RDWR)
-
-    timer = threading.Timer(patience(), cut)
+    timer = threading.Timer(patience(), cut, [connection])
     timer.daemon = True
     timer.start()
     try:
@@ -114,24 +117,28 @@ class Keeper:
         """Around a handler."""
 
     def __exit__(self, error_type: object, *exc_info: object) -> None:
-        left_open = [c.alias for c in self._all if c.connection is not None and _in_transaction(c)]
-        self.tidy()
-        if left_open and not error_type:
+        if (left_open := self.tidy()) and not error_type:
             raise RuntimeError(
-                f"The handler returned with a transaction open on {left_open[0]!r}. "
+                f"The handler returned with a transaction open on {left_open!r}. "
                 "Its writes were rolled back."
             )
 
-    def tidy(self) -> None:
+    def tidy(self) -> str | None:
+        """Returns the alias of a connection that was left in a transaction."""
+        left_open = None
         for connection in self._all:
             connection.queries_log.clear()
             if connection.connection is None:
                 continue
-            if _in_transaction(connection) or not connection.autocommit:
+            if _in_transaction(connection):
+                left_open = left_open or connection.alias
+                discard(connection)
+            elif not connection.autocommit:
                 discard(connection)
             elif connection.errors_occurred:
                 connection.errors_occurred = False
                 self._pinged_at = float("-inf")
+        return left_open
 
 
 def _has_news(connection: Any) -> bool:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import copy_context
+from functools import partial
 
 from django.conf import settings
 from django.core.cache import caches
@@ -26,6 +27,8 @@ from .options import Options
 
 # For the work around a handler that no task's time-out covers, such as importing its module.
 _OVERHEAD_SECONDS = 60.0
+# Between looks at the process's memory. Jobs quicker than this cannot add much meanwhile.
+_WEIGH_EVERY = 0.002
 
 
 def _peak_mib() -> float:
@@ -41,7 +44,9 @@ class HandlerChild:
         self.tickets = tickets
         self._threads = options.threads
         self._jobs = 0
-        self._tasks: set[str] = set()
+        self.tasks: set[str] = set()
+        self._most_jobs = config().CHILD_MAX_JOBS
+        self._weigh_at = 0.0
         self._peak_mib = _peak_mib()
         self._grown_mib = 0.0
 
@@ -70,14 +75,18 @@ class HandlerChild:
             self.board.pulse()
             time.sleep(0.1)
 
-    def count_job(self, task: str) -> None:
+    def count_job(self, task: str, is_first: bool) -> None:
         self._jobs += 1
+        now = time.monotonic()
+        if now < self._weigh_at and self._jobs < self._most_jobs and not is_first:
+            return
+        self._weigh_at = now + _WEIGH_EVERY
         before, self._peak_mib = self._peak_mib, _peak_mib()
         # What a task loads for its first job is no leak, and a new child would only load it again.
-        self._grown_mib += self._peak_mib - before if task in self._tasks else 0
-        self._tasks.add(task)
+        self._grown_mib += 0 if is_first else self._peak_mib - before
+        self.tasks.add(task)
         grown = self._grown_mib
-        if self._jobs >= config().CHILD_MAX_JOBS or grown > config().CHILD_MAX_GROWTH_MIB:
+        if self._jobs >= self._most_jobs or grown > config().CHILD_MAX_GROWTH_MIB:
             logger.info("Replacing a child after %d jobs and %d MiB of growth", self._jobs, grown)
             self.board.retire()
             self.reports.send(Report())
@@ -90,14 +99,12 @@ class Slot(Host):
         self._child = child
         self._index = index
         self._keeper = Keeper()
+        self.allow = partial(child.board.allow, index)  # type: ignore[method-assign]
         # Each job gets a copy, so it inherits no language, time zone or other context variable.
         # What has to last is made in the original.
         self._context = copy_context()
         self._context.run(caches.all)
         self._context.run(set_script_prefix, settings.FORCE_SCRIPT_NAME or "/")
-
-    def allow(self, seconds: float) -> None:
-        self._child.board.allow(self._index, seconds)
 
     def around_handler(self) -> Keeper:
         return self._keeper
@@ -105,34 +112,42 @@ class Slot(Host):
     def work(self) -> None:
         child, board = self._child, self._child.board
         while not board.retiring:
-            if (ticket := child.tickets.take()) is None:
-                if child.leash in readable([child.tickets.receiver.fileno(), child.leash], 1):
-                    break
+            if bundle := child.tickets.take():
+                self._work_through(bundle)
+            elif child.leash in readable([child.tickets.receiver.fileno(), child.leash], 1):
+                break
+            else:
                 board.clear(self._index)
-                continue
+        connections.close_all()
+
+    def _work_through(self, bundle: list[Ticket]) -> None:
+        child, board = self._child, self._child.board
+        for ticket in bundle:
             # Announce first and read the clock second: the supervisor does the reverse, so it
             # never takes back a ticket that goes on to run.
-            board.announce(self._index, ticket.number, _OVERHEAD_SECONDS)
-            if time.monotonic() < ticket.start_by:
-                self._context.run(find_definition, ticket.claim.task)
+            if board.announce(self._index, ticket.number, _OVERHEAD_SECONDS) < ticket.start_by:
+                task = ticket.claim.task
+                if is_first := task not in child.tasks:
+                    self._context.run(find_definition, task)
                 self._context.copy().run(self._run, ticket)
-                child.count_job(ticket.claim.task)
+                child.count_job(task, is_first)
             board.clear(self._index)
-        connections.close_all()
+            if board.retiring:
+                return
 
     def _run(self, ticket: Ticket) -> None:
         self._keeper.replace_dead()
         run = Run(ticket.claim, self)
         outcome = run.judge_loss(ticket.loss, ticket.lost_after) if ticket.loss else run.execute()
         self.allow(_OVERHEAD_SECONDS)
-        holds = True
-        if run.has_news(outcome) and not outcome.is_recorded:
+        has_news = run.has_news(outcome)
+        if has_news and not outcome.is_recorded:
             # Receivers expect to find the job finished. In an outage, the supervisor takes over.
             with suppress(Error), cut_if_silent(db.connection()):
-                holds = outcome.is_recorded = bool(outcomes.record([outcome]))
+                has_news = outcome.is_recorded = bool(outcomes.record([outcome]))
         # Before the receivers run, so that nothing they do can undo a success.
         self._child.reports.send(Report(ticket.number, outcome))
-        if holds and run.has_news(outcome):
+        if has_news:
             try:
                 run.announce(outcome)
             except Exception as error:

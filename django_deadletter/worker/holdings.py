@@ -1,7 +1,7 @@
 """The jobs that a supervisor holds, from their claim until they have an outcome."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import count
 
 from ..errors import JobError, Timeout, WorkerLost
@@ -19,13 +19,16 @@ _FOR_A_FREE_SLOT = 1.0
 _AHEAD = 0.1
 # Covers the moment between a child's write to the board and our seeing it.
 _MARGIN = 0.005
+# Tickets claimed ahead travel together, but each slot gets several bundles, to share out the work.
+_LARGEST_BUNDLE = 32
+_BUNDLES_PER_SLOT = 4
 
 
 class Holdings:
     def __init__(self, tickets: Tickets) -> None:
         self._tickets = tickets
         self._held: dict[int, Ticket] = {}
-        self._unsent: deque[Ticket] = deque()
+        self._unsent: deque[list[Ticket]] = deque()
         # The tickets whose handlers have to be stopped.
         self.cancelled: set[int] = set()
         self._numbers = count(1)
@@ -47,26 +50,34 @@ class Holdings:
     def keyed(self) -> set[int]:
         return {n for n, t in self._held.items() if t.claim.key_scope and not t.loss}
 
-    def dispatch(self, claims: Iterable[Claim], slots: int, now: float, not_after: float) -> None:
-        for claim in claims:
-            wait = _FOR_A_FREE_SLOT if len(self._held) < slots else _AHEAD
-            self._issue(claim, min(now + wait, not_after))
-        self.send()
+    def dispatch(self, claims: Sequence[Claim], slots: int, now: float, not_after: float) -> None:
+        free = max(slots - len(self._held), 0)
+        for claim in claims[:free]:
+            self._issue(claim, min(now + _FOR_A_FREE_SLOT, not_after))
+        start_by = min(now + _AHEAD, not_after)
+        ahead = [Ticket(next(self._numbers), start_by, claim) for claim in claims[free:]]
+        self._held.update((ticket.number, ticket) for ticket in ahead)
+        size = min(len(ahead) // (slots * _BUNDLES_PER_SLOT) or 1, _LARGEST_BUNDLE)
+        self._unsent += (ahead[start : start + size] for start in range(0, len(ahead), size))
 
     def send(self) -> None:
         while self._unsent:
-            if self._unsent[0].number in self._held and not self._tickets.offer(self._unsent[0]):
-                return
-            self._unsent.popleft()
+            bundle = [ticket for ticket in self._unsent.popleft() if ticket.number in self._held]
+            sent = self._tickets.offer(bundle) if bundle else 0
+            if rest := bundle[sent:]:
+                self._unsent.appendleft(rest)
+                if not sent:
+                    return
 
-    def settle(self, report: Report) -> Outcome | None:
-        if report.outcome and (ticket := self._held.pop(report.ticket, None)):
-            self._ended.append(Ended(ticket.claim, report.outcome))
-        return report.outcome
+    def settle(self, reports: Iterable[Report]) -> None:
+        for report in reports:
+            if report.outcome and (ticket := self._held.pop(report.ticket, None)):
+                self._ended.append(Ended(ticket.claim, report.outcome))
 
     def take_back_unstarted(self, announced: Collection[int], now: float) -> None:
         """`now` was read before the boards were."""
-        for ticket in [t for t in self._held.values() if t.start_by + _MARGIN < now]:
+        expired = now - _MARGIN
+        for ticket in [t for t in self._held.values() if t.start_by < expired]:
             if ticket.number not in announced:
                 del self._held[ticket.number]
                 if ticket.loss:
@@ -129,4 +140,4 @@ class Holdings:
     ) -> None:
         ticket = Ticket(next(self._numbers), start_by, claim, loss, lost_after)
         self._held[ticket.number] = ticket
-        self._unsent.append(ticket)
+        self._unsent.append([ticket])

@@ -1,6 +1,7 @@
 """When to claim, how many jobs, and which."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..conf import config
@@ -10,7 +11,7 @@ from .logs import logger
 
 # Claim ahead as many jobs as were finished in this long, counting only those quicker than it.
 _AHEAD_SECONDS = 0.05
-_MOST_AHEAD = 500
+_MOST_AHEAD = 1000
 _FIRST_PAUSE = 5.0
 
 
@@ -30,14 +31,22 @@ class Intake:
         self._expecting = False
         self._poll_delay = QUIET_SECONDS
         self._quick: deque[float] = deque(maxlen=_MOST_AHEAD)
+        # It rises slowly, so that one slower job is not taken for the rule.
+        self._usual_seconds = 0.0
         self._alone = False
         self._pause = _FIRST_PAUSE
         self._pause_ends = self._next_pause = 0.0
 
-    def finished(self, seconds: float, now: float) -> None:
+    def finished(self, seconds: Sequence[float], now: float) -> None:
         self.next_poll = now
-        if seconds < _AHEAD_SECONDS:
-            self._quick.append(now)
+        if quick := [taken for taken in seconds if taken < _AHEAD_SECONDS]:
+            self._quick += [now] * len(quick)
+            self._usual_seconds = min(sum(quick) / len(quick), 2 * self._usual_seconds or 1e-5)
+
+    def can_wait(self, held: int, exchange_seconds: float) -> float:
+        """For how long the next exchange can be put off, and grow, with no slot going idle."""
+        stock = (held - self.slots) * self._usual_seconds / self.slots
+        return min(stock - 2 * exchange_seconds, _AHEAD_SECONDS / 2)
 
     def expect_work(self) -> None:
         self._expecting, self.next_poll, self._poll_delay = True, 0.0, QUIET_SECONDS

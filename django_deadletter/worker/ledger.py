@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,7 +12,7 @@ from ..records import Claim, Ending, Outcome, SlotState
 from ..replay import driver
 from ..store import claims, db, gate, leases, outcomes
 from ..store.wakeups import Listener
-from .connections import cut_if_silent, discard, patience
+from .connections import cut, discard, patience
 from .intake import Order
 from .logs import brief, log_outcome, logger
 from .options import Options
@@ -57,6 +57,7 @@ class Exchange:
 class Ledger:
     def __init__(self, options: Options) -> None:
         self._options = options
+        self._connection: Any = None
         self._listener: Listener | None = None
         self._pending: list[Ended] = []
         # Outcomes that the database refused. They are tried again at each heartbeat.
@@ -70,10 +71,9 @@ class Ledger:
                 log_outcome(*ended)
             else:
                 self._pending.append(ended)
-        connection = db.connection()
+        connection = self._connection = db.connection()
         try:
-            with cut_if_silent(connection):
-                self._steps(exchange)
+            self._steps(exchange)
         except Exception as error:
             exchange.failed = True
             self._listener = None
@@ -87,9 +87,16 @@ class Ledger:
         if exchange.sign_off:
             discard(connection)
 
+    def interrupt(self) -> None:
+        """From the supervisor's thread, when the other end has gone quiet without closing."""
+        if self._connection:
+            cut(self._connection)
+
     def _steps(self, exchange: Exchange) -> None:
         name, queues = self._options.name, self._options.queues
-        listener = self._listener = self._listener or Listener()
+        if (listener := self._listener) is None:
+            db.keep_session(lock_timeout=patience() / 5)
+            listener = self._listener = Listener()
         if exchange.held is not None:
             self._heartbeat(exchange, exchange.held)
         self._record()

@@ -42,6 +42,8 @@ class Supervisor:
         self._tickets = Tickets()
         self._holdings = Holdings(self._tickets)
         self._intake = Intake(options.processes * options.threads)
+        self._ledger = Ledger(options)
+        self._patience = connections.patience()
         self._woken, self._wake = os.pipe()
         self._asked: SimpleQueue[Exchange | None] = SimpleQueue()
         self._answered: SimpleQueue[Exchange] = SimpleQueue()
@@ -103,9 +105,8 @@ class Supervisor:
         maintenance_child.run(self._options, fds)
 
     def _keep_ledger(self) -> None:
-        ledger = Ledger(self._options)
         while exchange := self._asked.get():
-            ledger.carry_out(exchange)
+            self._ledger.carry_out(exchange)
             self._answered.put(exchange)
             self._nudge()
 
@@ -125,11 +126,15 @@ class Supervisor:
             self._hear_answer(self._answered.get(), now)
         elif self._last.listening_on in ready:
             self._intake.expect_work()
-        self._holdings.send()
         self._tend_children(now)
         signed_off = self._last.sign_off and not self._last.failed
-        if self._in_flight_since is None and now >= self._next_try and not signed_off:
+        if self._in_flight_since is not None:
+            if now > self._in_flight_since + self._patience:
+                self._ledger.interrupt()
+        elif now >= self._next_try and not signed_off:
             self._ask(now)
+        # After asking, so that the database is at work meanwhile.
+        self._holdings.send()
 
     def _wait(self) -> set[int]:
         now = time.monotonic()
@@ -139,8 +144,12 @@ class Supervisor:
         if self._in_flight_since is not None:
             if self._holdings and now < self._in_flight_since + _GATHER:
                 fds, until = [self._woken], self._in_flight_since + _GATHER
+            else:
+                until = min(until, now + self._patience / 4)
         elif now < self._next_try:
             until = min(until, self._next_try)
+            if not self._last.failed:
+                fds = [self._woken]
         else:
             until = min(until, self._next_heartbeat)
             if self._stop_at == math.inf and self._intake.room(len(self._holdings), now):
@@ -152,13 +161,13 @@ class Supervisor:
         return ready
 
     def _settle(self, reports: list[Report], now: float) -> None:
-        for report in reports:
-            if report.maintained:
+        self._holdings.settle(reports)
+        if seconds := [report.outcome.seconds for report in reports if report.outcome]:
+            self._intake.finished(seconds, now)
+        if len(seconds) < len(reports):
+            self._intake.expect_work()
+            if any(report.maintained for report in reports):
                 self._maintained_at = now
-            if outcome := self._holdings.settle(report):
-                self._intake.finished(outcome.seconds, now)
-            else:
-                self._intake.expect_work()
 
     def _tend_children(self, now: float) -> None:
         children, options = self._children, self._options
@@ -194,6 +203,7 @@ class Supervisor:
             self._asked.put(exchange)
 
     def _hear_answer(self, exchange: Exchange, now: float) -> None:
+        took = now - (self._in_flight_since or now)
         self._in_flight_since, self._last = None, exchange
         if exchange.renewed_at is not None:
             self._lease_ends = exchange.renewed_at + self._lease
@@ -221,6 +231,7 @@ class Supervisor:
             self._next_try = self._next_heartbeat = now + self._retry_delay
         else:
             self._retry_delay = 0.0
+            self._next_try = now + self._intake.can_wait(len(self._holdings), took)
 
     def _is_done(self) -> bool:
         # With nothing left to record, a database that is down is not worth waiting for.

@@ -42,7 +42,8 @@ def _pauses() -> list[Name]:
     sql = db.dialect()
     return db.query(
         f"""SELECT digest, task, kind FROM {KEY} WHERE paused_at IS NOT NULL AND kind IN {kinds}
-            AND (paused_until IS NULL OR paused_until > {sql.epoch(sql.now)})"""
+            AND (paused_until IS NULL OR paused_until > {sql.epoch(sql.now)})""",
+        often=True,
     )
 
 

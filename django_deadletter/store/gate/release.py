@@ -23,6 +23,8 @@ def release(recorded: Sequence[Outcome], jobs: Mapping[int, Moved]) -> None:
     freed: dict[str, list[Outcome]] = {}
     for outcome in recorded:
         job = jobs[outcome.id]
+        if not (job.key_digest or job.order_digest or job.limit_digest):
+            continue
         digests = job.key_digest, job.order_digest, job.limit_digest
         for endings, digest in zip(_FREED_BY.values(), digests, strict=True):
             if digest and outcome.ending in endings:
@@ -52,7 +54,9 @@ def _free(key: Key, outcome: Outcome, now: float) -> None:
 
 def spare_while_broken(outcomes: Sequence[Outcome]) -> None:
     """Turn failures behind a tripped breaker, a probe's too, into uncharged hand-backs."""
-    failed = [o for o in outcomes if rules.trips(o) and rules.limits_of(o.limits or "").breaker]
+    failed = [
+        o for o in outcomes if o.limits and rules.trips(o) and rules.limits_of(o.limits).breaker
+    ]
     if not failed:
         return
     jobs = Job.objects.filter(pk__in=[outcome.id for outcome in failed])
