@@ -28,10 +28,11 @@ SETTINGS = {
         # The default, 4, leaves a worker waiting for messages.
         "worker_prefetch_multiplier": 100,
         "worker_enable_remote_control": False,
+        # By default it closes Django's connection after each job, whatever CONN_MAX_AGE says.
+        "CELERY_DB_REUSE_MAX": 10**9,
     },
 }
-# Django's default would reconnect for each job that uses the ORM.
-CONNECTION = {"CONN_MAX_AGE": None}
+CONNECTION: dict[str, object] = {}
 JOBS = {"noop": 4_000, "insert": 2_500, "sleep": 2_000}
 BULK = 0
 

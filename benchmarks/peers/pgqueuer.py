@@ -66,15 +66,14 @@ def enqueue(kind: str, count: int) -> None:
 
 def start(site: Site, kind: str = "noop") -> None:
     for _ in range(2):
-        site.call(work, kind)
+        site.call(work, kind, *TUNING[kind])
 
 
-def work(kind: str) -> None:
+def work(kind: str, threads: int, options: dict[str, int]) -> None:
     from pgqueuer import Job, QueueManager
 
     from ..app.work import perform
 
-    threads, options = TUNING[kind]
     pool = ThreadPoolExecutor(threads)
     wait, queries = _client()
 

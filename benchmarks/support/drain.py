@@ -22,7 +22,10 @@ def fill(peer: ModuleType, site: Site, kind: str, jobs: int) -> None:
     site.finish(site.call(peer.enqueue, kind, jobs))
     if "PORT" in site.database:
         # So that no queue's figure depends on when autovacuum or a checkpoint happens to come.
-        databases.query(site.database, "ANALYZE")
+        # Like autovacuum, it leaves empty tables alone, or plans would take them to stay empty.
+        filled = "SELECT relname FROM pg_stat_user_tables WHERE pg_relation_size(relid) > 8192"
+        for (table,) in databases.query(site.database, filled):
+            databases.query(site.database, f"ANALYZE {table}")
         databases.query(site.database, "CHECKPOINT")
 
 

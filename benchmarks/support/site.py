@@ -74,13 +74,13 @@ class Site:
     def manage(self, *arguments: str) -> Process:
         return self.start(self.python, "-m", "django", *arguments)
 
-    def call(self, function: Callable[..., object], *arguments: str | int) -> Process:
+    def call(self, function: Callable[..., object], *arguments: object) -> Process:
         """Call it in a process of its own, which has this site's settings."""
         module = function.__module__
         code = f"import django; django.setup(); import {module}; {module}.{function.__name__}"
         return self.start(self.python, "-c", f"{code}(*{arguments!r})")
 
-    def ask(self, function: Callable[..., object], *arguments: str | int) -> Any:
+    def ask(self, function: Callable[..., object], *arguments: object) -> Any:
         """Call it like `call`, wait, and return its value, which travels as JSON."""
         answer = self.log.with_name("answer")
         self.finish(
