@@ -1,0 +1,113 @@
+"""Real work that leaves something in every table. A new kind of stored text gets a part here."""
+
+import time
+from datetime import UTC, datetime
+
+from django_deadletter import console, errors
+from django_deadletter.models import DeadLetter, Job, Key, Worker
+from django_deadletter.monitoring.alerts.detectors import DETECTORS
+from django_deadletter.records import SlotState
+from django_deadletter.replay import (
+    casework,
+    doubts,
+    driver,
+    editing,
+    erasure,
+    job_controls,
+    pausing,
+    settling,
+)
+from django_deadletter.store import leases
+from django_deadletter.worker.ticker import Ticker
+from tests.support import inline
+from tests.support.letters import person
+
+from . import tasks
+
+
+def tell():
+    """Returns the id of each job that the test looks at, by its part in the story."""
+    jobs, by = {}, {"user": person("alice", "supervisors"), "reason": "for the dump"}
+
+    def add(name, task, *args, **kwargs):
+        jobs[name] = int(task.enqueue(*args, **kwargs).id)
+        return Job.objects.get(pk=jobs[name])
+
+    def run(name, task, *args, **failing):
+        tasks.errors.update(failing)
+        job = add(name, task, *args)
+        inline.run_once()
+        return DeadLetter.objects.filter(job=job).first()
+
+    for part in _finished, _dead, _ticking, _waiting:
+        part(add, run, by)
+    for detector, _ in DETECTORS:
+        detector()
+    return jobs
+
+
+def _finished(add, run, by):
+    run("succeeded", tasks.echo, tasks.AWKWARD)
+    run("paid", tasks.pay, 1, "card-of-order-1")
+    run("duplicate", tasks.pay, 1, "card-of-order-1")
+    run("skipped", tasks.echo, 0, echo=errors.Skip("declined"))
+    job_controls.cancel(add("cancelled", tasks.echo, 0), **by)
+    erasure.erase(run("erased", tasks.echo, "personal", echo=KeyError("personal")).job_id, **by)
+
+
+def _dead(add, run, by):
+    refused = errors.InvalidInput("card-of-order-2 was refused", reason="refused")
+    refused.__cause__ = ValueError("the provider said no")
+    letter = run("edited", tasks.pay, 2, "card-of-order-2", between=refused)
+    edit = editing.Edit(letter.pk, letter.revision, {"note": "mended"}, overrides={"timeout": 9})
+    editing.edit(edit, **by)
+    casework.assign(letter, "billing", user=by["user"])
+    casework.note(letter, "Asked the customer", user=by["user"])
+
+    run("in_doubt", tasks.pay, 3, "card-of-order-3", charge=TimeoutError())
+    letter = run("settled", tasks.pay, 4, "card-of-order-4", charge=TimeoutError())
+    (doubt,) = doubts.preview(DeadLetter.objects.filter(pk=letter.pk))
+    settling.settle(doubt.plan.selection, "charge", happened=True, result='"by hand"', **by)
+
+    console.dismiss([run("dismissed", tasks.echo, 0, echo=ValueError()).pk], **by)
+    letter = run("resolved", tasks.refund, refund=outage_for_good())
+    replay = console.replay(console.preview([letter.pk], user=by["user"]), **by)
+    console.approve(replay, user=person("bob", "supervisors"), reason="checked")
+    driver.drive()
+    inline.run_once()
+    for number in range(3):
+        run(f"replaying_{number}", tasks.echo, number, echo=outage_for_good())
+
+
+def _ticking(add, run, by):
+    ticker = Ticker()
+    while not Job.objects.filter(task=tasks.tick.module_path).exists():
+        time.sleep(min(ticker.run()[1], 0.1))
+    inline.run_once()
+
+
+def _waiting(add, run, by):
+    run("retrying", tasks.pay, 5, "card-of-order-5", charge=ConnectionRefusedError())
+    run("behind_a_breaker", tasks.sync, "acme", sync=errors.Transient(reason="down"))
+    pausing.pause(Key.Kind.QUEUE_PAUSE, "mail", **by)
+    add("paused", tasks.echo.using(queue_name="mail"), 0)
+
+    running, stopping = add("running", tasks.book, 7, 1), add("stopping", tasks.echo, 0)
+    add("blocked", tasks.book, 7, 2)
+    inline.claim(10, worker="lost")
+    leases.renew("lost", ["default"], [SlotState("0.0", 0, running.pk, running.task, 300)], False)
+    Worker.objects.update(lease=0.1)
+    job_controls.cancel(stopping, **by)
+
+    letters = DeadLetter.objects.filter(state="open", category="transient")
+    console.replay(console.preview(letters, user=by["user"]), now=True, **by)
+    driver.drive()
+    add("scheduled", tasks.echo.using(run_after=datetime(2100, 1, 1, tzinfo=UTC)), 0)
+    add("queued", tasks.pay.using(priority=5), order=6, card="card-of-order-6")
+    for _ in range(2):
+        add("unique", tasks.reindex, 1)
+
+
+def outage_for_good():
+    """Its wait is longer than even these tasks' retry window."""
+    return errors.Transient("the provider is down", retry_after=10**10)

@@ -1,0 +1,87 @@
+"""The project that the dumps come from. Stored jobs name these tasks, so none may go or move."""
+
+from datetime import timedelta
+
+from django_deadletter import current_job, effect, task
+
+SETTINGS = {
+    "SECRET_KEY": "the key of the stored dumps",
+    "DEADLETTER": {
+        # A dump gets older, and its jobs must neither run out of time nor be pruned.
+        "POLICY": {"retry_window": timedelta(days=30000), "owner": "shop@example.com"},
+        "RETENTION": dict.fromkeys(["jobs", "dead_letters", "keys", "audit_entries"]),
+        "MIDDLEWARE": [f"{__name__}.Tenant"],
+        "TASK_MODULES": [__name__],
+        "CODE_VERSION": "the dump's",
+        "LEASE": 3,
+        "REPLAY_CANARY": 1,
+    },
+}
+AWKWARD = {"z": "é\0\ud800'\"\\\n🙂", "a": [2**70, 0.1, None, True]}
+
+# The error that each step raises next, and the steps that were reached.
+errors = {}
+steps = []
+
+
+def step(name, *details):
+    if name in errors:
+        raise errors.pop(name)
+    steps.append((name, *details))
+    return list(details)
+
+
+class Tenant:
+    def capture(self, task):
+        return {"tenant": "acme"}
+
+
+@task
+def echo(value):
+    step("echo")
+    return value
+
+
+@task(
+    idempotency_key="order:{order}",
+    secret_args=["card"],
+    tags=["order:{order}"],
+    aliases=["shop.tasks.old_pay"],
+    version=2,
+)
+def pay(order: int, card: str, note: str = ""):
+    # Each of these repeats the secret, and so is stored encrypted.
+    charge = effect("charge", lambda key: step("charge", order, card))
+    job = current_job()
+    found = {"checkpoint": job.checkpoint, "tenant": job.metadata["tenant"]}
+    job.save_checkpoint(card)
+    step("between")
+    effect("receipt", lambda key: step("receipt", order))
+    return {"charge": charge, "card": card, "note": note, **found}
+
+
+@task(needs_approval=True)
+def refund():
+    step("refund")
+
+
+@task(ordering_key="account:{account}")
+def book(account: int, entry: int):
+    step("book", entry)
+
+
+@task(concurrency_key="{tenant}", concurrency_limit=2, rate_limit="100/m", breaker=1)
+def sync(tenant: str):
+    step("sync")
+
+
+@task(unique_key="{product}")
+def reindex(product: int): ...
+
+
+@task(schedule=0.1)
+def tick(): ...
+
+
+@task(schedule={"cron": "0 0 29 2 *", "timezone": "Europe/Paris"}, aliases=["shop.tasks.old_leap"])
+def leap(): ...

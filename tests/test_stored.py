@@ -1,0 +1,196 @@
+"""A database that an earlier release left behind is whole after `migrate`."""
+
+import io
+import json
+import sqlite3
+import subprocess
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from django.apps import apps
+from django.contrib.auth.models import User
+from django.contrib.contenttypes.models import ContentType
+from django.core.management import call_command
+from django.db import connection
+from django.db.migrations.recorder import MigrationRecorder
+
+from django_deadletter import console
+from django_deadletter.models import AuditEvent, DeadLetter, Delivery, Job, Replay, Schedule
+from django_deadletter.testing import run_jobs
+from tests.stored import tasks
+from tests.stored.make import APP, address
+from tests.support.letters import url
+from tests.support.metrics import scrape
+
+RELEASES = sorted(Path(__file__).with_name("stored").glob("[0-9]*"))
+
+
+def schema():
+    found = {}
+    with connection.cursor() as cursor:
+        for model in apps.get_app_config(APP).get_models():
+            table, look = model._meta.db_table, connection.introspection
+            columns = look.get_table_description(cursor, table)
+            constraints = look.get_constraints(cursor, table)
+            found[table] = (
+                {(column.name, column.type_code, column.null_ok) for column in columns},
+                {name: c["columns"] for name, c in constraints.items() if "deadletter" in name},
+            )
+    return found
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def jobs(request, transactional_db, settings, tmp_path):
+    """Turns to a new database with a release's own tables and rows, and migrates it."""
+    dump = request.param / f"{connection.vendor}.sql"
+    contents = json.loads(dump.with_suffix(".json").read_text())
+    for name, value in tasks.SETTINGS.items():
+        setattr(settings, name, value)
+    tasks.steps.clear()
+
+    def turn_to(name):
+        connection.close()
+        connection.settings_dict["NAME"] = name
+        ContentType.objects.clear_cache()
+
+    if settings.POSTGRES:
+        cluster, name = request.getfixturevalue("cluster"), request.param.name
+        psql = [cluster.programs / "psql", "-Xq", "-v", "ON_ERROR_STOP=1"]
+        create = ["-c", f'CREATE DATABASE "{name}"', "-c", f'\\connect "{name}"']
+        subprocess.run([*psql, *create, "-f", dump, address(cluster, "postgres")], check=True)
+    else:
+        with closing(sqlite3.connect(name := str(tmp_path / "stored.sqlite3"))) as database:
+            database.executescript(f"BEGIN; {dump.read_text()} COMMIT;")
+
+    usual = connection.settings_dict["NAME"]
+    of_a_new_site = schema()
+    turn_to(name)
+    try:
+        for migration in contents["migrations"]:
+            MigrationRecorder(connection).record_applied(APP, migration)
+        call_command("migrate", run_syncdb=True, verbosity=0)
+        assert schema() == of_a_new_site, "A released migration was edited. Add a new one."
+        yield {part: Job.objects.get(pk=pk) for part, pk in contents["jobs"].items()}
+    finally:
+        turn_to(usual)
+
+
+def test_there_is_a_dump_to_open():
+    assert RELEASES
+
+
+def test_a_released_database_is_whole_after_migrate(jobs, client, caplog):
+    """One test, because each step goes on from the one before."""
+    user = User.objects.create_superuser("today")
+    client.force_login(user)
+    assert {job.state for job in jobs.values()} == set(Job.State.values)
+    results_open(jobs)
+    pages_render(jobs, client)
+    counters_go_on(jobs)
+    # Its digest is the stored one, or this would be a second job.
+    assert tasks.reindex.enqueue(1).id == str(jobs["unique"].pk)
+    maintenance_goes_on(jobs, caplog)
+    waiting_jobs_run(jobs)
+    dead_letters_replay(jobs, user)
+    keys_still_count(jobs)
+
+
+def result_of(job):
+    return tasks.echo.get_backend().get_result(str(job.pk))
+
+
+def state_of(job):
+    job.refresh_from_db()
+    return job.state
+
+
+def command(*arguments):
+    call_command("deadletter", *arguments, "--json", stdout=(out := io.StringIO()))
+    return json.loads(out.getvalue())
+
+
+def results_open(jobs):
+    results = {part: result_of(job) for part, job in jobs.items()}
+    assert list(results["succeeded"].return_value.items()) == list(tasks.AWKWARD.items())
+    assert results["succeeded"].args == [tasks.AWKWARD]
+    assert results["paid"].return_value["card"] == "card-of-order-1"
+    assert results["duplicate"].return_value == results["paid"].return_value
+    assert results["queued"].kwargs == {"order": 6, "card": "card-of-order-6"}
+    assert results["edited"].errors[0].exception_class.__name__ == "InvalidInput"
+    assert (results["erased"].args, results["skipped"].status) == ([], "FAILED")
+
+
+def pages_render(jobs, client):
+    lists = ["overview", "deadletter", "job", "pause", "replay", "worker", "schedule", "auditevent"]
+    pages = [url(f"{name}_changelist") for name in lists]
+    for model in DeadLetter, Replay, AuditEvent:
+        pages += (url(f"{model._meta.model_name}_change", row.pk) for row in model.objects.all())
+    pages += (url("job_change", job.pk) for job in jobs.values())
+    for page in pages:
+        answer = client.get(page)
+        assert (page, answer.status_code, "card-of-order" in answer.text) == (page, 200, False)
+
+    letter = jobs["edited"].dead_letter
+    page = client.get(url("deadletter_change", letter.pk)).text
+    assert all(text in page for text in ("mended", "Asked the customer", "order:2", "alice"))
+    revealed = client.post(url("deadletter_reveal", letter.pk), {"reason": "a look", "post": "yes"})
+    assert revealed.text.count("card-of-order-2") == 2
+    assert [row["id"] for row in command("list", "--tag", "order:2")["dead_letters"]] == [letter.pk]
+
+
+def counters_go_on(jobs):
+    assert scrape()["skipped_jobs_total", "declined", jobs["skipped"].task] == 1
+
+
+def maintenance_goes_on(jobs, caplog):
+    ticks = Job.objects.filter(task=tasks.tick.module_path)
+    before, schedules = ticks.count(), set(Schedule.objects.values_list("pk", "task"))
+    unsent = Delivery.objects.filter(channel="log", body__contains='"new_group"').count()
+    assert command("reap")["reaped"] == 2
+    assert (ticks.count(), set(Schedule.objects.values_list("pk", "task"))) == (
+        before + 1,
+        schedules,
+    )
+    # What was stored is sent, and what was told is not news again.
+    assert caplog.text.count("A new failure") == unsent > 0
+    assert not Delivery.objects.exists()
+
+
+def waiting_jobs_run(jobs):
+    tasks.book.enqueue(7, 3)
+    run_jobs()
+    assert [state_of(jobs[part]) for part in ("paused", "stopping")] == ["blocked", "cancelled"]
+    command("resume", "--queue", "mail", "--yes", "--as", "today", "--reason", "done")
+    run_jobs()
+    waited = ["queued", "scheduled", "retrying", "running", "blocked", "unique", "paused"]
+    waited += ["behind_a_breaker", "replaying_0", "replaying_1", "replaying_2"]
+    assert {part: state_of(jobs[part]) for part in waited} == dict.fromkeys(waited, "succeeded")
+    assert [step[1] for step in tasks.steps if step[0] == "book"] == [1, 2, 3]
+    assert {("charge", n, f"card-of-order-{n}") for n in (5, 6)} <= set(tasks.steps)
+    assert jobs["replaying_2"].dead_letter.state == "resolved"
+
+
+def dead_letters_replay(jobs, user):
+    tasks.steps.clear()
+    preview = console.preview(DeadLetter.objects.filter(state="open"), user=user)
+    assert preview.blocked == {jobs["in_doubt"].dead_letter.pk: "effect_in_doubt"}
+    console.replay(preview, user=user, reason="after the upgrade", now=True)
+    run_jobs()
+    assert "charge" not in [step[0] for step in tasks.steps]
+    assert result_of(jobs["settled"]).return_value["charge"] == "by hand"
+    card = "card-of-order-2"
+    assert result_of(jobs["edited"]).return_value == {
+        "charge": [2, card],
+        "card": card,
+        "note": "mended",
+        "checkpoint": card,
+        "tenant": "acme",
+    }
+
+
+def keys_still_count(jobs):
+    tasks.steps.clear()
+    again = Job.objects.get(pk=tasks.pay.enqueue(1, "another card").id)
+    run_jobs()
+    assert (state_of(again), again.duplicate_of, tasks.steps) == ("skipped", jobs["paid"].pk, [])
