@@ -1,6 +1,8 @@
 """The examples in the docs run, and do what their pages say."""
 
 import inspect
+import re
+import shlex
 from unittest import mock
 
 import pytest
@@ -39,6 +41,45 @@ def order(db):
 def test_every_python_block_runs_or_is_marked_as_a_fragment(page):
     docs.run(page)
     assert len(list(docs.blocks(page))) == (docs.ROOT / page).read_text().count("```py")
+
+
+def anchors(path):
+    prose = re.sub(r"(?ms)^```.*?^```", "", path.read_text())
+    titles = re.findall(r"(?m)^#+ (.*)", prose)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+    broken = []
+    for page in (docs.ROOT / name for name in docs.PAGES):
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, name, anchor))
+    assert broken == []
+    listed = re.findall(r"(?m)^\| \[.*?\]\((.*?)\)", (docs.ROOT / "README.md").read_text())
+    assert {*listed, "README.md"} >= set(docs.PAGES)
+
+
+def test_the_runbook_has_every_kind_of_alert():
+    def kinds(page, title):
+        section = (docs.ROOT / page).read_text().split(f"## {title}\n")[1].split("\n## ")[0]
+        return set(re.findall(r"(?m)^\| `(\w+)`", section)) - {"kind"}
+
+    assert kinds("docs/runbook.md", "Our alerts") == kinds("docs/alerts.md", "What raises one")
+
+
+def test_the_quickstart_ends_with_a_resolved_dead_letter(deadletter):
+    result = load("docs/quickstart.md").greet.enqueue("newcomer")
+    run_jobs()
+    User.objects.create_superuser("newcomer")
+    page = (docs.ROOT / "docs/quickstart.md").read_text()
+    for line in re.findall(r"manage.py deadletter (.*)", page):
+        words = [DeadLetter.objects.get().pk if word == "1" else word for word in shlex.split(line)]
+        assert deadletter(*words)[0] == 0
+    run_jobs()
+    result.refresh()
+    assert (result.return_value, states(DeadLetter)) == ("Hello, newcomer", ["resolved"])
 
 
 def test_a_broken_example_fails_at_its_line_of_the_page(tmp_path):

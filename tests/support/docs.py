@@ -12,7 +12,7 @@ from textwrap import dedent
 from types import ModuleType
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
+PAGES = sorted(str(p.relative_to(ROOT)) for p in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")))
 
 _BLOCK = re.compile(r"^( *)```python( fragment)?\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
