@@ -11,7 +11,7 @@ from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import find_commands
 
-from . import middleware, values
+from . import middleware, sources, values
 from .backend import DeadLetterBackend
 from .compat import task_backends
 from .conf import Config, checked, config
@@ -110,11 +110,13 @@ def _check_override(name: str) -> None:
     try:
         task = find_task(name)
     except UnknownTask as error:
+        if function := sources.find(name):
+            return check_against(function, check_options(config().OVERRIDES[name]))
         unknown = values.unknown("task", name, declared_tasks())
         raise ValueError(f"{unknown}. {error.reason}") from None
     if task.module_path != name:
         raise ValueError(f"only a task's own name counts here (did you mean {task.module_path!r}?)")
-    check_against(task.func, check_options(config().OVERRIDES[name]))
+    return check_against(task.func, check_options(config().OVERRIDES[name]))
 
 
 @checks.register()

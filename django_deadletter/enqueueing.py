@@ -61,11 +61,11 @@ def _prepare(definition: Definition, arguments: Arguments, metadata: str) -> job
     definition.check(arguments)
     rules = {name: rule for name in keys.OPTIONS if (rule := getattr(policy, name))}
     if rules or policy.tags or policy.limits:
-        _add_keys(job, definition, arguments, rules)
+        add_keys(job, definition, arguments, rules)
     return job
 
 
-def _add_keys(
+def add_keys(
     job: jobs.NewJob, definition: Definition, arguments: Arguments, rules: dict[str, Any]
 ) -> None:
     named, redactor = definition.with_defaults(arguments), definition.redactor(arguments)

@@ -32,6 +32,7 @@ class Category(TextChoices):
     UNAUTHORIZED = "unauthorized", _("Unauthorized")
     UNKNOWN_TASK = "unknown_task", _("Unknown task")
     EFFECT_IN_DOUBT = "effect_in_doubt", _("Effect in doubt")
+    OUTCOME_UNKNOWN = "outcome_unknown", _("Outcome unknown")
     UNEXPECTED = "unexpected", _("Unexpected")
 
 
@@ -135,6 +136,12 @@ class EffectInDoubt(JobError):
     """Recorded when an effect began and nobody knows whether it happened."""
 
     category = Category.EFFECT_IN_DOUBT
+
+
+class OutcomeUnknown(JobError):
+    """Recorded when a replay started in another system's worker, and never answered."""
+
+    category = Category.OUTCOME_UNKNOWN
 
 
 class Cancelled(JobError):

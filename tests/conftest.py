@@ -7,6 +7,7 @@ from django.db import connections
 from hypothesis import settings as hypothesis_settings
 
 from tests.support.postgres import Cluster
+from tests.support.redis import RedisServer
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -85,6 +86,12 @@ def workers(transactional_db, tmp_path):
     fleet = Fleet(tmp_path)
     yield fleet
     fleet.close()
+
+
+@pytest.fixture
+def redis_server():
+    with RedisServer() as running:
+        yield running
 
 
 @pytest.fixture

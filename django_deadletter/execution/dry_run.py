@@ -14,8 +14,7 @@ from ..errors import InvalidInput
 from ..models import Job
 from ..models.base import database
 from ..policy.classification import classify
-from ..policy.definitions import define, find_definition
-from ..policy.names import find_task
+from ..policy.definitions import find_definition, load_definition
 from ..records import Failure
 from .failures import describe
 
@@ -42,7 +41,7 @@ def rolled_back() -> Iterator[None]:
 
 
 def _rehearse(job: Job) -> None:
-    definition = define(find_task(job.task))
+    definition = load_definition(job.task)
     arguments = definition.prepare(Arguments.load(job.payload, job.secrets), job.version)
     if (precheck := definition.policy.precheck) is None:
         return

@@ -74,6 +74,11 @@ def _about_order(letter: DeadLetter) -> str:
 
 
 def for_job(job: Job, waits_for: Key | None) -> str:
+    if job.is_brokered and job.state == Job.State.QUEUED:
+        text = gettext("It waits for a worker of %(source)s. Maintenance sends it there.")
+        return text % {"source": job.source}
+    if job.cancel and job.is_brokered:
+        return gettext("It was cancelled, so this attempt is its last.")
     if job.cancel:
         return str(_("It was cancelled, and its worker is about to stop it."))
     if waits_for is None:

@@ -1,8 +1,15 @@
+from typing import ClassVar
+
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from .base import InstantField, Model
+from .base import InstantField, Model, PrimaryManager
 from .job import OWN_SOURCE
+
+
+class OwnWorkers(PrimaryManager["Worker"]):
+    def get_queryset(self) -> models.QuerySet["Worker"]:
+        return super().get_queryset().filter(source=OWN_SOURCE)
 
 
 class Worker(Model):
@@ -22,6 +29,9 @@ class Worker(Model):
     queues = models.JSONField(_("queues"), default=list)
     # A `records.SlotState` for each, as it was at the last heartbeat.
     slots = models.JSONField(_("slots"), default=list)
+
+    # Without the leases of other sources, which only `store` deals with.
+    objects: ClassVar[OwnWorkers] = OwnWorkers()
 
     class Meta(Model.Meta):
         verbose_name = _("worker")

@@ -24,6 +24,7 @@ ADVICE = {
     Category.INVALID_INPUT: _("Fix the data first. Unchanged, it will fail again."),
     Category.UNAUTHORIZED: _("Rotate the key, or restore its access. Then replay."),
     Category.UNKNOWN_TASK: _("Deploy the code or the encryption key that it needs. Then replay."),
+    Category.OUTCOME_UNKNOWN: _("Its replay may have done its work. Check before you replay it."),
     Category.EFFECT_IN_DOUBT: _("Ask the provider whether it happened, settle that, then replay."),
     Category.UNEXPECTED: _("Probably a bug. Read the traceback and deploy a fix, then replay."),
 }

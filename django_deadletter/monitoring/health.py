@@ -22,6 +22,8 @@ class Cause(TextChoices):
     OVERRUN = "overrun", _("Jobs have run past their time-out and were not stopped.")
     LEASE_ENDED = "lease_ended", _("A worker that is gone holds its jobs, and none reaps them.")
     NOT_PROMOTED = "not_promoted", _("Jobs are due, but no worker's maintenance queues them.")
+    NOT_SENT = "not_sent", _("Its broker cannot be reached, or nothing runs maintenance.")
+    NOT_DELIVERED = "not_delivered", _("Its broker was given its jobs, but no worker takes them.")
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,8 @@ def stalled_queues() -> list[Stall]:
     """One for each stalled queue, by name. It takes no lock, and raises if the database is down."""
     limit, live = config().STALL_AFTER, stalls.live_workers()
     found: dict[str, Stall] = {}
-    for stall in (*_unclaimed(live, limit), *_held(live, limit), *_unpromoted(live, limit)):
+    ours = (*_unclaimed(live, limit), *_held(live, limit), *_unpromoted(live, limit))
+    for stall in (*ours, *_undelivered(limit)):
         found.setdefault(stall.queue, stall)
     return [found[queue] for queue in sorted(found)]
 
@@ -101,6 +104,11 @@ def _held(live: list[Worker], limit: float) -> Iterator[Stall]:
     }
     for queue, ids in stalls.still_running(overrun).items():
         yield Stall(queue, Cause.OVERRUN, len(ids), max(overrun[job_id] for job_id in ids))
+
+
+def _undelivered(limit: float) -> Iterator[Stall]:
+    for queue, jobs, seconds, unsent in stalls.undelivered(limit):
+        yield Stall(queue, Cause.NOT_SENT if unsent else Cause.NOT_DELIVERED, jobs, seconds)
 
 
 def _unpromoted(live: list[Worker], limit: float) -> Iterator[Stall]:

@@ -8,6 +8,7 @@ from typing import Any
 from asgiref.sync import iscoroutinefunction
 from django.core.exceptions import ImproperlyConfigured, ValidationError
 
+from .. import sources
 from ..arguments import Arguments
 from ..compat import Task
 from ..conf import cached_until_settings_change
@@ -125,9 +126,14 @@ def define(task: "Task[Any, Any]") -> Definition:
     return _define(task.func, task.takes_context)
 
 
+def define_bridged(name: str, function: Callable[..., Any]) -> Definition:
+    """For another system's task, whose policy is in the settings."""
+    return _define(function, False, name)
+
+
 @cached_until_settings_change
-def _define(function: Callable[..., Any], takes_context: bool) -> Definition:
-    name = f"{function.__module__}.{function.__qualname__}"
+def _define(function: Callable[..., Any], takes_context: bool, name: str = "") -> Definition:
+    name = name or f"{function.__module__}.{function.__qualname__}"
     declared = getattr(function, OPTIONS_ATTRIBUTE, None)
     parameters = list(inspect.signature(function).parameters.values())[takes_context:]
     signature = inspect.Signature(parameters)
@@ -150,10 +156,20 @@ def _define(function: Callable[..., Any], takes_context: bool) -> Definition:
     )
 
 
+def load_definition(name: str) -> Definition:
+    """Of a task of ours, or else of a bridge's. Raises `UnknownTask`."""
+    try:
+        return define(find_task(name))
+    except UnknownTask:
+        if function := sources.find(name):
+            return define_bridged(name, function)
+        raise
+
+
 def find_definition(name: str) -> Definition:
     """For a task that this code lacks, it has only what the settings say."""
     try:
-        return define(find_task(name))
+        return load_definition(name)
     except UnknownTask:
         return from_settings_alone(name)
 

@@ -31,34 +31,38 @@ def rule(
 
     if failure.category == Category.UNKNOWN_TASK:
         if window_left <= 0:
-            return _give_up(policy, outcome, "no worker with this task came in the retry window")
+            return give_up(policy, outcome, "no worker with this task came in the retry window")
         # Soon at first, for a rolling deploy; seldom later, for a task that is gone.
         waited = policy.retry_window - window_left
         outcome.ending, outcome.delay = Ending.DEFER, min(max(1.0, waited / 4), 60.0, window_left)
         return outcome
 
-    budget = _charge(claim.budget, failure)
-    if (spent := _why_spent(policy, budget, failure.category)) is not None:
-        return _give_up(policy, outcome, spent)
+    budget = charge(claim.budget, failure)
+    if (why := _why_spent(policy, budget, failure.category)) is not None:
+        return give_up(policy, outcome, why)
     try:
         delay = _delay(policy, budget, failure)
     except Exception as error:
-        return _give_up(policy, outcome, f"its backoff function raised {type(error).__name__}")
+        return give_up(policy, outcome, f"its backoff function raised {type(error).__name__}")
     if delay > window_left:
-        return _give_up(policy, outcome, "a retry would come after the retry window")
+        return give_up(policy, outcome, "a retry would come after the retry window")
     jitter = min(random.uniform(0, policy.jitter), window_left - delay)
     outcome.delay = max(0.0, delay + jitter - ago)
     outcome.budget = msgspec.json.encode(budget).decode()
     return outcome
 
 
-def _charge(stored: str, failure: Failure) -> Budget:
+def charge(stored: str, failure: Failure) -> Budget:
     budget = msgspec.json.decode(stored, type=Budget) if stored else Budget()
     budget.failures[failure.category] = budget.failures.get(failure.category, 0) + 1
     same = budget.fingerprint == failure.fingerprint
     budget.same_in_a_row = budget.same_in_a_row + 1 if same else 1
     budget.fingerprint = failure.fingerprint
     return budget
+
+
+def spent(stored: str) -> int:
+    return sum(msgspec.json.decode(stored, type=Budget).failures.values()) if stored else 0
 
 
 def _why_spent(policy: Policy, budget: Budget, category: str) -> str | None:
@@ -84,7 +88,7 @@ def _delay(policy: Policy, budget: Budget, failure: Failure) -> float:
     return max(values.seconds(policy.backoff(failures)), failure.retry_after or 0.0)
 
 
-def _give_up(policy: Policy, outcome: Outcome, why: str) -> Outcome:
+def give_up(policy: Policy, outcome: Outcome, why: str) -> Outcome:
     outcome.ending = Ending.SKIP if policy.best_effort else Ending.DIE
     outcome.owner = policy.owner
     if why:

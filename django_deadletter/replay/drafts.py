@@ -10,10 +10,11 @@ from django.utils.translation import gettext as _
 
 from .. import payloads, redacted
 from ..arguments import Arguments
+from ..envelopes import Envelope
+from ..errors import UnknownTask
 from ..models import Job
 from ..policy import keys
-from ..policy.definitions import Definition, define, find_definition, words_of
-from ..policy.names import find_task
+from ..policy.definitions import Definition, find_definition, load_definition, words_of
 from ..redaction import Redactor
 from ..text import one_line
 from . import masks
@@ -39,7 +40,7 @@ class Draft:
     @classmethod
     def of(cls, job: Job) -> Self:
         try:
-            definition = define(find_task(job.task))
+            definition = load_definition(job.task)
             stored = Arguments.load(job.payload, job.secrets)
             return cls(job, definition, definition.upgraded(stored, job.version))
         except Exception as error:  # An upgrade is the project's code.
@@ -59,6 +60,13 @@ class Draft:
         named = (p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
         return dict.fromkeys(named, ABSENT) | self.arguments.by_name()
 
+    @cached_property
+    def _opaque(self) -> list[str]:
+        try:
+            return Envelope.load(self.job.envelope).opaque if self.job.envelope else []
+        except UnknownTask:
+            return list(self.values)
+
     def shown(self, name: str) -> Any:
         if (value := self.values[name]) is ABSENT:
             return ABSENT
@@ -70,6 +78,8 @@ class Draft:
         rule = policy.idempotency_key
         if self.redactor.text(name) != name:
             return _("Its name is masked.")
+        if name in self._opaque:
+            return _("It is not plain JSON, so it is replayed as it came.")
         if policy.editable is not None:
             return "" if name in policy.editable else _("The task does not list it as editable.")
         if isinstance(rule, str) and name in keys.fields_of(rule):

@@ -57,7 +57,7 @@ def draft(letter: DeadLetter) -> Draft:
 
 def queues_of(job: Job) -> list[str]:
     """The queues that its backend has. A backend that lists none takes any."""
-    if job.backend not in task_backends.settings:
+    if job.is_brokered or job.backend not in task_backends.settings:
         return [job.queue]
     return sorted(task_backends[job.backend].queues)
 
@@ -135,6 +135,8 @@ def _queue(name: str, job: Job) -> str:
 def _overrides(given: Mapping[str, Any], job: Job) -> dict[str, Any]:
     if given.keys() - set(RUN_OPTIONS):
         raise BadEdit(_("Only the time-out and the attempts can be set for one run."))
+    if job.is_brokered and given.get("max_attempts") is not None:
+        raise BadEdit(_("Its own queue decides about its attempts."))
     options = {k: v for k, v in {**overrides_of(job), **given}.items() if v is not None}
     try:
         checked = check_options(options)

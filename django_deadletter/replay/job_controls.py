@@ -36,7 +36,9 @@ def preview_cancel(job: Job) -> list[str]:
         raise Refused(_("Job %(id)s has already ended.") % {"id": job.pk})
     if job.cancel:
         raise Refused(_("Job %(id)s is already being stopped.") % {"id": job.pk})
-    if job.state == Job.State.RUNNING:
+    if job.is_brokered:
+        told = [_("It will not start again. Its own queue's worker finishes a run that has begun.")]
+    elif job.state == Job.State.RUNNING:
         told = [_("It is running. Its worker stops its process at the next heartbeat.")]
     else:
         told = [_("It will not run. If it starts before you confirm, its process is stopped.")]

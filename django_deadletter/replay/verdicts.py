@@ -26,7 +26,7 @@ from ..errors import RETRYABLE, Category, UnknownTask
 from ..models import AuditEvent, DeadLetter, Job, Key
 from ..models.deadletter import LetterState
 from ..models.job import TERMINAL, JobState
-from ..policy.names import find_task
+from ..policy.definitions import load_definition
 from ..store import audit, db, letter_effects, replays
 from ..store.letter_effects import Recorded
 from ..store.sets import grouped, id_set
@@ -96,7 +96,7 @@ def _task_gone(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[
     gone = set()
     for name in {verdict.task for verdict in verdicts}:
         try:
-            find_task(name)
+            load_definition(name)
         except UnknownTask:
             gone.add(name)
     return [(v.letter, None) for v in verdicts if v.task in gone] if gone else []

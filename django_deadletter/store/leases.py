@@ -69,7 +69,7 @@ def lost() -> list[Lost]:
 def end_if_expired(name: str) -> bool:
     """False if the worker has come back. Otherwise its heartbeat waits for our transaction."""
     db.query(f"DELETE FROM {WORKER} WHERE name = %(name)s AND {_expired()}", {"name": name})
-    return not Worker.objects.filter(name=name).exists()
+    return not db.query(f"SELECT 1 FROM {WORKER} WHERE name = %(name)s", {"name": name})
 
 
 def is_steady(name: str) -> bool:

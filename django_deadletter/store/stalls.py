@@ -5,10 +5,12 @@ from collections.abc import Collection
 
 from django.db.models import BooleanField
 from django.db.models.expressions import RawSQL
+from django.db.models.functions import Now
 
-from ..models import Job, Key, Worker
+from ..conf import config
+from ..models import Job, Key, Watch, Worker
 from ..models.job import FINISHED_SQL
-from . import db, pauses, transitions
+from . import alerts, db, outbox, pauses, transitions
 from .db import JOB, WORKER
 
 
@@ -70,6 +72,27 @@ def abandoned(longer_than: float) -> list[tuple[str, int, float]]:
         f"""SELECT queue, count(*), max({ended}) FROM {JOB} LEFT JOIN {WORKER} ON name = worker
             WHERE state = 'running' AND {ended} > {longer_than} GROUP BY queue"""
     )
+
+
+def undelivered(longer_than: float) -> list[tuple[str, int, float, int]]:
+    """For each queue, its queued brokered jobs: how many, the longest wait, how many unsent."""
+    sql = db.dialect()
+    return db.query(
+        f"""SELECT queue, count(*), {sql.age("min(state_changed_at)")},
+                count(*) FILTER (WHERE {outbox.UNSENT})
+            {transitions.queued(sql, brokered=True)} AND {_not_paused()}
+                AND state_changed_at < {sql.after(f"{-longer_than}")}
+            GROUP BY queue"""
+    )
+
+
+def note_reap() -> None:
+    alerts.move_watch("maintenance", "reap", config().STALL_AFTER, urgent=True)
+
+
+def was_reaped_lately() -> bool:
+    """Whether `deadletter reap` has run within STALL_AFTER."""
+    return Watch.objects.filter(topic="maintenance", quiet_until__gt=Now()).exists()
 
 
 def still_running(job_ids: Collection[int]) -> dict[str, list[int]]:

@@ -64,7 +64,15 @@ SEIZE = Transition(
     (S.SCHEDULED, S.BLOCKED, S.QUEUED), S.RUNNING, (*CLAIM.changes, "blocked_on = NULL")
 )
 # Another system's worker has the job's message. A retry of theirs may come before it is due here.
-DELIVER = Transition((S.SCHEDULED, S.QUEUED), S.RUNNING, (*CLAIM.changes, "sent_at = NULL"))
+DELIVER = Transition(
+    (S.SCHEDULED, S.QUEUED),
+    S.RUNNING,
+    (
+        *CLAIM.changes,
+        "sent_at = NULL",
+        "run_at = CASE WHEN run_at < {now} THEN run_at ELSE {now} END",
+    ),
+)
 HURRY = Transition(S.SCHEDULED, S.QUEUED, ("run_at = {now}",))
 SWEEP = Transition(
     S.QUEUED,

@@ -63,10 +63,10 @@ def brief(error: BaseException) -> str:
     return one_line(Redactor().text(f"{type(error).__name__}: {first_line}", 2000), 300)
 
 
-def log_error(what: str, error: BaseException) -> None:
+def log_error(what: str, error: BaseException, redactor: Redactor | None = None) -> None:
     # As scrubbed text and not as exc_info, through which error reporters read frames' locals.
     text = "".join(traceback.format_exception(error))
-    logger.error("%s:\n%s", what, Redactor().text(text, 20_000))
+    logger.error("%s:\n%s", what, (redactor or Redactor()).text(text, 20_000))
 
 
 @contextmanager

@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from .. import sources
 from ..conf import config
 from ..replay import driver
-from ..store import claims, db, gate, tallies
-from . import pruning, reaper
+from ..store import claims, db, gate, stalls, tallies
+from . import outbox, pruning, reaper
 from .ticker import Ticker
 
 
@@ -22,11 +23,15 @@ class Step:
 
 def steps(witness: str | None = None) -> list[Step]:
     poll, seldom = config().POLL_INTERVAL, config().LEASE / 10
+    # A worker has more passes to come, so it does not wait for a slow broker.
+    send = outbox.send_soon if witness else outbox.send
+    sending = Step("sent", poll, lambda: (send(), math.inf))
     return [
         Step("reaped", seldom, lambda: (reaper.reap(witness), math.inf)),
         Step("promoted", poll, claims.promote),
         Step("admitted", poll, gate.check_due),
         Step("replayed", poll, lambda: (driver.drive(), math.inf)),
+        *([sending] if sources.registered else []),
         Step("folded", seldom, tallies.fold),
         Step("pruned", pruning.INTERVAL, pruning.Pruner()),
         # Last, so the others get a pass even if a module kills the process as it is imported.
@@ -39,6 +44,7 @@ def run_once() -> dict[str, int]:
     reaper.let_workers_answer()
     with db.transaction():
         gate.check_soon()
+        stalls.note_reap()
     counts = {}
     for step in steps():
         counts[step.name], again_in = step.run()

@@ -10,7 +10,7 @@ from django.db import Error, connections
 from ..conf import config
 from ..monitoring.alerts import delivery
 from ..store import db
-from . import alerting, reaper
+from . import alerting, outbox, reaper
 from .board import Board
 from .channels import Report, ReportWriter, readable
 from .connections import Keeper, cut_if_silent, discard
@@ -46,6 +46,8 @@ def run(options: Options, fds: Sequence[int]) -> None:
             first_pass.discard(step.name)
         if moved or ends_first_pass:
             reports.send(Report(maintained=ends_first_pass))
+    if options.burst:  # What its last pass has queued for other systems' workers.
+        slot.run(Step("sent", 0, lambda: (outbox.send(), math.inf)))
     connections.close_all()
     alerter.join()
 

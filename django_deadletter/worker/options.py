@@ -4,7 +4,7 @@ import socket
 from dataclasses import dataclass, field
 
 
-def _new_name() -> str:
+def new_name() -> str:
     # New at each start: a restarted container has the same host name and process id.
     return f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(3)}"
 
@@ -21,4 +21,4 @@ class Options:
     burst: bool
     # Touched as the supervisor loops, for a liveness probe.
     alive_file: str | None = None
-    name: str = field(default_factory=_new_name)
+    name: str = field(default_factory=new_name)

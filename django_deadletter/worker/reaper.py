@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ..conf import config
 from ..errors import WorkerLost
+from ..execution import brokered
 from ..execution.attempt import Host, Run
 from ..execution.failures import describe_loss
 from ..policy.definitions import Definition, find_definition, from_settings_alone
@@ -34,6 +35,10 @@ def reap(witness: str | None = None) -> int:
     return sum(_reap_one(worker, witness) for worker in leases.lost())
 
 
+def reap_if_lost(name: str) -> bool:
+    return any(_reap_one(worker, None) for worker in leases.lost() if worker.name == name)
+
+
 def _reap_one(worker: leases.Lost, witness: str | None) -> int:
     if witness and not leases.is_steady(witness):
         return 0
@@ -44,6 +49,8 @@ def _reap_one(worker: leases.Lost, witness: str | None) -> int:
             Outcome(claim.id, claim.token, Ending.SUSPECT, failure=_failure(worker, claim))
             for claim in held
         ]
+    elif ending := _judge_if_brokered(worker, held[0]):
+        endings = [ending]
     elif (since := claims.begin_judging(held[0])) is None:
         run = Run(held[0], Host())
         endings = [_judge(worker, run, find_definition(held[0].task))]
@@ -74,6 +81,11 @@ def _reap_one(worker: leases.Lost, witness: str | None) -> int:
 def _failure(worker: leases.Lost, claim: Claim) -> Failure:
     error = WorkerLost(f"The lease of worker {worker.name} ended.", reason="lease_ended")
     return replace(describe_loss(claim.task, error), code_version=worker.code_version)
+
+
+def _judge_if_brokered(worker: leases.Lost, claim: Claim) -> Outcome | None:
+    seconds = max(0.0, db.now() - worker.silent_for - claim.claimed_at)
+    return brokered.after_loss(claim, _failure(worker, claim), seconds)
 
 
 def _judge(worker: leases.Lost, run: Run, definition: Definition) -> Outcome:

@@ -92,7 +92,9 @@ def unserved_queues(visit: Visit) -> Iterator[Finding]:
     alive = stalls.live_workers()
     if any(not worker.queues for worker in alive):
         return
-    unserved = Job.objects.exclude(queue__in=[name for w in alive for name in w.queues])
+    unserved = Job.objects.exclude(queue__in=[name for w in alive for name in w.queues]).filter(
+        is_brokered=False
+    )
     waiting: Counter[str] = Counter()
     # One state at a time, because each has an index of its own.
     for jobs in (

@@ -12,9 +12,8 @@ from ...errors import UnknownTask
 from ...execution.dry_run import rolled_back
 from ...models import DeadLetter, Job
 from ...models.deadletter import UNCLOSED
-from ...models.job import OWN_SOURCE, TERMINAL
-from ...policy.definitions import Definition, define
-from ...policy.names import find_task
+from ...models.job import TERMINAL
+from ...policy.definitions import Definition, load_definition
 from .visit import Finding, Visit, describe
 
 # Small, because one payload may take megabytes.
@@ -29,14 +28,14 @@ _FIXES = {
 
 
 def misfits(visit: Visit) -> Iterator[Finding]:
-    ours = Job.objects.filter(source=OWN_SOURCE)
+    ours = Job.objects.filter(is_brokered=False)
     # One state at a time, because each has an index of its own.
     unfinished = [ours.filter(state=state) for state in Job.State.values if state not in TERMINAL]
     letters = DeadLetter.objects.filter(state__in=UNCLOSED).values("job_id")
     for (task, code), (ids, why) in _check(visit, unfinished).items():
         problem = f"Unfinished jobs cannot run with this code: {_some(ids)}. {why}"
         yield Finding("error", code, task, problem, _FIXES[code])
-    dead = ours.filter(pk__in=letters, state=Job.State.DEAD)
+    dead = Job.objects.filter(pk__in=letters, state=Job.State.DEAD)
     for (task, code), (ids, why) in _check(visit, [dead]).items():
         problem = f"Dead jobs cannot be replayed with this code: {_some(ids)}. {why}"
         yield Finding("warning", code, task, problem, f"{_FIXES[code]} Or dismiss them.")
@@ -52,7 +51,7 @@ def _check(visit: Visit, sets: list[QuerySet[Job]]) -> dict[tuple[str, str], tup
     for task, ids in by_task.items():
         visit.checked += len(ids)
         try:
-            definition = define(find_task(task))
+            definition = load_definition(task)
         except UnknownTask as error:
             found[task, "task_missing"] = sorted(ids), describe(error.__cause__ or error)
             continue

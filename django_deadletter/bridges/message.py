@@ -1,0 +1,80 @@
+"""What a bridge knows of one delivered message, and the job's row that is made from it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .. import enqueueing
+from ..arguments import Arguments
+from ..envelopes import Envelope
+from ..policy import keys
+from ..policy.definitions import Definition
+from ..sources import Ticket
+from ..store.jobs import NewJob
+from ..text import storable
+from ..worker.logs import log_error
+
+# An index entry has room for some 2,700 bytes.
+_LONGEST_ORIGIN = 500
+
+
+@dataclass(frozen=True)
+class Message:
+    source: str
+    ticket: Ticket
+    # From `define_bridged(name, function)`, or for a stream from `define(task)`.
+    definition: Definition
+    queue: str
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    # Gives what `Source.send` needs, as JSON. It is called late or never, so it must not read
+    # anything that the task can change. None makes it a job for our own worker.
+    seal: Callable[[], dict[str, Any]] | None = None
+    # How many deliveries may go unanswered before it is dead. Above 1 only if its source
+    # delivers an unanswered message again.
+    deliveries: int = 1
+    # For a job that our own worker will run: its task's, and `middleware.capture(task)`.
+    backend: str = ""
+    priority: int = 0
+    metadata: str = ""
+
+    @property
+    def is_brokered(self) -> bool:
+        return self.seal is not None
+
+    @property
+    def needs_gate(self) -> bool:
+        policy = self.definition.policy
+        return bool(policy.idempotency_key or policy.ordering_key or policy.limits or policy.atomic)
+
+    @property
+    def origin(self) -> str:
+        origin = self.ticket.origin
+        shown = storable(origin, _LONGEST_ORIGIN)
+        return origin if shown == origin else f"{shown} #{keys.digest(origin)}"
+
+    def as_job(self, arguments: Arguments, opaque: list[str]) -> tuple[NewJob, str | None]:
+        """And its envelope. It is not checked against its function: it has arrived as it is."""
+        policy = self.definition.policy
+        try:
+            job = NewJob(*arguments.dump(policy.secret_args), self.metadata)
+        except ValueError:
+            if not self.seal:
+                raise
+            opaque = list(arguments.by_name())
+            job = NewJob(*arguments.with_values(dict.fromkeys(opaque, "(too large)")).dump())
+        if job.metadata and job.secrets:
+            job.metadata = Arguments.load(job.payload, job.secrets).protect(self.metadata)
+        # Not `unique_key`, which merges jobs as they are enqueued.
+        rules = {name: getattr(policy, name) for name in keys.OPTIONS if name != "unique_key"}
+        try:
+            enqueueing.add_keys(
+                job, self.definition, arguments, {k: v for k, v in rules.items() if v}
+            )
+        except Exception as error:
+            redactor = self.definition.redactor(arguments)
+            log_error(f"A job of {self.definition.name} goes without its keys", error, redactor)
+            job = NewJob(job.payload, job.secrets, job.metadata)
+        if not self.seal:
+            return job, None
+        return job, Envelope(self.seal(), self.deliveries, arguments.names, opaque).dump()

@@ -1,0 +1,74 @@
+"""The rows of messages that another system's process runs, and that process's lease on each."""
+
+from typing import Any, NamedTuple
+
+from msgspec.structs import asdict
+
+from ..conf import config
+from ..models import Job, Tag
+from ..records import Claim
+from . import claims, db, transitions
+from .db import JOB, WORKER
+from .jobs import NewJob
+
+
+class Row(NamedTuple):
+    id: int
+    state: str
+    attempts: int
+    replays: int
+    worker: str
+
+
+def find(source: str, origin: str, lock: bool = False) -> Row | None:
+    jobs = Job.objects.filter(source=source, origin=origin)
+    found = (jobs.select_for_update(no_key=True) if lock else jobs).values_list(*Row._fields)
+    return next((Row(*row) for row in found), None)
+
+
+def add(job: NewJob, source: str, origin: str, worker: str, ago: float, **columns: Any) -> Row:
+    """In the transaction that claims it. Its `worker` is another if that one was first."""
+    columns |= {name: value for name, value in asdict(job).items() if name != "tags"}
+    new = Job(source=source, origin=origin, worker=worker, state=Job.State.QUEUED, **columns)
+    Job.objects.bulk_create([new], ignore_conflicts=True)
+    row = find(source, origin, lock=True)
+    assert row
+    if row.worker == worker:
+        Tag.objects.bulk_create(Tag(job_id=row.id, name=name) for name in job.tags)
+        _backdate(row.id, ago, "enqueued_at", "scheduled_at", "run_at", "started_at")
+    return row
+
+
+def claim(row: Row, source: str, worker: str, ago: float) -> Claim:
+    """For a locked row that is queued or scheduled. The attempt began `ago` seconds ago."""
+    (claimed,) = transitions.seize(row.id, transitions.DELIVER, worker)
+    _backdate(row.id, ago, "attempted_at")
+    now = db.dialect().now
+    db.query(
+        f"""INSERT INTO {WORKER}
+                (name, source, code_version, lease, queues, slots, started_at, heartbeat_at)
+            VALUES (%(name)s, %(source)s, %(code)s, %(lease)s, '[]', '[]', {now}, {now})""",
+        {"name": worker, "source": source, "code": config().CODE_VERSION, "lease": config().LEASE},
+    )
+    return claimed
+
+
+def take_over(row: Row) -> Claim:
+    """The claim of a locked, running row."""
+    return next(held for held in claims.held_by(row.worker) if held.id == row.id)
+
+
+def renew(worker: str) -> None:
+    """A lease that was reaped stays ended: its one job is gone."""
+    statement = f"UPDATE {WORKER} SET heartbeat_at = {db.dialect().now} WHERE name = %(name)s"
+    db.query(statement, {"name": worker})
+
+
+def end_lease(worker: str) -> None:
+    db.query(f"DELETE FROM {WORKER} WHERE name = %(name)s", {"name": worker})
+
+
+def _backdate(job_id: int, seconds: float, *columns: str) -> None:
+    if seconds:
+        times = ", ".join(f"{name} = {db.dialect().after('%(back)s')}" for name in columns)
+        db.query(f"UPDATE {JOB} SET {times} WHERE id = %(id)s", {"id": job_id, "back": -seconds})

@@ -1,0 +1,47 @@
+"""The queued jobs that wait for another system's worker, and the clock of their last send."""
+
+from collections.abc import Collection
+from datetime import UTC, datetime
+
+from django.db.models.functions import Now
+
+from ..conf import config
+from ..models import Job
+from ..models.base import as_local
+from . import db, transitions
+
+# A message counts as lost after this many leases. Each further send waits as long as the job has
+# already, so that a long backlog in the broker is not filled with copies.
+STALE_LEASES = 2
+_LONGEST_LEASES = 60
+UNSENT = "(sent_at IS NULL OR sent_at < state_changed_at)"
+
+
+def _due() -> str:
+    sql, lease = db.dialect(), config().LEASE
+    age, waited = sql.age("sent_at"), f"{sql.epoch('sent_at')} - {sql.epoch('state_changed_at')}"
+    return f"""{transitions.queued(sql, brokered=True)} AND source = %(source)s AND ({UNSENT}
+        OR {age} > {STALE_LEASES * lease} AND {age} > {waited}
+        OR {age} > {_LONGEST_LEASES * lease})"""
+
+
+def any_due(source: str) -> bool:
+    return bool(db.query(f"SELECT 1 {_due()} LIMIT 1", {"source": source}))
+
+
+def take(source: str, limit: int) -> list[int]:
+    """Restart the clocks of jobs that are to be sent, so that nobody else sends them too."""
+    sql = db.dialect()
+    order = "coalesce(sent_at < state_changed_at, false), id"
+    with db.transaction():
+        due = f"SELECT id {_due()} ORDER BY {order} LIMIT {limit:d} {sql.skip_locked}"
+        ids = [job_id for (job_id,) in db.query(due, {"source": source})]
+        Job.objects.filter(pk__in=ids).update(sent_at=Now())
+    return ids
+
+
+def put_back(refused: Collection[int], untried: Collection[int]) -> None:
+    """Both are due again. The refused go last, so that they cannot hold up the others."""
+    with db.transaction():
+        Job.objects.filter(pk__in=untried).update(sent_at=None)
+        Job.objects.filter(pk__in=refused).update(sent_at=as_local(datetime.fromtimestamp(0, UTC)))

@@ -1,0 +1,355 @@
+"""What all bridges share, on a broker that is a list and a worker that is this process."""
+
+import json
+import pickle
+import subprocess
+import sys
+import threading
+from base64 import b64decode, b64encode
+from datetime import date, timedelta
+from decimal import Decimal
+
+import pytest
+from django.core import checks
+from django.db.models import F
+
+from django_deadletter import current_job, effect, errors, redacted, sources
+from django_deadletter.bridges.delivery import Delivery, Message, Start
+from django_deadletter.models import DeadLetter, Job, Key, Worker
+from django_deadletter.monitoring import health
+from django_deadletter.policy.definitions import define, define_bridged
+from django_deadletter.replay import editing, job_controls, pausing
+from django_deadletter.replay.drafts import BadEdit
+from django_deadletter.sources import Ticket
+from django_deadletter.store import db, erasing
+from django_deadletter.worker import maintenance, outbox
+from tests.support import inline
+from tests.support.letters import outage, person, preview, replay, states
+from tests.support.workers import ROOT, wait_until
+from tests.testapp import tasks
+
+calls, steps = [], []
+
+
+def work(order=1, when=None, pin=None):
+    calls.append((order, when))
+    step = steps.pop(0) if steps else None
+    if isinstance(step, Exception):
+        raise step
+    return step and step()
+
+
+class ListBroker(sources.Source):
+    name = "list"
+
+    def __init__(self):
+        self.messages = []
+
+    def find(self, task):
+        return work if task == "their-task" else None
+
+    def send(self, job):
+        self.messages.append(job)
+
+    def run_all(self):
+        messages, self.messages = self.messages, []
+        return [deliver(delivery_of(job)) for job in messages]
+
+
+def delivery(*args, ticket="m1", deliveries=1, **kwargs):
+    body = b64encode(pickle.dumps((args, kwargs))).decode()
+    ticket = Ticket(ticket) if isinstance(ticket, str) else ticket
+    definition = define_bridged("their-task", work)
+    message = Message(
+        "list", ticket, definition, "theirs", args, kwargs, lambda: {"body": body}, deliveries
+    )
+    return Delivery(message)
+
+
+def delivery_of(job):
+    args, kwargs = pickle.loads(b64decode(job.message["body"]))
+    return delivery(*args, ticket=job.ticket, **kwargs)
+
+
+def deliver(delivered, retry_in=None, function=work, **how):
+    if (start := delivered.begin(**how)) is Start.RUN:
+        try:
+            delivered.call(function)
+        except Exception as error:
+            delivered.fail(error, retry_in)
+        else:
+            delivered.succeed()
+    return start
+
+
+def dead(*args, **kwargs):
+    steps.append(outage())
+    deliver(delivery(*args, **kwargs))
+    return DeadLetter.objects.latest("pk")
+
+
+def age(seconds, *columns):
+    Job.objects.update(**{name: F(name) - timedelta(seconds=seconds) for name in columns})
+
+
+def end_leases():
+    db.query(f"UPDATE {db.WORKER} SET lease = 0, heartbeat_at = {db.dialect().after('-3600')}")
+
+
+@pytest.fixture
+def broker(db, monkeypatch):
+    monkeypatch.setattr(sources, "registered", {})
+    monkeypatch.setattr(outbox, "_senders", {})
+    monkeypatch.setattr(maintenance.reaper, "let_workers_answer", lambda: None)
+    sources.register(made := ListBroker())
+    yield made
+    calls.clear()
+    steps.clear()
+
+
+@pytest.fixture
+def override(settings):
+    def set_override(**options):
+        settings.DEADLETTER = {"OVERRIDES": {"their-task": options}}
+
+    return set_override
+
+
+def replayed(broker, *letters, **options):
+    replay(person(f"p{len(calls)}", "supervisors"), *letters, **options)
+    maintenance.run_once()
+    return broker.messages and broker.messages[-1]
+
+
+def test_a_delivery_that_succeeds_costs_no_query(broker, django_assert_num_queries):
+    with django_assert_num_queries(0):
+        deliver(delivery(7))
+    assert calls == [(7, None)]
+
+
+def test_a_failure_is_replayed_once_by_its_own_queue_and_never_by_ours(broker):
+    letter = dead(7)
+    assert (letter.source, letter.queue, letter.category) == ("list", "theirs", "transient")
+    sent = replayed(broker)
+    assert inline.claim() == []
+    broker.messages.append(sent)
+    assert broker.run_all() == [Start.RUN, Start.DROP]
+    assert (states(DeadLetter), len(calls), Job.objects.get().envelope) == (["resolved"], 2, None)
+    assert not db.query(f"SELECT 1 FROM {db.WORKER}")
+
+
+def test_the_sources_retries_are_the_attempts_of_one_job(broker):
+    steps[:] = [outage(), outage(), ValueError("the last")]
+    deliver(first := delivery([1, 2]), retry_in=5)
+    deliver(second := delivery([2], ticket=first.next_ticket()), retry_in=5)
+    assert deliver(delivery([2], ticket=first.next_ticket())) is Start.DROP
+    deliver(delivery([2], ticket=second.next_ticket()))
+    job = DeadLetter.objects.get().job
+    assert [a.outcome for a in job.history.all()] == ["retried", "retried", "dead"]
+    replayed(broker, force=True)
+    broker.run_all()
+    assert calls[-1] == ([2], None)
+
+
+def test_a_retry_that_never_comes_is_sent_by_the_outbox(broker):
+    steps.append(outage())
+    deliver(delivery(), retry_in=5)
+    assert maintenance.run_once()["sent"] == 0
+    age(66, "run_at")
+    assert (maintenance.run_once()["sent"], broker.messages[0].spent) == (1, 1)
+    broker.run_all()
+    assert states(Job) == ["succeeded"]
+
+
+def test_a_stale_send_is_repeated_less_and_less_often(broker):
+    dead()
+    replayed(broker)
+    sent = []
+    for seconds in 50, 11, 0, 62, 62, 62:
+        age(seconds, "sent_at", "state_changed_at")
+        sent.append(outbox.send())
+    assert sent == [0, 1, 0, 1, 0, 1]
+
+
+def test_an_edit_reaches_the_task_beside_arguments_that_are_not_json(broker):
+    when = {"day": date(2030, 1, 2), "sum": Decimal("1.50")}
+    letter, user = dead(7, when), person("editor", "supervisors")
+    shown = redacted.arguments_of(letter.job, 1000)
+    assert shown == {"order": 7, "when": {"day": "2030-01-02", "sum": "1.50"}}
+    for refused, words in [
+        ({"arguments": {"when": None}}, "not plain JSON"),
+        ({"queue": "mail"}, "no such queue"),
+        ({"overrides": {"max_attempts": 2}}, "own queue decides"),
+    ]:
+        with pytest.raises(BadEdit, match=words):
+            editing.preview(editing.Edit(letter.pk, letter.revision, **refused), user=user)
+    wanted = editing.Edit(letter.pk, letter.revision, {"order": 8}, overrides={"timeout": 9})
+    editing.edit(wanted, user=user, reason="a typo")
+    assert replayed(broker).timeout == 9
+    broker.run_all()
+    assert calls[-1] == (8, when)
+
+
+def test_arguments_that_hold_themselves_or_are_too_large_still_make_a_dead_letter(broker, settings):
+    loop = []
+    loop += [loop, loop]
+    assert redacted.arguments_of(dead(loop).job, 1000) == {"order": ["...", "..."]}
+    settings.DEADLETTER = {"MAX_PAYLOAD_BYTES": 100}
+    letter = dead("x" * 200, ticket="m\0" * 2000)
+    assert redacted.arguments_of(letter.job, 1000) == {"order": "(too large)"}
+    replayed(broker, letter)
+    broker.run_all()
+    assert calls[-1] == ("x" * 200, None)
+
+
+def test_a_secret_is_stored_only_encrypted_and_erasure_takes_the_message(broker, override):
+    override(secret_args=["when"])
+    steps.append(errors.Transient("refused sesame-1234"))
+    deliver(delivery(1, "sesame-1234"))
+    job = Job.objects.get()
+    stored = [Job.objects.values().get(), job.history.values().get(), replayed(broker).shown]
+    assert "sesame" not in json.dumps(stored, default=str)
+    erasing.erase(job)
+    assert Job.objects.get().envelope is None
+
+
+def test_an_effect_makes_the_row_and_is_not_repeated_by_a_replay(broker):
+    charges = []
+
+    def charge():
+        effect("charge", charges.append)
+        assert current_job().id == str(Job.objects.get().pk)
+        if len(calls) == 1:
+            raise outage()
+
+    steps[:] = [charge, charge]
+    deliver(delivery())
+    replayed(broker)
+    broker.run_all()
+    assert (len(charges), len(calls), states(DeadLetter)) == (1, 2, ["resolved"])
+
+
+def test_keys_in_overrides_skip_a_duplicate_and_hold_later_messages_in_order(broker, override):
+    override(idempotency_key="{order}:{when}", ordering_key="{order}")
+    assert not [m for m in checks.run_checks() if m.id == "django_deadletter.W001"]
+    dead(1, "a")
+    assert deliver(delivery(1, "b", ticket="m2")) is Start.DROP
+    replayed(broker)
+    broker.run_all()
+    broker.run_all()
+    assert deliver(delivery(1, "b", ticket="m3")) is Start.DROP
+    assert states(Job) == ["succeeded", "succeeded", "skipped"]
+    assert calls == [(1, "a"), (1, "a"), (1, "b")]
+
+
+def test_a_replay_that_never_answers_reopens_and_needs_a_choice(broker):
+    letter = dead()
+    running = delivery_of(sent := replayed(broker))
+    assert (running.begin(), delivery_of(sent).begin()) == (Start.RUN, Start.BUSY)
+    assert not Worker.objects.exists()
+    end_leases()
+    maintenance.run_once()
+    letter.refresh_from_db()
+    assert (letter.state, letter.reason) == ("open", "outcome unknown")
+    assert [verdict.kind for verdict in preview().verdicts] == ["needs_choice"]
+    running.succeed()
+    assert states(Job) == ["dead"]
+
+
+def test_deliveries_that_go_unanswered_are_counted_up_to_their_bound(broker):
+    lost = [delivery(deliveries=2) for _ in range(3)]
+    starts = []
+    for each in lost:
+        starts.append(each.begin(make=True))
+        end_leases()
+    assert starts == [Start.RUN, Start.RUN, Start.DROP]
+    assert (DeadLetter.objects.get().category, Job.objects.get().attempts) == ("worker_lost", 2)
+    for each in lost[:2]:
+        each.succeed()
+
+
+def test_a_pause_holds_a_replay_and_a_cancel_reopens_it(broker):
+    letter, user = dead(), person("boss", "supervisors")
+    pausing.pause(Key.Kind.TASK_PAUSE, "their-task", user=user, reason="not now")
+    replayed(broker)
+    assert (broker.run_all(), states(Job)) == ([Start.DROP], ["blocked"])
+    job_controls.cancel(Job.objects.get(pk=letter.job_id), user=user, reason="never mind")
+    assert (states(DeadLetter), len(calls)) == (["open"], 1)
+
+
+def test_a_broker_that_refuses_or_delivers_nothing_is_a_stall(broker, monkeypatch, caplog):
+    for number in range(5):
+        dead(ticket=f"m{number}")
+    with monkeypatch.context() as patch:
+        patch.setattr(broker, "send", lambda job: 1 / 0)
+        replayed(broker)
+    assert caplog.text.count("could not be sent") == 1
+    age(301, "state_changed_at")
+    assert [(stall.cause, stall.jobs) for stall in health.stalled_queues()] == [("not_sent", 5)]
+    assert outbox.send() == 5
+    assert [stall.cause for stall in health.stalled_queues()] == ["not_delivered"]
+
+
+def test_a_job_that_cannot_be_sent_holds_up_no_other(broker):
+    for number in range(5):
+        dead(ticket=f"m{number}")
+    Job.objects.filter(origin__in=["m0", "m1", "m2"]).update(envelope="!of a retired key")
+    replayed(broker)
+    outbox.send()
+    assert [job.ticket.origin for job in broker.messages] == ["m3", "m4"]
+
+
+def test_a_broker_that_hangs_does_not_hold_up_maintenance(transactional_db, broker, monkeypatch):
+    dead()
+    replay(person())
+    answer = threading.Event()
+    monkeypatch.setattr(broker, "send", lambda job: answer.wait())
+    counts = [{s.name: s.run()[0] for s in maintenance.steps("a worker")} for _ in range(2)]
+    assert [each["sent"] for each in counts] == [0, 0]
+    answer.set()
+    assert outbox.send() == 1
+
+
+def test_a_lease_is_renewed_while_its_task_runs(transactional_db, broker, settings):
+    settings.DEADLETTER, beats = {"LEASE": 0.1}, set()
+
+    def wait_for_beats():
+        wait_until(
+            lambda: (
+                beats.update(db.query(f"SELECT heartbeat_at FROM {db.WORKER}")) or len(beats) > 2
+            )
+        )
+
+    steps.append(wait_for_beats)
+    deliver(delivery(), make=True)
+    assert states(Job) == ["succeeded"]
+
+
+def test_a_message_with_no_seal_is_parked_once_for_our_own_worker(script, policy):
+    def parked():
+        definition = define(tasks.scripted)
+        return Delivery(
+            Message("feed", Ticket("0:7"), definition, "default", (), {}, backend="default")
+        )
+
+    script[:] = [errors.Transient(), None]
+    assert deliver(parked(), function=tasks.scripted.call, look=True) is Start.RUN
+    assert deliver(parked(), function=tasks.scripted.call, look=True) is Start.DROP
+    assert states(Job) == ["scheduled"]
+    inline.drain()
+    assert Job.objects.values_list("state", "attempts").get() == ("succeeded", 2)
+
+
+def test_without_its_app_nothing_imports_a_bridges_library(workers):
+    script = """
+import django, importlib, pkgutil, sys, django_deadletter
+django.setup()
+for module in pkgutil.walk_packages(django_deadletter.__path__, "django_deadletter."):
+    if module.name.split(".")[1:3] not in (["bridges", "celery"], ["bridges", "q2"]):
+        importlib.import_module(module.name)
+print(sorted({"celery", "kombu", "django_q", "redis"} & sys.modules.keys()))
+"""
+    found = subprocess.check_output(
+        [sys.executable, "-c", script], env=workers.environment(), cwd=ROOT, text=True
+    )
+    assert found == "[]\n"
