@@ -12,6 +12,7 @@ __all__ = [
     "InvalidInput",
     "JobError",
     "NotFound",
+    "OutcomeUnknown",
     "Skip",
     "Throttled",
     "Timeout",

@@ -15,9 +15,10 @@ from django.core.management import call_command
 from django.db import connection
 from django.db.migrations.recorder import MigrationRecorder
 
-from django_deadletter import console
+from django_deadletter import console, sources
 from django_deadletter.models import AuditEvent, DeadLetter, Delivery, Job, Replay, Schedule
 from django_deadletter.testing import run_jobs
+from django_deadletter.worker import outbox
 from tests.stored import tasks
 from tests.stored.make import APP, address
 from tests.support.letters import url
@@ -41,12 +42,14 @@ def schema():
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
-def jobs(request, transactional_db, settings, tmp_path):
+def jobs(request, transactional_db, settings, tmp_path, monkeypatch):
     """Turns to a new database with a release's own tables and rows, and migrates it."""
     dump = request.param / f"{connection.vendor}.sql"
     contents = json.loads(dump.with_suffix(".json").read_text())
     for name, value in tasks.SETTINGS.items():
         setattr(settings, name, value)
+    monkeypatch.setattr(outbox, "_senders", {})
+    monkeypatch.setitem(sources.registered, "stored", tasks.Broker())
     tasks.steps.clear()
 
     def turn_to(name):
@@ -177,6 +180,8 @@ def dead_letters_replay(jobs, user):
     assert preview.blocked == {jobs["in_doubt"].dead_letter.pk: "effect_in_doubt"}
     console.replay(preview, user=user, reason="after the upgrade", now=True)
     run_jobs()
+    outbox.send()
+    assert ("sent", "message-1", {"body": "as it came"}) in tasks.steps
     assert "charge" not in [step[0] for step in tasks.steps]
     assert result_of(jobs["settled"]).return_value["charge"] == "by hand"
     card = "card-of-order-2"

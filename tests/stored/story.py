@@ -2,10 +2,13 @@
 
 import time
 from datetime import UTC, datetime
+from decimal import Decimal
 
-from django_deadletter import console, errors
+from django_deadletter import console, errors, sources
+from django_deadletter.bridges.delivery import Delivery, Message
 from django_deadletter.models import DeadLetter, Job, Key, Worker
 from django_deadletter.monitoring.alerts.detectors import DETECTORS
+from django_deadletter.policy.definitions import define_bridged
 from django_deadletter.records import SlotState
 from django_deadletter.replay import (
     casework,
@@ -41,6 +44,7 @@ def tell():
 
     for part in _finished, _dead, _ticking, _waiting:
         part(add, run, by)
+    jobs["brokered"] = _brokered()
     for detector, _ in DETECTORS:
         detector()
     return jobs
@@ -106,6 +110,14 @@ def _waiting(add, run, by):
     add("queued", tasks.pay.using(priority=5), order=6, card="card-of-order-6")
     for _ in range(2):
         add("unique", tasks.reindex, 1)
+
+
+def _brokered():
+    sources.register(tasks.Broker())
+    whose = "stored", sources.Ticket("message-1"), define_bridged("theirs", tasks.theirs), "theirs"
+    message = Message(*whose, [Decimal(5)], {}, lambda: {"body": "as it came"})
+    Delivery(message).fail(outage_for_good())
+    return Job.objects.get(origin="message-1").pk
 
 
 def outage_for_good():

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from django_deadletter import current_job, effect, task
+from django_deadletter import current_job, effect, sources, task
 
 SETTINGS = {
     "SECRET_KEY": "the key of the stored dumps",
@@ -34,6 +34,21 @@ def step(name, *details):
 class Tenant:
     def capture(self, task):
         return {"tenant": "acme"}
+
+
+class Broker(sources.Source):
+    """Another queue, whose own workers run `theirs`."""
+
+    name = "stored"
+
+    def find(self, task):
+        return theirs if task == "theirs" else None
+
+    def send(self, job):
+        step("sent", job.ticket.origin, job.message)
+
+
+def theirs(amount): ...
 
 
 @task
