@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
+from ..text import one_line
 from . import pairs, shapes
 from .echoes import Echoes
 from .names import is_secret_name
@@ -57,6 +58,11 @@ class Redactor:
             text = scrubbed
         # Only crafted text gets here, and following it further would not be linear.
         return MASK
+
+    def brief(self, error: BaseException) -> str:
+        """An error's type and first line. A database quotes rows in its later ones."""
+        first_line = str(error).strip().partition("\n")[0]
+        return one_line(self.text(f"{type(error).__name__}: {first_line}", 2000), 300)
 
     def value(self, value: Any, limit: int | None = None) -> Any:
         """A redacted copy of a JSON value, visibly cut to about `limit` characters."""

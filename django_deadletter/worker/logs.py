@@ -59,8 +59,7 @@ def replace_djangos_lines() -> None:
 
 
 def brief(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return one_line(Redactor().text(f"{type(error).__name__}: {first_line}", 2000), 300)
+    return Redactor().brief(error)
 
 
 def log_error(what: str, error: BaseException, redactor: Redactor | None = None) -> None:

@@ -68,7 +68,7 @@ def _send(delivery: Delivery) -> str | None:
     except NotTaken as error:
         return str(error)
     except Exception as error:
-        return one_line(Redactor().text(f"{type(error).__name__}: {error}", 2000), 300)
+        return Redactor().brief(error)
     return None
 
 

@@ -15,7 +15,6 @@ from ...models.job import OWN_SOURCE
 from ...policy.definitions import Definition, define
 from ...policy.names import declared_tasks, find_task
 from ...redaction import Redactor
-from ...text import one_line
 
 SAMPLE = 10_000
 
@@ -68,7 +67,7 @@ class Visit:
 
 
 def describe(error: BaseException, redactor: Redactor | None = None) -> str:
-    return one_line((redactor or Redactor()).text(f"{type(error).__name__}: {error}", 300), 300)
+    return (redactor or Redactor()).brief(error)
 
 
 def duration(seconds: float) -> str:
