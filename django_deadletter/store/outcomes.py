@@ -34,6 +34,9 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
     """Write outcomes in one transaction. Returns those whose claim still held."""
     if not outcomes:
         return []
+    if len({outcome.id for outcome in outcomes}) < len(outcomes):
+        # A late outcome beside its successor's. Only the id tells which rows of a batch moved.
+        return [held for outcome in outcomes for held in record([outcome], lock_timeout)]
     gate.spare_while_broken(outcomes)
     by_ending: dict[Ending, list[Outcome]] = defaultdict(list)
     for outcome in outcomes:
