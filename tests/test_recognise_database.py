@@ -1,5 +1,6 @@
 """Errors that real databases raise."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,6 +8,7 @@ from django.db.utils import ConnectionHandler
 
 from django_deadletter.policy.recognise import recognise
 from tests.support.failures import raised, verdict
+from tests.support.network import find_pgbouncer, pgbouncer
 from tests.support.postgres import free_port
 
 
@@ -21,7 +23,7 @@ def connect(transactional_db, settings):
         ]
         database.inc_thread_sharing()
         opened.append(database)
-        return lambda sql: database.cursor().execute(sql)
+        return lambda sql: database.commit() if sql == "COMMIT" else database.cursor().execute(sql)
 
     yield connect
     for database in opened:
@@ -59,6 +61,19 @@ def test_a_lost_connection_is_transient_and_so_is_its_next_use(connect):
     run = connect()
     for sql in ["SELECT pg_terminate_backend(pg_backend_pid())", "SELECT 1"]:
         assert verdict(raised(run, sql)) == ("transient", "database_unavailable", None)
+
+
+@pytest.mark.postgres
+def test_a_connection_that_is_lost_in_its_commit_behind_a_pooler_is_transient(connect, cluster):
+    if not find_pgbouncer() and not os.environ.get("CI"):
+        pytest.skip("PgBouncer is not installed")
+    with pgbouncer(cluster.port) as port:
+        run = connect(PORT=port)
+        # A cursor that outlives its transaction is run by the commit.
+        ending = "SELECT pg_terminate_backend(pg_backend_pid())"
+        run(f"BEGIN; DECLARE ending CURSOR WITH HOLD FOR {ending}")
+        error = raised(run, "COMMIT")
+    assert verdict(error) == ("transient", "database_unavailable", None)
 
 
 @pytest.mark.postgres

@@ -43,7 +43,9 @@ DATABASE = {
     "statement_timeout": r"57014",
     "database_locked": r"database (table |schema )?is locked",
     "database_unavailable": r"08\w{3}$|25P0[34]|53300|57P0[1235]|server closed the connection"
-    r"|(the )?connection (is|already) closed",
+    r"|(the )?connection (is|already) closed"
+    # psycopg's words when both the server and a pooler report a loss during a COMMIT.
+    r"|received \d+ results from command",
 }
 
 HTTP: dict[int, type[errors.JobError]] = {

@@ -22,6 +22,7 @@ class Relay:
         self.refusing = False
         # Drop the first connection that sends these bytes and then a COMMIT, before its answer.
         self.lose_commit_after = None
+        self.lost_commits = 0
         self._doomed = set()
 
     def __enter__(self):
@@ -42,10 +43,10 @@ class Relay:
         with suppress(OSError):
             while True:
                 client, _ = self._server.accept()
-                if self.refusing:
-                    client.close()
+                server = socket.socket()
+                if self.refusing or server.connect_ex(self._target):
+                    self._close(client, server)
                     continue
-                server = socket.create_connection(self._target)
                 self._open += [client, server]
                 for pair in (client, server), (server, client):
                     threading.Thread(target=self._pass_on, args=pair, daemon=True).start()
@@ -58,6 +59,7 @@ class Relay:
                     self.lose_commit_after = None
                     self._doomed.add(sink)
                 elif source in self._doomed and b"COMMIT" in data:
+                    self.lost_commits += 1
                     break
                 if source not in self._silent:
                     sink.sendall(data)
@@ -76,16 +78,19 @@ def find_pgbouncer():
 
 
 @contextmanager
-def pgbouncer(target_port):
+def pgbouncer(target_port, pool_size=2, log=None):
     """PgBouncer in transaction mode. Yields its port."""
     folder, port = server_folder(), free_port()
     (folder / "users").write_text('"postgres" ""\n')
     (folder / "pgbouncer.ini").write_text(
         f"[databases]\n* = host=127.0.0.1 port={target_port}\n"
         f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
-        "auth_type = trust\nauth_file = users\npool_mode = transaction\ndefault_pool_size = 2\n"
+        "auth_type = trust\nauth_file = users\npool_mode = transaction\n"
+        f"default_pool_size = {pool_size}\nserver_login_retry = 1\n"
     )
-    process = subprocess.Popen([find_pgbouncer(), "pgbouncer.ini"], cwd=folder, user=SERVER_USER)
+    process = subprocess.Popen(
+        [find_pgbouncer(), "pgbouncer.ini"], cwd=folder, user=SERVER_USER, stderr=log
+    )
 
     def is_listening():
         with socket.socket() as probe:

@@ -71,6 +71,10 @@ class Cluster:
     def stop(self, mode="fast"):
         self._run("pg_ctl", "stop", "-w", "-m", mode)
 
+    def dump(self, path):
+        where = ["-h", "127.0.0.1", "-p", str(self.port), "-U", "postgres"]
+        subprocess.run([self.programs / "pg_dump", *where, "-f", path], check=True)
+
     def _run(self, program, *args):
         done = subprocess.run(
             [self.programs / program, "-D", "data", *args],
