@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from itertools import groupby
 
 import pytest
@@ -9,7 +10,7 @@ from django.db import connection, transaction
 
 from django_deadletter import enqueue_many
 from django_deadletter.execution import cancelling
-from django_deadletter.models import DeadLetter, Job, Key, Worker
+from django_deadletter.models import Attempt, DeadLetter, Job, Key, Worker
 from django_deadletter.store import db, pauses
 from tests.support.workers import SHORT_LEASE, is_alive, job_of, wait_for, wait_until
 from tests.testapp import worker_tasks
@@ -71,12 +72,14 @@ def test_no_order_is_broken(workers, fleet):
         assert most_at_once(events) == 1
 
 
-def test_a_rate_limit_holds_across_workers(workers, fleet):
-    fleet(spans, 2, rate_limit=[10, 1])
-    enqueue_many(spans, [{"key": "k", "number": 0, "seconds": 0}] * 30)
-    wait_until_all_succeed(30)
-    admitted = sorted(Job.objects.values_list("attempted_at", flat=True))
-    assert min((b - a).total_seconds() for a, b in zip(admitted, admitted[10:], strict=False)) >= 1
+def test_a_rate_limit_holds_across_workers_when_one_is_killed(workers, fleet):
+    by_key = run_spans_and_kill_a_worker(workers, fleet(spans, 2, rate_limit=[15, 1]))
+    boot = time.time() - time.monotonic()
+    starts = sorted(boot + e["at"] for events in by_key for e in events if e["event"] == "start")
+    last_claims = Job.objects.values_list("attempted_at", flat=True)
+    claims = sorted([*last_claims, *Attempt.objects.values_list("started_at", flat=True)])
+    # A job is let through between its claim and its start, however slow the machine is.
+    assert min(b - a.timestamp() for a, b in zip(claims, starts[15:], strict=False)) >= 1
 
 
 def test_a_breaker_rides_out_an_outage_that_outlasts_the_retry_window(workers, fleet):
