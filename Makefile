@@ -3,6 +3,7 @@
 # make lint   style, types, imports and missing migrations
 # make screenshots  the README's pictures, from the example shop
 # make bench  every measure, beside other queues; flags go in BENCH, as in BENCH=--help
+# make chaos  mixed jobs under faults, then a check of every promise; flags go in CHAOS
 #
 # For example: make test PYTHON=python3.11 VENV=.venv-5.2 DJANGO=5.2 TESTS="-k replay"
 
@@ -19,7 +20,7 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n 4 --dist worksteal $(TESTS)
 INSTALLED = $(VENV)/.installed-django$(DJANGO)
 
-.PHONY: demo test test-sqlite test-postgres lint screenshots bench
+.PHONY: demo test test-sqlite test-postgres lint screenshots bench chaos
 .NOTPARALLEL:
 
 demo: $(INSTALLED)/demo
@@ -51,6 +52,9 @@ lint: $(INSTALLED)/lint
 
 screenshots: $(INSTALLED)/test
 	$(BIN)/python docs/screenshots.py
+
+chaos: $(INSTALLED)/test
+	@exec $(BIN)/python -m tests.chaos $(CHAOS)
 
 # The harness has an environment of its own, and makes one beside it for each queue.
 HARNESS = $(ENVIRONMENTS)/harness/bin

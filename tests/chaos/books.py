@@ -1,0 +1,40 @@
+"""What the stand-in provider does in a chaos run, and its own record of that."""
+
+import threading
+import time
+
+from provider.service import Answer, refusal
+
+
+class Books:
+    """Charges honour their key. Mail and parcels are sent as often as they are asked for."""
+
+    def __init__(self):
+        # The resource and the `ref` of everything that it has done.
+        self.done = []
+        self._lock = threading.Lock()
+        self._keys = set()
+        self._asked = set()
+        self._voided_at = {}
+
+    def call(self, resource, data, api_key, key):
+        with self._lock:
+            if resource == "search":
+                return Answer(200, {"id": key} if key in self._keys else {})
+            if data["began"] <= self._voided_at.get(key, 0):
+                return refusal(409, "voided")
+            flaw = "" if data["ref"] in self._asked else data["flaw"]
+            self._asked.add(data["ref"])
+            if flaw == "refused":
+                return refusal(429, flaw)
+            if flaw != "request_lost" and not (resource == "charge" and key in self._keys):
+                self._keys.add(key)
+                self.done.append((resource, data["ref"]))
+            return refusal(500, flaw) if flaw else Answer(200, {"id": key})
+
+    def happened(self, key):
+        """For a person in doubt. A no stays true: a request that is still on its way is refused."""
+        with self._lock:
+            if key not in self._keys:
+                self._voided_at[key] = time.time()
+            return key in self._keys

@@ -1,0 +1,162 @@
+"""The faults. Each returns whether it was really dealt, and several may be under way at once."""
+
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+
+import psycopg
+
+DECK = [
+    *["kill_child"] * 3,
+    "kill_worker",
+    "freeze_worker",
+    "restart_postgres",
+    "drop_connections",
+    "lose_commit_answer",
+    "cut_off_worker",
+    "skew_clock",
+]
+
+
+def _signal(pids, number):
+    """Returns how many got it."""
+    count = 0
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+            count += 1
+    return count
+
+
+class Faults:
+    def __init__(self, cluster, crew, relay, lease):
+        self._cluster, self._crew, self._relay, self._lease = cluster, crew, relay, lease
+        self._restarting = threading.Lock()
+        # For each child that was killed: its supervisor, and the times just before and after.
+        self.killed = []
+
+    def kill_child(self, dice):
+        with self._crew.taking(self._at_work(dice)) as post:
+            # After the supervisor comes its fork server.
+            if not post or not (children := (tree := post.worker.tree())[2:]):
+                return False
+            began = time.time()
+            dealt = _signal([dice.choice(children)], signal.SIGKILL)
+            self.killed.append((tree[0], began, time.time()))
+            return dealt
+
+    def kill_worker(self, dice):
+        """All its processes, or the supervisor alone."""
+        with self._crew.taking(self._at_work(dice)) as post:
+            return post and _signal(post.worker.tree()[: dice.choice([1, None])], signal.SIGKILL)
+
+    def freeze_worker(self, dice):
+        """All its processes, or the supervisor alone, whose children then go on."""
+        with self._crew.taking(self._at_work(dice)) as post:
+            if not post:
+                return False
+            worker = post.worker
+            pids = worker.tree()[: dice.choice([1, None, None])]
+            try:
+                self._stop_in_a_job(pids)
+                return self._outlast_lease(worker, dice)
+            finally:
+                _signal(reversed(pids), signal.SIGCONT)
+
+    def cut_off_worker(self, dice):
+        """From the database, while it runs on."""
+        with self._crew.taking(self._at_work(dice, self._crew.posts[-1:])) as post:
+            if not post:
+                return False
+            try:
+                self._relay.cut_off()
+                return self._outlast_lease(post.worker, dice)
+            finally:
+                self._relay.refusing = False
+
+    def lose_commit_answer(self, dice):
+        before, self._relay.lose_commit_after = self._relay.lost_commits, b"UPDATE"
+        return self._soon(lambda: self._relay.lost_commits > before)
+
+    def restart_postgres(self, dice):
+        with self._restarting:
+            self._cluster.stop("immediate")
+            time.sleep(dice.choice([0, 0, self._lease / 2]))
+            self._cluster.start()
+        return True
+
+    def drop_connections(self, dice):
+        ended = self._ask(
+            """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+               WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()
+               AND (state <> 'idle' OR mod(pid, 2) = %s)""",
+            dice.randrange(2),
+        )
+        return any(ended or ())
+
+    def skew_clock(self, dice):
+        """By a deploy: the worker drains, and its successor's clock is off."""
+        with self._crew.taking(self._at_work(dice)) as post:
+            if not post:
+                return False
+            old, post.skew_minutes = post.worker, dice.choice([-600, -7, 7, 600])
+            old.process.terminate()
+            return self._soon(lambda: post.worker is not old and self._has_lease(post.worker))
+
+    def _at_work(self, dice, posts=None):
+        """The posts whose workers are up, and first those that hold jobs."""
+        posts = dice.sample(posts := posts or self._crew.posts, len(posts))
+        holding = self._ask("SELECT worker FROM django_deadletter_job WHERE state = 'running'")
+        pids = {int(name.split(":")[1]) for name in holding or ()}
+        up = [p for p in posts if p.worker.process.poll() is None and self._has_lease(p.worker)]
+        return sorted(up, key=lambda post: post.worker.process.pid not in pids)
+
+    def _stop_in_a_job(self, pids):
+        """If a few tries will do it, in one whose late write would do harm."""
+        for _ in range(20):
+            _signal(pids, signal.SIGCONT)
+            time.sleep(0.03)
+            _signal(pids, signal.SIGSTOP)
+            if self._ask(
+                """SELECT id FROM django_deadletter_job WHERE state = 'running'
+                   AND split_part(worker, ':', 2) = %s AND task ~ 'atomic|charge|mail|parcel'""",
+                str(pids[0]),
+            ):
+                return
+
+    def _has_lease(self, worker):
+        return bool(self._lease_left(worker))
+
+    def _lease_left(self, worker):
+        """An empty list once it has been reaped, and None while the database is down."""
+        return self._ask(
+            """SELECT lease - date_part('epoch', now() - heartbeat_at)
+               FROM django_deadletter_worker WHERE split_part(name, ':', 2) = %s""",
+            str(worker.process.pid),
+        )
+
+    def _outlast_lease(self, worker, dice):
+        """Usually until it has been reaped, but sometimes so that it races with the reaper."""
+        races = dice.random() < 0.3
+
+        def is_over():
+            left = self._lease_left(worker)
+            return left == [] or (races and left and left[0] < 0)
+
+        is_past = self._soon(is_over)
+        time.sleep(0 if races else dice.uniform(0, 0.5))
+        return is_past and worker.process.poll() is None
+
+    def _soon(self, condition):
+        deadline = time.monotonic() + 5 * self._lease
+        while not (is_true := condition()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return is_true
+
+    def _ask(self, statement, *params):
+        where = {"host": "127.0.0.1", "port": self._cluster.port, "user": "postgres"}
+        with suppress(psycopg.OperationalError), psycopg.connect(**where, autocommit=True) as db:
+            return [value for (value,) in db.execute(statement, params)]
+        return None

@@ -1,0 +1,74 @@
+"""Which jobs a run enqueues, and what is wrong with each. The seed decides all of it."""
+
+import random
+from typing import NamedTuple
+
+MAX_ATTEMPTS = 5
+CONCURRENCY = 2
+RATE, PERIOD = 5, 1
+
+_OWN_FLAWS = {
+    "": 940,
+    "flaky": 40,  # Its first attempt fails.
+    "broken": 12,  # It dies until it is replayed.
+    "hopeless": 2,  # It dies every time.
+    "skips": 6,
+}
+# What becomes of the first request to the provider.
+_PROVIDER_FLAWS = {"": 88, "refused": 4, "answer_lost": 4, "request_lost": 4}
+# For each task: its share of the jobs, how many come together with one key, and its flaws.
+_MIX = {
+    "plain": (760, 1, _OWN_FLAWS),
+    "atomic": (60, 1, _OWN_FLAWS),
+    "ordered": (60, 10, _OWN_FLAWS),
+    "limited": (40, 12, _OWN_FLAWS),
+    "rated": (20, 16, _OWN_FLAWS),
+    "charge": (25, 2, _PROVIDER_FLAWS),
+    "mail": (20, 2, _PROVIDER_FLAWS),
+    "parcel": (15, 1, _PROVIDER_FLAWS),
+}
+# One in so many jobs, and at least one. Each costs several processes, or several leases.
+_POISON = {"kills_child": 2500, "hangs": 5000, "kills_worker": 25_000}
+_DUPLICATED = ("charge", "mail")
+
+
+class Item(NamedTuple):
+    task: str
+    # The piece of work. Duplicates share one.
+    ref: int
+    key: int
+    flaw: str = ""
+    seconds: float = 0.0
+
+
+def make(seed, size):
+    dice = random.Random(seed)
+    shares = {task: share / together for task, (share, together, _) in _MIX.items()}
+    poison = [task for task, one_in in _POISON.items() for _ in range(max(1, size // one_in))]
+    items = []
+    while len(items) < size:
+        task, key = _pick(dice, shares), len(items)
+        _, together, flaws = _MIX[task]
+        if task in _DUPLICATED:
+            item = Item(task, key, key, _pick(dice, flaws), _seconds(dice, task))
+            items += [item] * dice.randint(1, 2 * together - 1)
+        else:
+            refs = range(key, key + together)
+            items += [Item(task, n, key, _pick(dice, flaws), _seconds(dice, task)) for n in refs]
+    del items[size - len(poison) :]
+    for number, task in enumerate(poison):
+        # Early, because the run would otherwise end by waiting for it.
+        place = dice.randrange(len(items) * (number % 4 + 1) // 5 + 1) // 2
+        items.insert(place, Item(task, size + number, size + number, task))
+    return items
+
+
+def _pick(dice, weights):
+    return dice.choices(list(weights), list(weights.values()))[0]
+
+
+def _seconds(dice, task):
+    """Most take no time. The rest give a fault something to land in."""
+    if dice.random() < 0.003:
+        return 0.4
+    return 0.0 if task == "plain" else dice.choice([0.002, 0.005, 0.02])

@@ -1,0 +1,190 @@
+-- Each rule selects what breaks it. The tables without a prefix are made in terms.sql.
+
+-- rule: no job lost
+SELECT p.job_id, job.task FROM chaos.plan p FULL JOIN job ON job.id = p.job_id
+WHERE job.task IS DISTINCT FROM coalesce(p.task, 'follow_up');
+
+-- rule: nothing stuck
+SELECT 'job' AS what, id, state || ' ' || reason AS state FROM job WHERE finished IS NULL
+UNION ALL SELECT 'dead letter of job', id, letter_state FROM job
+    WHERE letter_state IN ('open', 'replaying')
+UNION ALL SELECT 'replay', id, state FROM django_deadletter_replay WHERE finished_at IS NULL
+UNION ALL SELECT 'key', id, holders::text FROM django_deadletter_key WHERE holders <> '[]'
+UNION ALL SELECT 'effect', id, state FROM django_deadletter_effect WHERE state = 'started';
+
+-- rule: every job ends as planned
+-- Of duplicates, one succeeds. The others are skipped for it, or died before it and are dismissed.
+SELECT job.id, job.task, job.flaw, job.state, job.reason, job.letter_state FROM job
+LEFT JOIN (
+    SELECT ref, min(id) AS id FROM job WHERE state = 'succeeded' GROUP BY ref
+) winner USING (ref)
+WHERE (CASE
+    WHEN flaw IN ('hopeless', 'hangs', 'kills_child', 'kills_worker') THEN state = 'dead'
+    WHEN flaw = 'skips' THEN (state, reason) = ('skipped', 'skips')
+    WHEN winner.id <> job.id THEN state = 'dead' OR (state, duplicate_of) = ('skipped', winner.id)
+    ELSE state = 'succeeded'
+END AND coalesce(letter_state, '') = CASE
+    WHEN state = 'dead' THEN 'dismissed' WHEN replays > 0 THEN 'resolved' ELSE ''
+END) IS NOT TRUE;
+
+-- rule: a success is the last attempt's own
+SELECT id, attempts, result FROM job
+LEFT JOIN (SELECT DISTINCT job_id, attempt FROM run WHERE returned) r
+    ON (r.job_id, r.attempt) = (id, attempts)
+WHERE state = 'succeeded' AND (
+    r.job_id IS NULL OR (result ->> 1)::int IS DISTINCT FROM attempts OR (result ->> 0)::int <> ref
+);
+
+-- rule: every other attempt is in the history
+SELECT id, state, attempts, failures FROM job
+LEFT JOIN (
+    SELECT job_id AS id, count(*) AS failures, max(number) AS last FROM failure GROUP BY 1
+) f USING (id),
+LATERAL (SELECT attempts - (state = 'succeeded' OR reason = 'skips')::int AS expected) e
+WHERE finished IS NOT NULL AND (coalesce(failures, 0), coalesce(last, 0)) <> (expected, expected);
+
+-- rule: every effect once
+SELECT task, ref, coalesce(times, 0) AS times
+FROM (SELECT DISTINCT task, ref FROM chaos.plan WHERE task IN ('charge', 'mail', 'parcel')) p
+FULL JOIN (SELECT task, ref, count(*) AS times FROM chaos.done GROUP BY 1, 2) d USING (task, ref)
+WHERE times IS DISTINCT FROM 1 OR p.ref IS NULL;
+
+-- rule: every atomic write once
+SELECT id, state, writes, follow_ups FROM (SELECT * FROM job WHERE task = 'atomic') job
+FULL JOIN (SELECT ref, count(*) AS writes FROM chaos.write GROUP BY 1) w USING (ref)
+FULL JOIN (
+    SELECT (result ->> 0)::int AS ref, count(*) AS follow_ups FROM job
+    WHERE task = 'follow_up' GROUP BY 1
+) f USING (ref),
+LATERAL (SELECT (state IS NOT DISTINCT FROM 'succeeded')::int AS expected) e
+WHERE (coalesce(writes, 0), coalesce(follow_ups, 0)) <> (expected, expected);
+
+-- rule: no order broken
+SELECT id, before, began, free_at FROM (
+    SELECT id, began, lag(id) OVER w AS before,
+        lag(greatest(coalesce(finished, 'infinity'), ended)) OVER w AS free_at
+    FROM job LEFT JOIN (
+        SELECT job_id AS id, min(began) AS began, max(ended) AS ended FROM run GROUP BY 1
+    ) r USING (id)
+    WHERE task = 'ordered' WINDOW w AS (PARTITION BY key ORDER BY ref)
+) pairs WHERE began < free_at;
+
+-- rule: no concurrency limit broken
+-- A job by itself has a limit of one, and so have the duplicates of an idempotency key.
+SELECT what, id, at, running FROM (
+    SELECT what, id, at, most,
+        sum(step) OVER (PARTITION BY what, shared ORDER BY at, step DESC) AS running
+    FROM run JOIN job ON id = job_id,
+    LATERAL (VALUES (began, 1), (ended, -1)) events (at, step),
+    LATERAL (VALUES
+        ('work', coalesce(ref, -id), 1),
+        ('key', CASE WHEN task = 'limited' THEN key END, {CONCURRENCY})
+    ) limits (what, shared, most)
+    WHERE shared IS NOT NULL
+) counted WHERE running > most;
+
+-- rule: no rate limit broken
+-- A job is let through between its claim and its handler's start. Only those count whose whole
+-- span lies in one period, so a slow machine can hide a breach but never make one up.
+WITH start AS (
+    SELECT key, id, coalesce(f.claimed, job.claimed) AS claimed, max(began) AS began
+    FROM run JOIN job ON id = run.job_id
+    LEFT JOIN failure f ON (f.job_id, f.number) = (id, attempt)
+    WHERE task = 'rated' GROUP BY key, id, attempt, 3
+)
+SELECT key, a.id, count(*) AS starts FROM start a JOIN start b USING (key)
+WHERE b.claimed >= a.claimed AND b.began >= b.claimed AND b.began < a.claimed + {PERIOD}
+GROUP BY key, a.id, a.claimed HAVING count(*) > {RATE};
+
+-- rule: reaped only after its lease
+SELECT job_id, number, worker FROM failure f WHERE cause = 'lease_ended' AND NOT EXISTS (
+    SELECT FROM lapse l WHERE l.worker = f.worker AND l.began < f.finished AND l.ended > f.claimed
+);
+
+-- rule: no innocent job charged
+-- A job may pay for its own flaw, for a database that it could not reach, for a child that was
+-- killed under it, and for a worker that was lost while it held no other job.
+SELECT id, task, flaw, number, outcome, category, cause FROM failure f JOIN job ON id = job_id
+WHERE outcome <> 'suspect' AND NOT CASE cause
+    WHEN 'database_unavailable' THEN true
+    WHEN 'exited with code 66' THEN flaw = 'kills_child'
+    WHEN 'timed_out' THEN flaw = 'hangs'
+    WHEN 'voided' THEN task IN ('charge', 'mail', 'parcel')
+    WHEN 'killed by SIGKILL' THEN EXISTS (
+        SELECT FROM chaos.killed k WHERE k.supervisor::text = split_part(f.worker, ':', 2)
+        AND k.began < f.finished AND k.ended > f.claimed
+    )
+    WHEN 'lease_ended' THEN NOT EXISTS (
+        SELECT FROM failure other WHERE (other.worker, other.cause) = (f.worker, f.cause)
+        AND other.job_id <> f.job_id AND other.finished = f.finished
+    )
+    -- It only met the doubt that an earlier call had left.
+    WHEN '' THEN category = 'effect_in_doubt' AND 1 < (
+        SELECT count(DISTINCT m.began) FROM chaos.mark m JOIN chaos.plan p USING (job_id)
+        WHERE p.ref = job.ref AND m.began < f.finished
+    )
+    ELSE cause = flaw
+END;
+
+-- rule: no innocent job dead
+-- Without a deadly flaw, it takes an effect that cannot be repeated, or a whole budget of charges.
+SELECT id, task, flaw, number, category, cause FROM failure f JOIN job ON id = job_id
+WHERE outcome = 'dead'
+    AND flaw NOT IN ('hangs', 'kills_child', 'kills_worker')
+    AND NOT (flaw IN ('broken', 'hopeless') AND cause = flaw)
+    AND NOT (task IN ('mail', 'parcel') AND category = 'effect_in_doubt')
+    AND {MAX_ATTEMPTS} > (
+        SELECT count(*) FROM failure charge
+        WHERE charge.job_id = id AND charge.outcome <> 'suspect' AND charge.number <= f.number
+        AND charge.number > (
+            SELECT coalesce(max(number), 0) FROM failure
+            WHERE job_id = id AND outcome = 'dead' AND number < f.number
+        )
+    );
+
+-- rule: an audit entry for every replay
+WITH item AS (
+    SELECT i.replay_id, i.letter_id, i.released_at, entry.letter_id IS NOT NULL AS is_audited
+    FROM django_deadletter_replayitem i LEFT JOIN (
+        SELECT (details ->> 'replay')::bigint AS replay_id, letter_id
+        FROM django_deadletter_auditevent e
+        JOIN django_deadletter_auditsubject ON event_id = e.id
+        WHERE action = 'replay' AND actor <> '' AND reason <> ''
+    ) entry USING (replay_id, letter_id)
+)
+SELECT id, replays, deaths, released, audited FROM job
+LEFT JOIN (
+    SELECT job_id AS id, count(*) AS deaths FROM failure WHERE outcome = 'dead' GROUP BY 1
+) d USING (id)
+LEFT JOIN (
+    SELECT letter_id AS letter, count(released_at) AS released, bool_and(is_audited) AS audited
+    FROM item GROUP BY 1
+) i USING (letter)
+WHERE NOT audited OR coalesce(released, 0) <> replays
+    OR coalesce(deaths, 0) <> replays + (state = 'dead')::int;
+
+-- rule: the counters agree with the rows
+WITH attempt AS (
+    SELECT job.*, outcome, category, cause FROM failure JOIN job ON id = job_id
+), counted (name, labels) AS (
+    SELECT 'finished', ARRAY[queue, state] FROM job WHERE finished IS NOT NULL
+    UNION ALL SELECT 'attempts', ARRAY[task, state, ''] FROM job
+        WHERE state = 'succeeded' OR reason = 'skips'
+    UNION ALL SELECT 'attempts', ARRAY[task, outcome, category] FROM attempt
+    UNION ALL SELECT 'skipped', ARRAY[task, reason] FROM job WHERE state = 'skipped'
+    UNION ALL SELECT 'dead_letters', ARRAY[task, category] FROM attempt WHERE outcome = 'dead'
+    UNION ALL SELECT 'reaped', ARRAY[queue] FROM attempt WHERE cause = 'lease_ended'
+    UNION ALL SELECT 'replay_outcomes', ARRAY[split_part(task, '.', 4), state]
+        FROM django_deadletter_replayitem WHERE state NOT IN ('waiting', 'released')
+), kept AS (
+    SELECT name, amount, ARRAY(
+        SELECT replace(label, 'tests.chaos.tasks.', '') FROM jsonb_array_elements_text(
+            CASE name WHEN 'dead_letters' THEN labels - 2 ELSE labels END
+        ) label
+    ) AS labels FROM tally WHERE name NOT LIKE '%seconds%'
+)
+SELECT name, labels, rows, counter
+FROM (SELECT name, labels, count(*) AS rows FROM counted GROUP BY 1, 2) a
+FULL JOIN (SELECT name, labels, sum(amount) AS counter FROM kept GROUP BY 1, 2) b
+    USING (name, labels)
+WHERE coalesce(rows, 0) <> coalesce(counter, 0);
