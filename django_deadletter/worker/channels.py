@@ -83,8 +83,11 @@ class ReportWriter:
 
     def send(self, report: Report) -> None:
         data = _encode(report)
-        self._pipe.write(len(data).to_bytes(_HEADER) + data)
-        self._pipe.flush()
+        try:
+            self._pipe.write(len(data).to_bytes(_HEADER) + data)
+            self._pipe.flush()
+        except BrokenPipeError:  # The supervisor is dead, which is no failure of this child's.
+            os._exit(1)
 
 
 class ReportReader:

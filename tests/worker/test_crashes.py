@@ -197,3 +197,19 @@ def test_a_worker_whose_fork_server_dies_exits_with_an_error(workers):
     assert worker.wait() == 1
     assert "fork server has died" in worker.log
     wait_until(lambda: not any(map(is_alive, family)))
+
+
+def test_a_child_that_outlives_its_supervisor_ends_without_a_traceback(workers):
+    worker_tasks.held.enqueue()
+    worker = workers.start()
+    (held,) = workers.wait_for_marks("held")
+    supervisor, fork_server, *_ = worker.tree()
+    os.kill(fork_server, signal.SIGSTOP)  # Or it would be first to end the child.
+    try:
+        os.kill(supervisor, signal.SIGKILL)
+        worker.wait()
+        workers.release("held")
+        wait_until(lambda: not is_alive(held["pid"]))
+    finally:
+        os.kill(fork_server, signal.SIGCONT)
+    assert "Traceback" not in worker.log
