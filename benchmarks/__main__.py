@@ -6,6 +6,7 @@ Each measure's file in benchmarks/measures/ gives its method.
 import argparse
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
 
@@ -28,13 +29,15 @@ def main() -> None:
         "--environments", type=Path, default=ROOT / ".venv-bench", help="where queues are installed"
     )
     options = parser.parse_args()
+    if options.jobs == 1:
+        parser.error("--jobs must be 2 or more")
 
     targets = []
     with databases.postgres_server() as server:
         run = Run(server, options)
         # A failed installation should not wait until the middle of the run.
-        for name in options.peers:
-            run.python(name)
+        with ThreadPoolExecutor() as installers:
+            list(installers.map(run.python, set(options.peers)))
         report.print_conditions(server)
         print(f"Rounds: {options.rounds}. The peers' versions are in benchmarks/versions.txt.")
         for name in options.measures or measures.NAMES:

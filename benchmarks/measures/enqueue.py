@@ -3,6 +3,7 @@ Jobs enqueued a second by one process, with no worker running, after a few that 
 
 Single: one call and one commit for each job. Bulk: one call for them all, for the queues that have
 such a call, with the making of its arguments. The stored jobs are counted afterwards.
+A Celery enqueue waits for no disk: see its file in peers/.
 """
 
 import time

@@ -7,11 +7,20 @@ it replaces a child after CHILD_MAX_JOBS.
 """
 
 from ..peers import OURS, deadletter
-from ..support import drain, marks, report
+from ..support import databases, drain, marks, report
 from ..support.run import Run
 
 JOBS = 1_000_000
 FIFTHS = ["the first fifth", "the second", "the third", "the fourth", "the last fifth"]
+# In SQL, which takes a fraction of the time.
+_FILL = """
+    INSERT INTO django_deadletter_job (task, state, payload)
+    SELECT 'benchmarks.app.tasks.perform', 'queued',
+        '{{"args":[],"kwargs":{{"kind":"noop","number":' || n || '}}}}'
+    FROM generate_series(0, {jobs} - 1) AS n;
+
+    ANALYZE django_deadletter_job
+"""
 
 
 def measure(run: Run) -> list[report.Target]:
@@ -25,7 +34,7 @@ def measure(run: Run) -> list[report.Target]:
                 sizes.setdefault(FIFTHS[5 * started // jobs], []).append(site.memory())
             return started >= jobs
 
-        drain.fill(deadletter, site, "noop", jobs)
+        databases.query(site.database, _FILL.format(jobs=jobs))
         deadletter.start(site)
         site.wait_until(sample, timeout=60 + jobs / 20, pause=0.5 * min(1, 10 * jobs / JOBS))
         rate = drain.finish(site, "noop", jobs, deadletter.successes)

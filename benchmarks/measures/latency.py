@@ -2,7 +2,7 @@
 Milliseconds from just before the call that enqueues a job until its first line runs.
 
 Two worker processes wait on an empty queue. Another process enqueues single no-op jobs, 10 to
-25 ms apart, at random moments that are the same for every queue. It does not wait for a job
+20 ms apart, at random moments that are the same for every queue. It does not wait for a job
 to start, because that would fall into step with a queue that polls. The first jobs warm up
 connections and imports and are left out. The percentiles are taken in each round.
 
@@ -23,7 +23,7 @@ from ..support import drain, marks, report
 from ..support.run import Run
 
 JOBS = 200
-WARM_UP = 20
+WARM_UP = 15
 
 
 def send(name: str, jobs: int) -> list[float]:
@@ -33,7 +33,7 @@ def send(name: str, jobs: int) -> list[float]:
         enqueue_one("noop", number)
         if not number:
             _wait_for_workers()
-        time.sleep(gaps.uniform(0.010, 0.025))
+        time.sleep(gaps.uniform(0.010, 0.020))
     return sent
 
 

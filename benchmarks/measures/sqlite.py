@@ -11,7 +11,7 @@ from ..support.drain import drain
 from ..support.run import Run
 from ..support.site import Site
 
-JOBS = {"noop": 15_000, "insert": 2_000}
+JOBS = {"noop": 12_000, "insert": 1_500}
 OPTIONS = {
     "transaction_mode": "IMMEDIATE",
     "timeout": 30,

@@ -11,7 +11,7 @@ from ..peers import OURS, deadletter
 from ..support import drain, report
 from ..support.run import Run
 
-JOBS = 20_000
+JOBS = 15_000
 
 
 def enqueue_at_once(jobs: int) -> None:

@@ -25,15 +25,13 @@ SETTINGS = {
     "CELERY": {
         "task_acks_late": True,
         "task_ignore_result": True,
-        # The default, 4, leaves a worker waiting for messages.
-        "worker_prefetch_multiplier": 100,
         "worker_enable_remote_control": False,
         # By default it closes Django's connection after each job, whatever CONN_MAX_AGE says.
         "CELERY_DB_REUSE_MAX": 10**9,
     },
 }
 CONNECTION: dict[str, object] = {}
-JOBS = {"noop": 4_000, "insert": 2_500, "sleep": 2_000}
+JOBS = {"noop": 3_500, "insert": 2_000, "sleep": 1_500}
 BULK = 0
 
 
@@ -58,8 +56,11 @@ def enqueue(kind: str, count: int) -> None:
 
 
 def start(site: Site, kind: str = "noop") -> None:
-    # Each process runs the jobs that it fetches. The default pool sends them all through a parent.
-    pool = f"threads --concurrency {THREADS}" if kind == "sleep" else "solo --concurrency 1"
+    # Each process runs the jobs that it fetches. The default pool sends them all through a parent,
+    # and is slower. With many threads the default prefetch, 4 for each, is plenty.
+    pool = "solo --concurrency 1 --prefetch-multiplier 100"
+    if kind == "sleep":
+        pool = f"threads --concurrency {THREADS}"
     # Workers need not talk to each other, and log no lines for a success by default.
     options = f"--pool {pool} --without-gossip --without-mingle --without-heartbeat"
     for _ in range(2):

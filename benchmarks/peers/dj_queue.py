@@ -25,7 +25,7 @@ def _tasks(workers: dict[str, int]) -> dict[str, object]:
 SETTINGS = {"INSTALLED_APPS": ["dj_queue"], "TASKS": _tasks(WORKERS)}
 # As its README advises. Django's default would reconnect for each job.
 CONNECTION = {"CONN_MAX_AGE": None}
-JOBS = {"noop": 3_000, "insert": 2_000, "sleep": 1_500}
+JOBS = {"noop": 3_000, "insert": 1_800, "sleep": 1_500}
 BULK = 5_000
 
 

@@ -28,7 +28,7 @@ SETTINGS = {
 }
 # Django's default would reconnect several times for each job.
 CONNECTION = {"CONN_MAX_AGE": None}
-JOBS = {"noop": 800, "insert": 800}
+JOBS = {"noop": 700, "insert": 700}
 BULK = 0
 
 

@@ -12,7 +12,7 @@ SETTINGS = {
 }
 # Django's default would reconnect for each job.
 CONNECTION = {"CONN_MAX_AGE": None}
-JOBS = {"noop": 1_200, "insert": 1_000}
+JOBS = {"noop": 1_000, "insert": 800}
 BULK = 0
 _TABLE = "django_tasks_database_dbtaskresult"
 

@@ -19,15 +19,15 @@ REQUIREMENTS = ["pgqueuer[asyncpg]"]
 SETTINGS: dict[str, object] = {}
 # It never asks Django to close a connection.
 CONNECTION: dict[str, object] = {}
-JOBS = {"noop": 40_000, "insert": 6_000, "sleep": 2_000}
+JOBS = {"noop": 50_000, "insert": 6_000, "sleep": 2_000}
 BULK = 20_000
 # Threads for jobs that block, and the options of `QueueManager.run`.
 TUNING = {
     # Jobs for each claim and each write of outcomes. The default, 10, is less than half as fast.
     "noop": (1, {"batch_size": 1000}),
     # Django's ORM refuses to run in the event loop. `acreate` would use one thread, but with
-    # several the waits for their commits overlap.
-    "insert": (4, {"batch_size": 100}),
+    # several the waits for their commits overlap. Larger batches split the jobs unevenly.
+    "insert": (4, {"batch_size": 250}),
     # Without a limit, the process that starts first takes most of the jobs.
     "sleep": (THREADS, {"batch_size": THREADS, "max_concurrent_tasks": 8 * THREADS}),
 }

@@ -1,5 +1,8 @@
 """procrastinate, through its Django integration. It keeps finished jobs by default."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
 from ..support.databases import committed, count
 from ..support.site import Site
 from . import THREADS
@@ -8,22 +11,22 @@ REQUIREMENTS = ["procrastinate[django]"]
 SETTINGS = {"INSTALLED_APPS": ["procrastinate.contrib.django"]}
 # Django's default would reconnect for each job that uses the ORM.
 CONNECTION = {"CONN_MAX_AGE": None}
-JOBS = {"noop": 2_000, "insert": 1_500, "sleep": 1_500}
+JOBS = {"noop": 1_200, "insert": 1_000, "sleep": 1_200}
 BULK = 10_000
 # With the default, 1, the next job is not fetched until the last one's success is committed.
 CONCURRENCY = 8
 
 
 def enqueue_one(kind: str, number: int) -> None:
-    from ..app.on_procrastinate import TASKS
+    from ..app.on_procrastinate import perform
 
-    TASKS[kind].defer(kind=kind, number=number)
+    perform.defer(kind=kind, number=number)
 
 
 def enqueue(kind: str, count: int) -> None:
-    from ..app.on_procrastinate import TASKS
+    from ..app.on_procrastinate import perform
 
-    TASKS[kind].batch_defer(*({"kind": kind, "number": n} for n in range(count)))
+    perform.batch_defer(*({"kind": kind, "number": n} for n in range(count)))
 
 
 def start(site: Site, kind: str = "noop") -> None:
@@ -33,9 +36,6 @@ def start(site: Site, kind: str = "noop") -> None:
 
 def work(concurrency: int) -> None:
     """What its `worker` command does, but with no lines for a success and with enough threads."""
-    import asyncio
-    from concurrent.futures import ThreadPoolExecutor
-
     from ..app.on_procrastinate import app
 
     async def run() -> None:

@@ -1,6 +1,5 @@
 """One durable PostgreSQL for a whole run, and an empty database for each measurement."""
 
-import sqlite3
 import tempfile
 import time
 from collections.abc import Iterator
@@ -28,6 +27,9 @@ SERVER = {
 
 def query(database: Database, sql: str) -> list[tuple[Any, ...]]:
     if "PORT" not in database:
+        # Here, so that it adds nothing to the memory of a peer's worker.
+        import sqlite3
+
         with closing(sqlite3.connect(database["NAME"], timeout=30)) as file:
             return file.execute(sql).fetchall()
     address = {key.lower(): database[key] for key in ("HOST", "PORT", "USER")}

@@ -19,6 +19,8 @@ class Run:
         self.server = server
         self.options = options
         self.peers: list[str] = options.peers
+        # Our no-op rates, once they are measured.
+        self.usual: list[float] = []
         self._templates: set[str] = set()
 
     def size(self, usual: int) -> int:
@@ -51,7 +53,7 @@ class Run:
         for turn in range(self.options.rounds):
             for case in order:
                 figures[case].append(measure(case))
-                print(f"  round {turn + 1}, {case}: {figures[case][-1]}", file=sys.stderr)
+                print(f"  round {turn + 1}, {case}: {_brief(figures[case][-1])}", file=sys.stderr)
             order = order[1:] + order[:1]
         return figures
 
@@ -65,3 +67,9 @@ class Run:
                     site.finish(site.call(peer.create_tables))
             self._templates.add(template)
         return template
+
+
+def _brief(figure: object) -> str:
+    if isinstance(figure, dict):
+        return ", ".join(f"{name} {_brief(value)}" for name, value in figure.items())
+    return f"{figure:,.1f}"
