@@ -86,7 +86,7 @@ def test_running_it_again_says_who_did_it(deadletter):
     [
         ((), 2, "Give either dead letter ids"),
         ((1, "--all"), 2, "Give either dead letter ids"),
-        ((2**63,), 2, "invalid letter_id"),
+        ((2**63,), 2, "expected a number from 1"),
         (("--category", "nonsense"), 2, "invalid choice"),
         (("--all", "--yes"), 2, "--yes needs --as USERNAME and --reason TEXT"),
         ((10**12, *YES), 1, "There is no dead letter 1000000000000"),

@@ -1,6 +1,6 @@
 """The options by which a subcommand is told which dead letters, who decides and why."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 from django.core.management import CommandError
 from django.db.models import Q
@@ -53,7 +53,7 @@ def add_decision(parser: ArgumentParser, verb: str) -> None:
 def number(text: str) -> int:
     """An id or a count that the database can hold."""
     if not 0 < int(text) < 2**63:
-        raise ValueError(text)
+        raise ArgumentTypeError(f"expected a number from 1 to {2**63 - 1}")
     return int(text)
 
 
