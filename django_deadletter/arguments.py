@@ -24,13 +24,14 @@ class Arguments:
     @classmethod
     def of_call(cls, args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str]) -> Self:
         """`names` are all the positional parameters, and end with the one for the rest."""
-        names = list(names[: len(args)])
-        labels = [name.lstrip("*") for name in names + names[-1:] * (len(args) - len(names))]
-        return cls(
-            [payloads.normalize(v, _label(name)) for name, v in zip(labels, args, strict=True)],
-            {name: payloads.normalize(value, _label(name)) for name, value in kwargs.items()},
-            names,
-        )
+        call = cls(list(args), dict(kwargs), list(names[: len(args)]))
+        if not payloads.PLAIN.issuperset(map(type, (*args, *kwargs.values()))):
+            labels = call.names + call.names[-1:] * (len(args) - len(call.names))
+            for index, name in enumerate(labels):
+                call.args[index] = payloads.normalize(args[index], _label(name.lstrip("*")))
+            for name, value in kwargs.items():
+                call.kwargs[name] = payloads.normalize(value, _label(name))
+        return call
 
     @classmethod
     def load(cls, payload: str, secrets: str = "") -> Self:
@@ -56,7 +57,8 @@ class Arguments:
     def dump(self, secret_args: Collection[str] = ()) -> tuple[str, str]:
         """The payload and the secrets. An argument that repeats a secret is a secret too."""
         hidden = {}
-        if secret := {*secret_args, *self.secret}:
+        if secret_args or self.secret:
+            secret = {*secret_args, *self.secret}
             named = self.by_name()
             redactor = Redactor(map(named.get, secret))
             hidden = {k: v for k, v in named.items() if k in secret or redactor.is_echoed_in(v)}

@@ -1,12 +1,10 @@
 """The django.tasks backend. Tasks import it as they are declared, maybe before models load."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from itertools import repeat
+from typing import Any
 
 from .compat import BaseTaskBackend, Task, TaskResult, TaskResultDoesNotExist
-
-if TYPE_CHECKING:
-    from .enqueueing import Call
 
 
 class DeadLetterBackend(BaseTaskBackend):
@@ -18,7 +16,9 @@ class DeadLetterBackend(BaseTaskBackend):
     def enqueue(
         self, task: "Task[Any, Any]", args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> "TaskResult[Any, Any]":
-        return self._enqueue(task, [(args, kwargs)])[0]
+        from . import enqueueing
+
+        return enqueueing.enqueue(self, task, (args, kwargs))
 
     def get_result(self, result_id: str) -> "TaskResult[Any, Any]":
         from . import results
@@ -30,23 +30,17 @@ class DeadLetterBackend(BaseTaskBackend):
             raise TaskResultDoesNotExist(result_id) from None
         return results.of_job(job)
 
-    def _enqueue(
-        self, task: "Task[Any, Any]", calls: "Sequence[Call]"
-    ) -> "list[TaskResult[Any, Any]]":
-        from .enqueueing import enqueue
-
-        self.validate_task(task)
-        return enqueue(self, task, calls)
-
 
 def enqueue_many(task: "Task[Any, Any]", arguments: Iterable[Mapping[str, Any]]) -> list[str]:
     """Enqueue one job for each mapping of keyword arguments, all or none. Returns their ids."""
-    calls: list[Call] = []
+    from . import enqueueing
+
+    calls: list[enqueueing.Call] = []
     for index, kwargs in enumerate(arguments):
-        if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
+        if not isinstance(kwargs, Mapping) or not all(map(isinstance, kwargs, repeat(str))):
             raise TypeError(f"Item {index} is not a dictionary of keyword arguments.")
         calls.append(((), kwargs))
     backend = task.get_backend()
     if isinstance(backend, DeadLetterBackend):
-        return [result.id for result in backend._enqueue(task, calls)]
+        return enqueueing.enqueue_many(backend, task, calls)
     return [task.enqueue(**kwargs).id for _, kwargs in calls]

@@ -1,5 +1,7 @@
 """From calls of a task to stored jobs. Every call is checked before any is written."""
 
+import logging
+import weakref
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -18,50 +20,77 @@ Call = tuple[Sequence[Any], Mapping[str, Any]]
 _END_OF_TIME = datetime(9999, 12, 1, tzinfo=UTC).timestamp()
 
 
-def enqueue(
+def enqueue(backend: BaseTaskBackend, task: "Task[Any, Any]", call: Call) -> "TaskResult[Any, Any]":
+    (arguments,), (stored,) = _store(backend, task, [call])
+    if not stored.is_new:
+        return backend.get_result(str(stored.id))
+    return _announce(backend, task, stored, arguments)
+
+
+def enqueue_many(
     backend: BaseTaskBackend, task: "Task[Any, Any]", calls: Sequence[Call]
-) -> "list[TaskResult[Any, Any]]":
+) -> list[str]:
     if not calls:
         return []
+    given, stored = _store(backend, task, calls)
+    if _is_heard():
+        for row, arguments in zip(stored, given, strict=True):
+            if row.is_new:
+                _announce(backend, task, row, arguments)
+    return [str(row.id) for row in stored]
+
+
+def _store(
+    backend: BaseTaskBackend, task: "Task[Any, Any]", calls: Sequence[Call]
+) -> tuple[list[Arguments], list[jobs.Stored]]:
+    backend.validate_task(task)
     definition = define(task)
-    metadata = middleware.capture(task)
+    policy, metadata = definition.policy, middleware.capture(task)
+    rules = {name: rule for name in keys.OPTIONS if (rule := getattr(policy, name))}
+    has_keys = rules or policy.tags or policy.limits
     given, new_jobs = [], []
     for index, (args, kwargs) in enumerate(calls):
         try:
-            given.append(definition.arguments(args, kwargs))
-            new_jobs.append(_prepare(definition, given[-1], metadata))
+            given.append(arguments := definition.arguments(args, kwargs))
+            new_jobs.append(job := _prepare(definition, arguments, metadata))
+            if has_keys:
+                add_keys(job, definition, arguments, rules)
         except Exception as error:
             item = f" (item {index})" if len(calls) > 1 else ""
             error.add_note(f"While enqueueing {definition.name}{item}. Nothing was enqueued.")
             raise
-    stored = jobs.insert(
+    return given, jobs.insert(
         new_jobs,
         task=definition.name,
         backend=backend.alias,
         queue=task.queue_name,
         priority=int(task.priority),
-        version=definition.policy.version,
+        version=policy.version,
         run_after=_epoch(task.run_after) if task.run_after else None,
     )
-    made = []
-    for row, arguments in zip(stored, given, strict=True):
-        if row.is_new:
-            made.append(results.of_new_job(task, row.id, row.enqueued_at, arguments))
-            signals.task_enqueued.send(type(backend), task_result=made[-1])
-        else:
-            made.append(backend.get_result(str(row.id)))
-    return made
+
+
+def _announce(
+    backend: BaseTaskBackend, task: "Task[Any, Any]", stored: jobs.Stored, arguments: Arguments
+) -> "TaskResult[Any, Any]":
+    result = results.of_new_job(task, stored.id, stored.enqueued_at, arguments)
+    signals.task_enqueued.send(type(backend), task_result=result)
+    return result
+
+
+def _is_heard() -> bool:
+    """Whether `task_enqueued` would do anything. Django's own receiver only logs at DEBUG."""
+    receivers = (entry[1] for entry in signals.task_enqueued.receivers)
+    live = (each() if isinstance(each, weakref.ref) else each for each in receivers)
+    has_others = any(receiver is not signals.log_task_enqueued for receiver in live)
+    return has_others or signals.logger.isEnabledFor(logging.DEBUG)
 
 
 def _prepare(definition: Definition, arguments: Arguments, metadata: str) -> jobs.NewJob:
-    policy = definition.policy
-    job = jobs.NewJob(*arguments.dump(policy.secret_args), metadata)
+    job = jobs.NewJob(*arguments.dump(definition.policy.secret_args), metadata)
     if metadata and job.secrets:
         job.metadata = Arguments.load(job.payload, job.secrets).protect(metadata)
     definition.check(arguments)
-    rules = {name: rule for name in keys.OPTIONS if (rule := getattr(policy, name))}
-    if rules or policy.tags or policy.limits:
-        add_keys(job, definition, arguments, rules)
     return job
 
 

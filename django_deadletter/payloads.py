@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Any
 from uuid import UUID
 
+import msgspec
 from django.core.serializers.json import DjangoJSONEncoder
 from django.db.models import Model, QuerySet
 from django.utils.functional import Promise
@@ -15,7 +16,7 @@ from django.utils.functional import Promise
 from . import encryption
 from .conf import config
 
-_PLAIN = frozenset({str, int, float, bool, type(None)})
+PLAIN = frozenset({str, int, float, bool, type(None)})
 _ADVICE: dict[Any, str] = {
     Model: "Pass its primary key, and load it in the task.",
     QuerySet: 'Pass list(queryset.values_list("pk", flat=True)).',
@@ -26,9 +27,20 @@ _ADVICE: dict[Any, str] = {
     object: "Only JSON can be stored.",
 }
 
-# ASCII only, so NUL and lone surrogates travel as escapes that any database can hold.
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_encode_anything = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_encode_quickly = msgspec.json.Encoder().encode
 _scan = json.JSONDecoder().raw_decode
+
+
+def to_json(value: Any) -> str:
+    """ASCII only, so NUL and lone surrogates travel as escapes that any database can hold."""
+    try:
+        # msgspec is ten times as fast, but it escapes less and writes NaN as null.
+        if (data := _encode_quickly(value)).isascii() and b"null" not in data:
+            return data.decode()
+    except (TypeError, ValueError):
+        pass
+    return _encode_anything(value)
 
 
 def from_json(text: str) -> Any:
@@ -45,7 +57,7 @@ class _Refusal(Exception):
 
 def normalize(value: Any, name: str) -> Any:
     """`value` as a handler will get it, or an error that names it."""
-    if type(value) in _PLAIN:
+    if type(value) in PLAIN:
         return value
     try:
         return _normalize(value, config().MAX_PAYLOAD_DEPTH)
@@ -54,7 +66,7 @@ def normalize(value: Any, name: str) -> Any:
 
 
 def _normalize(value: Any, depth: int) -> Any:
-    if type(value) in _PLAIN:
+    if type(value) in PLAIN:
         return value
     if isinstance(value, str | int | float):  # A subclass, such as a member of TextChoices.
         return json.loads(to_json(value))

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from datetime import timedelta
 from hashlib import sha256
 from itertools import islice
+from operator import attrgetter
 from types import TracebackType
 from typing import Any
 
@@ -18,6 +19,11 @@ from ..text import one_line, storable
 
 _MESSAGE_BYTES = 2000
 _MOST_CAUSES = 10
+_CATEGORIES = frozenset(Category.values)
+
+_PLACE = attrgetter("filename", "name", "lineno", "end_lineno", "colno", "end_colno")
+_MOST_FORMATTED = 1000
+_formatted: dict[tuple[Any, ...], str] = {}
 
 
 def describe(task: str, error: BaseException, known: JobError, redactor: Redactor) -> Failure:
@@ -30,7 +36,7 @@ def describe(task: str, error: BaseException, known: JobError, redactor: Redacto
     frames = _without_our_frames(error.__traceback__)
     error_type = one_line(f"{type(error).__module__}.{type(error).__qualname__}")
     message = scrubbed(_message(error), min(limit, _MESSAGE_BYTES))
-    category = str(known.category if known.category in Category.values else Category.UNEXPECTED)
+    category = str(known.category if str(known.category) in _CATEGORIES else Category.UNEXPECTED)
     reason = known.reason or _message(known) or type(error).__name__
     causes = (
         one_line(scrubbed(f"{type(cause).__qualname__}: {_message(cause)}", 500), 500)
@@ -79,9 +85,28 @@ def _message(error: BaseException) -> str:
         return "<its __str__ failed>"
 
 
+class _Stack(traceback.StackSummary):
+    """In an outage thousands of jobs fail in one place, and underlining a line is slow."""
+
+    def format_frame_summary(self, frame_summary: traceback.FrameSummary, **kwargs: Any) -> str:
+        place = _PLACE(frame_summary)
+        if (text := _formatted.get(place)) is None:
+            if len(_formatted) >= _MOST_FORMATTED:
+                _formatted.clear()
+            text = _formatted[place] = super().format_frame_summary(frame_summary, **kwargs)
+        return text
+
+
 def _format(error: BaseException, frames: TracebackType | None) -> str:
     try:
-        return "".join(traceback.format_exception(type(error), error, frames))
+        whole = traceback.TracebackException(
+            type(error), error, frames, lookup_lines=False, compact=True
+        )
+        parts = [whole]
+        for part in parts:
+            part.stack = _Stack(part.stack)
+            parts += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
+        return "".join(whole.format())
     except Exception:  # An exception with hostile attributes.
         return f"{''.join(traceback.format_tb(frames))}{type(error).__name__}: {_message(error)}\n"
 

@@ -9,6 +9,7 @@ import re
 from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from functools import lru_cache
 from traceback import walk_tb
 from typing import Any
 
@@ -245,6 +246,12 @@ def _frames(error: BaseException) -> list[Any]:
     return [frame for frame, _ in walk_tb(error.__traceback__)]
 
 
-def _classes(error: BaseException) -> set[str]:
+def _classes(error: BaseException) -> frozenset[str]:
+    kind: type = type(error)
+    return _names_of(kind)
+
+
+@lru_cache(1000)
+def _names_of(kind: type) -> frozenset[str]:
     """Names such as "requests.Timeout": without the inner modules, which libraries rearrange."""
-    return {f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(error).__mro__}
+    return frozenset(f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in kind.__mro__)

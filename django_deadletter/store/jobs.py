@@ -3,9 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import cache
-from typing import NamedTuple
+from itertools import starmap
+from operator import attrgetter
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..errors import ClaimLost
 from ..models import Job, Tag
@@ -17,7 +20,7 @@ _CHUNK_ROWS = 5000
 _CHUNK_BYTES = 32 * 1024 * 1024
 
 
-class NewJob(Struct):
+class NewJob(Struct, omit_defaults=True, gc=False):
     payload: str
     secrets: str = ""
     metadata: str = ""
@@ -36,11 +39,11 @@ class NewJob(Struct):
 _COLUMNS = [name for name in NewJob.__struct_fields__ if name != "tags"]
 
 
-class Stored(NamedTuple):
+class Stored(Struct, gc=False):
     id: int
     enqueued_at: float
     # False where a waiting job with its `unique_key` stands in for it.
-    is_new: bool
+    is_new: bool = True
 
 
 def insert(
@@ -64,26 +67,33 @@ def insert(
     }
     # One statement cannot meet the same unique key twice.
     first_of = {job.unique_digest: job for job in reversed(jobs) if job.unique_digest}
-    distinct = [job for job in jobs if first_of.get(job.unique_digest or "", job) is job]
-    statement = _insert_statement(db.dialect(), unique=bool(first_of))
+    distinct = [job for job in jobs if not job.unique_digest or first_of[job.unique_digest] is job]
     chunks = list(_chunks(distinct))
+    has_tags = any(map(attrgetter("tags"), jobs))
+    # The others are left to their defaults, which is quicker to send and to plan.
+    columns = tuple(name for name in _COLUMNS if any(map(attrgetter(name), jobs)))
+    statement = _insert_statement(db.dialect(), columns, is_delayed=run_after is not None)
     # A single statement needs no transaction, which saves round trips.
-    is_single = len(chunks) == 1 and not any(job.tags for job in jobs)
-    with nullcontext() if is_single else db.transaction():
+    with db.transaction() if has_tags or len(chunks) > 1 else nullcontext():
         # Ids are drawn in the order of the rows, but RETURNING promises no order.
         rows = sorted(row for chunk in chunks for row in db.query(statement, params, chunk))
-        plain = (Stored(job_id, at, True) for job_id, at, digest, _ in rows if not digest)
-        unique = {digest: Stored(job_id, at, not merged) for job_id, at, digest, merged in rows}
-        stored = []
-        for job in jobs:
-            stored.append(unique[job.unique_digest] if job.unique_digest else next(plain))
-            if job.unique_digest:
-                unique[job.unique_digest] = stored[-1]._replace(is_new=False)
-        if not is_single:
+        stored = _with_merged(jobs, rows) if first_of else list(starmap(Stored, rows))
+        if has_tags:
             new = ((row.id, job.tags) for row, job in zip(stored, jobs, strict=True) if row.is_new)
             tags = [Tag(job_id=job_id, name=name) for job_id, names in new for name in names]
             Tag.objects.bulk_create(tags, batch_size=_CHUNK_ROWS)
     wakeups.send_on_commit()
+    return stored
+
+
+def _with_merged(jobs: Sequence[NewJob], rows: list[Any]) -> list[Stored]:
+    plain = (Stored(job_id, at) for job_id, at, digest, _ in rows if not digest)
+    unique = {digest: Stored(job_id, at, not merged) for job_id, at, digest, merged in rows}
+    stored = []
+    for job in jobs:
+        stored.append(unique[job.unique_digest] if job.unique_digest else next(plain))
+        if job.unique_digest:
+            unique[job.unique_digest] = replace(stored[-1], is_new=False)
     return stored
 
 
@@ -97,21 +107,23 @@ def _chunks(jobs: Sequence[NewJob]) -> Iterator[Sequence[NewJob]]:
 
 
 @cache
-def _insert_statement(sql: Dialect, unique: bool) -> str:
-    # The update locks the waiting job, so that no worker claims it before the caller commits.
-    merge = f"""WHERE true ON CONFLICT (unique_digest) WHERE unique_digest IS NOT NULL
-                DO UPDATE SET merged = {JOB}.merged + 1"""
-    columns = ", ".join(_COLUMNS)
-    due = f"coalesce({sql.from_epoch('CAST(%(run_after)s AS float8)')}, {sql.now})"
-    return f"""
-        INSERT INTO {JOB}
-            (task, backend, queue, priority, version, state, scheduled_at, run_at, {columns})
-        SELECT %(task)s, %(backend)s, %(queue)s, %(priority)s, %(version)s,
-            CASE WHEN {due} > {sql.now} THEN 'scheduled' ELSE 'queued' END, {due}, {due}, {columns}
-        FROM {sql.rows(**dict.fromkeys(_COLUMNS, "text"))}
-        {merge if unique else ""}
-        RETURNING id, {sql.epoch("enqueued_at")}, unique_digest, merged
-    """
+def _insert_statement(sql: Dialect, columns: tuple[str, ...], is_delayed: bool) -> str:
+    given = {name: f"%({name})s" for name in ("task", "backend", "queue", "priority", "version")}
+    given |= {
+        name: name if name == "unique_digest" else f"coalesce({name}, '')" for name in columns
+    }
+    given["state"] = "'queued'"
+    if is_delayed:
+        due = sql.from_epoch("CAST(%(run_after)s AS float8)")
+        state = f"CASE WHEN {due} > {sql.now} THEN 'scheduled' ELSE 'queued' END"
+        given |= {"state": state, "scheduled_at": due, "run_at": due}
+    ending = f"RETURNING id, {sql.epoch('enqueued_at')}"
+    if "unique_digest" in columns:
+        # The update locks the waiting job, so that no worker claims it before the caller commits.
+        ending = f"""WHERE true ON CONFLICT (unique_digest) WHERE unique_digest IS NOT NULL
+                     DO UPDATE SET merged = {JOB}.merged + 1 {ending}, unique_digest, merged"""
+    return f"""INSERT INTO {JOB} ({", ".join(given)}) SELECT {", ".join(given.values())}
+               FROM {sql.rows(**dict.fromkeys(columns, "text"))} {ending}"""
 
 
 def load_large_parts(claim: Claim) -> None:

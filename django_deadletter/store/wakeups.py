@@ -33,7 +33,7 @@ class Listener:
     """Listens on this thread's connection, where the database and the driver allow it."""
 
     def __init__(self) -> None:
-        self.heard = False
+        self._heard = False
         self._driver: Any = None
         connection = db.connection()
         if db.is_direct(connection) and hasattr(connection.connection, "add_notify_handler"):
@@ -42,8 +42,17 @@ class Listener:
             db.query(f"LISTEN {CHANNEL}")
 
     def fileno(self) -> int | None:
-        """Becomes readable when a notification waits. The next statement reads it."""
+        """Becomes readable when a notification waits."""
         return self._driver.fileno() if self._driver else None
 
+    def take(self) -> bool:
+        """Whether a notification has come since the last call. It costs no statement."""
+        if self._driver:
+            self._driver.pgconn.consume_input()
+            while self._driver.pgconn.notifies():
+                self._heard = True
+        heard, self._heard = self._heard, False
+        return heard
+
     def _hear(self, notification: object) -> None:
-        self.heard = True
+        self._heard = True

@@ -48,7 +48,9 @@ class Exchange:
     admitted: list[Claim] = field(default_factory=list)
     claimed: int = 0
     out_of_work: bool = False
+    # A notification came, and whether it came too late for this exchange's claim.
     heard: bool = False
+    missed: bool = False
     listening_on: int | None = None
     unrecorded: int = 0
     failed: bool = False
@@ -106,7 +108,7 @@ class Ledger:
         is_maintained = self._started
         self._cut_off, self._started = False, True
 
-        order = exchange.order
+        order, heard_in_time = exchange.order, listener.take()
         if exchange.peek or (order and order.peek_first):
             queued = claims.peek(queues)
             exchange.suspicion = queued or 0
@@ -121,7 +123,8 @@ class Ledger:
             exchange.out_of_work = not self._has_work()
         if exchange.sign_off:
             leases.end(name)
-        exchange.heard, listener.heard = listener.heard, False
+        exchange.missed = listener.take() or (heard_in_time and not exchange.order)
+        exchange.heard = heard_in_time or exchange.missed
         exchange.listening_on = listener.fileno()
 
     def _heartbeat(self, exchange: Exchange, held: set[tuple[int, int]]) -> None:

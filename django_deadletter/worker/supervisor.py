@@ -220,7 +220,9 @@ class Supervisor:
         # Nothing starts after a signal to stop, or on a lease that may have ended.
         not_after = self._lease_ends if self._stop_at == math.inf else None
         self._holdings.dispatch(exchange.admitted, self._intake.slots, now, not_after or 0.0)
-        if exchange.heard or self._options.burst:
+        if exchange.missed:
+            self._intake.expect_work()
+        elif exchange.heard or self._options.burst:
             self._intake.look_soon(now)
         if exchange.out_of_work and self._stop_at == math.inf:
             self.stop()
