@@ -1,5 +1,6 @@
 import django.db.models.deletion
 import django.db.models.functions.datetime
+import django.db.models.lookups
 from django.db import migrations, models
 
 import django_deadletter.models.base
@@ -391,18 +392,19 @@ class Migration(migrations.Migration):
                         auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
                     ),
                 ),
-                ("task", models.TextField(verbose_name="task")),
-                ("backend", models.TextField(db_default="default", verbose_name="backend")),
-                ("queue", models.TextField(db_default="default", verbose_name="queue")),
                 (
-                    "source",
-                    models.CharField(db_default="tasks", max_length=32, verbose_name="source"),
+                    "run_at",
+                    django_deadletter.models.base.InstantField(
+                        db_default=django.db.models.functions.datetime.Now(), verbose_name="due"
+                    ),
                 ),
+                ("replays", models.IntegerField(db_default=0, verbose_name="replays")),
                 ("priority", models.SmallIntegerField(db_default=0, verbose_name="priority")),
+                ("shared_losses", models.SmallIntegerField(db_default=0)),
                 ("is_brokered", models.BooleanField(db_default=False)),
                 (
                     "state",
-                    models.CharField(
+                    models.TextField(
                         choices=[
                             ("scheduled", "Scheduled"),
                             ("blocked", "Blocked"),
@@ -413,13 +415,26 @@ class Migration(migrations.Migration):
                             ("cancelled", "Cancelled"),
                             ("dead", "Dead"),
                         ],
-                        max_length=16,
                         verbose_name="state",
                     ),
                 ),
+                ("queue", models.TextField(db_default="default", verbose_name="queue")),
+                ("source", models.TextField(db_default="tasks", verbose_name="source")),
+                ("worker", models.TextField(db_default="", verbose_name="worker")),
+                ("key_digest", models.TextField(db_default="")),
+                ("order_digest", models.TextField(db_default="")),
+                ("unique_digest", models.TextField(null=True)),
+                (
+                    "finished_at",
+                    django_deadletter.models.base.InstantField(null=True, verbose_name="finished"),
+                ),
+                ("blocked_on", models.BigIntegerField(null=True)),
+                ("origin", models.TextField(null=True, verbose_name="origin")),
+                ("task", models.TextField(verbose_name="task")),
+                ("backend", models.TextField(db_default="default", verbose_name="backend")),
                 ("reason", models.TextField(db_default="", verbose_name="reason")),
                 ("attempts", models.IntegerField(db_default=0, verbose_name="attempts")),
-                ("replays", models.IntegerField(db_default=0, verbose_name="replays")),
+                ("token", models.BigIntegerField(null=True)),
                 (
                     "enqueued_at",
                     django_deadletter.models.base.InstantField(
@@ -435,12 +450,6 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 (
-                    "run_at",
-                    django_deadletter.models.base.InstantField(
-                        db_default=django.db.models.functions.datetime.Now(), verbose_name="due"
-                    ),
-                ),
-                (
                     "started_at",
                     django_deadletter.models.base.InstantField(
                         null=True, verbose_name="first started"
@@ -453,8 +462,8 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 (
-                    "finished_at",
-                    django_deadletter.models.base.InstantField(null=True, verbose_name="finished"),
+                    "sent_at",
+                    django_deadletter.models.base.InstantField(null=True, verbose_name="last sent"),
                 ),
                 (
                     "erased_at",
@@ -467,9 +476,6 @@ class Migration(migrations.Migration):
                         verbose_name="state changed",
                     ),
                 ),
-                ("worker", models.TextField(db_default="", verbose_name="worker")),
-                ("token", models.BigIntegerField(null=True)),
-                ("shared_losses", models.SmallIntegerField(db_default=0)),
                 ("budget", models.TextField(db_default="")),
                 ("window_used", models.FloatField(db_default=0)),
                 ("window_since", django_deadletter.models.base.InstantField(null=True)),
@@ -480,26 +486,17 @@ class Migration(migrations.Migration):
                     "idempotency_key",
                     models.TextField(db_default="", verbose_name="idempotency key"),
                 ),
-                ("key_digest", models.CharField(db_default="", max_length=64)),
-                ("key_scope", models.TextField(db_default="")),
                 ("ordering_key", models.TextField(db_default="", verbose_name="ordering key")),
-                ("order_digest", models.CharField(db_default="", max_length=64)),
                 (
                     "concurrency_key",
                     models.TextField(db_default="", verbose_name="concurrency key"),
                 ),
-                ("limit_digest", models.CharField(db_default="", max_length=64)),
+                ("key_scope", models.TextField(db_default="")),
+                ("limit_digest", models.TextField(db_default="")),
                 ("limits", models.TextField(db_default="")),
-                ("unique_digest", models.CharField(max_length=64, null=True)),
                 ("merged", models.IntegerField(db_default=0, verbose_name="merged enqueues")),
                 ("cancel", models.TextField(db_default="")),
-                ("blocked_on", models.BigIntegerField(null=True)),
                 ("duplicate_of", models.BigIntegerField(null=True, verbose_name="duplicate of")),
-                ("origin", models.TextField(null=True, verbose_name="origin")),
-                (
-                    "sent_at",
-                    django_deadletter.models.base.InstantField(null=True, verbose_name="last sent"),
-                ),
                 ("metadata", models.TextField(db_default="")),
                 ("checkpoint", models.TextField(db_default="")),
                 ("result", models.TextField(db_default="")),
@@ -589,30 +586,18 @@ class Migration(migrations.Migration):
                         name="deadletter_job_state",
                     ),
                     models.CheckConstraint(
-                        condition=models.Q(
-                            models.Q(
-                                ("state__in", ("succeeded", "skipped", "cancelled", "dead")),
-                                ("finished_at__isnull", False),
+                        condition=django.db.models.lookups.Exact(
+                            django.db.models.lookups.In(
+                                models.F("state"), ("succeeded", "skipped", "cancelled", "dead")
                             ),
-                            models.Q(
-                                models.Q(
-                                    ("state__in", ("succeeded", "skipped", "cancelled", "dead")),
-                                    _negated=True,
-                                ),
-                                models.Q(("finished_at__isnull", False), _negated=True),
-                            ),
-                            _connector="OR",
+                            django.db.models.lookups.IsNull(models.F("finished_at"), False),
                         ),
                         name="deadletter_job_finished",
                     ),
                     models.CheckConstraint(
-                        condition=models.Q(
-                            models.Q(("state", "blocked"), ("blocked_on__isnull", False)),
-                            models.Q(
-                                models.Q(("state", "blocked"), _negated=True),
-                                models.Q(("blocked_on__isnull", False), _negated=True),
-                            ),
-                            _connector="OR",
+                        condition=django.db.models.lookups.Exact(
+                            django.db.models.lookups.Exact(models.F("state"), "blocked"),
+                            django.db.models.lookups.IsNull(models.F("blocked_on"), False),
                         ),
                         name="deadletter_job_waits_for_key",
                     ),

@@ -1,6 +1,7 @@
 """What all our models share: one database, and one way to store a time."""
 
 from datetime import UTC, datetime, tzinfo
+from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from django.apps import apps
@@ -14,7 +15,12 @@ M = TypeVar("M", bound=models.Model)
 
 def database() -> str:
     """The alias that every statement uses. A replica may lag, so reads come here too."""
-    return router.db_for_write(apps.get_model("django_deadletter", "Job"))
+    return router.db_for_write(_job())
+
+
+@cache
+def _job() -> type[models.Model]:
+    return apps.get_model("django_deadletter", "Job")
 
 
 class PrimaryManager(models.Manager[M]):

@@ -1,6 +1,9 @@
+from typing import Any
+
 from django.db import models
-from django.db.models import Q
+from django.db.models import F, Q
 from django.db.models.functions import Now
+from django.db.models.lookups import Exact, In, IsNull
 from django.utils.translation import gettext_lazy as _
 
 from ..errors import Category
@@ -25,8 +28,9 @@ FINISHED_SQL = "replays = 0 AND state IN ('succeeded', 'skipped', 'cancelled')"
 OWN_SOURCE = "tasks"
 
 
-def _exactly_when(one: Q, other: Q) -> Q:
-    return (one & other) | (~one & ~other)
+def _set_exactly_when(column: str, condition: Any) -> Any:
+    # Each side is written once, because PostgreSQL reads a constraint anew for every statement.
+    return Exact(condition, IsNull(F(column), False))
 
 
 class Job(Model):
@@ -34,35 +38,46 @@ class Job(Model):
 
     State = JobState
 
-    task = models.TextField(_("task"))
-    backend = models.TextField(_("backend"), db_default="default")
-    queue = models.TextField(_("queue"), db_default="default")
-    source = models.CharField(_("source"), max_length=32, db_default=OWN_SOURCE)
+    # The indexed columns come first, because PostgreSQL walks to each of them at every update.
+    run_at = InstantField(_("due"), db_default=Now())
+    replays = models.IntegerField(_("replays"), db_default=0)
     priority = models.SmallIntegerField(_("priority"), db_default=0)
+    # How often it was among several jobs whose process died.
+    shared_losses = models.SmallIntegerField(db_default=0)
     # Whether its source's workers run it, and never ours.
     is_brokered = models.BooleanField(db_default=False)
+    state = models.TextField(_("state"), choices=JobState)
+    queue = models.TextField(_("queue"), db_default="default")
+    source = models.TextField(_("source"), db_default=OWN_SOURCE)
+    # The last worker to claim it.
+    worker = models.TextField(_("worker"), db_default="")
+    # The digests of its keys. `unique_digest` is cleared when it is first admitted.
+    key_digest = models.TextField(db_default="")
+    order_digest = models.TextField(db_default="")
+    unique_digest = models.TextField(null=True)  # noqa: DJ001
+    finished_at = InstantField(_("finished"), null=True)
+    # The `Key` that it waits for.
+    blocked_on = models.BigIntegerField(null=True)
+    # What its source calls the message.
+    origin = models.TextField(_("origin"), null=True)  # noqa: DJ001
 
-    state = models.CharField(_("state"), max_length=16, choices=JobState)
+    task = models.TextField(_("task"))
+    backend = models.TextField(_("backend"), db_default="default")
     # Why it waits, why it ended as it did, or why its result was not kept.
     reason = models.TextField(_("reason"), db_default="")
     attempts = models.IntegerField(_("attempts"), db_default=0)
-    replays = models.IntegerField(_("replays"), db_default=0)
+    # It fences the writes of the last claim.
+    token = models.BigIntegerField(null=True)
 
     enqueued_at = InstantField(_("enqueued"), db_default=Now())
     # The time that was asked for. A retry moves `run_at` and leaves this.
     scheduled_at = InstantField(_("scheduled for"), db_default=Now())
-    run_at = InstantField(_("due"), db_default=Now())
     started_at = InstantField(_("first started"), null=True)
     attempted_at = InstantField(_("last started"), null=True)
-    finished_at = InstantField(_("finished"), null=True)
+    # When we last sent a brokered job to its source.
+    sent_at = InstantField(_("last sent"), null=True)
     erased_at = InstantField(_("erased"), null=True)
     state_changed_at = InstantField(_("state changed"), db_default=Now())
-
-    # The last worker to claim it, and the token that fences that claim's writes.
-    worker = models.TextField(_("worker"), db_default="")
-    token = models.BigIntegerField(null=True)
-    # How often it was among several jobs whose process died.
-    shared_losses = models.SmallIntegerField(db_default=0)
 
     # What has been spent since the last replay: a `Budget` as JSON, and a stopwatch for the
     # retry window that stands still while `window_since` is null.
@@ -77,28 +92,19 @@ class Job(Model):
     # Whether it has met an effect. Other jobs are spared the look for unsettled ones.
     has_effects = models.BooleanField(db_default=False)
 
-    # The key as people may see it, its digest, and the task names that share it (space-separated).
+    # Its keys as people may see them, and the task names that share them (space-separated).
     idempotency_key = models.TextField(_("idempotency key"), db_default="")
-    key_digest = models.CharField(max_length=64, db_default="")
-    key_scope = models.TextField(db_default="")
-    # The same for its other keys. `unique_digest` is cleared when it is first admitted.
     ordering_key = models.TextField(_("ordering key"), db_default="")
-    order_digest = models.CharField(max_length=64, db_default="")
     concurrency_key = models.TextField(_("concurrency key"), db_default="")
-    limit_digest = models.CharField(max_length=64, db_default="")
+    key_scope = models.TextField(db_default="")
+    limit_digest = models.TextField(db_default="")
     limits = models.TextField(db_default="")
-    unique_digest = models.CharField(max_length=64, null=True)  # noqa: DJ001
     # How many later enqueues it has stood in for.
     merged = models.IntegerField(_("merged enqueues"), db_default=0)
     # Why a person wants it stopped.
     cancel = models.TextField(db_default="")
-    # The `Key` that it waits for, and the job that had already succeeded with its key.
-    blocked_on = models.BigIntegerField(null=True)
+    # The job that had already succeeded with its key.
     duplicate_of = models.BigIntegerField(_("duplicate of"), null=True)
-
-    # What its source calls the message, and when we last sent a brokered job to that source.
-    origin = models.TextField(_("origin"), null=True)  # noqa: DJ001
-    sent_at = InstantField(_("last sent"), null=True)
 
     # JSON as text: jsonb would refuse NUL and NaN, and rewrite numbers and the order of keys.
     # They come last, so that SQLite reads the other columns without walking through them.
@@ -171,11 +177,11 @@ class Job(Model):
             ),
             models.CheckConstraint(
                 name="deadletter_job_finished",
-                condition=_exactly_when(Q(state__in=TERMINAL), Q(finished_at__isnull=False)),
+                condition=_set_exactly_when("finished_at", In(F("state"), TERMINAL)),
             ),
             models.CheckConstraint(
                 name="deadletter_job_waits_for_key",
-                condition=_exactly_when(Q(state="blocked"), Q(blocked_on__isnull=False)),
+                condition=_set_exactly_when("blocked_on", Exact(F("state"), "blocked")),
             ),
             models.CheckConstraint(
                 name="deadletter_job_held",

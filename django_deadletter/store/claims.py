@@ -7,6 +7,7 @@ from ..models import Job
 from ..records import Claim
 from . import db, gate, transitions, wakeups
 from .db import JOB
+from .sessions import Often
 
 # After this many losses among other jobs, a job runs alone.
 ALONE_AFTER = 2
@@ -37,7 +38,7 @@ def peek(queues: Collection[str]) -> int | None:
                 ORDER BY priority DESC, id LIMIT 1
             )) FROM queues""",
         rows=db.queue_rows(queues),
-        often=True,
+        often=Often.READ,
     )[0][0]
     return losses
 

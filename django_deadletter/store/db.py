@@ -1,12 +1,10 @@
 """The connection, transactions, and the few places where the two databases' SQL differs."""
 
-import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
-from weakref import WeakSet
 
 import msgspec
 from django.core.exceptions import ImproperlyConfigured
@@ -17,6 +15,8 @@ from ..conf import config
 from ..errors import Category
 from ..models.base import database
 from ..policy.recognise import recognise
+from . import sessions
+from .sessions import Often
 
 T = TypeVar("T")
 
@@ -25,9 +25,6 @@ ATTEMPT = "django_deadletter_attempt"
 LETTER = "django_deadletter_deadletter"
 KEY = "django_deadletter_key"
 WORKER = "django_deadletter_worker"
-
-# The drivers' connections that `keep_session` has set up.
-_kept: WeakSet[Any] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -97,53 +94,19 @@ def dialect() -> Dialect:
 
 
 def query(
-    sql: str, params: Mapping[str, Any] | None = None, rows: Any = None, often: bool = False
+    sql: str, params: Mapping[str, Any] | None = None, rows: Any = None, often: Often | None = None
 ) -> list[Any]:
-    """
-    Run one statement. `rows` is a list of dictionaries or structs for `Dialect.rows`.
-
-    With `often`, a kept session plans it only once. That plan must suit tables of any size.
-    """
+    """Run one statement. `rows` is a list of dictionaries or structs for `Dialect.rows`."""
     db = connection()
     params = {**(params or {}), "rows": msgspec.json.encode(rows).decode()}
-    if often and db.vendor == "postgresql" and db.connection in _kept:
-        from psycopg import Cursor
-
-        with db.wrap_database_errors, Cursor(db.connection) as prepared:
-            prepared.execute(sql, params, prepare=True, binary=True)
-            return prepared.fetchall() if prepared.rownumber is not None else []
-    with db.cursor() as cursor:
+    with sessions.cursor(db, often) if often else db.cursor() as cursor:
         cursor.execute(sql, params)
-        return cursor.fetchall() if cursor.description else []
-
-
-def is_direct(db: Any) -> bool:
-    """Whether session state is ours to keep. A pooler makes up the process id that it reports."""
-    if db.vendor != "postgresql":
-        return False
-    with db.cursor() as cursor:
-        cursor.execute("SELECT pg_backend_pid()")
-        return bool(cursor.fetchone()[0] == db.connection.info.backend_pid)
+        # These always return rows, and psycopg's `description` makes an object for each column.
+        return cursor.fetchall() if often or cursor.description else []
 
 
 def keep_session(lock_timeout: float) -> None:
-    """For a connection that runs only our statements: set once what each transaction would."""
-    db = connection()
-    if not is_direct(db) or not hasattr(db.connection, "prepare_threshold"):
-        return
-    settings = {
-        **_limits(lock_timeout),
-        "default_transaction_isolation": "'read committed'",
-        # A plan that was made for an empty table has to serve when it holds millions.
-        "plan_cache_mode": "force_generic_plan",
-        "enable_seqscan": "off",
-        "enable_bitmapscan": "off",
-        "jit": "off",
-    }
-    query("; ".join(f"SET {name} = {value}" for name, value in settings.items()))
-    # Nothing is prepared unasked.
-    db.connection.isolation_level, db.connection.prepare_threshold = None, sys.maxsize
-    _kept.add(db.connection)
+    sessions.keep(connection(), _limits(lock_timeout))
 
 
 def queue_rows(queues: Collection[str]) -> list[dict[str, str]]:
@@ -178,7 +141,7 @@ def transaction(lock_timeout: float | None = None) -> Iterator[None]:
             db.transaction_mode = usual
     else:
         with atomic(using=db.alias):
-            if db.connection not in _kept:
+            if not sessions.is_kept(db):
                 query(f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {_set_local(lock_timeout)}")
             yield
 

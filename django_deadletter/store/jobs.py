@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import cache
-from itertools import starmap
+from itertools import chain, starmap
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..models import Job, Tag
 from ..records import Claim
 from . import db, wakeups
 from .db import JOB, Dialect
+from .sessions import Often
 
 _CHUNK_ROWS = 5000
 _CHUNK_BYTES = 32 * 1024 * 1024
@@ -76,7 +77,7 @@ def insert(
     # A single statement needs no transaction, which saves round trips.
     with db.transaction() if has_tags or len(chunks) > 1 else nullcontext():
         # Ids are drawn in the order of the rows, but RETURNING promises no order.
-        rows = sorted(row for chunk in chunks for row in db.query(statement, params, chunk))
+        rows = sorted(chain(*(db.query(statement, params, chunk, Often.WRITE) for chunk in chunks)))
         stored = _with_merged(jobs, rows) if first_of else list(starmap(Stored, rows))
         if has_tags:
             new = ((row.id, job.tags) for row, job in zip(stored, jobs, strict=True) if row.is_new)

@@ -63,8 +63,8 @@ def open_for(deaths: Sequence[Outcome], moved: Sequence[Moved]) -> None:
     given = dict.fromkeys(("owner", *_SUMMARY), "text")
     rows = [{name: row[name] for name in ("id", *given)} for row in rows]
     _add_to_groups(rows, given)
-    owners = [effects.owner_of(job) for job in moved]
-    Effect.objects.filter(owner__in=owners, has_dead_job=False).update(has_dead_job=True)
+    if owners := [effects.owner_of(job) for job in moved if job.has_effects or job.key_digest]:
+        Effect.objects.filter(owner__in=owners, has_dead_job=False).update(has_dead_job=True)
     alerts.add_deaths(row["id"] for row in rows)
     renewed = (f"{name} = excluded.{name}" for name in (*_COPIED, "environment", *_SUMMARY))
     db.query(

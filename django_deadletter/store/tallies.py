@@ -14,6 +14,7 @@ import msgspec
 
 from ..models import Tally
 from . import db
+from .sessions import Often
 
 # A counter's name and label values.
 Series = tuple[str, ...]
@@ -64,8 +65,8 @@ def reason_label(reason: str) -> str:
 def add(counts: Mapping[Series, float]) -> None:
     """Call it in the transaction that did the things counted."""
     if counts:
-        statement = f"INSERT INTO {Tally._meta.db_table} (counts) VALUES (%(counts)s)"
-        db.query(statement, {"counts": _encode(counts)}, often=True)
+        statement = f"INSERT INTO {Tally._meta.db_table} (counts) VALUES (%(counts)s) RETURNING id"
+        db.query(statement, {"counts": _encode(counts)}, often=Often.WRITE)
 
 
 def totals() -> Counts:

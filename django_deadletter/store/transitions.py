@@ -14,6 +14,7 @@ from ..models.job import TERMINAL, JobState
 from ..records import Claim
 from . import db
 from .db import JOB, Dialect
+from .sessions import Often
 
 # Payloads up to this size travel with the claim. It keeps a ticket inside one datagram.
 INLINE_BYTES = 8192
@@ -139,6 +140,7 @@ class Moved(Struct, gc=False):
     order_digest: str
     limit_digest: str
     replays: int
+    has_effects: bool | int
     task: str
     queue: str
     # Seconds from when it was due to its last claim, and since it was enqueued.
@@ -171,7 +173,8 @@ def _statement(transition: Transition, sql: Dialect) -> str:
         FROM {sql.rows(id="bigint", token="bigint", **transition.columns)}
         WHERE {JOB}.id = v.id AND v.id + 0 = v.id AND state || '' = '{transition.source}'
             {f"AND {JOB}.token = v.token" if fenced else ""}
-        RETURNING {JOB}.id, key_digest, order_digest, limit_digest, replays, task, queue,
+        RETURNING {JOB}.id, key_digest, order_digest, limit_digest, replays, has_effects,
+            task, queue,
             {sql.epoch("attempted_at")} - {sql.epoch("run_at")}, {sql.age("enqueued_at")}
     """
 
@@ -209,7 +212,9 @@ def claim(worker: str, queues: Collection[str], limit: int, losses: range) -> li
         "most": losses.stop - 1,
     }
     statement = _claim_statement(db.dialect(), every_queue=not queues)
-    claims = list(starmap(Claim, db.query(statement, params, db.queue_rows(queues), often=True)))
+    # Only a plan made for the occasion can use the index of suspects.
+    often = None if losses.start else Often.READ
+    claims = list(starmap(Claim, db.query(statement, params, db.queue_rows(queues), often)))
     claims.sort(key=attrgetter("id"))
     claims.sort(key=attrgetter("priority"), reverse=True)
     return claims

@@ -12,7 +12,7 @@ from django.db import Error, connections
 from django.db.backends.signals import connection_created
 
 from ..conf import config
-from ..store.db import is_direct
+from ..store.sessions import is_direct
 from .channels import readable
 
 _PING_EVERY = 1.0

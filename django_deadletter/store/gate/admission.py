@@ -8,6 +8,7 @@ from ...models import Job, Key
 from ...records import Claim
 from .. import db, letters, tallies, transitions
 from ..db import JOB, KEY
+from ..sessions import Often
 from . import rows, rules, waking
 from .rules import Kind
 
@@ -43,7 +44,7 @@ def _pauses() -> list[Name]:
     return db.query(
         f"""SELECT digest, task, kind FROM {KEY} WHERE paused_at IS NOT NULL AND kind IN {kinds}
             AND (paused_until IS NULL OR paused_until > {sql.epoch(sql.now)})""",
-        often=True,
+        often=Often.READ,
     )
 
 

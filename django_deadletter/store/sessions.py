@@ -1,0 +1,103 @@
+"""What a PostgreSQL connection remembers for us. Behind a pooler it remembers nothing."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+# A connection that lasts for one request would only pay for preparing.
+_WORTH_PREPARING = 20
+_KEPT_SETTINGS = {
+    "default_transaction_isolation": "'read committed'",
+    # A plan that was made for an empty table has to serve when it holds millions.
+    "plan_cache_mode": "force_generic_plan",
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "jit": "off",
+}
+
+
+class Often(Enum):
+    """A statement that is worth planning only once. It has to return rows."""
+
+    WRITE = "reads no table, so any plan will do"
+    READ = "needs the settings of a kept session"
+
+
+@dataclass
+class _Session:
+    writes: int = 0
+    prepares: bool = False
+    is_kept: bool = False
+
+
+# By the driver's connection, which a pool hands from thread to thread.
+_sessions: WeakKeyDictionary[Any, _Session] = WeakKeyDictionary()
+
+
+def is_direct(db: Any) -> bool:
+    """Whether session state is ours to keep. A pooler makes up the process id that it reports."""
+    if db.vendor != "postgresql":
+        return False
+    db.ensure_connection()
+    # On the driver's own cursor, so that it never shows in a project's count of queries.
+    with db.wrap_database_errors, db.connection.cursor() as cursor:
+        cursor.execute("SELECT pg_backend_pid()")
+        return bool(cursor.fetchone()[0] == db.connection.info.backend_pid)
+
+
+def keep(db: Any, limits: Mapping[str, int]) -> None:
+    """For a connection that runs only our statements: set once what each transaction would."""
+    if is_direct(db) and (session := _session(db)):
+        settings = {**_KEPT_SETTINGS, **limits}
+        with db.cursor() as cursor:
+            for name, value in settings.items():
+                cursor.execute(f"SET {name} = {value}")
+        db.connection.isolation_level = None
+        _allow_preparing(db, session)
+        session.is_kept = True
+
+
+def is_kept(db: Any) -> bool:
+    return bool((session := _session(db)) and session.is_kept)
+
+
+def cursor(db: Any, often: Often) -> Any:
+    """Django's cursor. Where it can, it has the server keep the statement's plan."""
+    wrapper = db.cursor()
+    if session := _session(db):
+        session.writes += often is Often.WRITE
+        if session.writes == _WORTH_PREPARING and not session.prepares and not db.needs_rollback:
+            session.writes += 1
+            if is_direct(db):
+                _allow_preparing(db, session)
+        if session.is_kept or (session.prepares and often is Often.WRITE):
+            wrapper.cursor = _preparing_cursor()(db.connection)
+    return wrapper
+
+
+def _session(db: Any) -> _Session | None:
+    """None unless the driver is psycopg 3."""
+    if not hasattr(db.connection, "prepare_threshold"):
+        return None
+    return _sessions.get(db.connection) or _sessions.setdefault(db.connection, _Session())
+
+
+def _allow_preparing(db: Any, session: _Session) -> None:
+    if db.connection.prepare_threshold is None:
+        db.connection.prepare_threshold = sys.maxsize  # Nothing is prepared unasked.
+    session.prepares = True
+
+
+@cache
+def _preparing_cursor() -> Any:
+    import psycopg
+
+    class Preparing(psycopg.Cursor[Any]):
+        def execute(self, query: Any, params: Any = None, **kwargs: Any) -> Any:
+            return super().execute(query, params, prepare=True, binary=True)
+
+    return Preparing
