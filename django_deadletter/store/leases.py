@@ -56,14 +56,15 @@ def _expired() -> str:
 
 
 def lost() -> list[Lost]:
+    return [Lost(*row) for row in db.query(lost_sql())]
+
+
+def lost_sql() -> str:
     """Workers whose lease has ended, and those that hold jobs with no lease at all."""
-    rows = db.query(
-        f"""SELECT name, code_version, {db.dialect().age("heartbeat_at")}
-            FROM {WORKER} WHERE {_expired()}
-            UNION SELECT worker, '', 0 FROM {JOB}
-            WHERE state = 'running' AND worker NOT IN (SELECT name FROM {WORKER})"""
-    )
-    return [Lost(*row) for row in rows]
+    return f"""SELECT name, code_version, {db.dialect().age("heartbeat_at")}
+        FROM {WORKER} WHERE {_expired()}
+        UNION SELECT worker, '', 0 FROM {JOB}
+        WHERE state = 'running' AND worker NOT IN (SELECT name FROM {WORKER})"""
 
 
 def end_if_expired(name: str) -> bool:

@@ -20,13 +20,13 @@ from .maintenance import Step
 LAST_PASS_SECONDS = 20.0
 
 
-def steps() -> list[Step]:
+def steps(may_have_deliveries: Callable[[], bool] = lambda: True) -> list[Step]:
     lease = config().LEASE
     detecting = [
         Step(detector.__name__, lease * leases, partial(_detect, detector))
         for detector, leases in DETECTORS
     ]
-    return [*detecting, Step("delivered", lease / 10, _deliver)]
+    return [*detecting, Step("delivered", lease / 10, partial(_deliver, may_have_deliveries))]
 
 
 def _detect(detector: Callable[[], int]) -> tuple[int, float]:
@@ -34,8 +34,8 @@ def _detect(detector: Callable[[], int]) -> tuple[int, float]:
     return raised, 0.0 if raised else math.inf
 
 
-def _deliver() -> tuple[int, float]:
-    return (1, 0.0) if delivery.send_next() else (0, math.inf)
+def _deliver(is_worth_a_look: Callable[[], bool]) -> tuple[int, float]:
+    return (1, 0.0) if is_worth_a_look() and delivery.send_next() else (0, math.inf)
 
 
 def last_pass(run: Callable[[Step], tuple[int, float]]) -> None:

@@ -75,13 +75,15 @@ class Intake:
         losses = UNSUSPECTED if ahead else MAY_SHARE
         return Order(limit, losses, not self._expecting) if limit > 0 else None
 
-    def filled(self, order: Order, claimed: int, now: float) -> None:
+    def filled(self, order: Order, claimed: int, now: float, is_listening: bool) -> None:
         self._alone = bool(claimed) and order.losses == MUST_RUN_ALONE
         self._expecting = claimed == order.limit
         if claimed:
             self._poll_delay = QUIET_SECONDS
         self.next_poll = now if self._expecting else now + self._poll_delay
-        self._poll_delay = min(self._poll_delay * 2, config().POLL_INTERVAL)
+        # Maintenance polls for us too, so a listener's own poll only matters if that hangs.
+        longest = max(config().POLL_INTERVAL, config().LEASE / 2 if is_listening else 0)
+        self._poll_delay = min(self._poll_delay * 2, longest)
 
     def _is_making_room(self, now: float) -> bool:
         """

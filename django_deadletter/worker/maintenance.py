@@ -1,13 +1,14 @@
 """The work that gives every waiting job a way out. Any number of workers may do it at once."""
 
 import math
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from .. import sources
 from ..conf import config
 from ..replay import driver
-from ..store import claims, db, gate, stalls, tallies
+from ..store import agenda, claims, db, gate, stalls, tallies
 from . import outbox, pruning, reaper
 from .ticker import Ticker
 
@@ -23,20 +24,42 @@ class Step:
 
 def steps(witness: str | None = None) -> list[Step]:
     poll, seldom = config().POLL_INTERVAL, config().LEASE / 10
+    # The lookout calls these when they have work.
+    on_call = config().LEASE * 10
     # A worker has more passes to come, so it does not wait for a slow broker.
     send = outbox.send_soon if witness else outbox.send
     sending = Step("sent", poll, lambda: (send(), math.inf))
     return [
-        Step("reaped", seldom, lambda: (reaper.reap(witness), math.inf)),
-        Step("promoted", poll, claims.promote),
-        Step("admitted", poll, gate.check_due),
-        Step("replayed", poll, lambda: (driver.drive(), math.inf)),
+        Step("reaped", on_call, lambda: (reaper.reap(witness), math.inf)),
+        Step("promoted", on_call, claims.promote),
+        Step("admitted", on_call, gate.check_due),
+        Step("replayed", on_call, lambda: (driver.drive(), math.inf)),
         *([sending] if sources.registered else []),
-        Step("folded", seldom, tallies.fold),
+        Step("folded", on_call, tallies.fold),
         Step("pruned", pruning.INTERVAL, pruning.Pruner()),
         # Last, so the others get a pass even if a module kills the process as it is imported.
         Step("ticked", seldom, Ticker().run),
     ]
+
+
+class Lookout:
+    """Asks one question for many steps, and for the supervisor, which may miss a notification."""
+
+    def __init__(self, plan: list[Step], queues: Collection[str]) -> None:
+        self._plan, self._queues = plan, queues
+        self._no_deliveries_until = 0.0
+        self.step = Step("looked", min(config().POLL_INTERVAL, config().LEASE / 10), self._look)
+
+    def may_have_deliveries(self) -> bool:
+        return time.monotonic() >= self._no_deliveries_until
+
+    def _look(self) -> tuple[int, float]:
+        found, now = agenda.read(self._queues), time.monotonic()
+        for step in self._plan:
+            step.due = min(step.due, now + max(found.waits.get(step.name, math.inf), 0.0))
+        # It runs out, because alerts have to be sent also when this thread hangs.
+        self._no_deliveries_until = 0.0 if found.has_deliveries else now + 2 * self.step.interval
+        return int(found.has_queued), math.inf
 
 
 def run_once() -> dict[str, int]:

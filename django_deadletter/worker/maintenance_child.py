@@ -15,7 +15,7 @@ from .board import Board
 from .channels import Report, ReportWriter, readable
 from .connections import Keeper, cut_if_silent, discard
 from .logs import brief, log_error, logger
-from .maintenance import Step, steps
+from .maintenance import Lookout, Step, steps
 from .options import Options
 
 _BURST_INTERVAL = 0.05
@@ -24,8 +24,10 @@ _BURST_INTERVAL = 0.05
 def run(options: Options, fds: Sequence[int]) -> None:
     board, reports, leash = Board(fds[0], 2), ReportWriter(fds[1]), fds[2]
     board.record_stacks()
+    plan = steps(options.name)
+    lookout = Lookout(plan, options.queues)
     # A daemon, so that a failure of this thread ends the child.
-    alerter = threading.Thread(target=_alert, args=[board, leash], daemon=True)
+    alerter = threading.Thread(target=_alert, args=[board, leash, lookout], daemon=True)
     alerter.start()
     # The supervisor replaces a child that hangs, in a project's code or anywhere else.
     slot = _Slot(board, 0, max(config().LEASE, 30))
@@ -34,9 +36,8 @@ def run(options: Options, fds: Sequence[int]) -> None:
     except Error:
         discard(db.connection())
 
-    plan = steps(options.name)
     first_pass = {step.name for step in plan}
-    for step in _as_they_fall_due(plan, leash):
+    for step in _as_they_fall_due([*plan, lookout.step], leash):
         with cut_if_silent(db.connection()):
             moved, again_in = slot.run(step)
         interval = _BURST_INTERVAL if options.burst else step.interval
@@ -52,9 +53,9 @@ def run(options: Options, fds: Sequence[int]) -> None:
     alerter.join()
 
 
-def _alert(board: Board, leash: int) -> None:
+def _alert(board: Board, leash: int, lookout: Lookout) -> None:
     slot = _Slot(board, 1, delivery.TRY_SECONDS)
-    for step in _as_they_fall_due(alerting.steps(), leash):
+    for step in _as_they_fall_due(alerting.steps(lookout.may_have_deliveries), leash):
         step.due = time.monotonic() + min(step.interval, slot.run(step)[1])
     alerting.last_pass(slot.run)
     connections.close_all()

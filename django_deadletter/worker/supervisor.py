@@ -198,7 +198,7 @@ class Supervisor:
             idle = self._slots_idle and not self._holdings
             exchange.check_for_work = self._options.burst and idle and now >= self._maintained_at
         if exchange.ended or exchange.order or exchange.sign_off or exchange.held is not None:
-            exchange.peek = exchange.held is not None or bool(self._intake.suspicion)
+            exchange.peek = bool(exchange.held or self._intake.suspicion)
             self._in_flight_since = now
             self._asked.put(exchange)
 
@@ -216,7 +216,7 @@ class Supervisor:
         if exchange.suspicion is not None:
             self._intake.suspicion = exchange.suspicion
         if exchange.order:
-            self._intake.filled(exchange.order, exchange.claimed, now)
+            self._intake.filled(exchange.order, exchange.claimed, now, bool(exchange.listening_on))
         # Nothing starts after a signal to stop, or on a lease that may have ended.
         not_after = self._lease_ends if self._stop_at == math.inf else None
         self._holdings.dispatch(exchange.admitted, self._intake.slots, now, not_after or 0.0)

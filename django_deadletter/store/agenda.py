@@ -1,0 +1,41 @@
+"""One statement that says what maintenance has to do, so that an idle worker asks nothing else."""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ..models import Delivery, Replay, Tally
+from . import db, leases, transitions
+from .db import JOB, KEY
+
+
+class Agenda(NamedTuple):
+    # By the name of each step, the seconds until it has work.
+    waits: dict[str, float]
+    has_queued: bool
+    has_deliveries: bool
+
+
+def read(queues: Collection[str]) -> Agenda:
+    sql = db.dialect()
+
+    def now_if(rows: str) -> str:
+        return f"CASE WHEN EXISTS ({rows}) THEN 0 END"
+
+    waits = {
+        "reaped": now_if(leases.lost_sql()),
+        "promoted": f"SELECT -{sql.age('min(run_at)')} FROM {JOB} WHERE state = 'scheduled'",
+        "admitted": f"""SELECT min(check_at) - {sql.epoch(sql.now)} FROM {KEY}
+                        WHERE check_at IS NOT NULL""",
+        "replayed": now_if(f"SELECT 1 FROM {Replay._meta.db_table} WHERE finished_at IS NULL"),
+        "folded": f"SELECT CASE WHEN max(id) > min(id) THEN 0 END FROM {Tally._meta.db_table}",
+    }
+    [(*seconds, has_queued, has_deliveries)] = db.query(
+        f"""SELECT {", ".join(f"({wait})" for wait in waits.values())},
+            (SELECT queue {transitions.queued(sql)} AND {db.in_queues(queues)}
+                ORDER BY queue LIMIT 1) IS NOT NULL,
+            EXISTS (SELECT 1 FROM {Delivery._meta.db_table})""",
+        rows=db.queue_rows(queues),
+    )
+    known = (math.inf if wait is None else float(wait) for wait in seconds)
+    return Agenda(dict(zip(waits, known, strict=True)), bool(has_queued), bool(has_deliveries))
