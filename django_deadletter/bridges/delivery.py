@@ -173,6 +173,10 @@ class Delivery:
         self._is_unsure = True
         self._end(lambda c: brokered.after_loss(c, failure, 0.0, may_return), from_lost=True)
 
+    def let_go(self) -> None:
+        """With no outcome. Its lease runs out, and a reaper takes it as lost."""
+        self._hold.release()
+
     def abandon(self, reason: str, started: bool = False) -> None:
         """Its source has dropped it on purpose. A job is cancelled, and a replay reopens."""
 

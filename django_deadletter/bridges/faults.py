@@ -38,11 +38,11 @@ def contained(what: str) -> Iterator[None]:
 
 
 def twice(work: Callable[[], None]) -> None:
-    """A connection that has died since its last use only shows it by failing."""
+    """A dead connection only shows it by failing, and a soft time limit may strike anywhere."""
     try:
         work()
-    except Exception as error:
-        if not db.is_outage(error) or db.connection().in_atomic_block:
+    except Exception:
+        if db.connection().in_atomic_block:
             raise
         discard(db.connection())
         work()

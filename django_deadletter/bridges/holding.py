@@ -146,7 +146,13 @@ class Hold:
         stored = Arguments.load_what_can_be(claim.payload or "", claim.secrets or "")
         if stored.by_name() != self.arguments.by_name():
             job, envelope = self.message.as_job(self.arguments, self._opaque)
-            jobs.update_held(claim, payload=job.payload, secrets=job.secrets, envelope=envelope)
+            jobs.update_held(
+                claim,
+                payload=job.payload,
+                secrets=job.secrets,
+                envelope=envelope,
+                version=self.message.definition.policy.version,
+            )
             claim.payload, claim.secrets = job.payload, job.secrets
 
     def _keep(self, claim: Claim | None) -> Claim | None:

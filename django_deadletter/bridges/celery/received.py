@@ -1,0 +1,93 @@
+"""A message as the worker's main process received it. It travels on to the process that runs it."""
+
+from base64 import b64encode
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+from kombu.utils import json
+
+from ...policy.definitions import Definition, define_bridged
+from ...sources import Ticket
+from ..delivery import Delivery, Message
+
+SOURCE = "celery"
+# The header that carries a `Ticket`.
+HEADER = "deadletter"
+_PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode")
+# What a broker adds on the way.
+_NOT_REPEATED = ("redelivered", "x-death", "x-first-death", "x-last-death", "x-delivery")
+
+
+class Received:
+    """Its body is kept as it came, because a task may change the arguments that it is given."""
+
+    # Set by whoever first deals with it, and by a retry.
+    delivery: Delivery | None = None
+    retry: Any = None
+
+    def __init__(self, message: Any, task_id: str, name: str) -> None:
+        self.headers = dict(message.headers or {})
+        self.body = message.body
+        self.content = message.content_type, message.content_encoding
+        self.properties = {k: v for k, v in message.properties.items() if k in _PROPERTIES}
+        route = message.delivery_info or {}
+        self.exchange, self.routing_key = (
+            route.get("exchange") or "",
+            route.get("routing_key") or "",
+        )
+        self.ticket = Ticket(f"{task_id} {name}")
+        if HEADER in self.headers:
+            self.ticket = msgspec.convert(self.headers[HEADER], Ticket)
+        if is_redelivered := bool(route.get("redelivered")):
+            # Its own earlier delivery has moved its job on.
+            self.ticket = msgspec.structs.replace(self.ticket, after=None)
+        self.is_repeat = is_redelivered or bool(self.headers.get("retries"))
+
+    @staticmethod
+    def of(request: Any) -> "Received | None":
+        """None for a task that is called directly or eagerly."""
+        found = (request.properties or {}).get(HEADER)
+        return found if isinstance(found, Received) else None
+
+    def deliver(self, task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Delivery:
+        definition = definition_of(task)
+        deliveries = definition.policy.max_attempts["worker_lost"] if task.acks_late else 1
+        if getattr(task, "retry_on_worker_lost", False) and task.max_retries is not None:
+            deliveries = task.max_retries + 1
+        return self.deliver_as(definition, args, kwargs, deliveries)
+
+    def deliver_as(
+        self,
+        definition: Definition,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        deliveries: int = 1,
+    ) -> Delivery:
+        queue = self.routing_key or self.exchange
+        self.delivery = Delivery(
+            Message(SOURCE, self.ticket, definition, queue, args, kwargs, self._seal, deliveries)
+        )
+        return self.delivery
+
+    def _seal(self) -> dict[str, Any]:
+        body = self.body.encode() if isinstance(self.body, str) else self.body
+        headers = {k: v for k, v in self.headers.items() if not k.startswith(_NOT_REPEATED)}
+        return {
+            "body": b64encode(body).decode(),
+            "content_type": self.content[0],
+            "content_encoding": self.content[1],
+            "headers": json.dumps(headers),
+            "properties": self.properties,
+            "exchange": self.exchange,
+            "routing_key": self.routing_key,
+        }
+
+
+def function_of(task: Any) -> Callable[..., Any]:
+    """Without the wrapper that `autoretry_for` puts around it."""
+    return getattr(task, "_orig_run", task.run)  # type: ignore[no-any-return]
+
+
+def definition_of(task: Any) -> Definition:
+    return define_bridged(task.name, function_of(task))

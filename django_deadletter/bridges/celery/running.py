@@ -1,0 +1,108 @@
+"""What goes around a task in the process that runs it. It is mixed into each task's class."""
+
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry, SoftTimeLimitExceeded
+
+from ... import errors
+from ...policy.classification import cause_chain
+from .. import faults
+from ..delivery import Delivery, Start
+from .received import HEADER, Received
+
+
+class Running:
+    request: Any
+    name: str
+
+    def before_start(self, *args: Any) -> None:
+        """For a message, `__call__` calls it: a duplicate must not, and its failure counts."""
+        if not Received.of(self.request):
+            super().before_start(*args)  # type: ignore[misc]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        request = self.request
+        if not (received := Received.of(request)) or getattr(request, "_is_bridged", False):
+            return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        request._is_bridged = True
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if received.ticket.is_sent:  # A retry is made from these, and keeps a person's edits.
+                request.args, request.kwargs = list(args), kwargs
+            super(Running, self).before_start(request.id, args, kwargs)  # type: ignore[misc]
+            return super(Running, self).__call__(*args, **kwargs)  # type: ignore[misc]
+
+        delivery, start = None, Start.BUSY if received.ticket.must_claim else Start.RUN
+        with faults.contained(f"A message of {self.name} goes unrecorded"):
+            delivery = received.deliver(self, args, kwargs)
+            start = delivery.begin(look=received.is_repeat)
+        if start is not Start.RUN:
+            raise Ignore
+        if delivery is None:
+            return run(*args, **kwargs)
+        try:
+            returned = delivery.call(run)
+        except errors.ClaimLost:
+            delivery.let_go()
+            raise Ignore from None
+        except Exception as error:
+            _end(delivery, received.retry, error)
+            raise
+        except BaseException:  # The process is going down, which the main one reports.
+            delivery.let_go()
+            raise
+        _end(delivery, received.retry, None)
+        return returned
+
+    def retry(self, *args: Any, **options: Any) -> Any:
+        received = Received.of(self.request)
+        if not received or not received.delivery:
+            return super().retry(*args, **options)  # type: ignore[misc]
+        headers = options.get("headers") or self.request.as_execution_options()["headers"] or {}
+        options["headers"] = {
+            **headers,
+            HEADER: msgspec.to_builtins(received.delivery.next_ticket()),
+        }
+        # Noted here, because the task may catch it, or ask for it not to be raised.
+        try:
+            received.retry = super().retry(*args, **options)  # type: ignore[misc]
+        except Retry as retry:
+            received.retry = retry
+            raise
+        return received.retry
+
+
+def _end(delivery: Delivery, retry: Retry | None, error: BaseException | None) -> None:
+    with faults.contained("The outcome of a Celery task could not be recorded"):
+        if isinstance(retry, Retry):
+            _fail(delivery, retry.exc or retry.__context__ or retry, _seconds_until(retry.when))
+        elif error is None or isinstance(error, Ignore):
+            delivery.succeed()
+        elif isinstance(error, Reject) and error.requeue:
+            if delivery.claim:
+                _fail(delivery, error, 0.0)
+        elif isinstance(error, MaxRetriesExceededError):
+            _fail(delivery, error.__context__ or error)
+        else:
+            _fail(delivery, error)
+
+
+def _fail(delivery: Delivery, error: BaseException, retry_in: float | None = None) -> None:
+    known: errors.JobError | None = None
+    if any(isinstance(link, SoftTimeLimitExceeded) for link in cause_chain(error)):
+        known = errors.Timeout(reason="soft_time_limit")
+    elif isinstance(error, Retry | MaxRetriesExceededError):
+        known = errors.Transient(reason="it asked for a retry")
+    elif isinstance(error, Reject):  # Such as a retry that could not be published.
+        if isinstance(error.reason, BaseException):
+            return _fail(delivery, error.reason, retry_in)
+        known = errors.JobError(reason=f"rejected: {error.reason}")
+    return delivery.fail(error, retry_in, known)
+
+
+def _seconds_until(when: Any) -> float:
+    if isinstance(when, datetime):
+        return (when - datetime.now(when.tzinfo)).total_seconds()
+    return float(when) if isinstance(when, int | float) else 0.0

@@ -1,0 +1,100 @@
+"""What the worker's main process sees of a message. It is mixed into each task's `Request`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+from billiard.einfo import ExceptionWithTraceback
+from celery.exceptions import TimeLimitExceeded, WorkerLostError
+from celery.utils.saferepr import saferepr
+from django.db import connections
+
+from ... import errors
+from ...envelopes import likeness
+from .. import faults
+from .received import HEADER, Received, definition_of
+
+
+@contextmanager
+def in_main_process(what: str) -> Iterator[None]:
+    """It forks, so it keeps no connection."""
+    with faults.contained(what):
+        try:
+            yield
+        finally:
+            connections.close_all()
+
+
+class Watching:
+    def __init__(self, message: Any, *args: Any, **options: Any) -> None:
+        # Celery copies headers to whatever it makes from this request, such as a replacement.
+        headers = {**(options.get("headers") or message.headers or {})}
+        headers.pop(HEADER, None)
+        with faults.contained("A message's arguments could not be masked"):
+            headers |= _masked(options["task"], message, options)
+        super().__init__(message, *args, **options | {"headers": headers})  # type: ignore[call-arg]
+        request: Any = self
+        with faults.contained(f"A message of {request.type} goes unrecorded"):
+            received = Received(message, request.id, request.type)
+            # The one part of a request that reaches the task and is not passed on.
+            request.request_dict["properties"] = {**message.properties, HEADER: received}
+
+    def on_timeout(self, soft: bool, timeout: float) -> Any:
+        if not soft:
+            _report(self, TimeLimitExceeded(timeout))
+        return super().on_timeout(soft, timeout)  # type: ignore[misc]
+
+    def on_failure(self, exc_info: Any, *args: Any, **options: Any) -> Any:
+        # With `return_ok`, the process that ran it has dealt with it.
+        if not options.get("return_ok"):
+            error = exc_info.exception
+            _report(self, error.exc if isinstance(error, ExceptionWithTraceback) else error)
+        return super().on_failure(exc_info, *args, **options)  # type: ignore[misc]
+
+
+def _report(request: Any, error: BaseException) -> None:
+    """Before Celery acts on it, so that a second delivery finds the first one recorded."""
+    received = request.request_dict["properties"].get(HEADER)
+    is_timeout = isinstance(error, TimeLimitExceeded)
+    if not received or not (is_timeout or isinstance(error, WorkerLostError | SystemExit)):
+        return
+    with in_main_process(f"The loss of {request.type} could not be recorded"):
+        was_stopped = request._already_revoked or request._already_cancelled
+        if was_stopped or getattr(request, "_is_reported", False):
+            return
+        request._is_reported = True
+        if not is_timeout and getattr(request, "_success_was_stored", bool)():
+            return
+        loss: errors.JobError = errors.WorkerLost(str(error), reason="process_died")
+        if isinstance(error, SystemExit):
+            loss = errors.WorkerLost("The task exited its process.", reason="process_died")
+        elif is_timeout:
+            message = f"It overran Celery's hard time limit of {error.args[0]} s."
+            loss = errors.Timeout(message, reason="hard_time_limit")
+        # For the retry that `retry_on_worker_lost` makes.
+        ticket = msgspec.structs.replace(received.ticket, after=None)
+        request.request_dict[HEADER] = msgspec.to_builtins(ticket)
+        delivery = received.deliver(request.task, request.args, request.kwargs)
+        delivery.lose(loss, _comes_back(request, is_timeout))
+
+
+def _comes_back(request: Any, is_timeout: bool) -> bool:
+    task = request.task
+    if is_timeout:
+        is_acked = getattr(task, "acks_on_timeout", task.acks_on_failure_or_timeout)
+        return bool(task.acks_late and not is_acked)
+    if getattr(task, "retry_on_worker_lost", False):
+        retries = request.request_dict.get("retries") or 0
+        return task.max_retries is None or retries < task.max_retries
+    return bool(task.acks_late and task.reject_on_worker_lost)
+
+
+def _masked(task: Any, message: Any, options: dict[str, Any]) -> dict[str, str]:
+    """The texts that Celery's logs and events show, if the task has `secret_args`."""
+    if not (definition := definition_of(task)).policy.secret_args:
+        return {}
+    args, kwargs, _ = options["body"] if options.get("decoded") else message.payload
+    arguments, _ = likeness(args, kwargs, definition.positional_names)
+    shown = definition.redactor(arguments).value(arguments.by_name(), 1000)
+    return {"argsrepr": "()", "kwargsrepr": saferepr(shown, 1024)}

@@ -1,0 +1,371 @@
+"""Real Celery workers on a real Redis. Most tests share one, which has no result backend."""
+
+import json
+import signal
+import subprocess
+import sys
+from collections import Counter
+from datetime import datetime, timedelta
+
+import pytest
+from celery import chain
+from django.conf import settings as django_settings
+from django.core import checks
+from django.db import connection
+from django.db.models import F
+
+from django_deadletter import redacted, sources
+from django_deadletter.models import Attempt, DeadLetter, Job
+from django_deadletter.replay import editing
+from django_deadletter.worker import maintenance, outbox
+from tests.bridges import celery_project as project
+from tests.support.letters import hidden_in, person, preview, replay, states, url
+from tests.support.redis import RedisServer
+from tests.support.workers import Fleet, Worker, wait_until
+
+pytestmark = pytest.mark.usefixtures("bridge")
+postgres = pytest.mark.postgres
+
+APPS = [*django_settings.INSTALLED_APPS, "django_deadletter.bridges.celery"]
+CARD = "a card of no known shape"
+SETTINGS = {
+    "OVERRIDES": {"pay": {"idempotency_key": "order:{order}", "secret_args": ["card"]}},
+    "POLICY": {"replay_rate": 1000},
+    "REPLAY_CANARY": 100,
+}
+
+
+@pytest.fixture(scope="module")
+def redis():
+    with RedisServer() as server, pytest.MonkeyPatch.context() as patch:
+        patch.setitem(project.app.conf, "broker_url", server.url)
+        yield server
+        project.app.pool.force_close_all(close_pool=False)
+        project.app.close()
+        project.app.amqp._producer_pool = None
+
+
+@pytest.fixture
+def bridge(transactional_db, redis, settings, monkeypatch):
+    monkeypatch.setattr(sources, "registered", {})
+    settings.INSTALLED_APPS, settings.DEADLETTER = APPS, SETTINGS
+
+
+def start(fleet, redis, queues, *flags, results=False, lease=30, **more):
+    environment = fleet.environment(lease=lease, deadletter=SETTINGS, INSTALLED_APPS=APPS, **more)
+    environment |= {"TEST_BROKER": redis.url, "C_FORCE_ROOT": "1"}
+    environment |= {"TEST_RESULTS": redis.url} if results else {}
+    command = f"-m celery -A {project.__name__} worker -c 2 -l info -Q {queues} -n {queues}"
+    log_path = fleet.folder / f"celery-{len(fleet.started)}.log"
+    with log_path.open("w") as log:
+        process = subprocess.Popen(
+            [sys.executable, *command.split(), "--without-mingle", "--without-gossip", *flags],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    fleet.started.append(Worker(process, log_path))
+    return fleet.started[-1]
+
+
+@pytest.fixture(scope="module")
+def shared(django_db_setup, redis, tmp_path_factory):
+    fleet = Fleet(tmp_path_factory.mktemp("celery"))
+    start(fleet, redis, "celery,special")
+    yield fleet
+    fleet.close()
+
+
+@pytest.fixture
+def fleet(shared):
+    for path in [*shared.folder.glob("*.marks"), *shared.folder.glob("*.released")]:
+        path.unlink()
+    before = len(shared.started[0].log)
+    yield shared
+    log = shared.started[0].log[before:]
+    print(log[-5000:])
+    assert shared.started[0].process.poll() is None
+    assert "could not be recorded" not in log
+
+
+def letters(count=1):
+    found = DeadLetter.objects.filter(state="open").order_by("pk")
+    wait_until(lambda: found.count() >= count)
+    return list(found) if count > 1 else found.get()
+
+
+def replay_all(fleet=None):
+    if fleet:
+        fleet.release("fixed")
+    replay(person(f"person {Attempt.objects.count()}", "supervisors"), force=True)
+    wait_until(lambda: maintenance.run_once() and "replaying" not in states(DeadLetter))
+
+
+def stored_result(redis, result):
+    return json.loads(redis.client.get(f"celery-task-meta-{result.id}") or '{"status": null}')
+
+
+def test_a_failure_is_replayed_in_the_admin_and_succeeds_once(workers, redis, client):
+    start(workers, redis, "story", results=True)
+    result = project.late.apply_async(queue="story")
+    letter = letters()
+    assert (letter.source, letter.task, letter.queue) == ("celery", "late", "story")
+    assert (letter.category, letter.error_type) == ("transient", "builtins.ConnectionRefusedError")
+    wait_until(lambda: stored_result(redis, result)["status"] == "FAILURE")
+
+    workers.release("fixed")
+    client.force_login(person())
+    assert "the provider is down" in client.get(url("deadletter_change", letter.pk)).text
+    page = f"{url('deadletter_replay')}?id={letter.pk}"
+    client.post(page, {**hidden_in(client.get(page)), "reason": "it is back", "confirm": "1"})
+    assert states(Job) == ["queued"]
+    environment = {"INSTALLED_APPS": APPS, "env": {"TEST_BROKER": redis.url}}
+    workers.burst("--processes", 1, deadletter={"TASK_MODULES": [project.__name__]}, **environment)
+    wait_until(lambda: stored_result(redis, result)["status"] == "SUCCESS")
+    assert (states(DeadLetter), len(workers.marks("late"))) == (["resolved"], 2)
+
+
+@postgres
+def test_a_task_that_succeeds_or_is_ignored_leaves_no_row(fleet):
+    project.misbehaving.delay("ignore")
+    project.note.delay()
+    wait_until(lambda: fleet.marks("note") and "ignored" in fleet.started[0].log)
+    assert not Job.objects.exists()
+
+
+@postgres
+def test_a_replay_has_the_original_arguments_options_and_routing(fleet):
+    when = datetime(2030, 1, 2)
+    options = {"queue": "special", "priority": 3, "headers": {"trace": "t1"}, "time_limit": 50}
+    project.inspecting.apply_async(
+        [[1, 2], when], serializer="pickle", compression="gzip", expires=600, **options
+    )
+    shown = redacted.arguments_of(letters().job, 1000)
+    assert shown == {"items": [1, 2], "when": "2030-01-02T00:00:00"}
+    replay_all(fleet)
+    first, again = fleet.marks("inspecting")
+    assert first["seen"] == again["seen"] == [[1, 2], repr(when)]
+    assert first["options"] == again["options"]
+    assert first["options"][1:] == ["special", 3, {"trace": "t1"}, [50, None]]
+
+
+@postgres
+@pytest.mark.parametrize(
+    "call",
+    [project.retrying.s(1), project.retrying.s(1, throw=False), project.automatic.s(1)],
+    ids=["retry", "not thrown", "autoretry"],
+)
+def test_retries_are_attempts_of_one_letter_and_keep_an_edit(fleet, call):
+    call.delay()
+    letter = letters()
+    history = letter.job.history.values_list("outcome", "message")
+    assert list(history) == [
+        (end, "the provider is down") for end in ("retried", "retried", "dead")
+    ]
+    wanted = editing.Edit(letter.pk, letter.revision, {"value": 2})
+    editing.edit(wanted, user=person("editor", "supervisors"), reason="a typo")
+    replay_all()
+    assert [mark["value"] for mark in fleet.marks("retrying")] == [1, 1, 1, 2, 2, 2]
+    assert (states(DeadLetter), Job.objects.get().attempts) == (["open"], 6)
+
+
+@postgres
+def test_a_retry_that_succeeds_ends_its_job_with_no_letter(fleet):
+    for _ in range(5):
+        project.healing.delay()
+    wait_until(lambda: states(Job) == ["succeeded"] * 5)
+    assert (len(fleet.marks("healing")), DeadLetter.objects.count()) == (10, 0)
+
+
+@postgres
+def test_time_limits_and_dying_children_make_dead_letters(fleet):
+    project.misbehaving.apply_async(["sleep"], soft_time_limit=1)
+    project.misbehaving.apply_async(["sleep"], time_limit=1)
+    for how in "kill", "exit", "reject", "skip":
+        project.misbehaving.delay(how)
+    assert sorted((letter.category, letter.reason) for letter in letters(5)) == [
+        ("timeout", "hard_time_limit"),
+        ("timeout", "soft_time_limit"),
+        ("unexpected", "rejected: no"),
+        ("worker_lost", "process_died"),
+        ("worker_lost", "process_died"),
+    ]
+    wait_until(lambda: Job.objects.filter(state="skipped", reason="declined").exists())
+    user = person("editor", "supervisors")
+    for letter in DeadLetter.objects.filter(category="timeout"):
+        wanted = editing.Edit(letter.pk, letter.revision, overrides={"timeout": 60})
+        editing.edit(wanted, user=user, reason="it needs longer")
+    replay_all(fleet)
+    assert states(DeadLetter) == ["resolved"] * 5
+    assert [mark["limits"] for mark in fleet.marks("sleep")][2:] == [[65, 60]] * 2
+
+
+@postgres
+def test_a_task_that_kills_each_child_is_not_requeued_for_ever(fleet, redis):
+    project.requeued.delay("kill")
+    job = letters().job
+    wait_until(lambda: not redis.client.exists("unacked", "celery"))
+    assert (job.attempts, len(fleet.marks("kill"))) == (3, 3)
+
+
+@postgres
+def test_a_chain_goes_on_after_a_replay_and_its_errback_has_run(fleet):
+    failing = project.plain.s("first").set(link_error=project.note.si(name="errback"))
+    chain(failing, project.note.s()).delay()
+    letters()
+    fleet.wait_for_marks("errback")
+    replay_all(fleet)
+    assert [mark["value"] for mark in fleet.wait_for_marks("note")] == ["first"]
+
+
+@postgres
+def test_a_base_class_keeps_its_hooks_and_a_reused_id_is_another_job(fleet):
+    for count, tenant in enumerate(["acme", "unknown"], 1):
+        project.tenanted.apply_async(kwargs={"tenant": tenant}, task_id="the same")
+        letters(count)
+    replay_all(fleet)
+    seen = Counter((mark["owner"], mark["id"]) for mark in fleet.marks("tenanted"))
+    assert seen == {("acme's", "the same"): 2, ("unknown's", "the same"): 1}
+    assert len(fleet.marks("before_start")) == 2
+
+
+@postgres
+def test_effects_keys_and_secrets_come_from_overrides(fleet):
+    assert not [m for m in checks.run_checks() if m.id.startswith("django_deadletter")]
+    project.pay.delay(7, CARD)
+    letter = letters()
+    assert letter.last_error.message == "no receipt for [redacted]"
+    assert CARD not in str(Job.objects.values().get())
+    replay_all(fleet)
+    project.pay.delay(7, CARD)
+    wait_until(lambda: states(Job) == ["succeeded", "skipped"])
+    assert [mark["card"] for mark in fleet.marks("charge")] == [CARD]
+
+
+@postgres
+def test_celerys_own_events_show_no_secret_argument(fleet):
+    fleet.release("fixed")
+    project.app.control.enable_events(reply=True, limit=1, timeout=60)
+    events = []
+    with project.app.connection_for_read() as broker:
+        receiver = project.app.events.Receiver(broker, handlers={"task-received": events.append})
+        receiver.on_consume_ready = lambda *args, **kwargs: project.pay.delay(8, CARD)
+        for _ in receiver.itercapture(timeout=60):
+            if events:
+                break
+    assert (events[0]["args"], events[0]["kwargs"]) == ("()", "{'order': 8, 'card': '[redacted]'}")
+    wait_until(lambda: states(Job) == ["succeeded"])
+
+
+@postgres
+def test_revoking_makes_no_letter_but_reopens_a_replay(fleet):
+    project.plain.apply_async(expires=-1)
+    result = project.plain.delay()
+    letters()
+    project.app.control.revoke(result.id, reply=True, limit=1, timeout=60)
+    replay_all(fleet)
+    job = Job.objects.get()
+    assert (job.reason, states(DeadLetter)) == ("cancelled: revoked in Celery", ["open"])
+    assert len(fleet.marks("plain")) == 1
+
+
+@postgres
+def test_a_task_that_the_worker_lacks_is_kept_until_it_is_deployed(fleet):
+    project.app.send_task("next.release", [1], {"more": 2})
+    letter = letters()
+    assert (letter.category, preview().verdicts[0].cause) == ("unknown_task", "task_gone")
+    assert redacted.arguments_of(letter.job, 100) == {"args": [1], "more": 2}
+    Job.objects.update(task="note")
+    DeadLetter.objects.update(task="note")
+    replay_all()
+    assert (states(DeadLetter), Job.objects.get().attempts) == (["open"], 2)
+
+
+@postgres
+def test_a_flush_with_a_hundred_replays_queued_loses_none_and_runs_none_twice(
+    fleet, redis, workers
+):
+    for number in range(100):
+        project.plain.delay("flushed", number)
+    letters(100)
+    project.app.control.cancel_consumer("celery", reply=True, limit=1, timeout=60)
+    try:
+        # Its last read may still be waiting in Redis.
+        wait_until(lambda: project.note.delay() and redis.client.llen("celery"))
+        redis.client.delete("celery")
+        replay(person("boss", "supervisors"))
+        wait_until(lambda: maintenance.run_once() and redis.client.llen("celery") == 100)
+        redis.client.flushall()
+        assert maintenance.run_once()["sent"] == 0
+
+        times = ("sent_at", "state_changed_at")
+        Job.objects.update(**{name: F(name) - timedelta(seconds=61) for name in times})
+        assert [maintenance.run_once()["sent"] for _ in range(2)] == [100, 0]
+
+        # They are not lost this time, so the worker that boots sends each a second time.
+        Job.objects.update(sent_at=None)
+        workers.release("fixed")
+        worker = start(workers, redis, "celery")
+        wait_until(lambda: worker.log.count("ignored") + worker.log.count("succeeded") == 200)
+    finally:
+        project.app.control.add_consumer("celery")
+    assert states(DeadLetter) == ["resolved"] * 100
+    assert sorted(mark["rest"][0] for mark in workers.marks("flushed")) == list(range(100))
+
+
+@postgres
+def test_a_replay_whose_whole_worker_dies_reopens_as_outcome_unknown(workers, redis):
+    worker = start(workers, redis, "doomed", lease=1)
+    workers.release("waiting")
+    project.waiting.apply_async(queue="doomed")
+    letters()
+    (workers.folder / "waiting.released").unlink()
+    replay(person())
+    outbox.send()
+    workers.wait_for_marks("waiting", 2)
+    worker.signal_tree(signal.SIGKILL)
+    wait_until(lambda: maintenance.run_once()["reaped"])
+    assert (letters().category, preview().verdicts[0].kind) == ("outcome_unknown", "needs_choice")
+
+
+@postgres
+def test_with_our_database_down_tasks_run_and_replays_wait(fleet, cluster):
+    project.plain.delay("replayed")
+    letters()
+    replay(person())
+    sent, source = [], sources.registered["celery"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(source, "send", sent.append)
+        outbox.send()
+    connection.close()
+    log, before = fleet.started[0], len(fleet.started[0].log)
+    cluster.stop()
+    try:
+        source.send(sent[0])
+        project.note.delay()
+        project.plain.delay("meanwhile")
+        fleet.wait_for_marks("note")
+        wait_until(lambda: "ignored" in log.log[before:] and "waits in memory" in log.log[before:])
+    finally:
+        cluster.start()
+    assert redacted.arguments_of(letters().job, 100) == {"name": "meanwhile"}
+    assert len(fleet.marks("replayed")) == 1
+    Job.objects.update(sent_at=None)
+    replay_all(fleet)
+    assert states(DeadLetter) == ["resolved"] * 2
+
+
+def test_an_eager_task_behaves_as_it_did(monkeypatch, tmp_path):
+    monkeypatch.setenv("TEST_FOLDER", str(tmp_path))
+    monkeypatch.setitem(project.app.conf, "task_always_eager", True)
+    assert isinstance(project.pay.delay(1, CARD).result, Exception)
+    assert (tmp_path / "charge.marks").exists()
+    assert not Job.objects.exists()
+
+
+def test_a_project_that_does_not_load_its_app_is_told_so(workers):
+    command = workers.launch("check", INSTALLED_APPS=APPS)
+    command.wait()
+    assert "W010" in command.log
