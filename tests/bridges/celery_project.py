@@ -16,6 +16,7 @@ app = Celery(
     backend=os.environ.get("TEST_RESULTS"),
 )
 app.conf.accept_content = ["json", "pickle"]
+app.conf.worker_lost_wait = 0.1
 
 
 def mark(name, **more):

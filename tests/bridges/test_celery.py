@@ -368,4 +368,4 @@ def test_an_eager_task_behaves_as_it_did(monkeypatch, tmp_path):
 def test_a_project_that_does_not_load_its_app_is_told_so(workers):
     command = workers.launch("check", INSTALLED_APPS=APPS)
     command.wait()
-    assert "W010" in command.log
+    assert "W004" in command.log

@@ -15,7 +15,7 @@ from django.db.models import F
 
 from django_deadletter import current_job, effect, errors, redacted, sources
 from django_deadletter.bridges.delivery import Delivery, Message, Start
-from django_deadletter.models import DeadLetter, Job, Key, Worker
+from django_deadletter.models import DeadLetter, Job, Key, Watch, Worker
 from django_deadletter.monitoring import health
 from django_deadletter.policy.definitions import define, define_bridged
 from django_deadletter.replay import editing, job_controls, pausing
@@ -24,7 +24,7 @@ from django_deadletter.sources import Ticket
 from django_deadletter.store import db, erasing
 from django_deadletter.worker import maintenance, outbox
 from tests.support import inline
-from tests.support.letters import outage, person, preview, replay, states
+from tests.support.letters import outage, person, preview, replay, states, url
 from tests.support.workers import ROOT, wait_until
 from tests.testapp import tasks
 
@@ -308,6 +308,19 @@ def test_a_broker_that_hangs_does_not_hold_up_maintenance(transactional_db, brok
     assert [each["sent"] for each in counts] == [0, 0]
     answer.set()
     assert outbox.send() == 1
+
+
+def test_the_console_says_when_nothing_runs_maintenance(broker, client):
+    letter = dead()
+    client.force_login(user := person())
+    made = replay(user).replay
+    pages = [url("deadletter_overview"), url("deadletter_change", letter.pk)]
+    pages.append(url("replay_change", made.pk))
+    assert all("Nothing runs maintenance" in client.get(page).text for page in pages)
+    maintenance.run_once()
+    assert all("each time that" in client.get(page).text for page in pages)
+    Watch.objects.update(quiet_until=F("moved_at") - timedelta(seconds=1))
+    assert "Nothing runs maintenance" in client.get(pages[0]).text
 
 
 def test_a_lease_is_renewed_while_its_task_runs(transactional_db, broker, settings):

@@ -82,5 +82,5 @@ def _import_tasks() -> None:
 @checks.register()
 def check_app(**kwargs: Any) -> list[checks.CheckMessage]:
     if current_app.main == "default" and not current_app.conf.broker_url:
-        return [checks.Warning(_NO_APP, _HINT, id="django_deadletter.W010")]
+        return [checks.Warning(_NO_APP, _HINT, id="django_deadletter.W004")]
     return []
