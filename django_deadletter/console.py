@@ -4,20 +4,45 @@ The console, from Python. It applies the admin's rules and writes the same audit
 A refusal changes nothing, and raises `PermissionDenied` or a `ValueError` that says why.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
+from . import payloads
 from .models import DeadLetter
-from .replay import progress, roles, service, steering
+from .replay import (
+    casework,
+    doubts,
+    editing,
+    progress,
+    rehearsal,
+    roles,
+    service,
+    settling,
+    steering,
+)
 from .replay.plans import Plan
 from .store import replays
 
-__all__ = ["approve", "cancel", "dismiss", "pause", "preview", "replay", "resume", "status"]
+__all__ = [
+    "approve",
+    "cancel",
+    "dismiss",
+    "dry_run",
+    "edit",
+    "pause",
+    "preview",
+    "reopen",
+    "replay",
+    "resolve",
+    "resume",
+    "settle",
+    "status",
+]
 
 _Letters = QuerySet[DeadLetter] | Iterable[int]
 
@@ -41,6 +66,15 @@ def preview(letters: _Letters, *, user: roles.User) -> _Preview:
         {task.name: task.risk for task in plan.tasks},
         plan,
     )
+
+
+def dry_run(letters: _Letters, *, user: roles.User) -> dict[int, str]:
+    """Do all that a replay does before the handler. Returns why some could not run, by id."""
+    visible = _visible(letters, user)
+    roles.require(user, roles.to_replay(bulk=visible.count() > 1))
+    found = rehearsal.dry_run(visible, user)
+    failed = {letter: failure.reason for letter, failure in found.failures.items()}
+    return failed | {verdict.letter: str(verdict.cause) for verdict in found.plan.blocked}
 
 
 def replay(
@@ -72,7 +106,56 @@ def replay(
 def dismiss(letters: _Letters, *, user: roles.User, reason: str) -> list[int]:
     """Close dead letters without running them. Returns the ids of those that it closed."""
     plan = service.preview_dismissal(_visible(letters, user), user)
-    return [v.letter for v in service.dismiss(plan.selection, user=user, reason=reason).done]
+    return _ids(service.dismiss(plan.selection, user=user, reason=reason))
+
+
+def resolve(letters: _Letters, *, user: roles.User, reason: str) -> list[int]:
+    """Like `dismiss`, for work that was done some other way."""
+    plan = service.preview_dismissal(_visible(letters, user), user)
+    return _ids(casework.resolve(plan.selection, user=user, reason=reason))
+
+
+def reopen(letters: _Letters, *, user: roles.User, reason: str) -> list[int]:
+    """Open closed dead letters again. Returns the ids of those that it opened."""
+    plan = casework.preview_reopening(_visible(letters, user), user)
+    return _ids(casework.reopen(plan.selection, user=user, reason=reason))
+
+
+def edit(
+    letter_id: int,
+    *,
+    user: roles.User,
+    reason: str,
+    arguments: Mapping[str, Any] | None = None,
+    queue: str | None = None,
+    timeout: float | timedelta | None = None,
+    max_attempts: int | None = None,
+) -> None:
+    """Change a dead job before its replay. What is left out stays as it is."""
+    if (letter := _visible([letter_id], user).first()) is None:
+        raise service.Refused(_("There is no dead letter %(id)s.") % {"id": letter_id})
+    options = {"timeout": timeout, "max_attempts": max_attempts}
+    given = {name: value for name, value in options.items() if value is not None}
+    wanted = editing.Edit(letter.pk, letter.revision, arguments or {}, queue=queue, overrides=given)
+    editing.edit(wanted, user=user, reason=reason)
+
+
+def settle(
+    letters: _Letters,
+    effect: str,
+    *,
+    happened: bool,
+    user: roles.User,
+    reason: str,
+    result: Any = None,
+) -> list[int]:
+    """Record whether an effect in doubt happened. Returns the ids of those that it settled."""
+    named = (doubt for doubt in doubts.preview(_visible(letters, user)) if doubt.name == effect)
+    chosen = next((doubt.plan.selection for doubt in named), {})
+    text = "" if result is None else payloads.dump(result, "The result")
+    return _ids(
+        settling.settle(chosen, effect, happened=happened, user=user, reason=reason, result=text)
+    )
 
 
 def status(replay_id: int, *, user: roles.User) -> dict[str, Any]:
@@ -101,6 +184,10 @@ def resume(replay_id: int, *, user: roles.User, reason: str) -> None:
 def cancel(replay_id: int, *, user: roles.User, reason: str = "") -> None:
     """Open the dead letters again whose jobs have not been released."""
     steering.steer(replay_id, "cancel", user=user, reason=reason)
+
+
+def _ids(receipt: service.Receipt) -> list[int]:
+    return [verdict.letter for verdict in receipt.done]
 
 
 def _visible(letters: _Letters, user: roles.User) -> QuerySet[DeadLetter]:

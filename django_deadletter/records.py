@@ -94,6 +94,8 @@ class Outcome(Struct, array_like=True, gc=False):
     is_recorded: bool = False
     # The `Limits` of the code that ran it, as JSON, for a job that has some.
     limits: str | None = None
+    # A person stopped it. If it was being replayed, it still ends dead.
+    is_cancelled: bool = False
 
 
 class SlotState(Struct, gc=False):

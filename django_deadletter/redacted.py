@@ -37,7 +37,7 @@ def effects_of(job: Job, effects: Iterable[Effect], limit: int) -> list[dict[str
     redactor = opened(job)[1]
     return [
         {
-            "name": effect_name(effect.name, redactor),
+            "name": effect.name,
             "state": effect.state,
             "key": effect.key,
             "started_at": effect.started_at,
@@ -46,11 +46,6 @@ def effects_of(job: Job, effects: Iterable[Effect], limit: int) -> list[dict[str
         }
         for effect in effects
     ]
-
-
-def effect_name(name: str, redactor: Redactor | None = None) -> str:
-    # A task may build it from an argument, such as an address.
-    return (redactor or Redactor()).text(name, 200)
 
 
 def stored_value(text: str, redactor: Redactor, limit: int) -> Any:

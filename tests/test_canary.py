@@ -2,7 +2,7 @@ import pytest
 
 from django_deadletter import console, errors
 from django_deadletter.models import DeadLetter, Job, Replay, ReplayItem
-from django_deadletter.replay import canary, driver
+from django_deadletter.replay import canary, driver, job_controls
 from django_deadletter.testing import run_jobs
 from tests.support import inline
 from tests.support.letters import dead, many_dead, outage, person, replay, states
@@ -119,3 +119,15 @@ def test_run_jobs_finishes_a_healthy_replay_and_leaves_a_halted_one(
     script[:] = [step] * 25
     assert (len(run_jobs()), states(Replay)) == (ran, [state])
     assert states(DeadLetter).count("replaying") == 25 - ran
+
+
+def test_jobs_that_a_person_cancels_count_as_cancelled_and_not_against_the_canary(operator):
+    many_dead(25)
+    made = replay(operator).replay
+    assert driver.drive() == 10
+    for job in Job.objects.filter(state="queued"):
+        job_controls.cancel(job, user=operator, reason="not this one")
+    assert driver.drive() == 10
+    status = console.status(made.pk, user=operator)
+    assert (status["state"], status["cancelled"], status["failed_same"]) == ("running", 10, 0)
+    assert states(DeadLetter).count("open") == 10

@@ -136,3 +136,13 @@ def test_the_command_previews_until_it_is_told_yes(deadletter):
     )
     assert (code, data["erased"], tables_with(NAME)) == (0, True, set())
     assert deadletter("show", letter.pk)[0] == deadletter("export", "--state", "all")[0] == 0
+
+
+def test_effects_that_another_dead_job_needs_are_not_erased(admin_user):
+    first, second = (doubts.run(fail, 7, task=tasks.keyed) for _ in range(2))
+    with pytest.raises(Refused, match=f"Job {second.job_id} has the same key"):
+        erase(first.job_id, admin_user)
+    assert NAME in Effect.objects.get().result
+    service.dismiss({second.pk: second.revision}, user=admin_user, reason="not wanted")
+    erase(first.job_id, admin_user)
+    assert Effect.objects.get().result == ""

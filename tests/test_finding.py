@@ -105,6 +105,10 @@ def test_a_search_that_matches_too_many_jobs_asks_for_another_word(client, user,
     assert found(client, "region") == [[second.pk, first.pk], [], []]
     assert "Add a word" in client.get(url("deadletter_search"), {"q": "region"}).text
     assert len(listed(client, "job", q="region")) == 2
+    monkeypatch.setattr("django_deadletter.finding.search.LISTED", 1)
+    page = client.get(url("job_changelist"), {"q": "region"})
+    assert (page.context["cl"].result_count, "only some are listed" in page.text) == (1, True)
+    assert len(listed(client, q="region")) == 2
 
 
 def test_odd_text_is_only_text_and_never_matches_everything(client, user):

@@ -40,9 +40,9 @@ _JOBS = """
 """
 _LETTERS = """
     INSERT INTO django_deadletter_deadletter (job_id, state, task, queue, key_digest, key_scope,
-        category, reason, error_type, fingerprint, code_version, environment, owner, created_at,
-        died_at)
-    SELECT id, 'open', task, queue, key_digest, key_scope,
+        idempotency_key, category, reason, error_type, fingerprint, code_version, environment,
+        owner, created_at, died_at)
+    SELECT id, 'open', task, queue, key_digest, key_scope, idempotency_key,
         CASE WHEN id % 600 = 10 THEN 'effect_in_doubt' WHEN id % 100 = 30 THEN 'unauthorized'
             ELSE 'transient' END, reason, 'urllib.error.HTTPError',
         lpad((CASE WHEN id % 20 = 0 THEN 0 ELSE id / 10 % (2 * {groups}) END)::text, 16, '0'),

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from django.db.models import Count, OuterRef, QuerySet, Subquery
-from django.db.models.lookups import Exact
+from django.db.models import Exists, OuterRef, QuerySet, Subquery
+from django.db.models.lookups import IsNull
 
 from ..models import AuditEvent, AuditSubject, Job, Replay, ReplayItem
 from ..models.base import M
@@ -20,10 +20,9 @@ def visible(user: Any, rows: QuerySet[M]) -> QuerySet[M]:
 
 def _wholly(user: Any, rows: QuerySet[M], parts: QuerySet[Any], of: str, job: str) -> QuerySet[M]:
     """Its page counts and names all its dead letters, so the viewer must be able to see each."""
-
-    def count(some: QuerySet[Any]) -> Subquery:
-        own = some.filter(**{of: OuterRef("pk")}).values(of)
-        return Subquery(own.annotate(count=Count("*")).values("count"))
-
-    allowed = roles.within(user, roles.VIEW, parts, job)
-    return rows if allowed is parts else rows.filter(Exact(count(allowed), count(parts)))
+    if roles.whole_tasks(user, roles.VIEW) is None:
+        return rows
+    own = parts.filter(**{of: OuterRef("pk")})
+    # A subquery with a limit is asked row by row, and stops at the first that is hidden.
+    hidden = Subquery(roles.outside(user, roles.VIEW, own, job).values("pk")[:1])
+    return rows.filter(IsNull(hidden, True), Exists(own))

@@ -1,24 +1,31 @@
 """What the console's pages share: Django's list, a detail page of our own, and no forms."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import django
 from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
+from django.core.paginator import Paginator
 from django.db.models import QuerySet
+from django.db.transaction import non_atomic_requests
 from django.http import Http404, HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 from django.urls import reverse
 from django.utils import timezone
+from django.utils.functional import cached_property
 from django.utils.html import format_html
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
+from django.views.decorators.debug import sensitive_post_parameters, sensitive_variables
 
 from ..finding import search
+from ..models.base import database
 from ..redacted import LARGE_FIELDS
-from ..replay import roles
+from ..redaction import MASK
+from ..replay import roles, service
+from ..store import db
 from ..text import storable
 from .access import visible
 
@@ -26,6 +33,13 @@ if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Any]
 else:
     _ModelAdmin = admin.ModelAdmin
+
+
+class Unlogged(str):
+    """At DEBUG, Django logs a template's whole context for each variable that it lacks."""
+
+    def __repr__(self) -> str:
+        return MASK
 
 
 def badge(state: str, label: str) -> str:
@@ -42,10 +56,18 @@ def task_name(name: str) -> str:
     return format_html('<span class="dl-module">{}{}</span><wbr>{}', module, dot, function)
 
 
+class _Paginator(Paginator):  # type: ignore[type-arg]
+    @cached_property
+    def count(self) -> int:
+        with db.for_large_joins():
+            return super().count
+
+
 class ReadOnlyAdmin(_ModelAdmin):
     """Rows change only through the services, so not even a superuser gets a form."""
 
     ordering = ["-pk"]
+    paginator = _Paginator
     list_display_links = ["number", "task_name"]
     # It would count the whole table on every page.
     show_full_result_count = False
@@ -53,9 +75,14 @@ class ReadOnlyAdmin(_ModelAdmin):
     show_facets = admin.ShowFacets.NEVER
     change_list_template = "django_deadletter/list.html"
     detail_template: str
+    # For a model that has no permission of its own.
+    view_permission = ""
 
     class Media:
         css = {"all": ["django_deadletter/console.css"]}
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return roles.may(request.user, self.view_permission or f"view_{self.opts.model_name}")
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
@@ -115,6 +142,22 @@ class ReadOnlyAdmin(_ModelAdmin):
         context = self.detail_context(request, obj) | (extra_context or {})
         return self.page(request, self.detail_template, self.title_of(obj), context)
 
+    def guarded(self, view: Callable[..., Any], permission: str = "") -> Callable[..., Any]:
+        """For one of our own URLs. It needs the permission to view, and perhaps another."""
+
+        # A service opens its own transaction. An error report must not repeat what was typed.
+        @non_atomic_requests(using=database())
+        @sensitive_post_parameters()
+        @sensitive_variables()
+        def checked(request: HttpRequest, **kwargs: str) -> Any:
+            lacks = permission and not roles.may(request.user, permission)
+            if lacks or not self.has_view_permission(request):
+                raise PermissionDenied
+            return view(request, **kwargs)
+
+        # It also forbids every cache to keep the answer.
+        return self.admin_site.admin_view(checked)
+
     def find(self, request: HttpRequest, object_id: str) -> Any:
         if (obj := self.get_object(request, object_id)) is None:
             raise Http404
@@ -153,6 +196,8 @@ class ReadOnlyAdmin(_ModelAdmin):
             "title": title,
             "opts": self.opts,
             "navigation": self._navigation(request),
+            "posted": {name: Unlogged(text) for name, text in request.POST.items()},
+            "reason_limit": service.REASON_LIMIT,
             "breadcrumbs": breadcrumbs,
             "breadcrumbs_are_a_list": django.VERSION >= (6, 1),
         }

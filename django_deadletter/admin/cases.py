@@ -4,24 +4,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from django.contrib import messages
-from django.core.exceptions import PermissionDenied
-from django.db.transaction import non_atomic_requests
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, path
-from django.views.decorators.debug import sensitive_post_parameters, sensitive_variables
 
 from ..models import DeadLetter
-from ..models.base import database
-from ..redaction import MASK
 from ..replay import roles, service
 from .base import ReadOnlyAdmin
-
-
-class Unlogged(str):
-    """At DEBUG, Django logs a template's whole context for each variable that it lacks."""
-
-    def __repr__(self) -> str:
-        return MASK
 
 
 @dataclass
@@ -42,13 +30,7 @@ class CasePage:
 
     @classmethod
     def urls(cls, admin: ReadOnlyAdmin) -> list[URLPattern]:
-        # The service opens its own transaction. An error report must not repeat what was typed.
-        @non_atomic_requests(using=database())
-        @sensitive_post_parameters()
-        @sensitive_variables()
         def view(request: HttpRequest, object_id: str) -> HttpResponse:
-            if not (admin.has_view_permission(request) and roles.may(request.user, cls.permission)):
-                raise PermissionDenied
             page = cls(admin, request, admin.find(request, object_id))
             roles.require(page.user, cls.permission, [page.letter.pk])
             try:
@@ -56,10 +38,8 @@ class CasePage:
             except service.Refused as error:
                 return page.get(str(error))
 
-        # It also forbids every cache to keep the answer.
-        guarded = admin.admin_site.admin_view(view)
         name = f"django_deadletter_deadletter_{cls.name}"
-        return [path(f"<object_id>/{cls.name}/", guarded, name=name)]
+        return [path(f"<object_id>/{cls.name}/", admin.guarded(view, cls.permission), name=name)]
 
     @property
     def user(self) -> Any:
@@ -73,12 +53,7 @@ class CasePage:
         return self.request.POST.get(name, "")
 
     def render(self, template: str, **context: Any) -> HttpResponse:
-        shared = {
-            "letter": self.letter,
-            "posted": {name: Unlogged(self.posted(name)) for name in ("reason", "note")},
-            "reason_limit": service.REASON_LIMIT,
-            "back_url": self.letter_url,
-        }
+        shared = {"letter": self.letter, "back_url": self.letter_url}
         parents = [(self.admin.title_of(self.letter), self.letter_url)]
         return self.admin.page(
             self.request, f"casework/{template}", str(self.title), shared | context, parents

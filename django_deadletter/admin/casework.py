@@ -15,8 +15,8 @@ from ..replay.selection import Selection
 from ..replay.service import Receipt
 from ..replay.verdicts import Letters
 from ..store import replays
-from .base import ReadOnlyAdmin
-from .cases import CasePage, Unlogged
+from .base import ReadOnlyAdmin, Unlogged
+from .cases import CasePage
 from .decisions import Dismissal
 from .editing import Editing
 
@@ -63,7 +63,7 @@ class Assigning(CasePage):
     permission = roles.DISMISS
 
     def get(self, error: str = "") -> HttpResponse:
-        owner = self.request.POST.get("owner", self.letter.owner)
+        owner = Unlogged(self.request.POST.get("owner", self.letter.owner))
         return self.render("assign.html", error=error, owner=owner, limit=casework.OWNER_LIMIT)
 
     def post(self) -> HttpResponse:
@@ -107,9 +107,7 @@ def offered(request: HttpRequest, letter: DeadLetter) -> dict[str, bool]:
     user, rows = request.user, replays.letters([letter.pk])
 
     def may(permission: str) -> bool:
-        if not roles.may(user, permission):
-            return False
-        return (inside := roles.within(user, permission, rows)) is rows or inside.exists()
+        return roles.covers(user, permission, rows)
 
     is_open, manages = letter.state == DeadLetter.State.OPEN, may(roles.DISMISS)
     return {

@@ -2,44 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from django.contrib import messages
-from django.core.exceptions import PermissionDenied
-from django.db.transaction import non_atomic_requests
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, path
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
-from django.views.decorators.debug import sensitive_post_parameters
 
 from ..models import Job
-from ..models.base import database
 from ..replay import job_controls, roles, service
 from .base import ReadOnlyAdmin
-from .cases import Unlogged
-
-
-def acting(admin: ReadOnlyAdmin, view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
-    """Guard a page whose POST calls a service, which opens its own transaction."""
-
-    @non_atomic_requests(using=database())
-    @sensitive_post_parameters()
-    def guarded(request: HttpRequest, **kwargs: str) -> HttpResponse:
-        if not (admin.has_view_permission(request) and roles.may(request.user, roles.CONTROL)):
-            raise PermissionDenied
-        return view(request, **kwargs)
-
-    return admin.admin_site.admin_view(guarded)
-
-
-def form_context(request: HttpRequest, error: str, back_url: str) -> dict[str, Any]:
-    return {
-        "error": error,
-        "posted": {"reason": Unlogged(request.POST.get("reason", ""))},
-        "reason_limit": service.REASON_LIMIT,
-        "back_url": back_url,
-    }
 
 
 @dataclass(frozen=True)
@@ -50,14 +24,14 @@ class _Control:
     act: Callable[..., Job]
 
     def url(self, admin: ReadOnlyAdmin) -> URLPattern:
-        view = acting(admin, lambda request, object_id: self.answer(admin, request, object_id))
+        view = admin.guarded(partial(self.answer, admin), roles.CONTROL)
         route = f"<object_id>/{self.name.replace('_', '-')}/"
         return path(route, view, name=f"django_deadletter_job_{self.name}")
 
     def answer(self, admin: ReadOnlyAdmin, request: HttpRequest, object_id: str) -> HttpResponse:
         job, error = admin.find(request, object_id), ""
         user: Any = request.user
-        job_controls.require(user, job)
+        roles.require_for_job(user, roles.CONTROL, job.pk)
         back = admin.url("job_change", job.pk)
         try:
             told = self.preview(job)
@@ -70,7 +44,7 @@ class _Control:
         except service.Refused as refusal:
             admin.message_user(request, str(refusal), messages.WARNING)
             return HttpResponseRedirect(back)
-        context = {"job": job, "told": told, **form_context(request, error, back)}
+        context = {"job": job, "told": told, "error": error, "back_url": back}
         parents = [(admin.title_of(job), back)]
         return admin.page(request, "flow/job.html", str(self.title), context, parents)
 

@@ -6,14 +6,11 @@ from typing import Any, ClassVar
 from django.contrib import messages
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.core.exceptions import PermissionDenied
-from django.db.transaction import non_atomic_requests
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, path
 from django.utils.translation import gettext, ngettext
-from django.views.decorators.debug import sensitive_post_parameters
 
-from ..models.base import database
-from ..replay import roles, service
+from ..replay import roles
 from ..replay.plans import Plan
 from ..replay.verdicts import Letters
 from ..store import replays
@@ -45,13 +42,10 @@ class Decision:
 
     @classmethod
     def urls(cls, admin: ReadOnlyAdmin) -> list[URLPattern]:
-        # The service opens its own transaction, with the locks and the isolation that it needs.
-        @non_atomic_requests(using=database())
-        @sensitive_post_parameters("reason", "result")
         def view(request: HttpRequest, object_id: str = "") -> HttpResponse:
             return cls(admin, request).respond(object_id)
 
-        guarded = admin.admin_site.admin_view(view)
+        guarded = admin.guarded(view)
         name = f"django_deadletter_deadletter_{cls.name}"
         return [
             path(f"{cls.name}/", guarded, name=name),
@@ -77,8 +71,6 @@ class Decision:
     def form_context(self, error: str) -> dict[str, Any]:
         return {
             "error": error,
-            "posted": self.request.POST,
-            "reason_limit": service.REASON_LIMIT,
             "action_url": self.admin.url(f"deadletter_{self.name}"),
             "back_url": f"{self.list_url()}?{self.request.GET.urlencode()}".removesuffix("?"),
         }

@@ -5,7 +5,6 @@ from itertools import islice
 
 from asgiref.sync import sync_to_async
 from django.contrib.admin.options import IncorrectLookupParameters
-from django.core.exceptions import PermissionDenied
 from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpRequest, HttpResponseBadRequest, HttpResponseBase, StreamingHttpResponse
 from django.utils import timezone
@@ -16,8 +15,6 @@ from .base import ReadOnlyAdmin
 
 
 def download(admin: ReadOnlyAdmin, request: HttpRequest) -> HttpResponseBase:
-    if not admin.has_view_permission(request):
-        raise PermissionDenied
     filters = request.GET.copy()
     format = filters.pop("format", ["csv"])[-1]
     request.GET = filters  # type: ignore[assignment]

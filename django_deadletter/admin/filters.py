@@ -15,7 +15,8 @@ from django.utils.translation import gettext_lazy as _
 
 from ..errors import Category
 from ..finding.search import read_time
-from ..models import DeadLetter
+from ..models import DeadLetter, Job
+from ..store import tags
 from ..text import one_line
 from .base import moment
 
@@ -90,10 +91,10 @@ class ValueFilter(_Filter):
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
         if not self.given:
             return queryset
-        matches = {f"{self.column}__in": self.given[self.parameters[0]]}
-        if "__" in self.column:  # A join would list a job once for each of its tags.
-            return queryset.filter(pk__in=queryset.model.objects.filter(**matches).values("pk"))
-        return queryset.filter(**matches)
+        return self.matching(queryset, self.given[self.parameters[0]])
+
+    def matching(self, rows: QuerySet[Any], values: list[str]) -> QuerySet[Any]:
+        return rows.filter(**{f"{self.column}__in": values})
 
     def choices(self, changelist: Any) -> Iterator[Any]:
         (parameter,) = self.parameters
@@ -137,6 +138,16 @@ class ValueFilter(_Filter):
             if self.column == "fingerprint":
                 self.group_names = {row["fingerprint"]: _group_name(row) for row in cache[columns]}
         return counts
+
+
+class TagFilter(ValueFilter):
+    title = _("tag")
+    parameters = ["tag"]
+    column = "tag"
+    counted_with = None
+
+    def matching(self, rows: QuerySet[Any], values: list[str]) -> QuerySet[Any]:
+        return rows.filter(tags.any_of(rows, values, "pk" if rows.model is Job else "job_id"))
 
 
 def _group_name(row: dict[str, Any]) -> str:
@@ -187,7 +198,7 @@ OF_LETTERS = [
     by("category__exact", _("category"), "category", _FEW),
     by("reason", _("reason"), counted_with=("reason",)),
     by("error_type", _("error type"), counted_with=_FEW),
-    by("tag", _("tag"), "job__tags__name"),
+    TagFilter,
     DeathFilter,
     by("fingerprint", _("failure group"), counted_with=_FEW),
     by("owner", _("owner"), counted_with=_FEW),
@@ -200,6 +211,6 @@ OF_JOBS = [
     "state",
     by("task", _("task")),
     by("queue", _("queue")),
-    by("tag", _("tag"), "tags__name"),
+    TagFilter,
     "enqueued_at",
 ]

@@ -1,10 +1,11 @@
 from operator import attrgetter
 from typing import Any
 
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.db.models import Case, QuerySet, When
 from django.http import HttpRequest
 from django.urls import URLPattern
+from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from .. import redacted
@@ -12,9 +13,11 @@ from ..finding import next_steps, search, timeline, tracebacks
 from ..models import Attempt, AuditEvent, DeadLetter, Effect, Job, Key, Replay, Tag
 from ..monitoring import waits
 from ..policy.definitions import find_definition
-from ..replay import job_controls, pausing, roles
+from ..replay import pausing, roles
 from ..replay.plans import TaskShare
 from ..store import effects
+from ..store.sets import one_of
+from ..templatetags.deadletter_figures import number
 from . import filters
 from .access import visible
 from .base import ReadOnlyAdmin, badge, moment, task_name
@@ -108,7 +111,13 @@ class JobAdmin(ReadOnlyAdmin):
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Job], search_term: str
     ) -> tuple[QuerySet[Job], bool]:
-        return search.Search(search_term).jobs(queryset) if search_term else queryset, False
+        if not search_term:
+            return queryset, False
+        ids = search.Search(search_term).jobs(queryset, search.LISTED)
+        if len(ids) > search.LISTED:
+            text = gettext("More than %(count)s jobs match, and only some are listed. Add a word.")
+            self.message_user(request, text % {"count": number(search.LISTED)}, messages.WARNING)
+        return queryset.filter(one_of("pk", ids[: search.LISTED])), False
 
     @admin.display(description=_("task"), ordering="task")
     def task_name(self, job: Job) -> str:
@@ -125,7 +134,8 @@ class JobAdmin(ReadOnlyAdmin):
     def detail_context(self, request: HttpRequest, obj: Job) -> dict[str, Any]:
         obj.refresh_from_db(fields=redacted.LARGE_FIELDS)
         key = Key.objects.filter(pk=obj.blocked_on).first() if obj.blocked_on else None
-        may_control = not obj.finished_at and job_controls.may(request.user, obj)
+        row = Job.objects.filter(pk=obj.pk)
+        may_control = not obj.finished_at and roles.covers(request.user, roles.CONTROL, row, "pk")
         return {
             **job_context(request, obj),
             "letter": DeadLetter.objects.filter(job=obj).first(),

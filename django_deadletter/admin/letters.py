@@ -91,7 +91,7 @@ class DeadLetterAdmin(ReadOnlyAdmin):
     def get_urls(self) -> list[URLPattern]:
         ours = [url for decision in _DECISIONS for url in decision.urls(self)]
         for name, view in (("search", searching.results), ("export", exporting.download)):
-            guarded = self.admin_site.admin_view(partial(view, self))
+            guarded = self.guarded(partial(view, self))
             ours.append(path(f"{name}/", guarded, name=f"django_deadletter_deadletter_{name}"))
         return ours + casework.urls(self) + super().get_urls()
 

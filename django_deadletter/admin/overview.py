@@ -4,7 +4,6 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from django.core.exceptions import PermissionDenied
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
@@ -17,6 +16,8 @@ from ..monitoring import figures, trends
 from ..monitoring.groups import describe, ranked
 from ..replay import roles
 from ..replay.verdicts import Letters
+from ..store import db
+from ..store.sets import ids_of, one_of
 from . import charts, groups, pauses, tiles
 from .access import visible
 from .base import ReadOnlyAdmin
@@ -27,13 +28,11 @@ _GROUPS_A_PAGE = 25
 
 class OverviewAdmin(ReadOnlyAdmin):
     list_display_links = []
-
-    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return roles.may(request.user, roles.VIEW)
+    view_permission = roles.VIEW
 
     def get_urls(self) -> list[URLPattern]:
-        overview = self.admin_site.admin_view(self.overview)
-        group = self.admin_site.admin_view(self.group)
+        overview = self.guarded(self.overview)
+        group = self.guarded(self.group)
         return [
             path("", overview, name="django_deadletter_deadletter_overview"),
             # The name under which the admin's index looks for it.
@@ -41,8 +40,9 @@ class OverviewAdmin(ReadOnlyAdmin):
             path("<fingerprint>/", group, name="django_deadletter_deadletter_group"),
         ]
 
+    @db.for_large_joins()
     def overview(self, request: HttpRequest) -> HttpResponse:
-        letters, now = self._letters(request), trends.now()
+        letters, now = visible(request.user, DeadLetter.objects.all()), trends.now()
         jobs = visible(request.user, Job.objects.all())
         cleared = "cleared" in request.GET
         # A list, because counting the groups takes as long as reading them.
@@ -64,15 +64,10 @@ class OverviewAdmin(ReadOnlyAdmin):
         return self.page(request, "overview.html", _("Overview"), context)
 
     def group(self, request: HttpRequest, fingerprint: str) -> HttpResponse:
-        letters, now = self._letters(request), trends.now()
+        letters, now = visible(request.user, DeadLetter.objects.all()), trends.now()
         context = groups.page(letters, fingerprint, now, partial(self._rows, "deadletter"))
         context |= {"now": now, "may": self._allowed(request)}
         return self.page(request, "group.html", _("Failure group"), context)
-
-    def _letters(self, request: HttpRequest) -> Letters:
-        if not self.has_view_permission(request):
-            raise PermissionDenied
-        return visible(request.user, DeadLetter.objects.all())
 
     def _tiles(
         self, request: HttpRequest, letters: Letters, jobs: Any, now: datetime
@@ -82,7 +77,9 @@ class OverviewAdmin(ReadOnlyAdmin):
         if roles.may(user, "view_job"):
             shown += tiles.of_jobs(jobs, partial(self._rows, "job"))
         if roles.may(user, "view_replay"):
-            items = roles.within(user, roles.VIEW, ReplayItem.objects.all(), job="letter__job_id")
+            items = ReplayItem.objects.all()
+            if roles.whole_tasks(user, roles.VIEW) is not None:
+                items = items.filter(one_of("letter_id", ids_of(letters)))
             shown.append(tiles.of_replays(items, now, partial(self._rows, "replay")))
         return shown
 

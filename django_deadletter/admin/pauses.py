@@ -5,7 +5,7 @@ from typing import Any
 
 from django import forms
 from django.contrib import messages
-from django.core.exceptions import PermissionDenied, ValidationError
+from django.core.exceptions import ValidationError
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, path
@@ -17,7 +17,6 @@ from ..monitoring import trends, waits
 from ..replay import pausing, roles
 from ..replay.service import Refused
 from .base import ReadOnlyAdmin
-from .controls import acting, form_context
 
 _KINDS = {"queue": Key.Kind.QUEUE_PAUSE, "task": Key.Kind.TASK_PAUSE}
 _A_PAGE = 50
@@ -34,21 +33,19 @@ def listed(request: HttpRequest, page: str | None = None) -> dict[str, Any]:
 
 class PauseAdmin(ReadOnlyAdmin):
     list_display_links = []
-
-    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return roles.may(request.user, roles.VIEW)
+    view_permission = roles.VIEW
 
     def get_urls(self) -> list[URLPattern]:
         name = "django_deadletter_pause"
         return [
-            path("", self.admin_site.admin_view(self.pauses), name=f"{name}_changelist"),
-            path("new/", acting(self, self.pause), name=f"{name}_new"),
-            path("<key_id>/resume/", acting(self, self.resume), name=f"{name}_resume"),
+            path("", self.guarded(self.pauses), name=f"{name}_changelist"),
+            path("new/", self.guarded(self.pause, roles.CONTROL), name=f"{name}_new"),
+            path(
+                "<key_id>/resume/", self.guarded(self.resume, roles.CONTROL), name=f"{name}_resume"
+            ),
         ]
 
     def pauses(self, request: HttpRequest) -> HttpResponse:
-        if not self.has_view_permission(request):
-            raise PermissionDenied
         stopping = roles.within(request.user, roles.VIEW, waits.stopping_letters())
         first: list[DeadLetter] = list(stopping.order_by("died_at")[:_A_PAGE])
         context = {
@@ -77,13 +74,13 @@ class PauseAdmin(ReadOnlyAdmin):
         names = {w: {*pausing.known(k), *([name] if w == word else [])} for w, k in _KINDS.items()}
         labels = {"queue": _("Queues"), "task": _("Tasks")}
         context = {
-            **form_context(request, error, self.url("pause_changelist")),
+            "error": error,
+            "back_url": self.url("pause_changelist"),
             "choices": [
                 (labels[w], [(f"{w}:{n}", n) for n in pausing.permitted(user, k, sorted(names[w]))])
                 for w, k in _KINDS.items()
             ],
             "what": given.get("what", ""),
-            "until": given.get("until", ""),
             "zone": timezone.get_current_timezone_name(),
         }
         return self.page(request, "flow/pause.html", _("Pause a queue or a task"), context)
@@ -101,7 +98,7 @@ class PauseAdmin(ReadOnlyAdmin):
                 return self._leave(request, _("%(name)s was resumed.") % {"name": hold.name})
             except Refused as refusal:
                 error = str(refusal)
-        context = {"hold": hold, **form_context(request, error, self.url("pause_changelist"))}
+        context = {"hold": hold, "error": error, "back_url": self.url("pause_changelist")}
         title = _("Reset the breaker") if hold.kind == "breaker" else _("Resume")
         return self.page(request, "flow/resume.html", title, context)
 

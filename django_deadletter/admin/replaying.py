@@ -18,6 +18,7 @@ from ..replay.plans import Plan
 from ..replay.selection import Selection
 from ..replay.service import Receipt
 from ..replay.verdicts import Letters
+from .base import Unlogged
 from .confirming import PlannedDecision
 from .deciding import EXAMPLES, explain
 
@@ -81,7 +82,7 @@ class Replaying(PlannedDecision):
 
     def _ask_again(self, chosen: Selection, error: str = "") -> HttpResponse:
         posted, start = self.request.POST, self._start()
-        reason = service.checked_reason(posted.get("reason", ""))
+        reason = service.checked_reason(posted.get("reason", ""), chosen)
         delay = service.checked_delay(bulk=True, **start)
         plan, force = self.review(chosen), bool(posted.get("force"))
         if not (runs := plan.chosen(force)).verdicts:
@@ -90,9 +91,9 @@ class Replaying(PlannedDecision):
             **self.form_context(error),
             "plan": runs,
             "left_out": explain(Plan(plan.left_out(force))),
-            "carried": [(name, posted.get(name, "")) for name in _CARRIED],
+            "carried": [(name, Unlogged(posted.get(name, ""))) for name in _CARRIED],
             "confirmation": self._signer().sign(runs.digest),
-            "reason": reason,
+            "reason": Unlogged(reason),
             "at": start["at"],
             "delay": round(delay),
             "canary": config().REPLAY_CANARY,

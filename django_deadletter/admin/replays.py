@@ -3,19 +3,15 @@
 from typing import Any
 
 from django.contrib import admin, messages
-from django.core.exceptions import PermissionDenied
 from django.db.models import Count, OuterRef, QuerySet, Subquery
-from django.db.transaction import non_atomic_requests
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, path
 from django.utils.text import Truncator
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
-from django.views.decorators.debug import sensitive_post_parameters
 
 from ..conf import config
 from ..models import Attempt, AuditEvent, Replay, ReplayItem
-from ..models.base import database
 from ..replay import progress, roles, service, steering
 from ..replay.verdicts import Cause
 from .base import ReadOnlyAdmin, badge
@@ -66,13 +62,7 @@ class ReplayAdmin(ReadOnlyAdmin):
         return gettext("%(part)s of %(total)s") % counts
 
     def get_urls(self) -> list[URLPattern]:
-        # The service opens its own transaction, with the locks and the isolation that it needs.
-        @non_atomic_requests(using=database())
-        @sensitive_post_parameters("reason")
-        def view(request: HttpRequest, object_id: str, move: str) -> HttpResponse:
-            return self._steer(request, object_id, move)
-
-        guarded = self.admin_site.admin_view(view)
+        guarded = self.guarded(self._steer)
         ours = [
             path(
                 f"<object_id>/{move}/", guarded, {"move": move}, f"django_deadletter_replay_{move}"
@@ -82,8 +72,6 @@ class ReplayAdmin(ReadOnlyAdmin):
         return ours + super().get_urls()
 
     def _steer(self, request: HttpRequest, object_id: str, move: str) -> HttpResponse:
-        if not self.has_view_permission(request):
-            raise PermissionDenied
         replay = self.find(request, object_id)
         if request.method == "POST":
             user: Any = request.user
@@ -122,7 +110,6 @@ class ReplayAdmin(ReadOnlyAdmin):
             "is_own": steering.is_own(obj, user),
             "events": _events(obj),
             "canary": config().REPLAY_CANARY,
-            "reason_limit": service.REASON_LIMIT,
             "is_live": is_live,
             "refreshes": is_live and "still" not in request.GET,
         }

@@ -3,7 +3,6 @@
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 from django.utils.translation import gettext as _
@@ -11,24 +10,19 @@ from django.utils.translation import gettext as _
 from ..conf import config
 from ..models import Job, Schedule
 from ..monitoring import trends
-from ..replay import roles
 from .access import visible
 from .base import ReadOnlyAdmin, task_name
 
 
 class ScheduleAdmin(ReadOnlyAdmin):
     list_display_links = []
-
-    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return roles.may(request.user, "view_job")
+    view_permission = "view_job"
 
     def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(self.schedules)
+        view = self.guarded(self.schedules)
         return [path("", view, name="django_deadletter_schedule_changelist")]
 
     def schedules(self, request: HttpRequest) -> HttpResponse:
-        if not self.has_view_permission(request):
-            raise PermissionDenied
         now, schedules = trends.now(), list(self.get_queryset(request).order_by("task"))
         jobs = visible(request.user, Job.objects.only("state"))
         last = jobs.in_bulk([schedule.job_id for schedule in schedules if schedule.job_id])

@@ -81,12 +81,12 @@ class Settling(Decision):
     def _shown(self, doubt: Doubt) -> dict[str, Any]:
         plan, signed = doubt.plan, ""
         if plan.ready:
-            # An effect's id stands for the name, which may hold something that is masked.
+            # An effect's id stands for the name, which a browser might not send back as it is.
             action = f"{self.name}.{doubt.name}"
             signed = f"{plan.ready[0].effects[0].id}:{selection.sign(plan.selection, action)}"
         examples = plan.ready[:EXAMPLES] + plan.blocked[:EXAMPLES]
         return {
-            "label": doubt.label,
+            "label": doubt.name,
             "plan": plan,
             "selection": signed,
             "tasks": Counter(verdict.task for verdict in plan.ready).most_common(),

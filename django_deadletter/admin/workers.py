@@ -1,9 +1,7 @@
 """The workers, and what each of their slots is doing."""
 
 from datetime import timedelta
-from typing import Any
 
-from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 from django.utils.translation import gettext as _
@@ -18,17 +16,13 @@ from .base import ReadOnlyAdmin
 
 class WorkerAdmin(ReadOnlyAdmin):
     list_display_links = []
-
-    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return roles.may(request.user, roles.VIEW)
+    view_permission = roles.VIEW
 
     def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(self.workers)
+        view = self.guarded(self.workers)
         return [path("", view, name="django_deadletter_worker_changelist")]
 
     def workers(self, request: HttpRequest) -> HttpResponse:
-        if not self.has_view_permission(request):
-            raise PermissionDenied
         now, everyone = trends.now(), Job.objects.all()
         jobs = visible(request.user, everyone)
         statuses = figures.workers(jobs, now)

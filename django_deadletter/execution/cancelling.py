@@ -38,7 +38,9 @@ def ending_for(claim: Claim, started: bool, seconds: float = 0.0) -> Outcome:
     definition = find_definition(claim.task)
     reason = f"cancelled: {claim.cancel}"
     ending = Ending.CANCEL if started else Ending.CANCEL_UNSTARTED
-    outcome = Outcome(claim.id, claim.token, ending, reason=reason, seconds=seconds)
+    outcome = Outcome(
+        claim.id, claim.token, ending, reason=reason, seconds=seconds, is_cancelled=True
+    )
     failure = describe_loss(claim.task, Cancelled(reason, reason="cancelled"))
     outcome.failure = failure if started else None
     outcome = account_for_doubt(outcome, claim, definition)

@@ -98,7 +98,7 @@ def _batches(ids: Sequence[int]) -> Iterator[Sequence[int]]:
 
 def _summaries(ids: Sequence[int]) -> list[dict[str, Any]]:
     last = Attempt.objects.filter(job=OuterRef("job")).order_by("-number")
-    joined: dict[str, Any] = {n: F(f"job__{n}") for n in ("idempotency_key", "attempts", "replays")}
+    joined: dict[str, Any] = {n: F(f"job__{n}") for n in ("attempts", "replays")}
     letters = replays.letters(ids).annotate(**joined, message=Subquery(last.values("message")[:1]))
     columns = [name for name in COLUMNS if name not in ("tags", "arguments")]
     rows = {row["id"]: row for row in letters.values(*columns)}

@@ -17,12 +17,16 @@ from django.db.models import Q, QuerySet
 
 from ..models import DeadLetter, Effect, Job, Tag
 from ..redaction import Redactor
-from ..store.sets import id_set
+from ..store import db
+from ..store.sets import ids_of, looked_up, one_of
 from ..text import one_line
 
 _MOST_WORDS = 10
 # More jobs or effects than this are not worth counting and sorting: the query needs a word more.
 MANY = 1000
+# The same for the list of jobs.
+LISTED = 10_000
+_OWN = ("reason", "idempotency_key")
 _BY_ID = re.compile(r"(?:(job|letter)[: ]*)?#?([0-9]{1,18})")
 
 
@@ -44,65 +48,56 @@ def read_time(text: str) -> datetime:
 class Search:
     def __init__(self, query: str) -> None:
         self.query = clean(query)
+        words = re.findall(r"[^\s:#]+", self.query)[:_MOST_WORDS] or [self.query]
+        # Numbers first: they rule out the most rows, and need no folding of case.
+        self._words = sorted(words, key=str.isdecimal, reverse=True)
         # A job is named by "job:12", a dead letter by "letter:12", and either by a bare number.
         self.ids: dict[str, int] = {}
         if match := _BY_ID.fullmatch(self.query.lower()):
             self.ids = dict.fromkeys([match[1]] if match[1] else ["job", "letter"], int(match[2]))
+        # All the jobs with such a tag, once `jobs` has found them. It spares `letters` a scan.
+        self._tagged: list[int] | None = None
 
-    def letters(
-        self, rows: QuerySet[DeadLetter], job_ids: list[int] | None = None
-    ) -> QuerySet[DeadLetter]:
-        """`job_ids`, from `few_jobs`, spare it a second look through the jobs and their tags."""
-        own = Q(pk=self.ids.get("letter")) | Q(job_id=self.ids.get("job"))
-        own |= self._has_words("reason")
+    def letters(self, rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
         # Ids, because a page counts, groups and lists what was found, and should join only once.
-        joined = (self._has_words(c) for c in ("job__idempotency_key", "job__tags__name"))
-        ways = joined if job_ids is None else [Q(job_id__in=id_set(job_ids))]
-        found = {pk for way in ways for pk in _ids(rows.filter(way))}
-        if len(found) <= MANY:
-            return rows.filter(own | Q(pk__in=id_set(found)))
-        return rows.filter(pk__in=id_set({*found, *_ids(rows.filter(own))}))
+        if (tagged := self._tagged) is None:
+            tags = Tag.objects.filter(self._has_words("name"))
+            tagged = ids_of(tags.filter(looked_up("job_id", rows.values("job_id"))), "job_id")
+        named = self._named(pk="letter", job_id="job")
+        return rows.filter(one_of("job_id", tagged) | named | self._has_words(*_OWN))
 
-    def jobs(self, rows: QuerySet[Job]) -> QuerySet[Job]:
-        own = self._of_job()
-        tagged = Tag.objects.filter(self._has_words("name")).values_list("job_id", flat=True)
-        if len(ids := list(tagged[: MANY + 1])) <= MANY:
-            return rows.filter(own | Q(pk__in=ids))
-        # After OR, a subquery that outgrows the database's memory is read again for every row.
-        either = Job.objects.filter(own).values_list("pk").union(tagged, all=True)
-        return rows.filter(pk__in=either)
-
-    def few_jobs(self, rows: QuerySet[Job]) -> list[int] | None:
-        """Like `few`. Two plain queries can each stop early, where a union could not."""
-        if (tagged := few(rows.filter(self._has_words("tags__name")))) is None:
-            return None
-        return few(rows.filter(self._of_job() | Q(pk__in=tagged)))
+    @db.for_large_joins()
+    def jobs(self, rows: QuerySet[Job], most: int) -> list[int]:
+        """Their ids. The search stops as soon as it has more than `most`."""
+        has_tag = self._has_words("tags__name")
+        if rows.query.has_filters() and not re.search(r"[0-9]", self.query):
+            # It adds no match. The planner can tell how common a word is only without folding.
+            has_tag |= Q(*(("tags__name__contains", word) for word in self._words))
+        tagged = some(rows.filter(has_tag), most)
+        if len(tagged) > most:
+            return tagged
+        self._tagged = tagged
+        own = some(rows.filter(self._named(pk="job") | self._has_words(*_OWN)), most)
+        return list({*tagged, *own})
 
     def effects(self, rows: QuerySet[Effect], job_ids: list[int]) -> QuerySet[Effect]:
         """`job_ids` are those of the jobs that were found."""
         # The job that an id names may have been pruned.
-        of_jobs = Q(job_id__in=job_ids) | Q(job_id=self.ids.get("job"))
+        of_jobs = Q(job_id__in=job_ids) | self._named(job_id="job")
         return rows.filter(of_jobs | Q(key=self.query) | self._has_words("idempotency_key"))
 
-    def _of_job(self) -> Q:
-        return Q(pk=self.ids.get("job")) | self._has_words("reason", "idempotency_key")
+    def _named(self, **kinds: str) -> Q:
+        ids = ((column, self.ids[kind]) for column, kind in kinds.items() if kind in self.ids)
+        return Q(*ids, _connector=Q.OR)
 
     def _has_words(self, *columns: str) -> Q:
         """One of the columns has every word, so that "order 8821" finds "order:8821"."""
-        words = re.findall(r"[^\s:#]+", self.query)[:_MOST_WORDS] or [self.query]
-        # Numbers first: they rule out the most rows, and need no folding of case.
-        words.sort(key=str.isdecimal, reverse=True)
-        return reduce(or_, (reduce(and_, (_has(c, word) for word in words)) for c in columns))
+        return reduce(or_, (reduce(and_, (_has(c, w) for w in self._words)) for c in columns))
 
 
-def few(rows: QuerySet[Any]) -> list[int] | None:
-    """Their ids, or None as soon as there turn out to be more than `MANY`."""
-    ids = list(_ids(rows)[: MANY + 1])
-    return ids if len(ids) <= MANY else None
-
-
-def _ids(rows: QuerySet[Any]) -> QuerySet[Any, int]:
-    return rows.order_by().values_list("pk", flat=True)
+def some(rows: QuerySet[Any], most: int) -> list[int]:
+    """Their ids, or one more than `most` of them."""
+    return list(rows.order_by().values_list("pk", flat=True)[: most + 1])
 
 
 def _has(column: str, word: str) -> Q:

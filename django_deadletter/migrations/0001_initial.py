@@ -642,6 +642,10 @@ class Migration(migrations.Migration):
                     "source",
                     models.CharField(db_default="tasks", max_length=32, verbose_name="source"),
                 ),
+                (
+                    "idempotency_key",
+                    models.TextField(db_default="", verbose_name="idempotency key"),
+                ),
                 ("key_digest", models.CharField(db_default="", max_length=64)),
                 ("key_scope", models.TextField(db_default="")),
                 (

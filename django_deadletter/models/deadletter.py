@@ -16,6 +16,7 @@ class LetterState(models.TextChoices):
 
 
 UNCLOSED = ("open", "replaying")
+CLOSED = (LetterState.RESOLVED, LetterState.DISMISSED)
 
 
 class DeadLetter(Model):
@@ -32,6 +33,7 @@ class DeadLetter(Model):
     task = models.TextField(_("task"))
     queue = models.TextField(_("queue"))
     source = models.CharField(_("source"), max_length=32, db_default=OWN_SOURCE)
+    idempotency_key = models.TextField(_("idempotency key"), db_default="")
     key_digest = models.CharField(max_length=64, db_default="")
     key_scope = models.TextField(db_default="")
     category = models.CharField(_("category"), max_length=16, choices=Category)

@@ -177,7 +177,7 @@ def _under_secret_names(arguments: dict[str, Any]) -> Iterator[Any]:
                     yield item
                 elif isinstance(item, containers):
                     stack.append(item)
-        else:
+        elif any(issubclass(kind, containers) for kind in set(map(type, value))):
             for item in value:
                 if isinstance(item, containers):
                     if _is_secret_pair(item):

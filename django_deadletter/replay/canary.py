@@ -35,7 +35,9 @@ class Evidence:
 
 
 def read(released: QuerySet[ReplayItem]) -> Evidence:
-    latest = released.order_by("-released_at", "-pk").values_list("state", "was_retried")
+    # A job that a person stopped says nothing, unless it had failed by then.
+    telling = released.exclude(state=ReplayItem.State.CANCELLED, was_retried=False)
+    latest = telling.order_by("-released_at", "-pk").values_list("state", "was_retried")
     rows = list(latest[: 2 * max(MOST_UNTRIED, config().REPLAY_CANARY)])
     failed = [
         was_retried or state != "succeeded"

@@ -8,15 +8,15 @@ from django.views.decorators.debug import sensitive_variables
 
 from .. import redacted
 from ..models import AuditEvent, DeadLetter, Job
-from ..models.deadletter import LetterState
+from ..models.deadletter import CLOSED, LetterState
 from ..redaction import MASK, Redactor
-from ..store import audit, casework, db, replays
+from ..store import casework, db, replays
 from ..text import one_line
-from . import roles, service
+from . import roles, service, verdicts
 from .plans import Plan
 from .selection import Selection
 from .service import Receipt, Refused
-from .verdicts import Cause, Letters, Verdict
+from .verdicts import Letters, Verdict
 
 OWNER_LIMIT = 200
 
@@ -32,45 +32,15 @@ class Revealed:
 
 def resolve(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
     """Close dead letters whose work was done some other way. The preview is a dismissal's."""
-    roles.require(user, roles.DISMISS, selection)
-    reason = service.checked_reason(reason, selection)
-    with db.transaction():
-        replays.lock_open(selection)
-        plan = service.review_dismissal(selection)
-        replays.move(plan.selection, LetterState.OPEN, LetterState.RESOLVED)
-        return _receipt(AuditEvent.Action.RESOLVE, plan, user, reason)
+    return service.close(selection, LetterState.RESOLVED, AuditEvent.Action.RESOLVE, user, reason)
 
 
 def preview_reopening(letters: Letters, user: roles.User | None = None) -> Plan:
-    judged = _for_reopening(letters)
-    if user:
-        service.block_outside(judged, letters, user, roles.DISMISS)
-    return Plan(judged)
-
-
-def _for_reopening(letters: Letters, revisions: Selection | None = None) -> list[Verdict]:
-    verdicts = []
-    rows = letters.order_by("pk").values_list(
-        "pk", "job", "revision", "task", "state", "job__state", "job__erased_at"
-    )
-    for letter, job, revision, task, state, job_state, erased_at in rows:
-        verdicts.append(verdict := Verdict(letter, job, revision, task))
-        if revisions is not None and revisions[letter] != revision:
-            verdict.cause = Cause.CHANGED
-        elif state not in casework.CLOSED:
-            verdict.cause = Cause.NOT_CLOSED
-        elif job_state != Job.State.DEAD:
-            verdict.cause = Cause.JOB_NOT_DEAD
-        elif erased_at:
-            verdict.cause = Cause.ERASED
-    events = audit.latest([v.letter for v in verdicts if v.cause is Cause.CHANGED])
-    for verdict in verdicts:
-        verdict.event = events.get(verdict.letter)
-    return verdicts
+    return service.narrowed(verdicts.for_reopening(letters), letters, user, roles.DISMISS)
 
 
 def review_reopening(selection: Selection) -> Plan:
-    return Plan(_for_reopening(replays.letters(selection), selection))
+    return Plan(verdicts.for_reopening(replays.around(selection), selection))
 
 
 def reopen(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
@@ -79,9 +49,9 @@ def reopen(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
     with db.transaction():
         casework.lock_closed(selection)
         plan = review_reopening(selection)
-        for state in casework.CLOSED:
+        for state in CLOSED:
             replays.move(plan.selection, state, LetterState.OPEN)
-        return _receipt(AuditEvent.Action.REOPEN, plan, user, reason)
+        return service.receipt_for(AuditEvent.Action.REOPEN, plan, user, reason)
 
 
 def assign(letter: DeadLetter, owner: str, *, user: roles.User) -> AuditEvent:
@@ -127,8 +97,3 @@ def record(
 ) -> AuditEvent:
     subject = Verdict(letter.pk, letter.job_id, letter.revision, letter.task)
     return service.record(action, [subject], user, reason, details)
-
-
-def _receipt(action: AuditEvent.Action, plan: Plan, user: roles.User, reason: str) -> Receipt:
-    event = service.record(action, plan.ready, user, reason, {}) if plan.ready else None
-    return Receipt(plan.ready, plan.blocked, event)

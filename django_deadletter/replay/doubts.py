@@ -2,12 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from django.db.models import Q
 from msgspec.structs import replace
 
-from .. import redacted
 from ..models import DeadLetter, Effect, Job
 from ..store import db, letter_effects, replays
 from ..store.sets import id_set
@@ -21,18 +20,14 @@ from .verdicts import Cause, Letters, Verdict
 class Doubt:
     """One effect name. Each verdict's `revision` is how often that effect has been started."""
 
-    name: str = field(repr=False)
+    name: str
     plan: Plan
-
-    @property
-    def label(self) -> str:
-        return redacted.effect_name(self.name)
 
 
 def preview(letters: Letters) -> list[Doubt]:
     """The commonest first. Dead letters with nothing in doubt are in none of them."""
     by_name = defaultdict(list)
-    for verdict in _read(letter_effects.maybe_in_doubt(letters)):
+    for verdict in _read(letter_effects.in_doubt(letters)):
         for name in dict.fromkeys(effect.name for effect in verdict.effects if effect.in_doubt):
             by_name[name].append(_about(name, verdict))
     found = (Doubt(name, Plan(group)) for name, group in by_name.items())

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from django.core.exceptions import PermissionDenied
 from django.db.models import Q, QuerySet
 from django.utils.translation import gettext as _
 
@@ -41,9 +40,7 @@ def erase(job_id: int, *, user: roles.User, reason: str) -> AuditEvent:
     with db.transaction():
         erasing.lock(job_id)
         job = _find(job_id)
-        if not roles.within(user, roles.ERASE, Job.objects.filter(pk=job_id), "pk").exists():
-            text = _("%(name)s may not do that to job %(id)s.")
-            raise PermissionDenied(text % {"name": user.get_username(), "id": job_id})
+        roles.require_for_job(user, roles.ERASE, job_id)
         plan = _plan(job)
         reason = redacted.opened(job)[1].text(reason)
         if plan.letter and plan.dismisses:

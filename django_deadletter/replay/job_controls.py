@@ -1,9 +1,7 @@
 """Cancelling one job, or running it before its time. Each is audited."""
 
 from collections.abc import Callable
-from typing import Any
 
-from django.core.exceptions import PermissionDenied
 from django.utils.translation import gettext as _
 
 from .. import redacted
@@ -14,20 +12,6 @@ from ..store import audit, db, effects
 from ..text import one_line
 from . import roles, service
 from .service import Refused
-
-
-def may(user: Any, job: Job) -> bool:
-    if not roles.may(user, roles.CONTROL):
-        return False
-    rows = Job.objects.filter(pk=job.pk)
-    return (inside := roles.within(user, roles.CONTROL, rows, "pk")) is rows or inside.exists()
-
-
-def require(user: roles.User, job: Job) -> None:
-    roles.require(user, roles.CONTROL)
-    if not may(user, job):
-        text = _("%(name)s may not do that to job %(id)s.")
-        raise PermissionDenied(text % {"name": user.get_username(), "id": job.pk})
 
 
 def preview_cancel(job: Job) -> list[str]:
@@ -90,7 +74,7 @@ def _audited(
     user: roles.User,
     reason: str,
 ) -> Job:
-    require(user, job)
+    roles.require_for_job(user, roles.CONTROL, job.pk)
     # Now, while the job still has the secrets that the reason may quote.
     reason = redacted.opened(job)[1].text(service.checked_reason(reason))
     row = Job.objects.filter(pk=job.pk).defer(*redacted.LARGE_FIELDS)

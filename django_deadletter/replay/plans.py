@@ -2,12 +2,12 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
+import msgspec
 from django.utils.translation import gettext as _
 
-from .. import redacted
 from ..policy.definitions import find_definition
 from ..policy.options import Policy
 from .selection import Selection
@@ -54,14 +54,10 @@ class EffectShare:
     """How many of one task's dead letters have one effect in each state."""
 
     task: str
-    name: str = field(repr=False)
+    name: str
     done: int = 0
     not_performed: int = 0
     started: int = 0
-
-    @property
-    def label(self) -> str:
-        return redacted.effect_name(self.name)
 
 
 @dataclass(frozen=True)
@@ -89,14 +85,14 @@ class Plan:
     def by_cause(self) -> dict[Cause, list[Verdict]]:
         groups: dict[Cause, list[Verdict]] = {cause: [] for cause in Cause}
         for verdict in self.verdicts:
-            if verdict.cause:
+            if verdict.cause is not None:
                 groups[verdict.cause].append(verdict)
         return {cause: group for cause, group in groups.items() if group}
 
     @cached_property
     def tasks(self) -> list[TaskShare]:
-        counts = Counter(verdict.task for verdict in self.offered)
-        recorded = Counter(verdict.task for verdict in self.offered if verdict.effects)
+        counts = Counter([verdict.task for verdict in self.offered])
+        recorded = Counter([verdict.task for verdict in self.offered if verdict.effects])
         return [
             TaskShare(name, n, find_definition(name).policy, recorded[name])
             for name, n in counts.most_common()
@@ -130,7 +126,7 @@ class Plan:
             for task in self.tasks
         ]
         letters = [verdict.letter for verdict in self.offered]
-        return hashlib.sha256(repr((letters, tasks)).encode()).hexdigest()
+        return hashlib.sha256(msgspec.json.encode((letters, repr(tasks)))).hexdigest()
 
     @property
     def needs_approval(self) -> bool:

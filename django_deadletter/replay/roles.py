@@ -13,8 +13,8 @@ from django.utils.translation import gettext as _
 
 from .. import values
 from ..conf import config
-from ..models import Tag
-from ..store import replays
+from ..models import Job
+from ..store import replays, tags
 
 VIEW = "view_deadletter"
 REPLAY = "replay_deadletter"
@@ -82,31 +82,44 @@ def require(user: User, permission: str, letter_ids: Collection[int] = ()) -> No
             _("%(name)s is not an active user with the permission %(permission)s.")
             % {"name": user.get_username(), "permission": f"django_deadletter.{permission}"}
         )
-    scope = _scope(user, permission, "job_id") if letter_ids else None
-    if scope is not None and (outside := replays.letters(letter_ids).exclude(scope).first()):
+    if letter_ids and (other := outside(user, permission, replays.letters(letter_ids)).first()):
         raise PermissionDenied(
             _("%(name)s may not do that to dead letter %(id)s of %(task)s.")
-            % {"name": user.get_username(), "id": outside.pk, "task": outside.task}
+            % {"name": user.get_username(), "id": other.pk, "task": other.task}
         )
+
+
+def require_for_job(user: User, permission: str, job_id: int) -> None:
+    require(user, permission)
+    if not covers(user, permission, Job.objects.filter(pk=job_id), "pk"):
+        text = _("%(name)s may not do that to job %(id)s.")
+        raise PermissionDenied(text % {"name": user.get_username(), "id": job_id})
+
+
+def covers(user: Any, permission: str, rows: QuerySet[Any], job: str = "job_id") -> bool:
+    """Whether the user has the permission, and for every one of these rows."""
+    return may(user, permission) and not outside(user, permission, rows, job).exists()
 
 
 def within(user: Any, permission: str, rows: QuerySet[M], job: str = "job_id") -> QuerySet[M]:
     """The rows that the project's ACCESS hook leaves to this user. They have a task and a job."""
-    scope = _scope(user, permission, job)
-    return rows if scope is None else rows.filter(scope)
+    if (narrowed := _ask_hook(user, permission)) is None:
+        return rows
+    tasks, names = narrowed
+    return rows.filter(Q(task__in=tasks) | tags.any_of(rows.exclude(task__in=tasks), names, job))
+
+
+def outside(user: Any, permission: str, rows: QuerySet[M], job: str = "job_id") -> QuerySet[M]:
+    """The rows that `within` leaves out."""
+    if (narrowed := _ask_hook(user, permission)) is None:
+        return rows.none()
+    tasks, names = narrowed
+    return rows.exclude(task__in=tasks).filter(~tags.exists(names, job))
 
 
 def whole_tasks(user: Any, permission: str) -> tuple[str, ...] | None:
     """The tasks all of whose jobs the ACCESS hook leaves to this user. None is every task."""
     return None if (narrowed := _ask_hook(user, permission)) is None else narrowed[0]
-
-
-def _scope(user: Any, permission: str, job: str) -> Q | None:
-    if (narrowed := _ask_hook(user, permission)) is None:
-        return None
-    tasks, tags = narrowed
-    tagged = Tag.objects.filter(name__in=tags).values("job_id")
-    return Q(task__in=tasks) | Q(**{f"{job}__in": tagged})
 
 
 def _ask_hook(user: Any, permission: str) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
@@ -118,10 +131,10 @@ def _ask_hook(user: Any, permission: str) -> tuple[tuple[str, ...], tuple[str, .
             return None
         for key in values.mapping(answer).keys() - {"tasks", "tags"}:
             raise ValueError(values.unknown("key", key, ["tasks", "tags"]))
-        tasks, tags = (values.texts(answer.get(key, ())) for key in ("tasks", "tags"))
+        tasks, names = (values.texts(answer.get(key, ())) for key in ("tasks", "tags"))
     except ValueError as error:
         raise ImproperlyConfigured(f'DEADLETTER["ACCESS"]: {error}') from error
-    return tasks, tags
+    return tasks, names
 
 
 def to_replay(bulk: bool) -> str:

@@ -17,10 +17,12 @@ from django.utils.translation import gettext as _
 
 from .. import redacted
 from ..conf import config
-from ..models import AuditEvent, DeadLetter, Job, Replay
+from ..models import AuditEvent, Job, Replay
 from ..models.base import as_aware, as_local
+from ..models.deadletter import LetterState
 from ..redaction import Redactor
 from ..store import audit, db, replays
+from ..store.sets import ids_of
 from ..text import one_line, storable
 from . import roles, verdicts
 from .plans import Plan
@@ -59,46 +61,34 @@ class Receipt:
 
 def preview_replay(letters: Letters, user: roles.User | None = None) -> Plan:
     """With a user, what the ACCESS hook keeps from them is blocked."""
-    judged = verdicts.for_replay(letters)
-    if not config().ACCESS:
-        return Plan(judged)
-    if user and Plan(judged).is_bulk:
-        block_outside(judged, letters, user, roles.BULK_REPLAY)
-    if user and not Plan(judged).is_bulk:
-        block_outside(judged, letters, user, roles.REPLAY)
-    return Plan(judged)
+    plan = Plan(verdicts.for_replay(letters))
+    if plan.is_bulk:
+        plan = narrowed(plan.verdicts, letters, user, roles.BULK_REPLAY)
+    # What is left of many may be one.
+    return plan if plan.is_bulk else narrowed(plan.verdicts, letters, user, roles.REPLAY)
 
 
 def preview_dismissal(letters: Letters, user: roles.User | None = None) -> Plan:
-    judged = verdicts.for_dismissal(letters)
-    if user:
-        block_outside(judged, letters, user, roles.DISMISS)
-    return Plan(judged)
+    return narrowed(verdicts.for_dismissal(letters), letters, user, roles.DISMISS)
 
 
-def block_outside(
-    judged: list[Verdict], letters: Letters, user: roles.User, permission: str
-) -> None:
-    if (inside := roles.within(user, permission, letters)) is not letters:
-        permitted = set(inside.order_by().values_list("pk", flat=True))
+def narrowed(
+    judged: list[Verdict], letters: Letters, user: roles.User | None, permission: str
+) -> Plan:
+    if user and (outside := set(ids_of(roles.outside(user, permission, letters)))):
         for verdict in judged:
-            if verdict.letter not in permitted and not verdict.is_blocked:
+            if verdict.letter in outside and verdict.cause in verdicts.UNBLOCKED:
                 verdict.cause = Cause.NOT_PERMITTED
+    return Plan(judged)
 
 
 def review_replay(selection: Selection) -> Plan:
     """What has become of an earlier preview."""
-    ids = range(min(selection, default=0), max(selection, default=0) + 1)
-    # Where most of a range was chosen, reading it all is quicker than sending every id each time.
-    is_dense = len(ids) < 3 * len(selection)
-    in_range = DeadLetter.objects.filter(pk__gte=ids.start, pk__lt=ids.stop)
-    return Plan(
-        verdicts.for_replay(in_range if is_dense else replays.letters(selection), selection)
-    )
+    return Plan(verdicts.for_replay(replays.around(selection), selection))
 
 
 def review_dismissal(selection: Selection) -> Plan:
-    return Plan(verdicts.for_dismissal(replays.letters(selection), selection))
+    return Plan(verdicts.for_dismissal(replays.around(selection), selection))
 
 
 def replay(
@@ -164,16 +154,28 @@ def checked_delay(bulk: bool, now: bool, at: datetime | None) -> float:
 
 def dismiss(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
     """Close dead letters. Their jobs stay dead."""
+    return close(selection, LetterState.DISMISSED, AuditEvent.Action.DISMISS, user, reason)
+
+
+def close(
+    selection: Selection,
+    state: LetterState,
+    action: AuditEvent.Action,
+    user: roles.User,
+    reason: str,
+) -> Receipt:
     roles.require(user, roles.DISMISS, selection)
     reason = checked_reason(reason, selection)
     with db.transaction():
         replays.lock_open(selection)
         plan = review_dismissal(selection)
-        if not plan.ready:
-            return Receipt([], plan.blocked)
-        ids = [verdict.letter for verdict in plan.ready]
-        replays.move(ids, DeadLetter.State.OPEN, DeadLetter.State.DISMISSED)
-        event = record(AuditEvent.Action.DISMISS, plan.ready, user, reason, {})
+        replays.move(plan.selection, LetterState.OPEN, state)
+        return receipt_for(action, plan, user, reason)
+
+
+def receipt_for(action: AuditEvent.Action, plan: Plan, user: roles.User, reason: str) -> Receipt:
+    """Audit what was just done to those that were ready."""
+    event = record(action, plan.ready, user, reason, {}) if plan.ready else None
     return Receipt(plan.ready, plan.blocked, event)
 
 

@@ -49,7 +49,7 @@ def settle(
             f"settled by {service.actor_name(user)}",
         )
         # Not the result itself: the log is kept for years, and cannot be corrected.
-        details = {"effect": doubt.label, "happened": happened, "with_result": bool(result)}
+        details = {"effect": name, "happened": happened, "with_result": bool(result)}
         event = service.record(AuditEvent.Action.SETTLE, ready, user, reason, details)
     return Receipt(ready, doubt.plan.blocked, event)
 

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 
 from django.core.exceptions import PermissionDenied
 from django.utils.translation import gettext as _
 
 from ..models import AuditEvent, DeadLetter, Replay
 from ..store import audit, db, replays
+from ..store.sets import ids_of
 from . import progress, roles, service, verdicts
 from .plans import Plan
 from .service import Refused
@@ -74,22 +76,24 @@ def steer(replay_id: int, name: str, *, user: roles.User, reason: str = "") -> N
 def offered(replay: Replay, user: roles.User) -> list[str]:
     """The moves that `steer` would let this user make now."""
     waiting = replays.waiting(replay.pk)
-    if not (count := waiting.count()):
+    if not waiting.exists():
         return []
 
+    @cache
+    def covers(permission: str) -> bool:
+        return roles.covers(user, permission, waiting, "letter__job_id")
+
     def may(name: str) -> bool:
-        permission = _permission(replay, name, user)
-        if not roles.may(user, permission) or (name == "approve" and is_own(replay, user)):
-            return False
-        return roles.within(user, permission, waiting, "letter__job_id").count() >= count
+        is_own_approval = name == "approve" and is_own(replay, user)
+        return not is_own_approval and covers(_permission(replay, name, user))
 
     return [name for name, move in MOVES.items() if replay.state in move.sources and may(name)]
 
 
 def remaining(replay: Replay) -> Plan:
     """What it has yet to run, judged as the preview judged it."""
-    letters = replays.letters(replays.waiting(replay.pk).values_list("letter", flat=True))
-    return Plan(verdicts.for_replay(letters, state=DeadLetter.State.REPLAYING))
+    waiting = dict.fromkeys(ids_of(replays.waiting(replay.pk), "letter"))
+    return Plan(verdicts.for_replay(replays.around(waiting), waiting, DeadLetter.State.REPLAYING))
 
 
 def is_own(replay: Replay, user: roles.User) -> bool:

@@ -1,7 +1,8 @@
 """Whether each dead letter may run again, and if not, why. The queries do not grow with rows."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import reduce
+from itertools import repeat
 from operator import attrgetter, or_
 from typing import Any
 
@@ -24,7 +25,7 @@ from msgspec import Struct
 
 from ..errors import RETRYABLE, Category, UnknownTask
 from ..models import AuditEvent, DeadLetter, Job, Key
-from ..models.deadletter import LetterState
+from ..models.deadletter import CLOSED, LetterState
 from ..models.job import TERMINAL, JobState
 from ..policy.definitions import load_definition
 from ..store import audit, db, letter_effects, replays
@@ -87,6 +88,8 @@ class Verdict(Struct, gc=False):
 
 
 Letters = QuerySet[DeadLetter]
+# By dead letter, the revision that it must still have. None is any.
+Revisions = Mapping[int, int | None]
 # Given the dead letters, and the verdicts that nothing has blocked yet, a check yields the id of
 # each dead letter that it blocks, with the id of the job that is in its way, if there is one.
 Check = Callable[[Letters, Sequence[Verdict]], Iterable[tuple[int, int | None]]]
@@ -151,14 +154,14 @@ def _key_repeated(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tup
     # Not a join of the dead letters with themselves, which stale statistics make quadratic.
     died_again = Key.objects.filter(failures__gt=1).values("digest")
     keyed = letters.filter(Exists(died_again), key_digest__in=died_again).values("id", "key_digest")
-    repeated = grouped(keyed, by="key_digest", numbers=["id"], having="count(*) > 1")
-    rivals = replays.letters([letter for _digest, ids in repeated for (letter,) in ids])
+    repeated = grouped(keyed, by=["key_digest"], numbers=["id"], at_least=2)
+    rivals = replays.letters([letter for _digest, ids in repeated for letter in ids])
     keys = {
         letter: [(digest, task) for task in scope.split()]
         for letter, digest, scope in rivals.values_list("pk", "key_digest", "key_scope")
     }
     taken: dict[tuple[str, str], int] = {}
-    contenders = (verdict for verdict in verdicts if verdict.letter in keys)
+    contenders = (verdict for verdict in verdicts if verdict.letter in keys) if keys else ()
     for verdict in sorted(contenders, key=lambda v: (v.cause is not None, -v.job)):
         if winner := next((taken[key] for key in keys[verdict.letter] if key in taken), None):
             yield verdict.letter, winner
@@ -178,21 +181,18 @@ BLOCKS: dict[Cause, Check] = {
 
 @db.for_large_joins()
 def for_replay(
-    letters: Letters,
-    revisions: Mapping[int, int] | None = None,
-    state: LetterState = LetterState.OPEN,
+    letters: Letters, revisions: Revisions | None = None, state: LetterState = LetterState.OPEN
 ) -> list[Verdict]:
     """With `revisions`, only those are judged. `state` is the one that they should be in."""
     recorded = letter_effects.read(letters)
-    fixed = set(letters.filter(edited_at__gt=F("died_at")).order_by().values_list("pk", flat=True))
 
-    def needs_choice(letter: int, category: str) -> bool:
+    def needs_choice(group: list[Verdict], category: str, is_fixed: bool) -> list[Verdict]:
         # A doubt that remains is a block. With no record at all, nothing shows that it is settled.
         if category == Category.EFFECT_IN_DOUBT:
-            return not recorded.get(letter)
-        return category not in RETRYABLE and letter not in fixed
+            return [verdict for verdict in group if verdict.letter not in recorded]
+        return [] if category in RETRYABLE or is_fixed else group
 
-    verdicts = _read(letters, revisions, state, needs_choice)
+    verdicts = _read(letters, revisions, [state], Cause.NOT_OPEN, needs_choice)
     for verdict in verdicts:
         verdict.effects = recorded.get(verdict.letter, ())
     left = [verdict for verdict in verdicts if verdict.cause in UNBLOCKED]
@@ -205,39 +205,63 @@ def for_replay(
     return verdicts
 
 
-def for_dismissal(letters: Letters, revisions: Mapping[int, int] | None = None) -> list[Verdict]:
-    return _read(letters, revisions, LetterState.OPEN, needs_choice=lambda *_: False)
+def for_dismissal(letters: Letters, revisions: Revisions | None = None) -> list[Verdict]:
+    return _read(letters, revisions, [LetterState.OPEN], Cause.NOT_OPEN)
+
+
+@db.for_large_joins()
+def for_reopening(letters: Letters, revisions: Revisions | None = None) -> list[Verdict]:
+    verdicts = _read(letters, revisions, CLOSED, Cause.NOT_CLOSED)
+    gone = letters.filter(~Q(job__state=JobState.DEAD) | Q(job__erased_at__isnull=False))
+    rows = gone.filter(state__in=CLOSED).values("id", job_state=F("job__state"))
+    causes = {
+        letter: Cause.ERASED if job_state == JobState.DEAD else Cause.JOB_NOT_DEAD
+        for job_state, ids in grouped(rows, by=["job_state"], numbers=["id"])
+        for letter in ids
+    }
+    for verdict in verdicts:
+        verdict.cause = verdict.cause or causes.get(verdict.letter)
+    return verdicts
 
 
 def _read(
     letters: Letters,
-    revisions: Mapping[int, int] | None,
-    expected: LetterState,
-    needs_choice: Callable[[int, str], bool],
+    revisions: Revisions | None,
+    expected: Collection[str],
+    otherwise: Cause,
+    needs_choice: Callable[[list[Verdict], str, bool], list[Verdict]] = lambda *_: [],
 ) -> list[Verdict]:
     """The verdicts that follow from the dead letters' own columns, in the order of their ids."""
-    verdicts, touched = [], []
-    rows = letters.values("id", "job_id", "revision", "task", "state", "category")
-    for revision, task, state, category, ids in grouped(
-        rows, by="revision, task, state, category", numbers=["id", "job_id"]
+    verdicts = []
+    shared = ("revision", "task", "state", "category")
+    rows = letters.values(
+        "id", "job_id", *shared, is_fixed=GreaterThan(F("edited_at"), F("died_at"))
+    )
+    for revision, task, state, category, is_fixed, ids, jobs in grouped(
+        rows, by=[*shared, "is_fixed"], numbers=["id", "job_id"]
     ):
-        for letter, job in ids:
-            if revisions is not None and letter not in revisions:
-                continue
-            verdicts.append(verdict := Verdict(letter, job, revision, task))
-            if revisions is not None and revisions[letter] != revision:
-                verdict.cause = Cause.CHANGED
-                touched.append(verdict)
-            elif state != expected:
-                verdict.cause = Cause.NOT_OPEN
-                touched.append(verdict)
-            elif needs_choice(letter, category):
-                verdict.cause = Cause.NOT_RETRYABLE
+        group = list(map(Verdict, ids, jobs, repeat(revision), repeat(task)))
+        if revisions is not None:
+            group = [verdict for verdict in group if verdict.letter in revisions]
+        verdicts += group
+        if state in expected:
+            _mark(needs_choice(group, category, is_fixed), Cause.NOT_RETRYABLE)
+        else:
+            _mark(group, otherwise)
+        if revisions is not None:
+            _mark([v for v in group if revisions[v.letter] not in (revision, None)], Cause.CHANGED)
     verdicts.sort(key=attrgetter("letter"))
+    explained = (Cause.CHANGED, Cause.NOT_OPEN)
+    touched = [v for v in verdicts if v.cause is not None and v.cause in explained]
     events = audit.latest([verdict.letter for verdict in touched])
     for verdict in touched:
         verdict.event = events.get(verdict.letter)
     return verdicts
+
+
+def _mark(verdicts: Iterable[Verdict], cause: Cause) -> None:
+    for verdict in verdicts:
+        verdict.cause = cause
 
 
 def _in_scope(task: str | OuterRef, scope: str | OuterRef) -> Q:

@@ -6,7 +6,7 @@ from typing import Any
 from ..models import AuditEvent, AuditSubject
 from . import db
 from .db import LETTER
-from .sets import id_set
+from .sets import grouped, id_set, one_of
 
 # These leave a dead letter's state and revision as they are.
 _ASIDES = (AuditEvent.Action.REVEAL, AuditEvent.Action.ASSIGN, AuditEvent.Action.NOTE)
@@ -23,13 +23,13 @@ def record(
 ) -> AuditEvent:
     """Call it in the transaction that makes the change."""
     event = _add(action, actor, actor_id, reason, len(letter_ids), details)
-    db.query(
-        f"""INSERT INTO {AuditSubject._meta.db_table} (event_id, letter_id, job_id, task)
-            SELECT %(event)s, letter.id, job_id, task
-            FROM {db.dialect().rows(id="bigint")} JOIN {LETTER} AS letter ON letter.id = v.id""",
-        {"event": event.pk},
-        [{"id": letter_id} for letter_id in letter_ids],
-    )
+    ids = id_set(letter_ids)
+    with db.connection().cursor() as cursor:
+        cursor.execute(
+            f"""INSERT INTO {AuditSubject._meta.db_table} (event_id, letter_id, job_id, task)
+                SELECT %s, id, job_id, task FROM {LETTER} WHERE id IN ({ids.sql}) ORDER BY id""",
+            [event.pk, *ids.params],
+        )
     return event
 
 
@@ -62,8 +62,9 @@ def latest(letter_ids: Collection[int]) -> dict[int, AuditEvent]:
     """The last entry that changed each of these dead letters, for those that have one."""
     if not letter_ids:
         return {}
-    subjects = AuditSubject.objects.filter(letter_id__in=id_set(letter_ids)).order_by("event_id")
-    subjects = subjects.exclude(event__action__in=_ASIDES)
-    event_ids = dict(subjects.values_list("letter_id", "event_id"))
-    events = {e.pk: e for e in AuditEvent.objects.filter(pk__in=id_set(set(event_ids.values())))}
-    return {letter: events[event_id] for letter, event_id in event_ids.items() if letter}
+    subjects = AuditSubject.objects.filter(one_of("letter_id", letter_ids))
+    changed = subjects.exclude(event__action__in=_ASIDES).values("event_id", "letter_id")
+    found = sorted(grouped(changed, by=["event_id"], numbers=["letter_id"]))
+    events = AuditEvent.objects.filter(pk__in=id_set(event_id for event_id, _ids in found))
+    by_id = {event.pk: event for event in events}
+    return {letter: by_id[event_id] for event_id, ids in found for letter in ids}

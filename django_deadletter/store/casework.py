@@ -7,10 +7,8 @@ from django.db.models import F
 from django.db.models.functions import Now
 
 from ..models import DeadLetter, Job, Tag
-from ..models.deadletter import LetterState
+from ..models.deadletter import CLOSED
 from . import replays, tallies
-
-CLOSED = (LetterState.RESOLVED, LetterState.DISMISSED)
 
 
 def lock_closed(letter_ids: Collection[int]) -> None:

@@ -46,7 +46,9 @@ def erase(job: Job) -> None:
     FailureGroup.objects.filter(pk__in=fingerprints, reason__in=reasons).update(reason=ERASED)
     _forget_labels(job, {*history.values_list("reason", flat=True), job.reason})
     history.update(reason=ERASED, message="", causes="", traceback="")
-    DeadLetter.objects.filter(job=job).update(reason=ERASED, revision=F("revision") + 1)
+    DeadLetter.objects.filter(job=job).update(
+        reason=ERASED, idempotency_key="", revision=F("revision") + 1
+    )
     Tag.objects.filter(job=job).delete()
     Job.objects.filter(pk=job.pk).update(
         **dict.fromkeys(_EMPTIED, ""),

@@ -23,7 +23,7 @@ _ATTEMPT_OUTCOMES = {
     Ending.CANCEL: Attempt.Outcome.CANCELLED,
     Ending.DIE: Attempt.Outcome.DEAD,
 }
-_COPIED = ("task", "queue", "source", "key_digest", "key_scope")
+_COPIED = ("task", "queue", "source", "idempotency_key", "key_digest", "key_scope")
 _SUMMARY = ("category", "reason", "error_type", "fingerprint", "code_version")
 _DETAIL = ("message", "causes", "traceback")
 
@@ -54,6 +54,7 @@ def open_for(deaths: Sequence[Outcome], moved: Sequence[Moved]) -> None:
     if not rows:
         return
     if replayed := [job.id for job in moved if job.replays]:
+        _end_replay([death.id for death in deaths if death.is_cancelled], "cancelled")
         fingerprints = {row["id"]: row["fingerprint"] for row in rows}
         before = DeadLetter.objects.filter(job_id__in=replayed).values_list("job_id", "fingerprint")
         _end_replay([id for id, old in before if fingerprints[id] == old], "failed_same")

@@ -8,15 +8,22 @@ from django.db.models import F, QuerySet
 from django.db.models.functions import Now
 
 from ..models import DeadLetter, Replay, ReplayItem
-from ..models.deadletter import LetterState
+from ..models.deadletter import CLOSED, LetterState
 from . import db, gate, tallies, transitions, wakeups
 from .db import LETTER
 from .letters import end_items
-from .sets import id_set, in_state, with_ids
+from .sets import id_set, ids_of, in_state, one_of
 
 
 def letters(ids: Collection[int]) -> QuerySet[DeadLetter]:
-    return with_ids(DeadLetter.objects.all(), ids)
+    return DeadLetter.objects.filter(one_of("pk", ids))
+
+
+def around(ids: Collection[int]) -> QuerySet[DeadLetter]:
+    """These and perhaps others. Reading most of a range is quicker than sending every id."""
+    first, last = min(ids, default=0), max(ids, default=0)
+    is_dense = last - first < 2 * len(ids)
+    return DeadLetter.objects.filter(pk__range=(first, last)) if is_dense else letters(ids)
 
 
 def lock_open(letter_ids: Collection[int]) -> None:
@@ -29,8 +36,8 @@ def move(letter_ids: Collection[int], source: LetterState, target: LetterState) 
     in_state(letters(letter_ids), source).update(
         state=target, revision=F("revision") + 1, state_changed_at=Now()
     )
-    if target in (LetterState.DISMISSED, LetterState.RESOLVED):
-        gate.check_soon(list(letters(letter_ids).values_list("job_id", flat=True)))
+    if target in CLOSED:
+        gate.check_soon(ids_of(letters(letter_ids), "job_id"))
 
 
 def create(letter_ids: Collection[int], **fields: Any) -> Replay:

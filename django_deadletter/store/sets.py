@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 from django.core.exceptions import EmptyResultSet
-from django.db.models import F, Lookup, QuerySet, TextField, Value
+from django.db.models import BooleanField, F, Func, Lookup, Q, QuerySet, Subquery, TextField, Value
 from django.db.models.expressions import RawSQL
 from django.db.models.functions import Concat
 from django.db.models.lookups import Exact
@@ -13,22 +13,40 @@ from django.db.models.lookups import Exact
 from ..models.base import M
 from . import db
 
+_MOST_WEIGHED = 20_000
+
 
 def id_set(ids: Iterable[int]) -> RawSQL:
     """The right-hand side of an `__in` lookup. SQLite limits a statement's parameters."""
-    listed = ",".join(map(str, ids))
+    listed = msgspec.json.encode(list(ids))[1:-1].decode()
     if db.dialect() is db.POSTGRES:
         # The planner knows the length of an array, and only guesses that of a JSON list.
         return RawSQL("SELECT unnest(CAST(%s AS bigint[]))", [f"{{{listed}}}"])
     return RawSQL("SELECT value FROM json_each(%s)", [f"[{listed}]"])
 
 
-def with_ids(rows: QuerySet[M], ids: Iterable[int]) -> QuerySet[M]:
+def one_of(column: str, ids: Iterable[int]) -> Q:
     """On PostgreSQL it is one scan, where `id_set` is an index lookup for each id."""
     listed = id_set(ids)
     if db.dialect() is db.POSTGRES:
-        return rows.filter(_AnyOf(F("pk"), listed.params[0]))
-    return rows.filter(pk__in=listed)
+        return Q(_AnyOf(F(column), listed.params[0]))
+    return Q((f"{column}__in", listed))
+
+
+def looked_up(column: str, ids: QuerySet[Any, Any]) -> Q:
+    """An index lookup for each of `ids`, however rare the planner takes other conditions to be."""
+    if db.dialect() is db.POSTGRES:
+        array = Subquery(ids.order_by(), template="ANY(ARRAY(%(subquery)s))")
+        return Q(
+            Func(
+                F(column),
+                array,
+                template="%(expressions)s",
+                arg_joiner=" = ",
+                output_field=BooleanField(),
+            )
+        )
+    return Q((f"{column}__in", ids))
 
 
 class _AnyOf(Lookup):
@@ -36,7 +54,10 @@ class _AnyOf(Lookup):
 
     def as_sql(self, compiler: Any, connection: Any) -> Any:
         column, params = self.process_lhs(compiler, connection)
-        return f"{column} = ANY(CAST(%s AS bigint[]))", (*params, self.rhs)
+        sql = f"{column} = ANY(CAST(%s AS bigint[]))"
+        # The planner would weigh each of very many ids, only to choose a scan in the end.
+        is_long = self.rhs.count(",") > _MOST_WEIGHED
+        return f"COALESCE({sql}, false)" if is_long else sql, (*params, self.rhs)
 
 
 def in_state(rows: QuerySet[M], state: str) -> QuerySet[M]:
@@ -50,11 +71,21 @@ def in_state(rows: QuerySet[M], state: str) -> QuerySet[M]:
     return rows.filter(Exact(plain, state))
 
 
+def ids_of(rows: QuerySet[Any], column: str = "pk") -> list[int]:
+    """In no order."""
+    found = grouped(rows.values(number=F(column)), by=(), numbers=["number"])
+    return next(found, [[]])[0]
+
+
 def grouped(
-    rows: QuerySet[Any], by: str, numbers: Sequence[str], join: str = "", having: str = "true"
-) -> Iterator[tuple[Any, ...]]:
+    rows: QuerySet[Any],
+    by: Sequence[str],
+    numbers: Sequence[str],
+    join: str = "",
+    at_least: int = 1,
+) -> Iterator[list[Any]]:
     """
-    Each group's values of `by`, and then an iterator over the `numbers` of its rows, as tuples.
+    Each group's values of `by`, and then a list for each of its `numbers`, all in one order.
 
     The SQL calls `rows` "chosen". Thousands of rows in one value cost Python next to nothing.
     """
@@ -62,15 +93,15 @@ def grouped(
         inner, params = rows.order_by().query.get_compiler(rows.db).as_sql()
     except EmptyResultSet:
         return
-    aggregate = "string_agg" if db.dialect() is db.POSTGRES else "group_concat"
-    listed = " || ',' || ".join(f"CAST({number} AS text)" for number in numbers)
+    aggregate = "array_agg" if db.dialect() is db.POSTGRES else "json_group_array"
+    lists = [f"CAST({aggregate}({number}) AS text)" for number in numbers]
+    groups = f"GROUP BY {', '.join(by)} HAVING count(*) >= {at_least}" if by else ""
     with db.connection().cursor() as cursor:
         cursor.execute(
-            f"""SELECT {by}, {aggregate}({listed}, ',') FROM ({inner}) AS chosen {join}
-                GROUP BY {by} HAVING {having}""",
-            params,
+            f"SELECT {', '.join([*by, *lists])} FROM ({inner}) AS chosen {join} {groups}", params
         )
-        groups = cursor.fetchall()
-    for *values, text in groups:
-        flat = iter(msgspec.json.decode(f"[{text}]"))
-        yield *values, zip(*[flat] * len(numbers), strict=True)
+        found = cursor.fetchall()
+    for row in found:
+        # Each database has its own brackets.
+        texts = (f"[{text[1:-1] if text else ''}]" for text in row[len(by) :])
+        yield [*row[: len(by)], *map(msgspec.json.decode, texts)]

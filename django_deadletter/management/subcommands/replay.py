@@ -112,7 +112,7 @@ def _data(plan: Plan) -> dict[str, Any]:
         "effects": [
             {
                 "task": e.task,
-                "name": e.label,
+                "name": e.name,
                 "done": e.done,
                 "will_run": e.not_performed,
                 "in_doubt": e.started,
@@ -146,7 +146,7 @@ def _describe(plan: Plan, forced: bool) -> list[str]:
         lines.append("Recorded effects:")
         lines += capped(
             [
-                f"  {e.task}, {e.label}: {e.done:,} done and so skipped, "
+                f"  {e.task}, {e.name}: {e.done:,} done and so skipped, "
                 f"{e.not_performed:,} will run, {e.started:,} in doubt"
                 for e in plan.effects
             ],

@@ -83,7 +83,7 @@ def _confirm(previewed: Plan, options: Namespace) -> Report:
 
 def _data(doubt: Doubt) -> dict[str, Any]:
     return {
-        "name": doubt.label,
+        "name": doubt.name,
         "ready": len(doubt.plan.ready),
         "blocked": len(doubt.plan.blocked),
         "tasks": Counter(verdict.task for verdict in doubt.plan.ready),
