@@ -63,7 +63,7 @@ bench:
 		{ echo 'The peers need Python 3.12 or later. Name one with PYTHON=python3.13.'; exit 1; }
 	test -x $(HARNESS)/pip || $(PYTHON) -m venv $(ENVIRONMENTS)/harness
 	$(HARNESS)/python -m pip install --quiet --disable-pip-version-check \
-		-e '.[postgres]' -c benchmarks/versions.txt
+		-e '.[postgres,prometheus]' -c benchmarks/versions.txt
 	$(HARNESS)/python -m benchmarks $(BENCH) --environments $(ENVIRONMENTS)
 
 $(BIN)/pip:
