@@ -83,7 +83,7 @@ def _normalize(value: Any, depth: int) -> Any:
         limit = config().MAX_PAYLOAD_DEPTH
         raise _Refusal(ValueError, f"nested more than {limit} levels deep (MAX_PAYLOAD_DEPTH).")
 
-    if type(value) is list and _PLAIN.issuperset(map(type, value)):
+    if type(value) is list and PLAIN.issuperset(map(type, value)):
         return list(value)
 
     is_mapping = isinstance(value, Mapping)
