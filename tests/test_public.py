@@ -23,7 +23,16 @@ from django_deadletter.policy.schedules import Timetable
 from tests.support.docs import PAGES, ROOT
 from tests.support.metrics import a_bit_of_everything
 
-MODULES = ["", ".admin", ".console", ".errors", ".signals", ".testing", ".views"]
+MODULES = [
+    "",
+    ".admin",
+    ".bridges.streams",
+    ".console",
+    ".errors",
+    ".signals",
+    ".testing",
+    ".views",
+]
 MODEL_FIELDS = {
     models.Job: ["id", "task", "state", "attempts", "reason"],
     models.DeadLetter: ["id", "job", "state", "category", "reason"],

@@ -167,6 +167,11 @@ class Delivery:
             return self._end(self._verdict(error, known, retry_in))
         return self._hold.release()
 
+    def hand_back(self) -> None:
+        """Its process is being stopped. If it has a row, that is queued again, uncharged."""
+        if self.claim:
+            self._end(lambda claim: self._outcome(claim, Ending.HAND_BACK))
+
     def lose(self, error: JobError, may_return: bool) -> None:
         """Its process is gone. `error` is a `Timeout` or a `WorkerLost`."""
         failure = describe(self._definition.name, error, error, Redactor())

@@ -1,5 +1,6 @@
 """A delivery's hold on its job: finding or making the row, claiming it, and keeping the lease."""
 
+import math
 import threading
 import time
 from contextlib import suppress
@@ -133,7 +134,7 @@ class Hold:
             worker,
             ago,
             task=storable(message.definition.name, 1000),
-            version=message.definition.policy.version,
+            version=message.version,
             backend=message.backend or message.source,
             queue=storable(message.queue, 1000),
             priority=message.priority,
@@ -164,7 +165,10 @@ class Hold:
     def _beat(self, worker: str) -> None:
         """A job that is over within a third of a lease never opens this thread's connection."""
         pause = usual = config().LEASE / 3
-        while not self._released.wait(pause):
+        # Nothing can stop a consumer's handler, but its job can go on without it.
+        timeout = math.inf if self.message.is_brokered else self.message.definition.policy.timeout
+        deadline = time.monotonic() + timeout
+        while not self._released.wait(pause) and time.monotonic() < deadline:
             try:
                 deliveries.renew(worker)
                 pause = usual

@@ -48,6 +48,10 @@ class Message:
         return bool(policy.idempotency_key or policy.ordering_key or policy.limits or policy.atomic)
 
     @property
+    def version(self) -> int:
+        return self.definition.policy.version
+
+    @property
     def origin(self) -> str:
         origin = self.ticket.origin
         shown = storable(origin, _LONGEST_ORIGIN)

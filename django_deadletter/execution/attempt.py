@@ -17,6 +17,7 @@ from ..backend import DeadLetterBackend
 from ..compat import TaskContext, TaskResult, signals
 from ..errors import ClaimLost, Skip
 from ..policy.classification import classify
+from ..policy.decoding import UNDECODED
 from ..policy.definitions import Definition, define, find_definition
 from ..policy.names import find_task
 from ..policy.options import Policy, for_one_run
@@ -24,7 +25,7 @@ from ..policy.retries import rule
 from ..records import Claim, Ending, Failure, Outcome
 from ..redaction import Redactor
 from ..store import jobs
-from . import cancelling
+from . import cancelling, undecoded
 from .atomic import run_atomically
 from .failures import describe, short_reason
 from .journal import Journal, account_for_doubt
@@ -108,6 +109,9 @@ class Run:
         self._limits = definition.policy.limits if claim.limit_digest else None
         jobs.load_large_parts(claim)
         stored = Arguments.load(claim.payload or "", claim.secrets or "")
+        if claim.version == UNDECODED:
+            undecoded.store_decoded(claim, definition, stored)
+            return self._outcome(Ending.HAND_BACK)
         if task.takes_context or signals.task_started.receivers:
             self._result = results.of_claim(claim, stored)
         arguments = definition.prepare(stored, claim.version)

@@ -14,6 +14,7 @@ from ..compat import Task
 from ..conf import cached_until_settings_change
 from ..errors import InvalidInput, UnknownTask
 from ..redaction import Redactor
+from . import decoding
 from .names import find_task
 from .options import Policy, build_policy
 from .validation import Hint, hints_of
@@ -52,7 +53,7 @@ class Definition:
         return defaults | arguments.by_name()
 
     def redactor(self, arguments: Arguments) -> Redactor:
-        return arguments.redactor(self.policy.secret_args)
+        return decoding.redactor(arguments) or arguments.redactor(self.policy.secret_args)
 
     def check(self, arguments: Arguments) -> None:
         """Raises `TypeError`, or a validator's `ValidationError`, with no secret in it."""
@@ -91,6 +92,10 @@ class Definition:
         return arguments
 
     def upgraded(self, stored: Arguments, version: int) -> Arguments:
+        if version == decoding.UNDECODED:
+            body = decoding.kept_in(stored)
+            with decoding.refusals(self.policy):
+                return decoding.decode(self.policy, body)
         if version > self.policy.version:
             raise UnknownTask(
                 f"The job has version {version} of {self.name}, and this code only knows "

@@ -111,6 +111,7 @@ class Policy:
         None, values.optional(values.function)
     )
     aliases: tuple[str, ...] = option((), _task_names)
+    decode: Callable[[bytes], Any] = option(json.loads, values.function)
 
     owner: str = option("", values.text)
     tags: tuple[str | Callable[..., Any], ...] = option((), _tags)

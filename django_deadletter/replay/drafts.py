@@ -13,7 +13,7 @@ from ..arguments import Arguments
 from ..envelopes import Envelope
 from ..errors import UnknownTask
 from ..models import Job
-from ..policy import keys
+from ..policy import decoding, keys
 from ..policy.definitions import Definition, find_definition, load_definition, words_of
 from ..redaction import Redactor
 from ..text import one_line
@@ -39,6 +39,8 @@ class Draft:
 
     @classmethod
     def of(cls, job: Job) -> Self:
+        if job.version == decoding.UNDECODED:
+            raise BadEdit(_("Its message has not been decoded. Fix the decoder, and replay it."))
         try:
             definition = load_definition(job.task)
             stored = Arguments.load(job.payload, job.secrets)

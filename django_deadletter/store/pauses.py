@@ -43,3 +43,9 @@ def names_sql(kind: Key.Kind) -> str:
     sql = db.dialect()
     return f"""(SELECT task FROM {db.KEY} WHERE paused_at IS NOT NULL AND kind = '{kind}'
         AND (paused_until IS NULL OR paused_until > {sql.epoch(sql.now)}))"""
+
+
+def applies(task: str, queue: str) -> bool:
+    statement = f"""SELECT %(task)s IN {names_sql(Key.Kind.TASK_PAUSE)}
+        OR %(queue)s IN {names_sql(Key.Kind.QUEUE_PAUSE)}"""
+    return bool(db.query(statement, {"task": task, "queue": queue})[0][0])

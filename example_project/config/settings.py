@@ -4,6 +4,7 @@ Settings for the example shop. Not for production.
 SHOP_DATA          the folder of the SQLite database
 SHOP_POSTGRES      the name of a PostgreSQL database to use instead; PGHOST, PGUSER... say where
 SHOP_PROVIDER_URL  where `python -m provider` listens
+SHOP_REDIS_URL     the Redis that `manage.py read_customers` reads
 """
 
 import os

@@ -57,3 +57,12 @@ def archive_invoice(order_id: int) -> None:
     order = Order.objects.get(pk=order_id)
     order.invoice = pdf.stamp(gateway.fetch_invoice(order), f"archived by job {current_job().id}")
     order.save(update_fields=["invoice"])
+
+
+@task(ordering_key="customer:{customer_id}", side_effects=[], owner="marketing")
+def change_email(customer_id: int, address: str) -> None:
+    """`manage.py read_customers` runs it on each message of a stream."""
+    customer = Customer.objects.get(pk=customer_id)
+    validate_email(address)
+    customer.email = address
+    customer.save(update_fields=["email"])

@@ -1,0 +1,49 @@
+"""The job for a stream's message, made when it arrives or once its decoder has been fixed."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from msgspec.structs import asdict
+
+from .. import enqueueing
+from ..arguments import Arguments
+from ..models import Tag
+from ..policy import decoding, keys
+from ..policy.definitions import Definition
+from ..records import Claim
+from ..store import db, jobs
+from ..store.jobs import NewJob
+
+# A message that has arrived is never merged into another.
+_KEYS = [name for name in keys.OPTIONS if name != "unique_key"]
+
+
+def as_job(definition: Definition, arguments: Arguments) -> NewJob:
+    """Arguments that do not fit are left for its attempt to find, so that it holds its keys."""
+    policy = definition.policy
+    job = NewJob(*arguments.dump(policy.secret_args))
+    rules = {name: rule for name in _KEYS if (rule := getattr(policy, name))}
+    if rules or policy.tags or policy.limits:
+        enqueueing.add_keys(job, definition, arguments, rules)
+    return job
+
+
+def as_it_came(definition: Definition, body: decoding.Body, known: Arguments | None) -> NewJob:
+    """It keeps its place in the order if what is `known` of it gives an ordering key."""
+    job = NewJob(*decoding.keep(body))
+    if known and (rule := definition.policy.ordering_key):
+        untagged = replace(definition, policy=replace(definition.policy, tags=()))
+        with suppress(Exception):
+            enqueueing.add_keys(job, untagged, known, {"ordering_key": rule})
+    return job
+
+
+def store_decoded(claim: Claim, definition: Definition, stored: Arguments) -> None:
+    """The caller hands it back, so that it passes the gate with the keys that it has now."""
+    arguments = definition.upgraded(stored, claim.version)
+    with decoding.refusals(definition.policy):
+        job = as_job(definition, arguments)
+    columns = {name: v for name, v in asdict(job).items() if name not in ("tags", "metadata")}
+    with db.transaction():
+        jobs.update_held(claim, version=definition.policy.version, **columns)
+        Tag.objects.bulk_create(Tag(job_id=claim.id, name=name) for name in job.tags)
