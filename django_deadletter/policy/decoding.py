@@ -11,7 +11,7 @@ from ..arguments import Arguments
 from ..conf import config
 from ..envelopes import likeness
 from ..errors import RETRYABLE, InvalidInput, Skip
-from ..redaction import MASK, Redactor
+from ..redaction import MASK
 from .classification import classify
 from .options import Policy
 
@@ -72,9 +72,9 @@ def kept_in(stored: Arguments) -> Body:
     return kept.encode(errors="surrogateescape") if isinstance(kept, str) else dict(kept)
 
 
-def redactor(stored: Arguments) -> Redactor | None:
-    """For a kept message. A decoder's error may quote any word of it."""
+def words_in(stored: Arguments) -> list[str]:
+    """Of a kept message. Each counts as a secret, because a decoder's error may quote it."""
     if (kept := stored.secret.get(_KEPT)) is None:
-        return None
+        return []
     text = kept if isinstance(kept, str) else json.dumps(kept)
-    return Redactor([kept, *_WORD.findall(text[:_MOST_TEXT])])
+    return _WORD.findall(text[:_MOST_TEXT])

@@ -53,7 +53,9 @@ class Definition:
         return defaults | arguments.by_name()
 
     def redactor(self, arguments: Arguments) -> Redactor:
-        return decoding.redactor(arguments) or arguments.redactor(self.policy.secret_args)
+        redactor = arguments.redactor(self.policy.secret_args)
+        words = decoding.words_in(arguments)
+        return Redactor.joined([redactor, Redactor(words)]) if words else redactor
 
     def check(self, arguments: Arguments) -> None:
         """Raises `TypeError`, or a validator's `ValidationError`, with no secret in it."""

@@ -117,6 +117,7 @@ def test_any_bytes_are_parked_and_reach_the_fixed_decoder_intact(override, body)
     send(1, body)
     letter = DeadLetter.objects.get()
     assert (letter.category, letter.reason, calls) == ("invalid_input", "cannot_decode", [])
+    assert redacted.arguments_of(letter.job, 100)["(message)"] == "[redacted]"
     replay_all()
     assert (states(DeadLetter), dry_run(Job.objects.get()).reason) == (["open"], "cannot_decode")
     override(decode=lambda data: {"key": data.hex()})
