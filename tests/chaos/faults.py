@@ -77,7 +77,7 @@ class Faults:
                 self._relay.refusing = False
 
     def lose_commit_answer(self, dice):
-        before, self._relay.lose_commit_after = self._relay.lost_commits, b"UPDATE"
+        before, self._relay.lose_commit_after = self._relay.lost_commits, b"BEGIN"
         return self._soon(lambda: self._relay.lost_commits > before)
 
     def restart_postgres(self, dice):

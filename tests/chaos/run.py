@@ -4,7 +4,7 @@ import random
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -25,6 +25,9 @@ from .faults import DECK, Faults
 
 _BATCH_SECONDS = 0.1
 _FAULT_SECONDS = 1.5
+_BACKLOG = 3000
+# Jobs that are kept back, so that the last faults still find work to hit.
+_RESERVE = 500
 # With no change for this long, whatever is left is stuck.
 _PATIENCE = 60
 
@@ -105,9 +108,14 @@ class Run:
         with ThreadPoolExecutor(32) as pool:
             try:
                 lasting = [pool.submit(self._tend), pool.submit(self._attend, user)]
-                feeding = pool.submit(self._feed)
-                self._deal(pool, faults, feeding)
-                feeding.result()
+                reserve = min(_RESERVE, len(self._items) // 4)
+                feeding = pool.submit(self._feed, len(self._items) - reserve)
+                under_way = self._deal(pool, faults, feeding)
+                while wait(under_way, _BATCH_SECONDS).not_done:
+                    self._enqueue(3)
+                for future in feeding, *under_way:
+                    future.result()
+                self._enqueue(reserve)
                 self._wait_for_calm(lasting)
             finally:
                 self._is_over.set()
@@ -124,17 +132,26 @@ class Run:
             people.despite_outages(people.attend, user, self._books, dice)
         connection.close()
 
-    def _feed(self):
-        began, total = time.monotonic(), len(self._items)
+    def _feed(self, total):
+        """At an even pace, but never so far ahead that a backlog would be left to run in peace."""
+        began, is_stuck = time.monotonic(), False
         size = max(1, round(total * _BATCH_SECONDS / self._seconds))
         for start in range(0, total, size):
             if self._is_over.wait(began + self._seconds * start / total - time.monotonic()):
                 break
-            self._enqueued |= people.enqueue(start, self._items[start : start + size])
+            deadline = time.monotonic() + _PATIENCE
+            while not is_stuck and people.despite_outages(_has_backlog):
+                is_stuck = self._is_over.wait(0.2) or time.monotonic() > deadline
+            self._enqueue(min(size, total - start))
         connection.close()
 
+    def _enqueue(self, count):
+        start = len(self._enqueued)
+        if items := self._items[start : start + count]:
+            self._enqueued |= people.enqueue(start, items)
+
     def _deal(self, pool, faults, feeding):
-        """Whole decks, in the seed's order, for as long as jobs are enqueued."""
+        """Deck after deck, in the seed's order, while jobs are enqueued. Returns the futures."""
         dice, under_way = random.Random(self._seed), []
         gap = min(_FAULT_SECONDS, self._seconds / len(DECK))
 
@@ -147,13 +164,12 @@ class Run:
                     return
             self._dealt[name] += 1
 
-        while not (under_way and feeding.done()):
+        while True:
             for name in dice.sample(DECK, len(DECK)):
-                if len(under_way) < len(DECK) or not feeding.done():
-                    time.sleep(dice.uniform(0, 2 * gap) * 0.9)
-                    under_way.append(pool.submit(deal, name, random.Random(dice.random())))
-        for future in under_way:
-            future.result()
+                if len(under_way) >= len(DECK) and feeding.done():
+                    return under_way
+                time.sleep(dice.uniform(0, 2 * gap))
+                under_way.append(pool.submit(deal, name, random.Random(dice.random())))
 
     def _wait_for_calm(self, lasting):
         fewest, since = None, time.monotonic()
@@ -163,6 +179,10 @@ class Run:
             if time.monotonic() > since + _PATIENCE or any(future.done() for future in lasting):
                 return
             time.sleep(0.3)
+
+
+def _has_backlog():
+    return Job.objects.filter(state="queued")[_BACKLOG:].exists()
 
 
 def _left():

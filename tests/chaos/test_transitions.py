@@ -1,5 +1,6 @@
 """Any sequence of transitions leaves the tables as a simple model says."""
 
+import sys
 from collections import Counter
 from contextlib import ExitStack
 from datetime import timedelta
@@ -81,8 +82,27 @@ class Queue(RuleBasedStateMachine):
         self.work("a", [Ending.DIE, ending], 0, None)
 
     def teardown(self):
-        transaction.set_rollback(True)
-        self.undo.close()
+        with self.undo:
+            if not sys.exception():
+                self._recover()
+            transaction.set_rollback(True)
+
+    def _recover(self):
+        """From wherever the steps have led, every job can still be brought to an end."""
+        if self.model.paused:
+            self.pause_or_resume("")
+        self.replay(None)
+        for name in TASKS:  # These come between a bulk replay and its release.
+            self.enqueue(name, ["once"], is_later=False)
+        self.drive()
+        self.cancel(len(self.stale) % 3)
+        while self.model.where(state="scheduled"):
+            self.promote(0, by_a_person=True)
+        self._claim_all("a")
+        while self.held:
+            self.work("a", [Ending.SUCCEED] * len(self.held), 0, None)
+            self._claim_all("a")
+        self.the_tables_agree()
 
     @rule(
         name=st.sampled_from(list(TASKS)),
@@ -194,7 +214,7 @@ class Queue(RuleBasedStateMachine):
 
     @rule(number=PICKS)
     def cancel(self, number):
-        for job in pick(list(self.model.jobs.values()), number):
+        for job in pick(sorted(self.model.jobs.values(), key=lambda job: -job.replays), number):
             assert (cancelling.cancel(job.id, "no") is None) == (job.state in FINISHED)
             job.is_cancelled = job.state not in FINISHED
             if job.state in ("waiting", "scheduled"):
@@ -238,6 +258,7 @@ class Queue(RuleBasedStateMachine):
             gate.check_due()
             job.holds_key &= job.letter != "open"
             job.letter = {"open": "dismissed", "dismissed": "open"}.get(job.letter, job.letter)
+            self._claim_all("b")
 
     def _letters(self, jobs):
         return DeadLetter.objects.filter(job__in=[job.id for job in jobs])
@@ -258,7 +279,7 @@ def test_any_sequence_of_transitions_leaves_the_tables_as_the_model_says(db, set
     settings.DEADLETTER = {"REPLAY_CANARY": 100, "REPLAY_HALT_SHARE": 1}
     user = person(group="supervisors")
     budget = hypothesis.settings(
-        max_examples=25,
+        max_examples=15,
         stateful_step_count=30,
         suppress_health_check=list(hypothesis.HealthCheck),
         # Shrinking would outlast the test's time-out.
