@@ -113,6 +113,8 @@ class Config:
     # Longer than most deploys and migrations.
     ALERT_PAUSE_AGE: float = option(3600.0, values.positive_seconds)
     ALERT_SKIPPED: int = option(100, values.count)
+    # As many as our own `max_attempts`. Left alone, django-q2 redelivers for ever.
+    Q2_MAX_DELIVERIES: int = option(5, values.count)
 
     @property
     def environment(self) -> str:

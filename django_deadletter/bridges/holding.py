@@ -111,6 +111,8 @@ class Hold:
         if row is None or not (row.worker == worker or (of_any_row and message.is_brokered)):
             return None
         self.is_replay = row.replays > 0
+        if self.is_replay and after is None and not from_lost:
+            return None  # A redelivery from before the replay, which would undo its edits.
         if from_lost and row.state == State.RUNNING:
             is_its_own = after is None or row.attempts <= after + 1
             return deliveries.take_over(row) if is_its_own else None

@@ -147,7 +147,7 @@ class Children:
         """Call it when the nursery is readable. Returns the child's last reports too."""
         number, code = self._nursery.next_exit()
         child = self._all.pop(number)
-        cause = None if child.killed else _describe_exit(code)
+        cause = None if child.killed else describe_exit(code)
         reports = child.look()
         death = Death(child.running, child.overdue, cause, child.board.last_stack(), child.starved)
         if (child.overdue or (cause and code)) and not any(s.ticket > 0 for s in death.running):
@@ -181,7 +181,7 @@ class Children:
             self._nursery.kill(child.number)
 
 
-def _describe_exit(code: int) -> str:
+def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with code {code}"
     try:

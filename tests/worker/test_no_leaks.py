@@ -44,6 +44,7 @@ READINGS = {
     "resume": [],
     "doctor": [""],
     "worker": [],
+    "import-q2": [],
     "health": [""],
     "prune": ["--dry-run"],
     "erase": ["JOB"],

@@ -1,0 +1,44 @@
+from importlib.util import find_spec
+from typing import Any
+
+from django.apps import AppConfig, apps
+from django.core import checks
+from django.core.exceptions import ImproperlyConfigured
+
+# The releases whose internals we have tested. The extra in pyproject.toml says the same.
+SERIES = (1, 11)
+
+
+class Q2BridgeConfig(AppConfig):
+    name = "django_deadletter.bridges.q2"
+    label = "django_deadletter_q2"
+
+    def ready(self) -> None:
+        if not find_spec("django_q"):
+            raise ImproperlyConfigured(f"{self.name} needs `pip install django-deadletter[q2]`.")
+        for needed in "django_q", "django_deadletter":
+            if not apps.is_installed(needed):
+                raise ImproperlyConfigured(f'{self.name} needs "{needed}" in INSTALLED_APPS.')
+        from ... import sources
+        from . import cluster, packages
+
+        checks.register(check_cluster)
+        sources.register(packages.Q2Source())
+        cluster.switch_on()
+
+
+def check_cluster(**kwargs: Any) -> list[checks.CheckMessage]:
+    import django_q
+    from django_q.conf import Conf
+
+    found: list[checks.CheckMessage] = []
+    if django_q.VERSION[:2] != SERIES:
+        ours, theirs = (".".join(map(str, version)) for version in (SERIES, django_q.VERSION))
+        problem = f"The bridge works with django-q2 {ours}, and {theirs} is installed."
+        hint = "Run `pip install django-deadletter[q2]`."
+        found.append(checks.Error(problem, hint, id="django_deadletter.E004"))
+    if Conf.SYNC:
+        problem = 'With Q_CLUSTER["sync"], tasks run outside any cluster and make no dead letters.'
+        hint = "In settings for tests, add this id to SILENCED_SYSTEM_CHECKS."
+        found.append(checks.Warning(problem, hint, id="django_deadletter.W005"))
+    return found

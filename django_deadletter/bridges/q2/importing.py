@@ -1,0 +1,133 @@
+"""Dead letters from the `Failure` rows that django-q2 wrote before the bridge was there."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from django.db import Error
+from django.db.models import TextField
+from django.db.models.functions import Cast
+from django.utils import timezone
+from django_q.brokers import Broker, get_broker
+from django_q.conf import Conf
+from django_q.models import Failure, OrmQ
+
+from ...errors import JobError, Timeout
+from ...execution import brokered
+from ...execution.failures import describe
+from ...sources import Ticket
+from ...store import db, deliveries, jobs
+from ...worker.logs import brief
+from ..holding import Hold
+from . import packages, plain
+from .running import NOTE
+
+_BATCH = 100
+_COLUMNS = ("id", "name", "func", "hook", "group", "cluster", "started", "stopped", "attempt_count")
+# As text, because the fields themselves would unpickle them.
+_PICKLED = {f"raw_{name}": Cast(name, TextField()) for name in ("args", "kwargs", "result")}
+_TRACEBACK = "Traceback (most recent call last):\n"
+# The first line after a traceback's frames, which are indented.
+_RAISED = re.compile(r"^([\w.<>]+)(?::|$)", re.MULTILINE)
+
+Row = dict[str, Any]
+
+
+class Finding(NamedTuple):
+    id: str
+    # "imported", "known", "retrying" or "left_out".
+    kind: str
+    why: str = ""
+
+
+def count() -> int:
+    return int(Failure.objects.count())
+
+
+def import_failures(dry_run: bool) -> Iterator[Finding]:
+    """The `Failure` rows stay as they are."""
+    # Before the rows are read, so that one whose retry succeeds meanwhile is not imported.
+    waiting = _ids_in_the_queue()
+    # Other brokers with acknowledgements cannot be listed. They retry every `retry` seconds.
+    is_blind = not Conf.ORM and type(get_broker()).acknowledge is not Broker.acknowledge
+    recently = timezone.now() - timedelta(seconds=3 * Conf.RETRY)
+    for row in _rows():
+        try:
+            if _is_known(row):
+                yield Finding(row["id"], "known")
+            elif row["id"] in waiting or (is_blind and row["stopped"] > recently):
+                yield Finding(row["id"], "retrying")
+            else:
+                yield Finding(row["id"], "imported" if _import(row, dry_run) else "known")
+        except plain.NotPlain as error:
+            yield Finding(row["id"], "left_out", str(error))
+        except Exception as error:
+            if isinstance(error, Error) and db.is_outage(error):
+                raise
+            yield Finding(row["id"], "left_out", brief(error))
+
+
+def _rows() -> Iterator[Row]:
+    rows, last = Failure.objects.order_by("id").values(*_COLUMNS, **_PICKLED), ""
+    while batch := list(rows.filter(id__gt=last)[:_BATCH]):
+        yield from batch
+        last = batch[-1]["id"]
+
+
+def _ids_in_the_queue() -> set[str]:
+    """These messages are signed, and django-q2 checks that before it opens one."""
+    queued = OrmQ.objects.using(Conf.ORM).iterator(_BATCH) if Conf.ORM else ()
+    return {message.task_id() for message in queued}
+
+
+def _is_known(row: Row) -> bool:
+    if row["func"] == packages.NO_BRIDGE or deliveries.find(packages.SOURCE, row["id"]):
+        return True
+    return NOTE in _error_text(row)  # Its job may have been pruned since.
+
+
+def _import(row: Row, dry_run: bool) -> bool:
+    if not all(part.isidentifier() for part in row["func"].split(".")):
+        raise plain.NotPlain("its function was not stored as a dotted path")
+    args, kwargs = plain.read(row["raw_args"]) or (), plain.read(row["raw_kwargs"]) or {}
+    if not isinstance(args, tuple | list) or not isinstance(kwargs, dict):
+        raise plain.NotPlain("its arguments are not a tuple and a dictionary")
+    package = {name: row[name] for name in _COLUMNS[:-2] if row[name] is not None}
+    package |= {"args": args, "kwargs": kwargs}
+    queue = row["cluster"] or Conf.CLUSTER_NAME
+    message = packages.message_of(package, row["func"], Ticket(row["id"]), queue)
+    hold, definition = Hold(message), message.definition
+    error, known = _error(row)
+    failure = describe(definition.name, error, known, definition.redactor(hold.arguments))
+    if dry_run:
+        return True
+    try:
+        # Past the gate, where a job that waits would later be sent with nobody's decision.
+        if claim := hold.late(ago=0.0):
+            claim.attempts = max(row["attempt_count"], 1)
+            jobs.update_held(claim, attempts=claim.attempts)
+            hold.record(brokered.after_failure(claim, definition, failure, 0.0, None))
+    finally:
+        hold.release()
+    return claim is not None
+
+
+def _error_text(row: Row) -> str:
+    with suppress(plain.NotPlain):
+        if isinstance(text := plain.read(row["raw_result"]), str):
+            return text
+    return ""
+
+
+def _error(row: Row) -> tuple[Exception, JobError]:
+    """A stand-in with its name. django-q2 keeps only the text "message : traceback"."""
+    message, _, frames = _error_text(row).partition(f" : {_TRACEBACK}")
+    raised = _RAISED.search(frames.rpartition(_TRACEBACK)[2])
+    module, _, name = (raised[1] if raised else "Exception").rpartition(".")
+    error: Exception = type(name, (Exception,), {"__module__": module or "builtins"})(message)
+    error.add_note(f"\nImported from django-q2, where it failed at {row['stopped']}.")
+    if frames:
+        error.add_note(f"{_TRACEBACK}{frames}")
+    return error, Timeout(message) if name == "TimeoutException" else JobError()

@@ -1,0 +1,134 @@
+"""django-q2's packages, the dictionaries that its messages hold: to a `Message`, and back."""
+
+import inspect
+import math
+import pickle
+import pydoc
+from base64 import b64decode, b64encode
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from uuid import uuid4
+
+import msgspec
+from django.utils import timezone
+from django_q.brokers import get_broker
+from django_q.signing import SignedPackage
+
+from ...errors import UnknownTask
+from ...policy.definitions import define_bridged, from_settings_alone
+from ...sources import Outgoing, Source, Ticket
+from ...worker.logs import brief
+from ..message import Message
+
+SOURCE = "django-q2"
+Package = dict[str, Any]
+# In a package that the outbox sent, it has the original one and its ticket.
+SENT = "deadletter"
+# What a cluster without the bridge finds in such a package, so that it cannot run it unclaimed.
+NO_BRIDGE = f"{__package__}.is_missing_from_INSTALLED_APPS"
+
+
+class Q2Source(Source):
+    name = SOURCE
+
+    def find(self, task: str) -> Callable[..., Any] | None:
+        return _with_signature(locate(task))
+
+    def send(self, job: Outgoing) -> None:
+        """The original stays pickled: only a cluster opens it, under django-q2's signature."""
+        outer = {
+            "id": uuid4().hex,
+            "name": job.ticket.origin,
+            "func": NO_BRIDGE,
+            "args": (),
+            "kwargs": {},
+            "started": timezone.now(),
+            "ack_failure": True,
+            SENT: {
+                "task": job.task,
+                "ticket": msgspec.to_builtins(job.ticket),
+                "pickle": job.message["pickle"],
+                "timeout": job.timeout,
+            },
+        }
+        get_broker(job.queue).enqueue(SignedPackage.dumps(outer))
+
+
+def locate(name: str) -> Callable[..., Any]:
+    """As django-q2's worker does it."""
+    try:
+        found = pydoc.locate(name)
+    except Exception as error:
+        cause = brief(error.__cause__ or error.__context__ or error)
+        raise UnknownTask(f"{name} cannot be loaded: {cause}", reason=cause) from error
+    if not callable(found):
+        raise UnknownTask(f"{name} cannot be loaded: there is no such function.", reason="gone")
+    return found
+
+
+def open_sent(outer: Package) -> Package:
+    sent = outer[SENT]
+    try:
+        package: Package = pickle.loads(b64decode(sent["pickle"]))
+    except Exception as error:
+        raise unreadable(error) from error
+    if sent["timeout"]:
+        package["timeout"] = math.ceil(sent["timeout"])
+    return package | {"ack_id": outer["ack_id"]}
+
+
+def unreadable(error: Exception) -> UnknownTask:
+    problem = f"Its message cannot be unpickled: {brief(error)}"
+    return UnknownTask(problem, reason="cannot_unpickle")
+
+
+def flatten(package: Package) -> None:
+    """Turn a partial, a bound method or a callable object into a function and its arguments."""
+    while True:
+        given = package["func"]
+        if isinstance(given, partial):
+            package["func"], leading = given.func, given.args
+            package["kwargs"] = given.keywords | package["kwargs"]
+        elif inspect.ismethod(given) and not inspect.isclass(given.__self__):
+            package["func"], leading = given.__func__, (given.__self__,)
+        elif callable(given) and not hasattr(given, "__qualname__"):
+            package["func"], leading = type(given).__call__, (given,)
+        else:
+            return
+        package["args"] = (*leading, *package["args"])
+
+
+def name_of(function: Any) -> str:
+    if not callable(function):
+        return str(function)
+    return f"{getattr(function, '__module__', 'builtins')}.{function.__qualname__}"
+
+
+def message_of(
+    package: Package, name: str, ticket: Ticket, queue: str, deliveries: int = 1
+) -> Message:
+    # Now, because the task may change its arguments, and django-q2 takes the time-out away.
+    pickled = pickle.dumps({key: value for key, value in package.items() if key != "ack_id"})
+    try:
+        definition = define_bridged(name, _with_signature(locate(name)))
+    except UnknownTask:
+        definition = from_settings_alone(name)
+
+    def seal() -> dict[str, str]:
+        return {"pickle": b64encode(pickled).decode()}
+
+    args, kwargs = package["args"], package["kwargs"]
+    return Message(SOURCE, ticket, definition, queue, args, kwargs, seal, deliveries)
+
+
+def _with_signature(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Some functions that are written in C have none."""
+    with suppress(TypeError, ValueError):
+        inspect.signature(function), hash(function)
+        return function
+    return _anything
+
+
+def _anything(*args: Any, **kwargs: Any) -> None: ...

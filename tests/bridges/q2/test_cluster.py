@@ -1,0 +1,144 @@
+"""Real `qcluster` processes."""
+
+from datetime import date
+
+import pytest
+from django.apps import apps
+
+from django_deadletter.models import DeadLetter
+from django_deadletter.worker import maintenance
+from tests.bridges.q2 import tasks
+from tests.bridges.test_core import age
+from tests.support.letters import person, replay, states, url
+from tests.support.workers import wait_until
+from tests.test_admin_decisions import confirm
+
+
+def theirs(name):
+    return apps.get_model("django_q", name).objects
+
+
+def wait_for_letters(count, state="open"):
+    wait_until(lambda: states(DeadLetter) == [state] * count)
+    return {
+        letter.task.rpartition(".")[2]: (letter.category, letter.error_type, letter.job.attempts)
+        for letter in DeadLetter.objects.all()
+    }
+
+
+def replay_in_the_admin(client, letter):
+    client.force_login(person())
+    confirm(client, client.get(url("deadletter_replay"), {"id": letter.pk}))
+    assert maintenance.run_once()["sent"] == 1
+
+
+def test_on_the_orm_broker_a_failure_is_replayed_in_the_admin_and_succeeds_once(q2, client):
+    q2.configure(retry=0.5, max_attempts=2)
+    hook = "tests.bridges.q2.tasks.hook"
+    options = {"hook": hook, "group": "shop", "task_name": "order-7", "cluster": "long"}
+    task_id = q2.enqueue(tasks.pay, 7, when=date(2030, 1, 2), **options)
+    cluster = q2.start(env={"Q_CLUSTER_NAME": "long"}, ALT_CLUSTERS={"long": {"workers": 1}})
+    assert wait_for_letters(1) == {"pay": ("transient", "builtins.ConnectionResetError", 2)}
+    letter = DeadLetter.objects.get()
+    assert (letter.source, letter.queue) == ("django-q2", "long")
+    assert "in pay\n" in letter.last_error.traceback
+
+    q2.workers.release("fix")
+    replay_in_the_admin(client, letter)
+    wait_for_letters(1, "resolved")
+    cluster.stop()
+    assert [(m["order"], m["when"]) for m in q2.workers.marks("paid")] == [
+        (7, "datetime.date(2030, 1, 2)")
+    ]
+    hooks = [(m["success"], m["group"], m["name_given"]) for m in q2.workers.marks("hook")]
+    assert hooks == [(False, "shop", "order-7")] * 2 + [(True, "shop", "order-7")]
+    row = theirs("Success").get()
+    assert (row.id, row.func, row.result) == (task_id, "tests.bridges.q2.tasks.pay", 7)
+    assert not theirs("OrmQ").exists()
+
+
+@pytest.mark.postgres
+def test_what_the_orm_broker_would_redeliver_for_ever_is_bounded(q2, settings):
+    settings.DEADLETTER = {"Q2_MAX_DELIVERIES": 2}
+    q2.configure(retry=1)
+    for function in tasks.is_killed, tasks.exits, tasks.returns_a_lock:
+        q2.enqueue(function)
+    q2.enqueue(tasks.pay, 1, cached=True)
+    q2.enqueue(tasks.note, tasks.Parcel())
+    cluster = q2.start()
+    assert wait_for_letters(5) == {
+        "is_killed": ("worker_lost", "django_deadletter.errors.WorkerLost", 2),
+        "exits": ("unexpected", "builtins.SystemExit", 2),
+        "returns_a_lock": ("unexpected", "django_deadletter.errors.JobError", 1),
+        "pay": ("transient", "builtins.ConnectionResetError", 2),
+        "send_again": ("unknown_task", "django_deadletter.errors.UnknownTask", 1),
+    }
+    wait_until(lambda: not theirs("OrmQ").exists())
+    assert (len(q2.workers.marks("killed")), len(q2.workers.marks("lock"))) == (2, 1)
+    assert DeadLetter.objects.get(category="worker_lost").reason == "killed by SIGKILL"
+    assert "reincarnated pusher" not in cluster.log
+
+
+@pytest.mark.postgres
+def test_on_redis_each_way_to_fail_is_a_dead_letter_at_once(q2_on_redis, client):
+    q2 = q2_on_redis
+    for function in tasks.ignores_its_timeout, tasks.is_slow:
+        q2.enqueue(function, timeout=1)
+    for function in tasks.is_killed, tasks.exits:
+        q2.enqueue(function)
+    q2.enqueue("tests.bridges.q2.tasks.pay", 7)
+    q2.start()
+    assert wait_for_letters(5) == {
+        "ignores_its_timeout": ("timeout", "django_deadletter.errors.Timeout", 1),
+        "is_slow": ("timeout", "django_q.exceptions.TimeoutException", 1),
+        "is_killed": ("worker_lost", "django_deadletter.errors.WorkerLost", 1),
+        "exits": ("unexpected", "builtins.SystemExit", 1),
+        "pay": ("transient", "builtins.ConnectionResetError", 1),
+    }
+
+    # A replay has its original time-out, and one that is killed may have done anything.
+    again = DeadLetter.objects.filter(task__regex="is_slow|is_killed")
+    replay(person("another"), *again)
+    maintenance.run_once()
+    letters = wait_for_letters(5)
+    assert (letters["is_slow"][::2], letters["is_killed"][::2]) == (
+        ("timeout", 2),
+        ("outcome_unknown", 2),
+    )
+
+    q2.workers.release("fix")
+    replay_in_the_admin(client, letter := DeadLetter.objects.get(category="transient"))
+    wait_until(DeadLetter.objects.filter(pk=letter.pk, state="resolved").exists)
+    assert len(q2.workers.marks("paid")) == 1
+
+
+@pytest.mark.postgres
+def test_flushing_redis_loses_none_of_100_replays_and_runs_none_twice(
+    q2_on_redis, redis_server, settings
+):
+    q2, redis, key = q2_on_redis, redis_server.client, "django_q:default:q"
+    settings.DEADLETTER = {"REPLAY_CANARY": 100, "POLICY": {"replay_rate": 10_000}}
+    for order in range(100):
+        q2.enqueue(tasks.pay, order)
+    cluster = q2.start()
+    wait_for_letters(100)
+    cluster.stop()
+    q2.workers.release("fix")
+    replay(person(group="supervisors"))
+    wait_until(lambda: maintenance.run_once() and redis.llen(key) == 100)
+
+    redis.flushall()
+    assert maintenance.run_once()["sent"] == 0
+    age(61, "sent_at", "state_changed_at")
+    assert [maintenance.run_once()["sent"] for _ in range(2)] == [100, 0]
+
+    # Once more, and now only a booting cluster is there to send them. Then every one comes twice.
+    copies = redis.lrange(key, 0, -1)
+    redis.flushall()
+    age(200, "sent_at", "state_changed_at")
+    cluster = q2.start()
+    wait_for_letters(100, "resolved")
+    redis.rpush(key, *copies)
+    wait_until(lambda: not redis.llen(key))
+    cluster.stop()
+    assert sorted(m["order"] for m in q2.workers.marks("paid")) == list(range(100))
