@@ -53,6 +53,8 @@ def for_letter(letter: DeadLetter, verdict: Verdict) -> list[str]:
         ]
     elif letter.category == Category.EFFECT_IN_DOUBT and not verdict.cause:
         steps = [SETTLED]
+    elif letter.reason == "cannot_decode":
+        steps = [_("Fix the task's decoder or what else refused the message, and then replay it.")]
     elif letter.is_fixed and not verdict.cause:
         steps = [_("Its arguments have been edited, so it is ready to be replayed.")]
     else:

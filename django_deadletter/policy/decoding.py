@@ -24,7 +24,7 @@ _KEPT, _SIZE = "(message)", "(size)"
 # Times MAX_PAYLOAD_BYTES. A message that is somewhat too large can run once that is raised.
 _ROOM = 4
 # A word that is not the name of a field.
-_WORD = re.compile(r"""(?<![\w.@+-])[\w.@+-]{3,}+(?!["']?[:=])""", re.ASCII)
+_WORD = re.compile(r"""(?<![\w.@+-])[\w.@+-]{3,}+(?!["']?[:=])""")
 _MOST_TEXT = 100_000
 
 

@@ -136,6 +136,7 @@ def test_no_part_of_an_undecodable_message_is_shown(override, script, admin_clie
     letter = DeadLetter.objects.get()
     page = admin_client.get(url("deadletter_change", letter.pk)).text
     assert "invalid literal" in page and f"feed/0/1 for {handle.module_path}" in page
+    assert "Fix the task&#x27;s decoder" in page
     with pytest.raises(BadEdit, match="not been decoded"):
         editing.draft(letter)
 
@@ -291,6 +292,14 @@ def test_a_call_that_could_not_park_is_refused_before_its_handler():
     with pytest.raises(TypeError, match="A message is"):
         send(1, [])
     assert calls == []
+
+
+def test_a_consumer_without_autocommit_is_refused(transactional_db, monkeypatch):
+    connection.close()
+    with monkeypatch.context() as patch, pytest.raises(transaction.TransactionManagementError):
+        patch.setitem(connection.settings_dict, "AUTOCOMMIT", False)
+        send(1)
+    connection.close()
 
 
 def test_a_transaction_that_a_handler_leaves_open_cannot_swallow_its_job(transactional_db, script):

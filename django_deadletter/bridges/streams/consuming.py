@@ -46,17 +46,19 @@ class _Message(Message):
 
 
 def consume(task: "Task[Any, Any]", given: object, position: Position) -> None:
-    if db.in_transaction():
-        raise TransactionManagementError(
-            "consume() cannot run inside a transaction, where a rollback would erase a parked "
-            "message. For a handler's own writes, use @task(atomic=True)."
-        )
     body, definition = _body(given), define(task)
     # With the task, because several may read one stream. By the name that a rename leaves.
     ticket = Ticket(f"{position.lane}/{position.offset} for {definition.names[-1]}")
     message = _Message(SOURCE, ticket, definition, task.queue_name, (), {})
     watching = lookout(definition.name, position.lane)
-    if _has_row(message):
+    has_row = _has_row(message)
+    # After the first query, because only an open connection shows that AUTOCOMMIT is off.
+    if db.in_transaction():
+        raise TransactionManagementError(
+            "consume() cannot run inside a transaction, where a rollback would erase a parked "
+            "message. For a handler's own writes, use @task(atomic=True)."
+        )
+    if has_row:
         return watching.note_row()
     try:
         message = _read(replace(message, backend=task.backend), task, body)

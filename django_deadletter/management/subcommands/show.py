@@ -38,6 +38,7 @@ def run(options: Namespace) -> Report:
     )
     data = {
         **summary,
+        "origin": job.origin,
         "verdict": verdict.kind,
         "cause": verdict.cause,
         "next_steps": next_steps.for_letter(letter, verdict),
@@ -49,7 +50,7 @@ def run(options: Namespace) -> Report:
     }
     sections = {
         "What to do next": data["next_steps"],
-        "Details": _facts(summary),
+        "Details": _facts(summary | {"origin": job.origin}),
         **{_title(name): redacted.as_json(v, indent=2).split("\n") for name, v in values.items()},
         "Effects": _effects(data["effects"]),
         "Last error": _error(data["last_error"]),
