@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .. import enqueueing
 from ..arguments import Arguments
 from ..envelopes import Envelope
+from ..execution import undecoded
 from ..policy import keys
 from ..policy.definitions import Definition
 from ..sources import Ticket
@@ -59,26 +59,16 @@ class Message:
 
     def as_job(self, arguments: Arguments, opaque: list[str]) -> tuple[NewJob, str | None]:
         """And its envelope. It is not checked against its function: it has arrived as it is."""
-        policy = self.definition.policy
+        assert self.seal  # A stream's message brings its own.
         try:
-            job = NewJob(*arguments.dump(policy.secret_args), self.metadata)
+            job = NewJob(*arguments.dump(self.definition.policy.secret_args))
         except ValueError:
-            if not self.seal:
-                raise
             opaque = list(arguments.by_name())
             job = NewJob(*arguments.with_values(dict.fromkeys(opaque, "(too large)")).dump())
-        if job.metadata and job.secrets:
-            job.metadata = Arguments.load(job.payload, job.secrets).protect(self.metadata)
-        # Not `unique_key`, which merges jobs as they are enqueued.
-        rules = {name: getattr(policy, name) for name in keys.OPTIONS if name != "unique_key"}
         try:
-            enqueueing.add_keys(
-                job, self.definition, arguments, {k: v for k, v in rules.items() if v}
-            )
+            undecoded.add_keys(job, self.definition, arguments)
         except Exception as error:
             redactor = self.definition.redactor(arguments)
             log_error(f"A job of {self.definition.name} goes without its keys", error, redactor)
-            job = NewJob(job.payload, job.secrets, job.metadata)
-        if not self.seal:
-            return job, None
+            job = NewJob(job.payload, job.secrets)
         return job, Envelope(self.seal(), self.deliveries, arguments.names, opaque).dump()

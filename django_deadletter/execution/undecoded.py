@@ -20,12 +20,16 @@ _KEYS = [name for name in keys.OPTIONS if name != "unique_key"]
 
 def as_job(definition: Definition, arguments: Arguments) -> NewJob:
     """Arguments that do not fit are left for its attempt to find, so that it holds its keys."""
+    job = NewJob(*arguments.dump(definition.policy.secret_args))
+    add_keys(job, definition, arguments)
+    return job
+
+
+def add_keys(job: NewJob, definition: Definition, arguments: Arguments) -> None:
     policy = definition.policy
-    job = NewJob(*arguments.dump(policy.secret_args))
     rules = {name: rule for name in _KEYS if (rule := getattr(policy, name))}
     if rules or policy.tags or policy.limits:
         enqueueing.add_keys(job, definition, arguments, rules)
-    return job
 
 
 def as_it_came(definition: Definition, body: decoding.Body, known: Arguments | None) -> NewJob:

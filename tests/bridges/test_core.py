@@ -17,7 +17,7 @@ from django_deadletter import current_job, effect, errors, redacted, sources
 from django_deadletter.bridges.delivery import Delivery, Message, Start
 from django_deadletter.models import DeadLetter, Job, Key, Watch, Worker
 from django_deadletter.monitoring import health
-from django_deadletter.policy.definitions import define, define_bridged
+from django_deadletter.policy.definitions import define_bridged
 from django_deadletter.replay import editing, job_controls, pausing
 from django_deadletter.replay.drafts import BadEdit
 from django_deadletter.sources import Ticket
@@ -26,7 +26,6 @@ from django_deadletter.worker import maintenance, outbox
 from tests.support import inline
 from tests.support.letters import outage, person, preview, replay, states, url
 from tests.support.workers import ROOT, wait_until
-from tests.testapp import tasks
 
 calls, steps = [], []
 
@@ -336,21 +335,6 @@ def test_a_lease_is_renewed_while_its_task_runs(transactional_db, broker, settin
     steps.append(wait_for_beats)
     deliver(delivery(), make=True)
     assert states(Job) == ["succeeded"]
-
-
-def test_a_message_with_no_seal_is_parked_once_for_our_own_worker(script, policy):
-    def parked():
-        definition = define(tasks.scripted)
-        return Delivery(
-            Message("feed", Ticket("0:7"), definition, "default", (), {}, backend="default")
-        )
-
-    script[:] = [errors.Transient(), None]
-    assert deliver(parked(), function=tasks.scripted.call, look=True) is Start.RUN
-    assert deliver(parked(), function=tasks.scripted.call, look=True) is Start.DROP
-    assert states(Job) == ["scheduled"]
-    inline.drain()
-    assert Job.objects.values_list("state", "attempts").get() == ("succeeded", 2)
 
 
 def test_without_its_app_nothing_imports_a_bridges_library(workers):

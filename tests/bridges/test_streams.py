@@ -19,7 +19,7 @@ from django_deadletter import current_job, effect, errors, redacted
 from django_deadletter.bridges.streams import aconsume, consume, positions
 from django_deadletter.execution.dry_run import dry_run
 from django_deadletter.models import DeadLetter, Job, Key
-from django_deadletter.monitoring import waits
+from django_deadletter.monitoring.alerts.flow import stopped_ordering_keys
 from django_deadletter.replay import editing, pausing
 from django_deadletter.replay.drafts import BadEdit
 from django_deadletter.store import db, deliveries
@@ -185,7 +185,8 @@ def test_later_messages_wait_behind_one_that_fails_misfits_or_is_too_large(overr
     for offset, arguments in enumerate([first, {"n": 2}, {"key": "b"}, {"n": 3}], 1):
         send(offset, **arguments)
     assert states(Job) == ["dead", "blocked", "succeeded", "blocked"]
-    letter = waits.stopping_letters().get()
+    letter = DeadLetter.objects.get()
+    assert stopped_ordering_keys() == 1
     if "n" in first:
         wanted = editing.Edit(letter.pk, letter.revision, {"n": 0})
         editing.edit(wanted, user=person("editor", "supervisors"), reason="a typo")
