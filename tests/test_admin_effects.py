@@ -53,7 +53,8 @@ def test_a_bulk_preview_counts_the_effects(client):
     in_doubt()
     in_doubt()
     html = client.get(url("deadletter_replay")).text
-    assert "charge</th><td>0</td><td>0</td><td>2</td>" in html
+    for cell in "charge</th>", 'so skipped">0<', 'Will run">0<', 'In doubt">2<':
+        assert cell in html
 
 
 def test_one_effect_is_looked_up_and_settled_with_its_result(client):

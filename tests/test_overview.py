@@ -13,7 +13,7 @@ from django.utils import timezone
 from django_deadletter import errors
 from django_deadletter.models import DeadLetter, Effect, Job, Worker
 from django_deadletter.monitoring import trends
-from django_deadletter.replay import service
+from django_deadletter.replay import service, steering
 from tests.support import inline, letters
 from tests.support.letters import dead, many_dead, person, url
 from tests.testapp import tasks
@@ -236,3 +236,11 @@ def test_the_command_lists_the_largest_group_first(deadletter, script):
     found = deadletter("groups", "--json")[1]["groups"]
     summary = [(g["category"], g["open"], sum(g["last_24_hours"])) for g in found]
     assert summary == [("transient", 2, 2), ("unauthorized", 1, 1)]
+
+
+def test_a_replay_that_waits_for_a_person_is_listed(client, operator):
+    many_dead(2)
+    made = letters.replay(operator).replay
+    assert url("replay_change", made.pk) not in client.get(OVERVIEW).text
+    steering.steer(made.pk, "pause", user=operator)
+    assert url("replay_change", made.pk) in client.get(OVERVIEW).text

@@ -71,8 +71,7 @@ def test_the_risk_says_what_recorded_effects_do_and_do_not_cover(policy):
     policy(side_effects=["charges a card"])
     run(charged_then_down)
     assert preview().tasks[0].risk == (
-        "recorded effects are not repeated, but anything done outside them may be "
-        "(it declares: charges a card)"
+        "charges a card; recorded effects are not repeated, but anything done outside them may be"
     )
     dead()
     assert preview().tasks[0].risk == (

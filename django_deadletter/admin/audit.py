@@ -10,18 +10,22 @@ from django.utils.translation import gettext_lazy as _
 from ..finding import search, timeline
 from ..models import AuditEvent, AuditSubject
 from ..results import moment
-from .base import ReadOnlyAdmin
+from .base import ReadOnlyAdmin, time_cell
 
 _SUBJECTS_SHOWN = 100
 
 
 class AuditEventAdmin(ReadOnlyAdmin):
-    list_display = ["at", "actor", "action", "about", "short_reason"]
-    list_display_links = ["at"]
+    list_display = ["time", "actor", "action", "about", "short_reason"]
+    list_display_links = ["time"]
     list_filter = ["action", "at"]
     search_fields = ["actor", "reason"]
     search_help_text = _("A name, words of a reason, or an id: 12, letter:12 or job:12.")
     detail_template = "audit_entry.html"
+
+    @admin.display(description=_("time"), ordering="at")
+    def time(self, event: AuditEvent) -> str:
+        return time_cell(event.at)
 
     @admin.display(description=_("about"))
     def about(self, event: AuditEvent) -> str:

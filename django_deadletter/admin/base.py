@@ -50,6 +50,11 @@ def moment(at: datetime) -> str:
     return f"{timezone.localtime(at) if at.tzinfo else at:%Y-%m-%d %H:%M:%S}"
 
 
+def time_cell(at: datetime) -> str:
+    """In a narrow list, the time goes under the date."""
+    return format_html("<time><span>{}</span> <span>{}</span></time>", *moment(at).split())
+
+
 def task_name(name: str) -> str:
     """The function stands out from its module, and may go on a line of its own."""
     module, dot, function = name.rpartition(".")

@@ -4,7 +4,7 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern
-from django.utils.translation import gettext, ngettext
+from django.utils.translation import gettext, ngettext_lazy
 from django.utils.translation import gettext_lazy as _
 
 from ..models import DeadLetter
@@ -24,21 +24,20 @@ from .editing import Editing
 class Resolving(Dismissal):
     name = "resolve"
     title = _("Mark as resolved by hand")
+    done = ngettext_lazy(
+        "Resolved %(count)s dead letter.", "Resolved %(count)s dead letters.", "count"
+    )
 
     def decide(self, chosen: Selection, user: Any, reason: str) -> Receipt:
         return casework.resolve(chosen, user=user, reason=reason)
-
-    def success(self, receipt: Receipt) -> str:
-        count = len(receipt.done)
-        text = ngettext(
-            "Resolved %(count)s dead letter.", "Resolved %(count)s dead letters.", count
-        )
-        return text % {"count": count}
 
 
 class Reopening(Dismissal):
     name = "reopen"
     title = _("Preview the reopening")
+    done = ngettext_lazy(
+        "Reopened %(count)s dead letter.", "Reopened %(count)s dead letters.", "count"
+    )
 
     def plan(self, letters: Letters) -> Plan:
         return casework.preview_reopening(letters, self.user)
@@ -48,13 +47,6 @@ class Reopening(Dismissal):
 
     def decide(self, chosen: Selection, user: Any, reason: str) -> Receipt:
         return casework.reopen(chosen, user=user, reason=reason)
-
-    def success(self, receipt: Receipt) -> str:
-        count = len(receipt.done)
-        text = ngettext(
-            "Reopened %(count)s dead letter.", "Reopened %(count)s dead letters.", count
-        )
-        return text % {"count": count}
 
 
 class Assigning(CasePage):

@@ -1,6 +1,6 @@
 """The preview and the confirmation that a replay and a dismissal share."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from django.contrib import messages
 from django.core.signing import BadSignature
@@ -16,9 +16,13 @@ from ..replay.verdicts import Letters
 from .deciding import EXAMPLES, Decision
 from .jobs import shown_effects, shown_values
 
+_FEW = 3
+
 
 class PlannedDecision(Decision):
     """One whose preview is a `Plan`."""
+
+    done: ClassVar[Any]
 
     def plan(self, letters: Letters) -> Plan:
         raise NotImplementedError
@@ -30,7 +34,7 @@ class PlannedDecision(Decision):
         raise NotImplementedError
 
     def success(self, receipt: Receipt) -> str:
-        raise NotImplementedError
+        return str(self.done % {"count": len(receipt.done)})
 
     def context(self, plan: Plan) -> dict[str, Any]:
         return {}
@@ -40,8 +44,11 @@ class PlannedDecision(Decision):
 
     def _render(self, plan: Plan, error: str = "", **extra: Any) -> HttpResponse:
         groups = [group for group in (plan.ready, *plan.by_cause.values()) if group]
-        shown = [verdict.letter for group in groups for verdict in group[:EXAMPLES]]
-        letters = DeadLetter.objects.in_bulk(shown)
+        # A long list of those that are fine would only push the form out of sight.
+        examples = [
+            g[: _FEW if g is plan.ready and len(g) > EXAMPLES else EXAMPLES] for g in groups
+        ]
+        letters = DeadLetter.objects.in_bulk([v.letter for shown in examples for v in shown])
         context = {
             **self.form_context(error),
             **extra,
@@ -52,10 +59,10 @@ class PlannedDecision(Decision):
                     "cause": group[0].cause,
                     "kind": group[0].kind,
                     "count": len(group),
-                    "examples": [(v, letters.get(v.letter)) for v in group[:EXAMPLES]],
-                    "more": max(0, len(group) - EXAMPLES),
+                    "examples": [(v, letters.get(v.letter)) for v in shown],
+                    "more": len(group) - len(shown),
                 }
-                for group in groups
+                for group, shown in zip(groups, examples, strict=True)
             ],
         }
         parents = []

@@ -95,7 +95,7 @@ def explain(left_out: Plan) -> list[str]:
     for cause, group in left_out.by_cause.items():
         text = ngettext(
             "%(count)s dead letter was left out. %(cause)s.",
-            "%(count)s dead letters were left out. %(cause)s.",
+            "%(count)s dead letters were left out. For each: %(cause)s.",
             len(group),
         ) % {"count": len(group), "cause": cause.label}
         distinct = list({(verdict.event, verdict.other_job): verdict for verdict in group}.values())

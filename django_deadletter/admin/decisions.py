@@ -3,7 +3,7 @@
 from typing import Any
 
 from django.utils.translation import gettext_lazy as _
-from django.utils.translation import ngettext
+from django.utils.translation import ngettext_lazy
 
 from ..replay import roles, service
 from ..replay.plans import Plan
@@ -18,6 +18,9 @@ from .settling import Settling
 class Dismissal(PlannedDecision):
     name = "dismiss"
     title = _("Preview the dismissal")
+    done = ngettext_lazy(
+        "Dismissed %(count)s dead letter.", "Dismissed %(count)s dead letters.", "count"
+    )
     permissions = (roles.DISMISS,)
 
     def plan(self, letters: Letters) -> Plan:
@@ -28,13 +31,6 @@ class Dismissal(PlannedDecision):
 
     def decide(self, chosen: Selection, user: Any, reason: str) -> Receipt:
         return service.dismiss(chosen, user=user, reason=reason)
-
-    def success(self, receipt: Receipt) -> str:
-        count = len(receipt.done)
-        text = ngettext(
-            "Dismissed %(count)s dead letter.", "Dismissed %(count)s dead letters.", count
-        )
-        return text % {"count": count}
 
 
 DECISIONS = (Replaying, Dismissal, Settling)

@@ -20,7 +20,7 @@ from ..store.sets import one_of
 from ..templatetags.deadletter_figures import number
 from . import filters
 from .access import visible
-from .base import ReadOnlyAdmin, badge, moment, task_name
+from .base import ReadOnlyAdmin, badge, task_name, time_cell
 from .controls import CONTROLS
 
 _EFFECTS_SHOWN = 50
@@ -129,7 +129,7 @@ class JobAdmin(ReadOnlyAdmin):
 
     @admin.display(description=_("enqueued"), ordering="enqueued_at")
     def enqueued(self, job: Job) -> str:
-        return moment(job.enqueued_at)
+        return time_cell(job.enqueued_at)
 
     def detail_context(self, request: HttpRequest, obj: Job) -> dict[str, Any]:
         obj.refresh_from_db(fields=redacted.LARGE_FIELDS)

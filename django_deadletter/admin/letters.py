@@ -16,7 +16,7 @@ from ..replay import service
 from ..replay.verdicts import Cause
 from ..store import db, replays
 from . import casework, exporting, filters, searching
-from .base import ReadOnlyAdmin, badge, moment, task_name
+from .base import ReadOnlyAdmin, badge, task_name, time_cell
 from .decisions import DECISIONS, Dismissal
 from .jobs import job_context
 from .replaying import Replaying
@@ -45,7 +45,7 @@ class DeadLetterAdmin(ReadOnlyAdmin):
 
     @admin.display(description=_("died"), ordering="died_at")
     def died(self, letter: DeadLetter) -> str:
-        return moment(letter.died_at)
+        return time_cell(letter.died_at)
 
     @admin.action(description=_("Replay selected dead letters…"), permissions=["replay"])
     def replay(self, request: HttpRequest, queryset: QuerySet[DeadLetter]) -> HttpResponse:

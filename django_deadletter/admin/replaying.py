@@ -8,7 +8,7 @@ from django.core import signing
 from django.core.exceptions import ValidationError
 from django.http import HttpResponse
 from django.utils import timezone
-from django.utils.translation import gettext, ngettext
+from django.utils.translation import gettext, ngettext_lazy
 from django.utils.translation import gettext_lazy as _
 
 from ..conf import config
@@ -30,6 +30,9 @@ _CARRIED = ("selection", "reason", "force", "start", "at")
 class Replaying(PlannedDecision):
     name = "replay"
     title = _("Preview the replay")
+    done = ngettext_lazy(
+        "Replaying %(count)s dead letter.", "Replaying %(count)s dead letters.", "count"
+    )
     permissions = (roles.REPLAY, roles.BULK_REPLAY)
 
     def plan(self, letters: Letters) -> Plan:
@@ -61,13 +64,9 @@ class Replaying(PlannedDecision):
         )
 
     def success(self, receipt: Receipt) -> str:
-        count = len(receipt.done)
         if receipt.replay and receipt.replay.state == Replay.State.AWAITING_APPROVAL:
             return gettext("Nothing runs until a second person approves this replay.")
-        text = ngettext(
-            "Replaying %(count)s dead letter.", "Replaying %(count)s dead letters.", count
-        )
-        return text % {"count": count}
+        return super().success(receipt)
 
     def context(self, plan: Plan) -> dict[str, Any]:
         is_fixable = len(plan.verdicts) == len(plan.needs_choice) == 1

@@ -14,7 +14,7 @@ from ..conf import config
 from ..models import Attempt, AuditEvent, Replay, ReplayItem
 from ..replay import progress, roles, service, steering
 from ..replay.verdicts import Cause
-from .base import ReadOnlyAdmin, badge
+from .base import ReadOnlyAdmin, badge, time_cell
 from .deciding import EXAMPLES
 
 _BLOCKED_SHOWN = 100
@@ -34,7 +34,7 @@ def _count(**filters: str) -> Subquery:
 
 
 class ReplayAdmin(ReadOnlyAdmin):
-    list_display = ["number", "short_reason", "actor", "status", "succeeded", "created_at"]
+    list_display = ["number", "status", "short_reason", "actor", "succeeded", "confirmed"]
     list_display_links = ["number", "short_reason"]
     list_filter = ["state", "created_at"]
     detail_template = "replay.html"
@@ -60,6 +60,10 @@ class ReplayAdmin(ReadOnlyAdmin):
     def succeeded(self, replay: Any) -> str:
         counts = {"part": replay.successes or 0, "total": replay.total or 0}
         return gettext("%(part)s of %(total)s") % counts
+
+    @admin.display(description=_("confirmed"), ordering="created_at")
+    def confirmed(self, replay: Replay) -> str:
+        return time_cell(replay.created_at)
 
     def get_urls(self) -> list[URLPattern]:
         guarded = self.guarded(self._steer)

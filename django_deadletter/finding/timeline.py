@@ -101,11 +101,7 @@ def _current(job: Job, at: datetime) -> Entry:
 
 
 def _decided(event: AuditEvent, items: dict[Any, ReplayItem]) -> Entry:
-    title = _("%(action)s by %(actor)s") % {
-        "action": event.get_action_display(),
-        "actor": event.actor,
-    }
-    entry = Entry(event.at, event.action, title, event.reason, audit_entry=event.pk)
+    entry = Entry(event.at, event.action, event.summary, event.reason, audit_entry=event.pk)
     entry.changes, entry.replay = changes_of(event), event.details.get("replay")
     if event.action == AuditEvent.Action.REPLAY and (item := items.get(entry.replay)):
         entry.outcome, entry.outcome_label = item.state, item.get_state_display()

@@ -89,6 +89,13 @@ class AuditEvent(_AppendOnly):
     def __str__(self) -> str:
         return f"{self._meta.verbose_name} {self.pk}"
 
+    @property
+    def summary(self) -> str:
+        return _("%(action)s by %(actor)s") % {
+            "action": self.get_action_display(),
+            "actor": self.actor,
+        }
+
 
 class AuditSubject(_AppendOnly):
     """What an audit entry is about: a dead letter, a job, a task or, with none of them, a queue."""

@@ -95,8 +95,7 @@ def _unchanged(wanted: Edit) -> DeadLetter:
     if letter.revision != wanted.revision:
         problem = _("It has changed since you opened it, so nothing was saved.")
         if event := audit.latest([letter.pk]).get(letter.pk):
-            names = {"action": event.get_action_display(), "actor": event.actor}
-            problem += " " + _("%(action)s by %(actor)s") % names + "."
+            problem += f" {event.summary}."
         raise BadEdit(problem)
     return letter
 

@@ -35,7 +35,7 @@ class TaskShare:
         # Nothing tells us that all of a task's side effects go through `effect`.
         if self.recorded == self.count:
             risk = _("recorded effects are not repeated, but anything done outside them may be")
-            return f"{risk} ({_('it declares: %(effects)s') % values})" if declared else risk
+            return f"{values['effects']}; {risk}" if declared else risk
         if declared:
             risk = _("may repeat: %(effects)s") % values
         else:

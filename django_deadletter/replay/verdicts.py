@@ -82,8 +82,7 @@ class Verdict(Struct, gc=False):
     def detail(self) -> str:
         """Who or what stands in its way."""
         if self.event:
-            names = {"action": self.event.get_action_display(), "actor": self.event.actor}
-            return gettext("%(action)s by %(actor)s") % names
+            return self.event.summary
         return gettext("Job %(id)s") % {"id": self.other_job} if self.other_job else ""
 
 
