@@ -11,7 +11,7 @@ from ..finding import search
 from ..models import DeadLetter, Effect, Job, Tag
 from ..replay import roles
 from ..store import db
-from ..store.sets import id_set
+from ..store.sets import ids_of
 from .access import visible
 from .base import ReadOnlyAdmin
 
@@ -37,11 +37,10 @@ def _find(user: Any, query: str) -> dict[str, Any]:
         matching = found.effects(visible(user, Effect.objects.all()), job_ids)
         if too_many := len(effect_ids := search.some(matching, search.MANY)) > search.MANY:
             effect_ids = []
-    every_letter = found.letters(visible(user, DeadLetter.objects.all()))
-    letters = _newest(every_letter, found.ids.get("letter"))
-    named = every_job.defer(*redacted.LARGE_FIELDS).filter(pk__in=id_set(job_ids))
-    jobs = _newest(named, found.ids.get("job"))
-    effects = _newest(Effect.objects.defer("result").filter(pk__in=id_set(effect_ids)), None)
+    letter_ids = ids_of(found.letters(visible(user, DeadLetter.objects.all())))
+    letters = _newest(DeadLetter.objects.all(), letter_ids, found.ids.get("letter"))
+    jobs = _newest(every_job.defer(*redacted.LARGE_FIELDS), job_ids, found.ids.get("job"))
+    effects = _newest(Effect.objects.defer("result"), effect_ids, None)
 
     ids = {job.pk for job in jobs} | {row.job_id for row in letters + effects}
     kept = set(every_job.filter(pk__in=ids).values_list("pk", flat=True))
@@ -53,7 +52,7 @@ def _find(user: Any, query: str) -> dict[str, Any]:
         "jobs": [(job, job.idempotency_key, tags.get(job.pk)) for job in jobs],
         "effects": [(x, x.job_id in kept) for x in effects],
         "totals": {
-            "letters": every_letter.count() if len(letters) == _SHOWN else len(letters),
+            "letters": len(letter_ids),
             "jobs": 0 if too_many else len(job_ids),
             "effects": len(effect_ids),
         },
@@ -61,7 +60,9 @@ def _find(user: Any, query: str) -> dict[str, Any]:
     }
 
 
-def _newest(rows: QuerySet[Any], named: int | None) -> list[Any]:
+def _newest(rows: QuerySet[Any], ids: list[int], named: int | None) -> list[Any]:
     """The one whose id was asked for comes first, however old it is."""
-    first = list(rows.filter(pk=named)) if named else []
-    return [*first, *(row for row in rows.order_by("-pk")[:_SHOWN] if row.pk != named)][:_SHOWN]
+    shown = [named] if named in ids else []
+    shown += [pk for pk in sorted(ids, reverse=True)[:_SHOWN] if pk != named]
+    by_id = rows.in_bulk(shown[:_SHOWN])
+    return [by_id[pk] for pk in shown if pk in by_id]

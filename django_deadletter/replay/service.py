@@ -75,7 +75,9 @@ def preview_dismissal(letters: Letters, user: roles.User | None = None) -> Plan:
 def narrowed(
     judged: list[Verdict], letters: Letters, user: roles.User | None, permission: str
 ) -> Plan:
-    if user and (outside := set(ids_of(roles.outside(user, permission, letters)))):
+    if user and config().ACCESS:
+        with db.for_large_joins():
+            outside = set(ids_of(roles.outside(user, permission, letters)))
         for verdict in judged:
             if verdict.letter in outside and verdict.cause in verdicts.UNBLOCKED:
                 verdict.cause = Cause.NOT_PERMITTED
