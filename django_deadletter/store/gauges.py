@@ -36,10 +36,14 @@ def reading() -> Iterator[None]:
 def jobs(state: str) -> list[tuple[str, int, float, float]]:
     """By queue: how many, the longest time in this state, and the longest past `run_at`."""
     sql = db.dialect()
-    in_state, past_due = sql.age("min(state_changed_at)"), sql.age("min(run_at)")
+    # Grouped first in the order of the queued jobs' index, or SQLite would sort a whole backlog.
     return db.query(
-        f"""SELECT queue, count(*), {in_state}, {past_due}
-            FROM {JOB} {_by(f"deadletter_job_{state}")} WHERE state = '{state}' GROUP BY queue"""
+        f"""SELECT queue, CAST(sum(jobs) AS bigint), {sql.age("min(since)")}, {sql.age("min(due)")}
+            FROM (
+                SELECT queue, count(*) AS jobs, min(state_changed_at) AS since, min(run_at) AS due
+                FROM {JOB} {_by(f"deadletter_job_{state}")} WHERE state = '{state}'
+                GROUP BY is_brokered, queue
+            ) AS parts GROUP BY queue"""
     )
 
 

@@ -17,6 +17,7 @@ app = Celery(
 )
 app.conf.accept_content = ["json", "pickle"]
 app.conf.worker_lost_wait = 0.1
+app.conf.CELERY_DB_REUSE_MAX = 10_000
 
 
 def mark(name, **more):

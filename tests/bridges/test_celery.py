@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+from base64 import b64decode
 from collections import Counter
 from datetime import datetime, timedelta
 
@@ -203,11 +204,11 @@ def test_time_limits_and_dying_children_make_dead_letters(fleet):
 
 
 @postgres
-def test_a_task_that_kills_each_child_is_not_requeued_for_ever(fleet, redis):
-    project.requeued.delay("kill")
+def test_a_task_that_ends_each_child_is_not_requeued_for_ever(fleet, redis):
+    project.requeued.delay("exit")
     job = letters().job
     wait_until(lambda: not redis.client.exists("unacked", "celery"))
-    assert (job.attempts, len(fleet.marks("kill"))) == (3, 3)
+    assert (job.attempts, len(fleet.marks("exit"))) == (3, 3)
 
 
 @postgres
@@ -245,17 +246,15 @@ def test_effects_keys_and_secrets_come_from_overrides(fleet):
 
 
 @postgres
-def test_celerys_own_events_show_no_secret_argument(fleet):
+def test_celerys_own_events_show_no_secret_argument(fleet, redis):
     fleet.release("fixed")
     project.app.control.enable_events(reply=True, limit=1, timeout=60)
-    events = []
-    with project.app.connection_for_read() as broker:
-        receiver = project.app.events.Receiver(broker, handlers={"task-received": events.append})
-        receiver.on_consume_ready = lambda *args, **kwargs: project.pay.delay(8, CARD)
-        for _ in receiver.itercapture(timeout=60):
-            if events:
-                break
-    assert (events[0]["args"], events[0]["kwargs"]) == ("()", "{'order': 8, 'card': '[redacted]'}")
+    with redis.client.pubsub() as events:
+        events.psubscribe("*celeryev/task*")
+        assert events.get_message(timeout=60)["type"] == "psubscribe"
+        project.pay.delay(8, CARD)
+        body = b64decode(json.loads(events.get_message(timeout=60)["data"])["body"]).decode()
+    assert "{'order': 8, 'card': '[redacted]'}" in body and CARD not in body
     wait_until(lambda: states(Job) == ["succeeded"])
 
 

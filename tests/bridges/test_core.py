@@ -10,6 +10,7 @@ from datetime import date, timedelta
 from decimal import Decimal
 
 import pytest
+from django.contrib.auth.models import User
 from django.core import checks
 from django.db.models import F
 
@@ -22,7 +23,7 @@ from django_deadletter.replay import editing, job_controls, pausing
 from django_deadletter.replay.drafts import BadEdit
 from django_deadletter.sources import Ticket
 from django_deadletter.store import db, erasing
-from django_deadletter.worker import maintenance, outbox
+from django_deadletter.worker import alerting, maintenance, outbox
 from tests.support import inline
 from tests.support.letters import outage, person, preview, replay, states, url
 from tests.support.workers import ROOT, wait_until
@@ -255,6 +256,42 @@ def test_a_replay_that_never_answers_reopens_and_needs_a_choice(broker):
     assert states(Job) == ["dead"]
 
 
+def test_a_first_delivery_with_a_key_is_not_lost_with_its_worker(broker, override):
+    override(idempotency_key="{order}")
+    (running := delivery()).begin()
+    running.let_go()
+    end_leases()
+    maintenance.run_once()
+    assert (DeadLetter.objects.get().category, preview().verdicts[0].kind) == (
+        "worker_lost",
+        "ready",
+    )
+
+
+def test_an_atomic_task_keeps_only_the_writes_of_its_success(transactional_db, broker, override):
+    override(atomic=True)
+
+    def write():
+        person(f"written {len(calls)}", group=None)
+        if len(calls) == 1:
+            raise outage()
+
+    steps[:] = [write, write]
+    deliver(delivery())
+    replayed(broker)
+    broker.run_all()
+    written = User.objects.filter(username__startswith="written")
+    assert ([user.username for user in written], states(Job)) == (["written 2"], ["succeeded"])
+
+
+def test_a_bug_in_the_bridge_is_logged_and_the_task_still_runs(broker, monkeypatch, caplog):
+    monkeypatch.setattr(Message, "as_job", lambda *args: 1 / 0)
+    steps.append(outage())
+    assert deliver(delivery(), make=True) is Start.RUN
+    assert "could not be claimed" in caplog.text and "could not be recorded" in caplog.text
+    assert (len(calls), Job.objects.count()) == (1, 0)
+
+
 def test_deliveries_that_go_unanswered_are_counted_up_to_their_bound(broker):
     lost = [delivery(deliveries=2) for _ in range(3)]
     starts = []
@@ -285,6 +322,8 @@ def test_a_broker_that_refuses_or_delivers_nothing_is_a_stall(broker, monkeypatc
     assert caplog.text.count("could not be sent") == 1
     age(301, "state_changed_at")
     assert [(stall.cause, stall.jobs) for stall in health.stalled_queues()] == [("not_sent", 5)]
+    alerting.run_once()
+    assert "The queue theirs is stalled (5 stuck). Its broker cannot be reached" in caplog.text
     assert outbox.send() == 5
     assert [stall.cause for stall in health.stalled_queues()] == ["not_delivered"]
 

@@ -39,8 +39,9 @@ class Received:
         self.ticket = Ticket(f"{task_id} {name}")
         if HEADER in self.headers:
             self.ticket = msgspec.convert(self.headers[HEADER], Ticket)
-        if is_redelivered := bool(route.get("redelivered")):
-            # Its own earlier delivery has moved its job on.
+        is_redelivered = bool(route.get("redelivered"))
+        if is_redelivered and not self.ticket.must_claim:
+            # Its own earlier delivery may have moved its job on. A replay gets no second start.
             self.ticket = msgspec.structs.replace(self.ticket, after=None)
         self.is_repeat = is_redelivered or bool(self.headers.get("retries"))
 
