@@ -1,6 +1,8 @@
+import os
 from datetime import timedelta
 
 import pytest
+from django.core.management import call_command
 from django.utils import timezone
 
 from django_deadletter import errors
@@ -124,3 +126,14 @@ def test_reap_runs_one_pass_of_maintenance(deadletter):
     code, counts = deadletter("reap", "--json")
     assert (code, sum(counts.values()), states(Job)) == (0, 1, ["queued"])
     assert deadletter("reap")[1].splitlines() == [f"{step}: 0" for step in counts]
+
+
+@pytest.mark.parametrize("arguments", [["list"], ["list", "--json"], ["export"]])
+def test_a_reader_that_has_had_enough_is_no_error(arguments):
+    dead()
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe:
+        call_command("deadletter", *arguments, stdout=pipe)
+        assert os.path.sameopenfile(writer, devnull := os.open(os.devnull, os.O_RDONLY))
+    os.close(devnull)

@@ -68,7 +68,7 @@ class Migration(migrations.Migration):
             ],
             options={
                 "verbose_name": "audit entry",
-                "verbose_name_plural": "audit log",
+                "verbose_name_plural": "audit entries",
                 "abstract": False,
                 "default_permissions": ("view",),
                 "base_manager_name": "objects",

@@ -83,7 +83,7 @@ class AuditEvent(_AppendOnly):
 
     class Meta(Model.Meta):
         verbose_name = _("audit entry")
-        verbose_name_plural = _("audit log")
+        verbose_name_plural = _("audit entries")
         default_permissions = ("view",)
 
     def __str__(self) -> str:

@@ -53,10 +53,9 @@ class Command(BaseCommand):
         if report.stream is not None:
             self._pour(report.stream)
         elif options["json"]:
-            self.stdout.write(json.dumps(report.data, cls=DjangoJSONEncoder))
+            self._pour([json.dumps(report.data, cls=DjangoJSONEncoder), "\n"])
         else:
-            for line in report.lines:
-                self.stdout.write(one_line(line, 500))
+            self._pour(f"{one_line(line, 500)}\n" for line in report.lines)
         if report.exit:
             raise CommandError(one_line(report.problem, 500), returncode=int(report.exit))
 
