@@ -135,5 +135,4 @@ def test_a_reader_that_has_had_enough_is_no_error(arguments):
     os.close(reader)
     with os.fdopen(writer, "w") as pipe:
         call_command("deadletter", *arguments, stdout=pipe)
-        assert os.path.sameopenfile(writer, devnull := os.open(os.devnull, os.O_RDONLY))
-    os.close(devnull)
+        assert os.path.samestat(os.fstat(writer), os.stat(os.devnull))
