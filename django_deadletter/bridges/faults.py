@@ -1,6 +1,7 @@
 """Keeping a bridge's own faults away from the other system's worker."""
 
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -31,9 +32,15 @@ os.register_at_fork(after_in_child=_forget)
 @contextmanager
 def contained(what: str) -> Iterator[None]:
     """For whatever a bridge does inside another system's process. `what` is what failed."""
+    handled = sys.exception()
     try:
         yield
     except Exception as error:
+        # A task's own error is the context of a fault in recording it, and may hold its secrets.
+        link: BaseException = error
+        while link.__context__ and link.__context__ is not handled:
+            link = link.__context__
+        link.__context__ = None
         log_error(what, error)
 
 

@@ -18,7 +18,7 @@ from ...errors import JobError, Timeout
 from ...execution import brokered
 from ...execution.failures import describe
 from ...sources import Ticket
-from ...store import db, deliveries, jobs
+from ...store import db, deliveries, jobs, outcomes
 from ...worker.logs import brief
 from ..holding import Hold
 from . import packages, plain
@@ -107,8 +107,11 @@ def _import(row: Row, dry_run: bool) -> bool:
         # Past the gate, where a job that waits would later be sent with nobody's decision.
         if claim := hold.late(ago=0.0):
             claim.attempts = max(row["attempt_count"], 1)
-            jobs.update_held(claim, attempts=claim.attempts)
-            hold.record(brokered.after_failure(claim, definition, failure, 0.0, None))
+            # Not `hold.record`, which would log each old failure as a new error.
+            with db.transaction():
+                jobs.update_held(claim, attempts=claim.attempts)
+                outcomes.record([brokered.after_failure(claim, definition, failure, 0.0, None)])
+                deliveries.end_lease(claim.worker)
     finally:
         hold.release()
     return claim is not None

@@ -21,7 +21,8 @@ class _Reader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         """Besides the built-in values, a pickle can only reach what this returns."""
         if (module, name) not in _BY_NAME:
-            raise NotPlain(f"it holds a {module}.{name}, which is not plain data")
+            what = "model instance" if name == "model_unpickle" else f"{module}.{name}"
+            raise NotPlain(f"it holds a {what}, which is not plain data")
         return _BY_NAME[module, name]
 
 

@@ -7,7 +7,7 @@ import threading
 import time
 from contextlib import suppress
 
-from django_deadletter import effect, errors
+from django_deadletter import effect, errors, task
 from tests.testapp.worker_tasks import folder, mark
 
 
@@ -34,6 +34,13 @@ def empty_then_pay(items):
 
 def note(name):
     mark(name)
+
+
+def greet(name):
+    mark("greeted")
+
+
+greet_later = task(idempotency_key="{name}")(greet)
 
 
 def hook(task):

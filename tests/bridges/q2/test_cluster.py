@@ -29,7 +29,8 @@ def wait_for_letters(count, state="open"):
 def replay_in_the_admin(client, letter):
     client.force_login(person())
     confirm(client, client.get(url("deadletter_replay"), {"id": letter.pk}))
-    assert maintenance.run_once()["sent"] == 1
+    resolved = DeadLetter.objects.filter(pk=letter.pk, state="resolved")
+    wait_until(lambda: maintenance.run_once() and resolved.exists())
 
 
 def test_on_the_orm_broker_a_failure_is_replayed_in_the_admin_and_succeeds_once(q2, client):
@@ -45,7 +46,6 @@ def test_on_the_orm_broker_a_failure_is_replayed_in_the_admin_and_succeeds_once(
 
     q2.workers.release("fix")
     replay_in_the_admin(client, letter)
-    wait_for_letters(1, "resolved")
     cluster.stop()
     assert [(m["order"], m["when"]) for m in q2.workers.marks("paid")] == [
         (7, "datetime.date(2030, 1, 2)")
@@ -107,8 +107,7 @@ def test_on_redis_each_way_to_fail_is_a_dead_letter_at_once(q2_on_redis, client)
     )
 
     q2.workers.release("fix")
-    replay_in_the_admin(client, letter := DeadLetter.objects.get(category="transient"))
-    wait_until(DeadLetter.objects.filter(pk=letter.pk, state="resolved").exists)
+    replay_in_the_admin(client, DeadLetter.objects.get(category="transient"))
     assert len(q2.workers.marks("paid")) == 1
 
 
@@ -120,7 +119,7 @@ def test_flushing_redis_loses_none_of_100_replays_and_runs_none_twice(
     settings.DEADLETTER = {"REPLAY_CANARY": 100, "POLICY": {"replay_rate": 10_000}}
     for order in range(100):
         q2.enqueue(tasks.pay, order)
-    cluster = q2.start()
+    cluster = q2.start(conn_max_age=60)
     wait_for_letters(100)
     cluster.stop()
     q2.workers.release("fix")
@@ -136,7 +135,7 @@ def test_flushing_redis_loses_none_of_100_replays_and_runs_none_twice(
     copies = redis.lrange(key, 0, -1)
     redis.flushall()
     age(200, "sent_at", "state_changed_at")
-    cluster = q2.start()
+    cluster = q2.start(conn_max_age=60)
     wait_for_letters(100, "resolved")
     redis.rpush(key, *copies)
     wait_until(lambda: not redis.llen(key))

@@ -34,7 +34,7 @@ def counts(deadletter, *flags):
 
 
 def test_a_failure_is_imported_once_and_replayed_with_its_arguments_and_options(
-    q2, deadletter, settings
+    q2, deadletter, settings, caplog
 ):
     settings.DEADLETTER = {"OVERRIDES": {PAY: {"secret_args": ["pin"]}}}
     moment = datetime(2030, 1, 2, 3, tzinfo=UTC)
@@ -45,6 +45,7 @@ def test_a_failure_is_imported_once_and_replayed_with_its_arguments_and_options(
     assert (counts(deadletter, "--dry-run"), Job.objects.count()) == ((0, 1, 0, 0, 0), 0)
     assert [counts(deadletter), counts(deadletter)] == [(0, 1, 0, 0, 0), (0, 0, 1, 0, 0)]
 
+    assert "is dead" not in caplog.text
     letter = DeadLetter.objects.get()
     assert (letter.error_type, letter.job.attempts) == ("builtins.ConnectionResetError", 3)
     assert letter.last_error.message == "the bank hung up on 7, with [redacted]"
@@ -90,6 +91,12 @@ def test_bad_rows_are_named_and_passed_and_no_pickle_is_run(q2, deadletter):
     assert f"{ids[1]}: its pickle is damaged" in output
     assert f"{ids[2]}: its function was not stored as a dotted path" in output
     assert not q2.workers.marks("unpickled")
+
+
+def test_a_row_with_a_model_instance_is_left_out(q2, deadletter):
+    task_id = fail_unbridged(q2, tasks.pay, person("customer"))
+    why = "it holds a model instance, which is not plain data"
+    assert deadletter("import-q2", "--json")[1]["left_out"] == [{"id": task_id, "why": why}]
 
 
 def test_without_the_bridge_it_says_what_to_install(deadletter):

@@ -13,6 +13,7 @@ from django_deadletter import redacted
 from django_deadletter.bridges import holding
 from django_deadletter.models import DeadLetter, Job
 from django_deadletter.replay import editing
+from django_deadletter.testing import run_jobs
 from django_deadletter.worker import maintenance
 from tests.bridges.q2 import tasks
 from tests.bridges.q2.test_cluster import theirs
@@ -96,6 +97,14 @@ def test_effects_keys_and_side_effects_come_from_overrides(q2, settings, admin_c
     q2.work()
     assert [len(q2.workers.marks(name)) for name in ("charged", "paid")] == [1, 1]
     assert (states(Job), theirs("OrmQ").count()) == (["succeeded", "skipped"], 0)
+
+
+def test_a_key_holds_across_both_queues_while_a_task_moves_over(q2):
+    q2.enqueue(tasks.greet, "alex")
+    q2.work()
+    tasks.greet_later.enqueue("alex")
+    run_jobs()
+    assert (states(Job), len(q2.workers.marks("greeted"))) == (["succeeded", "skipped"], 1)
 
 
 def test_a_replay_that_fails_is_retried_by_the_outbox_within_the_same_bound(q2, settings):
@@ -212,7 +221,8 @@ def test_a_fault_in_the_bridge_stops_no_task_and_no_process(q2, monkeypatch, cap
     q2.work()
     assert "the bank hung up" in theirs("Failure").get().result
     assert (theirs("Success").count(), len(q2.workers.marks("ran"))) == (1, 1)
-    assert "a fault of ours" in caplog.text
+    ours = "".join(r.getMessage() for r in caplog.records if r.name == "django_deadletter")
+    assert ("a fault of ours" in ours, "the bank hung up" in ours) == (True, False)
 
 
 def test_a_wrong_set_up_is_named(q2, settings, monkeypatch):
