@@ -32,7 +32,7 @@ def _parse():
     add = parser.add_argument
     add("--seed", type=int, default=1, help="decides the jobs and the order of the faults")
     add("--jobs", type=_at_least(100), default=100_000, help="in each run")
-    add("--seconds", type=_at_least(1), default=120, help="for which jobs and faults keep coming")
+    add("--seconds", type=_at_least(1), default=120, help="over which jobs and faults are spread")
     add("--lease", type=_at_least(1), default=3, help="the workers' LEASE")
     add("--route", choices=_ROUTES, help="only this one of the two runs")
     return vars(parser.parse_args())

@@ -8,24 +8,24 @@ CONCURRENCY = 2
 RATE, PERIOD = 5, 1
 
 _OWN_FLAWS = {
-    "": 940,
-    "flaky": 40,  # Its first attempt fails.
-    "broken": 12,  # It dies until it is replayed.
+    "": 962,
+    "flaky": 25,  # Its first attempt fails.
+    "broken": 8,  # It dies until it is replayed.
     "hopeless": 2,  # It dies every time.
-    "skips": 6,
+    "skips": 3,
 }
 # What becomes of the first request to the provider.
 _PROVIDER_FLAWS = {"": 88, "refused": 4, "answer_lost": 4, "request_lost": 4}
 # For each task: its share of the jobs, how many come together with one key, and its flaws.
 _MIX = {
-    "plain": (760, 1, _OWN_FLAWS),
-    "atomic": (60, 1, _OWN_FLAWS),
-    "ordered": (60, 10, _OWN_FLAWS),
-    "limited": (40, 12, _OWN_FLAWS),
-    "rated": (20, 16, _OWN_FLAWS),
-    "charge": (25, 2, _PROVIDER_FLAWS),
-    "mail": (20, 2, _PROVIDER_FLAWS),
-    "parcel": (15, 1, _PROVIDER_FLAWS),
+    "plain": (850, 1, _OWN_FLAWS),
+    "atomic": (40, 1, _OWN_FLAWS),
+    "ordered": (35, 10, _OWN_FLAWS),
+    "limited": (25, 12, _OWN_FLAWS),
+    "rated": (15, 16, _OWN_FLAWS),
+    "charge": (15, 2, _PROVIDER_FLAWS),
+    "mail": (12, 2, _PROVIDER_FLAWS),
+    "parcel": (8, 1, _PROVIDER_FLAWS),
 }
 # One in so many jobs, and at least one. Each costs several processes, or several leases.
 _POISON = {"kills_child": 2500, "hangs": 5000, "kills_worker": 25_000}

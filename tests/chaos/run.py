@@ -24,8 +24,8 @@ from .crew import Crew
 from .faults import DECK, Faults
 
 _BATCH_SECONDS = 0.1
-_FAULT_SECONDS = 1.5
-_BACKLOG = 3000
+_DECK_SECONDS = 15
+_BACKLOG = 2000
 # Jobs that are kept back, so that the last faults still find work to hit.
 _RESERVE = 500
 # With no change for this long, whatever is left is stuck.
@@ -96,7 +96,11 @@ class Run:
         provider = stack.enter_context(Provider())
         provider.service = self._books
         relay = stack.enter_context(Relay(port))
-        settings = {"lease": self._lease, "CHAOS_PROVIDER_PORT": provider.server_port}
+        settings = {
+            "lease": self._lease,
+            "deadletter": {"POLL_INTERVAL": self._lease / 10},
+            "CHAOS_PROVIDER_PORT": provider.server_port,
+        }
         self._crew = Crew(Fleet(self._folder), port, relay.port, **settings)
         stack.callback(self._crew.kill)
         self._crew.tend()
@@ -109,11 +113,13 @@ class Run:
             try:
                 lasting = [pool.submit(self._tend), pool.submit(self._attend, user)]
                 reserve = min(_RESERVE, len(self._items) // 4)
-                feeding = pool.submit(self._feed, len(self._items) - reserve)
-                under_way = self._deal(pool, faults, feeding)
+                total = len(self._items) - reserve
+                feeding = pool.submit(self._feed, total)
+                under_way = self._deal(pool, faults, feeding, total)
+                feeding.result()
                 while wait(under_way, _BATCH_SECONDS).not_done:
                     self._enqueue(3)
-                for future in feeding, *under_way:
+                for future in under_way:
                     future.result()
                 self._enqueue(reserve)
                 self._wait_for_calm(lasting)
@@ -150,10 +156,11 @@ class Run:
         if items := self._items[start : start + count]:
             self._enqueued |= people.enqueue(start, items)
 
-    def _deal(self, pool, faults, feeding):
-        """Deck after deck, in the seed's order, while jobs are enqueued. Returns the futures."""
+    def _deal(self, pool, faults, feeding, total):
+        """Whole decks. They keep step with the jobs, so a slow machine gets no more of them."""
         dice, under_way = random.Random(self._seed), []
-        gap = min(_FAULT_SECONDS, self._seconds / len(DECK))
+        decks = max(1, round(self._seconds / _DECK_SECONDS))
+        names = [name for _ in range(decks) for name in dice.sample(DECK, len(DECK))]
 
         def deal(name, own_dice):
             # Its victim may be down, or in another fault's hands.
@@ -164,12 +171,12 @@ class Run:
                     return
             self._dealt[name] += 1
 
-        while True:
-            for name in dice.sample(DECK, len(DECK)):
-                if len(under_way) >= len(DECK) and feeding.done():
-                    return under_way
-                time.sleep(dice.uniform(0, 2 * gap))
-                under_way.append(pool.submit(deal, name, random.Random(dice.random())))
+        for place, name in enumerate(names):
+            due = total * (place + dice.random()) / len(names)
+            while len(self._enqueued) < due and not feeding.done():
+                time.sleep(0.05)
+            under_way.append(pool.submit(deal, name, random.Random(dice.random())))
+        return under_way
 
     def _wait_for_calm(self, lasting):
         fewest, since = None, time.monotonic()
