@@ -33,7 +33,11 @@ _scan = json.JSONDecoder().raw_decode
 
 
 def to_json(value: Any) -> str:
-    """ASCII only, so NUL and lone surrogates travel as escapes that any database can hold."""
+    """
+    ASCII only, so NUL and lone surrogates travel as escapes that any database can hold.
+
+    For plain values, such as `normalize` returns. Others may be converted and not refused.
+    """
     try:
         # msgspec is ten times as fast, but it escapes less and writes NaN as null.
         if (data := _encode_quickly(value)).isascii() and b"null" not in data:
@@ -69,7 +73,7 @@ def _normalize(value: Any, depth: int) -> Any:
     if type(value) in PLAIN:
         return value
     if isinstance(value, str | int | float):  # A subclass, such as a member of TextChoices.
-        return json.loads(to_json(value))
+        return json.loads(_encode_anything(value))
     if isinstance(value, bytes):
         try:
             return value.decode()

@@ -1,5 +1,6 @@
 import math
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from uuid import uuid4
@@ -11,7 +12,7 @@ from django.utils import timezone
 from hypothesis import given
 from hypothesis import strategies as st
 
-from django_deadletter import current_job, enqueue_many, errors, task
+from django_deadletter import current_job, enqueue_many, errors, payloads, task
 from django_deadletter.arguments import Arguments
 from django_deadletter.compat import BaseTaskBackend, Task, TaskResultDoesNotExist, signals
 from django_deadletter.models import Job
@@ -206,6 +207,40 @@ def test_nan_tuples_and_bytes_arrive_as_with_djangos_backends():
     nan, text = finished(tasks.echo.enqueue((math.nan, b"x"))).return_value
     assert math.isnan(nan)
     assert text == "x"
+
+
+@dataclass(init=False)
+class Cents(int):
+    currency: str = "EUR"
+
+
+def test_a_subclass_of_a_number_arrives_as_that_number():
+    assert finished(tasks.echo.enqueue(Cents(1999))).return_value == 1999
+
+
+@pytest.mark.parametrize(
+    "value", [1e16, 1e-7, 5e-324, -0.0, 0.1 + 0.2, -(2**63) - 1, 2**64, "\x7f\x1f", "null", -1e400]
+)
+def test_json_comes_back_the_same_whichever_encoder_wrote_it(value):
+    for whole in [value], [value, None], [value, "é"]:
+        text = payloads.to_json(whole)
+        assert (text.isascii(), repr(payloads.from_json(text))) == (True, repr(whole))
+
+
+def test_enqueue_many_tells_a_receiver_or_a_debug_log_of_each_job(caplog):
+    with caplog.at_level("DEBUG", signals.logger.name):
+        ids = enqueue_many(tasks.echo, [{}] * 2)
+    assert [record.args[0] for record in caplog.records] == ids
+
+    def receiver(task_result, **kwargs):
+        heard.append(task_result.id)
+
+    heard = []
+    signals.task_enqueued.connect(receiver)
+    try:
+        assert enqueue_many(tasks.echo, [{}] * 2) == heard
+    finally:
+        signals.task_enqueued.disconnect(receiver)
 
 
 json_values = st.recursive(
