@@ -60,6 +60,8 @@ class Ledger:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._connection: Any = None
+        # The driver's connection as the supervisor's thread last saw it, and since when.
+        self._watched: tuple[Any, float] = None, 0.0
         self._listener: Listener | None = None
         self._pending: list[Ended] = []
         # Outcomes that the database refused. They are tried again at each heartbeat.
@@ -89,9 +91,13 @@ class Ledger:
         if exchange.sign_off:
             discard(connection)
 
-    def interrupt(self) -> None:
-        """From the supervisor's thread, when the other end has gone quiet without closing."""
-        if self._connection:
+    def watch(self, asked_at: float, now: float) -> None:
+        """From the supervisor's thread: cut a connection that has gone quiet without closing."""
+        driver = self._connection and self._connection.connection
+        if driver is not self._watched[0]:
+            # Opening it has a time-out of its own, which each host that is down uses up.
+            self._watched = driver, now
+        elif driver and now > max(asked_at, self._watched[1]) + patience():
             cut(self._connection)
 
     def _steps(self, exchange: Exchange) -> None:

@@ -129,8 +129,7 @@ class Supervisor:
         self._tend_children(now)
         signed_off = self._last.sign_off and not self._last.failed
         if self._in_flight_since is not None:
-            if now > self._in_flight_since + self._patience:
-                self._ledger.interrupt()
+            self._ledger.watch(self._in_flight_since, now)
         elif now >= self._next_try and not signed_off:
             self._ask(now)
         # After asking, so that the database is at work meanwhile.

@@ -123,6 +123,23 @@ def test_silent_connections_are_replaced_before_the_lease_ends(workers, relay):
 
 
 @postgres
+def test_a_connection_that_was_slow_to_open_is_not_taken_for_a_silent_one(workers):
+    # As when the first of several hosts is down: connecting outlasts a third of the lease.
+    slow_to_open = {"OPTIONS": {"options": "-c post_auth_delay=1"}}
+    sql(
+        f"""CREATE FUNCTION far_away() RETURNS trigger LANGUAGE plpgsql
+                AS 'BEGIN PERFORM pg_sleep(0.25); RETURN NULL; END';
+            CREATE TRIGGER far_away BEFORE INSERT ON {db.WORKER} EXECUTE FUNCTION far_away()"""
+    )
+    try:
+        result = worker_tasks.quick.enqueue()
+        workers.start("--processes", 1, database=slow_to_open, lease=2.7)
+        wait_for(result, "succeeded")
+    finally:
+        sql("DROP FUNCTION far_away CASCADE")
+
+
+@postgres
 def test_a_claim_whose_answer_was_lost_is_handed_back(workers, relay):
     relay.lose_commit_after = b"picked"
     result = worker_tasks.quick.enqueue()
