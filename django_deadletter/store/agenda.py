@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ..models import Delivery, Replay, Tally
-from . import db, leases, transitions
+from . import claims, db, leases
 from .db import JOB, KEY
 
 
@@ -32,8 +32,7 @@ def read(queues: Collection[str]) -> Agenda:
     }
     [(*seconds, has_queued, has_deliveries)] = db.query(
         f"""SELECT {", ".join(f"({wait})" for wait in waits.values())},
-            (SELECT queue {transitions.queued(sql)} AND {db.in_queues(queues)}
-                ORDER BY queue LIMIT 1) IS NOT NULL,
+            ({claims.peek_sql(queues)}) IS NOT NULL,
             EXISTS (SELECT 1 FROM {Delivery._meta.db_table})""",
         rows=db.queue_rows(queues),
     )

@@ -30,17 +30,18 @@ def take(
 
 def peek(queues: Collection[str]) -> int | None:
     """None if nothing is queued, else the most `shared_losses` at a queue's head. No lock."""
-    sql = db.dialect()
-    losses: int | None = db.query(
-        f"""WITH RECURSIVE {transitions.queues_table(sql, every_queue=not queues)}
-            SELECT max((
-                SELECT shared_losses {transitions.queued(sql)} AND queue = queues.name
-                ORDER BY priority DESC, id LIMIT 1
-            )) FROM queues""",
-        rows=db.queue_rows(queues),
-        often=Often.READ,
-    )[0][0]
+    rows = db.query(peek_sql(queues), rows=db.queue_rows(queues), often=Often.READ)
+    losses: int | None = rows[0][0]
     return losses
+
+
+def peek_sql(queues: Collection[str]) -> str:
+    sql = db.dialect()
+    return f"""WITH RECURSIVE {transitions.queues_table(sql, every_queue=not queues)}
+        SELECT max((
+            SELECT shared_losses {transitions.queued(sql)} AND queue = queues.name
+            ORDER BY priority DESC, id LIMIT 1
+        )) FROM queues"""
 
 
 def any_due(queues: Collection[str]) -> bool:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 
 from .. import sources
 from ..conf import config
@@ -20,22 +21,23 @@ class Step:
     # Returns how many jobs it moved, and how soon it wants to run again.
     run: Callable[[], tuple[int, float]]
     due: float = 0.0
+    # The lookout calls it when it has work.
+    is_on_call: bool = False
 
 
 def steps(witness: str | None = None) -> list[Step]:
     poll, seldom = config().POLL_INTERVAL, config().LEASE / 10
-    # The lookout calls these when they have work.
-    on_call = config().LEASE * 10
+    on_call = partial(Step, interval=config().LEASE * 10, is_on_call=True)
     # A worker has more passes to come, so it does not wait for a slow broker.
     send = outbox.send_soon if witness else outbox.send
     sending = Step("sent", poll, lambda: (send(), math.inf))
     return [
-        Step("reaped", on_call, lambda: (reaper.reap(witness), math.inf)),
-        Step("promoted", on_call, claims.promote),
-        Step("admitted", on_call, gate.check_due),
-        Step("replayed", on_call, lambda: (driver.drive(), math.inf)),
+        on_call("reaped", run=lambda: (reaper.reap(witness), math.inf)),
+        on_call("promoted", run=claims.promote),
+        on_call("admitted", run=gate.check_due),
+        on_call("replayed", run=lambda: (driver.drive(), math.inf)),
         *([sending] if sources.registered else []),
-        Step("folded", on_call, tallies.fold),
+        on_call("folded", run=tallies.fold),
         Step("pruned", pruning.INTERVAL, pruning.Pruner()),
         # Last, so the others get a pass even if a module kills the process as it is imported.
         Step("ticked", seldom, Ticker().run),
@@ -54,7 +56,14 @@ class Lookout:
         return time.monotonic() >= self._no_deliveries_until
 
     def _look(self) -> tuple[int, float]:
-        found, now = agenda.read(self._queues), time.monotonic()
+        try:
+            found, now = agenda.read(self._queues), time.monotonic()
+        except Exception:
+            # One table that cannot be read must not hold up the steps that use the others.
+            for step in self._plan:
+                if step.is_on_call:
+                    step.due = min(step.due, time.monotonic())
+            raise
         for step in self._plan:
             step.due = min(step.due, now + max(found.waits.get(step.name, math.inf), 0.0))
         # It runs out, because alerts have to be sent also when this thread hangs.
