@@ -75,7 +75,7 @@ def add_deaths(job_ids: Iterable[int]) -> None:
     db.query(
         f"""INSERT INTO {_DELIVERY} (channel, body)
             SELECT '{JOB_DEAD}', '[' || job.id || ',' || job.attempts || ']'
-            FROM {db.dialect().rows(id="bigint")} JOIN {db.JOB} AS job ON job.id = v.id
+            FROM {db.dialect().rows(id="bigint")} JOIN {db.JOB} AS job ON {db.by_id("job")}
             ORDER BY job.id""",
         rows=[{"id": job_id} for job_id in job_ids],
     )

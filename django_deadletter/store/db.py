@@ -109,6 +109,12 @@ def keep_session(lock_timeout: float) -> None:
     sessions.keep(connection(), _limits(lock_timeout))
 
 
+def by_id(table: str) -> str:
+    """The condition that joins `Dialect.rows` to a table."""
+    # With `+ 0` the planner expects one row, so it looks each up and reads no small table whole.
+    return f"{table}.id = v.id AND v.id + 0 = v.id"
+
+
 def queue_rows(queues: Collection[str]) -> list[dict[str, str]]:
     return [{"name": name} for name in set(queues)]
 

@@ -43,7 +43,7 @@ def add_history(outcomes: Sequence[Outcome]) -> None:
                 (job_id, number, started_at, finished_at, worker, {", ".join(given)})
             SELECT job.id, job.attempts, job.attempted_at, {sql.now}, job.worker,
                 {", ".join(f"v.{name}" for name in given)}
-            FROM {sql.rows(id="bigint", **given)} JOIN {JOB} AS job ON job.id = v.id""",
+            FROM {sql.rows(id="bigint", **given)} JOIN {JOB} AS job ON {db.by_id("job")}""",
         rows=rows,
     )
 
@@ -72,7 +72,7 @@ def open_for(deaths: Sequence[Outcome], moved: Sequence[Moved]) -> None:
         f"""INSERT INTO {LETTER} (job_id, state, environment, {", ".join([*_COPIED, *given])})
             SELECT job.id, 'open', %(environment)s, {", ".join(f"job.{name}" for name in _COPIED)},
                 {", ".join(f"v.{name}" for name in given)}
-            FROM {sql.rows(id="bigint", **given)} JOIN {JOB} AS job ON job.id = v.id
+            FROM {sql.rows(id="bigint", **given)} JOIN {JOB} AS job ON {db.by_id("job")}
             WHERE true ORDER BY job.id
             ON CONFLICT (job_id) DO UPDATE SET state = 'open', revision = {LETTER}.revision + 1,
                 died_at = {sql.now}, state_changed_at = {sql.now}, {", ".join(renewed)}""",
@@ -100,7 +100,7 @@ def _add_to_groups(rows: list[dict[str, Any]], given: dict[str, str]) -> None:
             SELECT v.fingerprint, job.task, v.category, v.error_type, v.reason, v.owner,
                 v.code_version, v.deaths
             FROM {sql.rows(id="bigint", deaths="bigint", **given)}
-            JOIN {JOB} AS job ON job.id = v.id WHERE true ORDER BY v.fingerprint
+            JOIN {JOB} AS job ON {db.by_id("job")} WHERE true ORDER BY v.fingerprint
             ON CONFLICT (fingerprint) DO UPDATE SET deaths = {table}.deaths + excluded.deaths,
                 reason = excluded.reason, owner = excluded.owner, last_seen_at = {sql.now}""",
         rows=list(latest.values()),

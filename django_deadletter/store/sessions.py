@@ -1,5 +1,6 @@
 """What a PostgreSQL connection remembers for us. Behind a pooler it remembers nothing."""
 
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -57,8 +58,9 @@ def keep(db: Any, limits: Mapping[str, int]) -> None:
             for name, value in settings.items():
                 cursor.execute(f"SET {name} = {value}")
         db.connection.isolation_level = None
-        _allow_preparing(db, session)
-        session.is_kept = True
+        # With `server_side_binding`, every plan would be generic, and blind to partial indexes.
+        db.connection.cursor_factory = db.Database.ClientCursor
+        session.prepares, session.is_kept = _may_prepare(db), True
 
 
 def is_kept(db: Any) -> bool:
@@ -72,9 +74,11 @@ def cursor(db: Any, often: Often) -> Any:
         session.writes += often is Often.WRITE
         if session.writes == _WORTH_PREPARING and not session.prepares and not db.needs_rollback:
             session.writes += 1
-            if is_direct(db):
-                _allow_preparing(db, session)
-        if session.is_kept or (session.prepares and often is Often.WRITE):
+            is_safe = _may_prepare(db) and notices_discards(db.Database.__version__)
+            session.prepares = is_safe and is_direct(db)
+        # A project's wrapper may put a statement before ours, and two cannot be prepared as one.
+        is_wanted = (session.is_kept or often is Often.WRITE) and not db.execute_wrappers
+        if session.prepares and is_wanted:
             wrapper.cursor = _preparing_cursor()(db.connection)
     return wrapper
 
@@ -86,10 +90,13 @@ def _session(db: Any) -> _Session | None:
     return _sessions.get(db.connection) or _sessions.setdefault(db.connection, _Session())
 
 
-def _allow_preparing(db: Any, session: _Session) -> None:
-    if db.connection.prepare_threshold is None:
-        db.connection.prepare_threshold = sys.maxsize  # Nothing is prepared unasked.
-    session.prepares = True
+def _may_prepare(db: Any) -> bool:
+    return db.settings_dict["OPTIONS"].get("prepare_threshold", 0) is not None
+
+
+def notices_discards(psycopg_version: str) -> bool:
+    """An older one goes on using statements that a project's DISCARD ALL has dropped."""
+    return tuple(map(int, re.findall(r"\d+", psycopg_version))) >= (3, 3, 11)
 
 
 @cache
@@ -98,6 +105,12 @@ def _preparing_cursor() -> Any:
 
     class Preparing(psycopg.Cursor[Any]):
         def execute(self, query: Any, params: Any = None, **kwargs: Any) -> Any:
-            return super().execute(query, params, prepare=True, binary=True)
+            # Only for now: with a threshold, psycopg keeps the text of the last 100 statements.
+            driver = self.connection
+            usual, driver.prepare_threshold = driver.prepare_threshold, sys.maxsize
+            try:
+                return super().execute(query, params, prepare=True, binary=True)
+            finally:
+                driver.prepare_threshold = usual
 
     return Preparing

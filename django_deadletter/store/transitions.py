@@ -167,11 +167,10 @@ def apply_to_ids(transition: Transition, ids: Iterable[int]) -> list[Moved]:
 def _statement(transition: Transition, sql: Dialect) -> str:
     fenced = transition.source == S.RUNNING
     # `|| ''` keeps the planner off the state's partial index, which it believes to be empty.
-    # With `+ 0` it expects one row, so it looks each job up and never reads a small table whole.
     return f"""
         UPDATE {JOB} SET {_assignments(transition, sql)}
         FROM {sql.rows(id="bigint", token="bigint", **transition.columns)}
-        WHERE {JOB}.id = v.id AND v.id + 0 = v.id AND state || '' = '{transition.source}'
+        WHERE {db.by_id(JOB)} AND state || '' = '{transition.source}'
             {f"AND {JOB}.token = v.token" if fenced else ""}
         RETURNING {JOB}.id, key_digest, order_digest, limit_digest, replays, has_effects,
             task, queue,

@@ -48,7 +48,7 @@ def locked(digests: Collection[str]) -> Iterator[list[Key]]:
     )
     db.query(
         f"""UPDATE {KEY} SET used_at = {sql.now}, {", ".join(changes)}
-            FROM {sql.rows(id="bigint", **_COLUMNS)} WHERE {KEY}.id = v.id""",
+            FROM {sql.rows(id="bigint", **_COLUMNS)} WHERE {db.by_id(KEY)}""",
         rows=changed,
     )
 

@@ -24,8 +24,10 @@ def wake(keys: Sequence[Key], now: float) -> int:
     if not keys:
         return 0
     sql = db.dialect()
-    any_waiting = f"SELECT 1 FROM {JOB} WHERE state = 'blocked' AND blocked_on = v.id"
-    statement = f"SELECT v.id FROM {sql.rows(id='bigint')} WHERE EXISTS ({any_waiting})"
+    # Not EXISTS, which the planner may turn into a read of every blocked job.
+    first = f"""SELECT id FROM {JOB} WHERE state = 'blocked' AND blocked_on = v.id
+                ORDER BY priority DESC, id LIMIT 1"""
+    statement = f"SELECT v.id FROM {sql.rows(id='bigint')} WHERE ({first}) IS NOT NULL"
     waited_for = {key_id for (key_id,) in db.query(statement, rows=[{"id": k.pk} for k in keys])}
     turns = rows.next_in_order(key for key in keys if key.pk in waited_for)
     ids: list[int] = []
