@@ -1,0 +1,65 @@
+"""Tickets that are claimed ahead travel together, and each still has a fate of its own."""
+
+from itertools import chain
+
+import pytest
+
+from django_deadletter import enqueue_many
+from django_deadletter.models import Attempt, Job
+from django_deadletter.records import Ending
+from django_deadletter.worker.channels import Tickets
+from django_deadletter.worker.holdings import Holdings
+from tests.support import inline
+from tests.support.workers import job_of
+from tests.testapp import tasks, worker_tasks
+
+
+@pytest.fixture
+def tickets(db):
+    channel = Tickets()
+    with channel.sender, channel.receiver:
+        yield channel
+
+
+def dispatched(tickets, claims):
+    """To one slot, at time 0. Returns the supervisor's holdings and the bundles that arrive."""
+    holdings, bundles = Holdings(tickets), []
+    holdings.dispatch(claims, slots=1, now=0.0, not_after=30.0)
+    while arrived := holdings.send() or list(iter(tickets.take, [])):
+        bundles += arrived
+    return holdings, bundles
+
+
+def test_bundles_too_large_for_a_datagram_or_the_channel_arrive_whole_and_by_priority(tickets):
+    usual = enqueue_many(tasks.echo, [{"value": "x" * 8000}] * 300)
+    urgent = enqueue_many(tasks.echo.using(priority=1), [{}] * 40)
+
+    _, bundles = dispatched(tickets, inline.claim(340))
+
+    assert [str(ticket.claim.id) for ticket in chain(*bundles)] == urgent + usual
+    assert len(bundles[0]) == 1 < len(bundles[1])
+
+
+def test_behind_a_slow_job_the_rest_of_its_bundle_is_handed_back(tickets):
+    enqueue_many(tasks.echo, [{}] * 41)
+    holdings, ([for_the_free_slot], [slow, *behind], *later) = dispatched(tickets, inline.claim(41))
+
+    holdings.take_back_unstarted({slow.number}, now=0.5)
+
+    ended = holdings.take_ended()
+    assert [each.claim for each in ended] == [ticket.claim for ticket in chain(behind, *later)]
+    assert {each.outcome.ending for each in ended} == {Ending.HAND_BACK}
+    assert holdings.claims() == {(t.claim.id, t.claim.token) for t in (for_the_free_slot, slow)}
+
+
+def test_a_crash_or_a_retirement_inside_a_bundle_costs_the_other_jobs_nothing(workers):
+    ids = enqueue_many(worker_tasks.quick, [{}] * 250)
+    poison = worker_tasks.crashes.enqueue("exit")
+    ids += enqueue_many(worker_tasks.quick, [{}] * 250)
+
+    workers.burst("--processes", 1, policy={"max_attempts": 1}, deadletter={"CHILD_MAX_JOBS": 170})
+
+    assert sorted(mark["job"] for mark in workers.marks("quick")) == sorted(ids)
+    assert Job.objects.filter(state="succeeded", attempts=1).count() == 500
+    assert (job_of(poison).state, len(workers.marks("crashes"))) == ("dead", 1)
+    assert Attempt.objects.get().job_id == int(poison.id)
