@@ -62,11 +62,9 @@ def prepared():
 
 
 @prepares
-def test_a_prepared_enqueue_follows_rollbacks_migrations_and_the_search_path(
-    django_assert_num_queries,
-):
+def test_a_prepared_enqueue_follows_rollbacks_migrations_and_the_search_path():
     with connected():
-        with transaction.atomic(), django_assert_num_queries(25):
+        with transaction.atomic():
             enqueue_often()
             transaction.set_rollback(True)
         assert not Job.objects.exists()
@@ -105,6 +103,12 @@ def test_enqueues_go_on_under_a_wrapper_that_adds_a_statement_of_its_own():
     with connected(), connection.execute_wrapper(with_audit_context):
         enqueue_often()
     assert Job.objects.count() == 25
+
+
+def test_each_enqueue_is_one_whole_statement_in_the_query_log(django_assert_num_queries):
+    with connected(), transaction.atomic(), django_assert_num_queries(25) as log:
+        enqueue_often()
+    assert all(tasks.echo.module_path in query["sql"] for query in log)
 
 
 def test_preparing_leaves_no_other_statement_in_the_drivers_memory():

@@ -76,9 +76,10 @@ def cursor(db: Any, often: Often) -> Any:
             session.writes += 1
             is_safe = _may_prepare(db) and notices_discards(db.Database.__version__)
             session.prepares = is_safe and is_direct(db)
-        # A project's wrapper may put a statement before ours, and two cannot be prepared as one.
-        is_wanted = (session.is_kept or often is Often.WRITE) and not db.execute_wrappers
-        if session.prepares and is_wanted:
+        # A wrapper may put a statement before ours, and two cannot be prepared as one. In the
+        # query log of Django 5.2, a prepared statement has no text.
+        is_watched = db.execute_wrappers or db.queries_logged
+        if session.prepares and (session.is_kept or often is Often.WRITE) and not is_watched:
             wrapper.cursor = _preparing_cursor()(db.connection)
     return wrapper
 
