@@ -88,7 +88,7 @@ class Ledger:
             self._cut_off = True
         connection.queries_log.clear()
         exchange.unrecorded = len(self._pending) + len(self._refused)
-        if exchange.sign_off:
+        if exchange.sign_off and not exchange.failed:
             discard(connection)
 
     def watch(self, asked_at: float, now: float) -> None:
@@ -127,7 +127,9 @@ class Ledger:
                 log_outcome(claim, skip)
         if exchange.check_for_work and is_maintained and not exchange.claimed:
             exchange.out_of_work = not self._has_work()
-        if exchange.sign_off:
+        if exchange.sign_off and self._refused:
+            exchange.failed = True  # So it is tried again, for as long as the grace period allows.
+        elif exchange.sign_off:
             leases.end(name)
         exchange.missed = listener.take() or (heard_in_time and not exchange.order)
         exchange.heard = heard_in_time or exchange.missed

@@ -3,10 +3,10 @@ import signal
 from datetime import timedelta
 
 import pytest
-from django.db import connection
+from django.db import connection, transaction
 from django.utils import timezone
 
-from django_deadletter.models import Attempt, DeadLetter, Worker
+from django_deadletter.models import Attempt, DeadLetter, Job, Worker
 from tests.support import inline
 from tests.support.workers import SHORT_LEASE, enqueue_by_name, job_of, wait_for, wait_until
 from tests.testapp import tasks, worker_tasks
@@ -142,3 +142,18 @@ def test_reload_restarts_the_worker_when_a_tasks_module_changes(workers):
 
     wait_until(edit_is_noticed)
     assert wait_for(enqueue_by_name("deployed.run"), "succeeded").result == '"the second"'
+
+
+@pytest.mark.postgres
+def test_a_worker_that_stops_waits_for_an_outcome_that_a_lock_holds_up(workers):
+    result = worker_tasks.held.enqueue()
+    worker = workers.start(lease=SHORT_LEASE)
+    workers.wait_for_marks("held")
+    with transaction.atomic():
+        Job.objects.select_for_update().get()
+        worker.process.terminate()
+        wait_until(lambda: "Stopping" in worker.log)
+        workers.release("held")
+        wait_until(lambda: worker.log.count("has to wait") > 3 or "stopped" in worker.log)
+    assert worker.wait() == 0
+    assert job_of(result).state == "succeeded"
