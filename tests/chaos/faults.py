@@ -36,6 +36,8 @@ class Faults:
         self._restarting = threading.Lock()
         # For each child that was killed: its supervisor, and the times just before and after.
         self.killed = []
+        # For each worker that was asked to stop: its supervisor, and when.
+        self.drained = []
 
     def kill_child(self, dice):
         with self._crew.taking(self._at_work(dice)) as post:
@@ -102,6 +104,7 @@ class Faults:
             if not post:
                 return False
             old, post.skew_minutes = post.worker, dice.choice([-600, -7, 7, 600])
+            self.drained.append((old.process.pid, time.time()))
             old.process.terminate()
             return self._soon(lambda: post.worker is not old and self._has_lease(post.worker))
 

@@ -20,6 +20,7 @@ _TABLES = """
     CREATE TABLE chaos.mark (job_id bigint, attempt int, skew int, began float8, ended float8);
     CREATE TABLE chaos.done (task text, ref int);
     CREATE TABLE chaos.killed (supervisor int, began float8, ended float8);
+    CREATE TABLE chaos.drained (supervisor int, began float8);
 """
 
 
@@ -33,14 +34,15 @@ def drop():
         cursor.execute("DROP SCHEMA chaos CASCADE")
 
 
-def load(enqueued, folder, done, killed=()):
-    """`enqueued` has the planned item of each job id. `killed` are the children that we killed."""
+def load(enqueued, folder, done, killed=(), drained=()):
+    """`enqueued` has the planned item of each job id. The last two are from `Faults`."""
     marks = (line.split(",") for line in (folder / "runs").read_text().splitlines())
     tables = {
         "plan": ((job_id, *item[:4]) for job_id, item in enqueued.items()),
         "mark": ([value or None for value in mark] for mark in marks),
         "done": done,
         "killed": killed,
+        "drained": drained,
     }
     with connection.cursor() as cursor:
         for table, rows in tables.items():

@@ -73,7 +73,8 @@ class Run:
                 faults = self._set_up(stack, cluster)
                 self._storm(faults)
             _connect_to(cluster.port)
-            record.load(self._enqueued, self._folder, self._books.done, faults.killed)
+            done = self._books.done
+            record.load(self._enqueued, self._folder, done, faults.killed, faults.drained)
             with connection.cursor() as cursor:
                 violations = checker.violations(cursor)
                 seen = {}

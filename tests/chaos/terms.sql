@@ -35,7 +35,11 @@ SELECT * FROM (
     SELECT worker, date_part('epoch', good_until) AS began,
         coalesce(date_part('epoch', lead(seen_at) OVER w), 'infinity') AS ended
     FROM chaos.beat WINDOW w AS (PARTITION BY worker ORDER BY seen_at)
-) gaps WHERE began < ended;
+) gaps WHERE began < ended
+-- One that was asked to stop gives its lease up, and leaves a loss that no child has judged.
+UNION ALL SELECT worker, greatest(began, date_part('epoch', max(seen_at))), 'infinity'
+FROM chaos.beat JOIN chaos.drained ON supervisor::text = split_part(worker, ':', 2)
+GROUP BY worker, began;
 
 CREATE TEMP TABLE tally AS
 SELECT entry ->> 0 AS name, entry - 0 - (-1) AS labels, (entry ->> -1)::float8 AS amount
