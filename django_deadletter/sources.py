@@ -33,6 +33,7 @@ class Ticket(Struct, frozen=True, omit_defaults=True):
 class Outgoing(Struct, frozen=True):
     """A job that the outbox hands to its source."""
 
+    # The name that it has now, which after a rename is not the one in its message.
     task: str
     queue: str
     # The message has to carry it to the source's worker.

@@ -68,6 +68,8 @@ class Delivery:
         # Whether it may have a row that it has not claimed.
         self._is_unsure = False
         self._committed: Outcome | None = None
+        # The retry that its source has published, which the outbox may have to stand in for.
+        self.successor: Message | None = None
         self._job = context.CurrentJob(
             id=None,
             task=message.definition.name,
@@ -214,6 +216,9 @@ class Delivery:
                 if claim.has_effects and not outcome.is_recorded and not from_lost:
                     outcome = account_for_doubt(outcome, claim, self._definition)
                 outcome.limits = self._definition.policy.limits if claim.limit_digest else None
+                if self.successor and outcome.ending is Ending.RETRY:
+                    with suppress(ClaimLost):
+                        Hold(self.successor).follow(claim)
                 self._hold.record(outcome)
 
         def record_and_wake() -> None:

@@ -111,8 +111,10 @@ class Hold:
         if row is None or not (row.worker == worker or (of_any_row and message.is_brokered)):
             return None
         self.is_replay = row.replays > 0
-        if self.is_replay and after is None and not from_lost:
-            return None  # A redelivery from before the replay, which would undo its edits.
+        # Only the outbox's message starts a replay, and its retries come after a failure.
+        is_of_the_replay = message.ticket.is_sent or (after is not None and row.budget)
+        if self.is_replay and not is_of_the_replay and not from_lost:
+            return None  # A redelivery or a retry from before, which would undo its edits.
         if from_lost and row.state == State.RUNNING:
             is_its_own = after is None or row.attempts <= after + 1
             return deliveries.take_over(row) if is_its_own else None
@@ -123,7 +125,7 @@ class Hold:
         claim = deliveries.claim(row, message.source, worker, ago)
         jobs.load_large_parts(claim)
         if row.worker != worker and not message.ticket.is_sent:
-            self._follow(claim)
+            self.follow(claim)
         return claim
 
     def _add(self, worker: str, ago: float) -> Row:
@@ -144,7 +146,7 @@ class Hold:
             envelope=envelope,
         )
 
-    def _follow(self, claim: Claim) -> None:
+    def follow(self, claim: Claim) -> None:
         """A retry may have other arguments, such as the items that are left. Those are replayed."""
         stored = Arguments.load_what_can_be(claim.payload or "", claim.secrets or "")
         if stored.by_name() != self.arguments.by_name():

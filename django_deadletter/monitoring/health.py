@@ -1,5 +1,7 @@
 """Which queues are stalled: they have due work, and nothing has moved it for too long."""
 
+import json
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -11,6 +13,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ..conf import config
 from ..models import Worker
+from ..policy.definitions import from_settings_alone
 from ..records import SlotState
 from ..store import stalls
 
@@ -44,7 +47,7 @@ def stalled_queues() -> list[Stall]:
     limit, live = config().STALL_AFTER, stalls.live_workers()
     found: dict[str, Stall] = {}
     ours = (*_unclaimed(live, limit), *_held(live, limit), *_unpromoted(live, limit))
-    for stall in (*ours, *_undelivered(limit)):
+    for stall in (*ours, *_undelivered(limit), *_unanswered(limit)):
         found.setdefault(stall.queue, stall)
     return [found[queue] for queue in sorted(found)]
 
@@ -109,6 +112,17 @@ def _held(live: list[Worker], limit: float) -> Iterator[Stall]:
 def _undelivered(limit: float) -> Iterator[Stall]:
     for queue, jobs, seconds, unsent in stalls.undelivered(limit):
         yield Stall(queue, Cause.NOT_SENT if unsent else Cause.NOT_DELIVERED, jobs, seconds)
+
+
+def _unanswered(limit: float) -> Iterator[Stall]:
+    """Another system may let a job hang for ever, with its lease renewed all the while."""
+    overruns = defaultdict(list)
+    for queue, task, overrides, seconds in stalls.awaited(limit):
+        timeout = json.loads(overrides or "{}").get("timeout")
+        if (over := seconds - (timeout or from_settings_alone(task).policy.timeout)) > limit:
+            overruns[queue].append(over)
+    for queue, each in overruns.items():
+        yield Stall(queue, Cause.OVERRUN, len(each), max(each))
 
 
 def _unpromoted(live: list[Worker], limit: float) -> Iterator[Stall]:

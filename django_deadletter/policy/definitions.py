@@ -15,7 +15,7 @@ from ..conf import cached_until_settings_change
 from ..errors import InvalidInput, UnknownTask
 from ..redaction import Redactor
 from . import decoding
-from .names import find_task
+from .names import find_task, new_name_of
 from .options import Policy, build_policy
 from .validation import Hint, hints_of
 
@@ -170,6 +170,8 @@ def load_definition(name: str) -> Definition:
     except UnknownTask:
         if function := sources.find(name):
             return define_bridged(name, function)
+        if (new_name := new_name_of(name)) and (function := sources.find(new_name)):
+            return define_bridged(new_name, function)
         raise
 
 

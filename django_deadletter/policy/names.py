@@ -24,7 +24,7 @@ def find_task(name: str) -> "Task[Any, Any]":
         try:
             return _import_task(name)
         except (Exception, SystemExit):
-            if (new_name := _new_name(name)) is None:
+            if (new_name := new_name_of(name)) is None:
                 raise
             return _import_task(new_name)
     except (Exception, SystemExit) as error:
@@ -32,7 +32,7 @@ def find_task(name: str) -> "Task[Any, Any]":
         raise UnknownTask(f"{name} cannot be loaded: {cause}", reason=cause) from error
 
 
-def _new_name(name: str) -> str | None:
+def new_name_of(name: str) -> str | None:
     for new_name, options in config().OVERRIDES.items():
         if name in options.get("aliases", ()):
             return new_name

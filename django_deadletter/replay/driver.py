@@ -49,6 +49,12 @@ def has_work(queues: Collection[str]) -> bool:
     return False
 
 
+def has_brokered_waiting() -> bool:
+    """Whether a due replay has yet to release a job of another queue."""
+    due = Replay.objects.filter(_IS_DUE, finished_at=None).values_list("pk", flat=True)
+    return any(replays.waiting(pk).filter(letter__job__is_brokered=True).exists() for pk in due)
+
+
 def _advance(replay_id: int) -> int:
     with db.transaction():
         # Under this lock no other worker spends the same room, and a pause is exact.

@@ -18,6 +18,7 @@ class Row(NamedTuple):
     attempts: int
     replays: int
     worker: str
+    budget: str
 
 
 def find(source: str, origin: str, lock: bool = False) -> Row | None:

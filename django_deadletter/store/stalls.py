@@ -86,6 +86,16 @@ def undelivered(longer_than: float) -> list[tuple[str, int, float, int]]:
     )
 
 
+def awaited(longer_than: float) -> list[tuple[str, str, str, float]]:
+    """The running brokered jobs that a replay or a key waits for: queue, task, overrides, age."""
+    age = db.dialect().age("state_changed_at")
+    return db.query(
+        f"""SELECT queue, task, overrides, {age} FROM {JOB}
+            WHERE state = 'running' AND is_brokered AND {age} > {longer_than}
+                AND (replays > 0 OR order_digest <> '' OR limit_digest <> '')"""
+    )
+
+
 def note_reap() -> None:
     alerts.move_watch("maintenance", "reap", config().STALL_AFTER, urgent=True)
 

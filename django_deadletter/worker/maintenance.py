@@ -13,6 +13,10 @@ from ..store import agenda, claims, db, gate, stalls, tallies
 from . import outbox, pruning, reaper
 from .ticker import Ticker
 
+# How long `deadletter reap` goes on with a bridge's replay, and how long if nothing moves.
+_PACING = 20.0
+_PACING_IN_VAIN = 3.0
+
 
 @dataclass
 class Step:
@@ -83,4 +87,19 @@ def run_once() -> dict[str, int]:
         while not again_in:
             moved, again_in = step.run()
             counts[step.name] += moved
+    return counts
+
+
+def pace_replays() -> dict[str, int]:
+    """For a site with no worker of ours, where one pass would release a second's worth of jobs."""
+    counts, began = {"replayed": 0, "sent": 0}, time.monotonic()
+    moved_at = began
+    while sources.registered and driver.has_brokered_waiting():
+        if time.monotonic() > min(began + _PACING, moved_at + _PACING_IN_VAIN):
+            break
+        time.sleep(0.2)
+        if moved := driver.drive():
+            moved_at = time.monotonic()
+        counts["replayed"] += moved
+        counts["sent"] += outbox.send()
     return counts

@@ -14,6 +14,7 @@ from ..envelopes import Envelope
 from ..errors import UnknownTask
 from ..models import Job
 from ..policy import retries
+from ..policy.names import new_name_of
 from ..sources import Outgoing, Ticket
 from ..store import db, outbox
 from .logs import log_error
@@ -98,7 +99,7 @@ def _outgoing(job: Job) -> Outgoing:
         raise UnknownTask("The job has lost its message.")
     (arguments, *_), redactor = redacted.opened(job)
     return Outgoing(
-        task=job.task,
+        task=_name_now(job.task),
         queue=job.queue,
         ticket=Ticket(job.origin, job.attempts, is_sent=True, must_claim=True),
         message=Envelope.load(job.envelope).message,
@@ -106,6 +107,12 @@ def _outgoing(job: Job) -> Outgoing:
         timeout=json.loads(job.overrides or "{}").get("timeout"),
         shown=redactor.value(arguments.by_name(), 1000),
     )
+
+
+def _name_now(task: str) -> str:
+    """A task of ours may have it as an alias too, and its own queue would not know that one."""
+    new_name = None if sources.find(task) else new_name_of(task)
+    return new_name if new_name and sources.find(new_name) else task
 
 
 _senders: dict[str, _Sender] = {}

@@ -81,6 +81,13 @@ def healing(self):
         raise self.retry()
 
 
+@app.task(name="batch", bind=True)
+def batch(self, items):
+    mark("batch", items=items)
+    if items[1:]:
+        raise self.retry(args=[items[1:]], queue="nobody reads this")
+
+
 def misbehave(how):
     mark(how, limits=app.current_task.request.timelimit)
     if is_fixed():

@@ -9,7 +9,9 @@ from collections import Counter
 from datetime import datetime, timedelta
 
 import pytest
-from celery import chain
+from celery import chain, signals
+from celery.exceptions import InvalidTaskError
+from celery.worker.request import Request
 from django.conf import settings as django_settings
 from django.core import checks
 from django.db import connection
@@ -178,6 +180,40 @@ def test_a_retry_that_succeeds_ends_its_job_with_no_letter(fleet):
         project.healing.delay()
     wait_until(lambda: states(Job) == ["succeeded"] * 5)
     assert (len(fleet.marks("healing")), DeadLetter.objects.count()) == (10, 0)
+
+
+@postgres
+def test_a_lost_retry_is_sent_with_its_own_arguments(fleet):
+    project.batch.delay(["paid", "left"])
+    wait_until(lambda: states(Job) == ["scheduled"])
+    Job.objects.update(run_at=F("enqueued_at"))
+    wait_until(lambda: maintenance.run_once() and len(fleet.marks("batch")) > 1)
+    assert [mark["items"] for mark in fleet.marks("batch")] == [["paid", "left"], ["left"]]
+    wait_until(lambda: states(Job) == ["succeeded"])
+
+
+@postgres
+def test_an_id_that_a_producer_without_the_bridge_reuses_is_another_job(fleet, monkeypatch):
+    monkeypatch.setattr(signals.before_task_publish, "receivers", [])
+    for order in 1, 2:
+        project.pay.apply_async([order, CARD], task_id="the same")
+    letters(2)
+    assert sorted(mark["order"] for mark in fleet.marks("charge")) == [1, 2]
+
+
+@postgres
+def test_a_worker_without_the_bridge_does_not_run_a_replay(fleet, redis):
+    project.plain.delay()
+    letters()
+    Job.objects.update(task="renamed")
+    job = outbox._outgoing(Job.objects.get())
+    job.message["routing_key"] = "unbridged"
+    sources.registered["celery"].send(job)
+    with project.app.connection_for_read() as connected:
+        message = connected.default_channel.basic_get("unbridged", no_ack=True)
+    with pytest.raises(InvalidTaskError, match="this worker needs django_deadletter"):
+        Request(message, app=project.app, task=project.plain)
+    assert message.headers["task"] == "renamed"
 
 
 @postgres

@@ -1,5 +1,6 @@
 """What all bridges share, on a broker that is a list and a worker that is this process."""
 
+import io
 import json
 import pickle
 import subprocess
@@ -12,11 +13,12 @@ from decimal import Decimal
 import pytest
 from django.contrib.auth.models import User
 from django.core import checks
+from django.core.management import call_command
 from django.db.models import F
 
 from django_deadletter import current_job, effect, errors, redacted, sources
 from django_deadletter.bridges.delivery import Delivery, Message, Start
-from django_deadletter.models import DeadLetter, Job, Key, Watch, Worker
+from django_deadletter.models import DeadLetter, Effect, Job, Key, Watch, Worker
 from django_deadletter.monitoring import health
 from django_deadletter.policy.definitions import define_bridged
 from django_deadletter.replay import editing, job_controls, pausing
@@ -159,6 +161,54 @@ def test_a_retry_that_never_comes_is_sent_by_the_outbox(broker):
     assert (maintenance.run_once()["sent"], broker.messages[0].spent) == (1, 1)
     broker.run_all()
     assert states(Job) == ["succeeded"]
+
+
+def test_a_retry_from_before_a_replay_does_not_undo_its_edit(broker):
+    def charge(key):
+        raise TimeoutError
+
+    steps.append(lambda: effect("charge", charge))
+    deliver(first := delivery(7), retry_in=600)
+    letter, user = DeadLetter.objects.get(), person("editor", "supervisors")
+    Effect.objects.all().delete()
+    editing.edit(editing.Edit(letter.pk, letter.revision, {"order": 8}), user=user, reason="typo")
+    replayed(broker, force=True)
+    assert deliver(delivery(7, ticket=first.next_ticket())) is Start.DROP
+    assert (broker.run_all(), calls[-1]) == ([Start.RUN], (8, None))
+
+
+def test_a_replay_that_hangs_is_a_stall(broker, override):
+    dead()
+    (running := delivery_of(replayed(broker))).begin()
+    (long := delivery(ticket="long, and nobody waits for it")).begin(make=True)
+    age(590, "state_changed_at")
+    assert not health.stalled_queues()
+    age(20, "state_changed_at")
+    assert [(stall.cause, stall.jobs) for stall in health.stalled_queues()] == [("overrun", 1)]
+    override(timeout=3600)
+    assert not health.stalled_queues()
+    running.succeed()
+    long.succeed()
+
+
+def test_one_reap_goes_on_past_the_canary_and_the_rate(broker, settings, monkeypatch):
+    settings.DEADLETTER = {"REPLAY_CANARY": 1, "POLICY": {"replay_rate": 4}}
+    for number in range(5):
+        dead(ticket=f"m{number}")
+    replay(person())
+    monkeypatch.setattr(broker, "send", lambda job: deliver(delivery_of(job)))
+    call_command("deadletter", "reap", "--json", stdout=(out := io.StringIO()))
+    assert (json.loads(out.getvalue())["sent"], states(DeadLetter)) == (5, ["resolved"] * 5)
+
+
+def test_a_renamed_task_is_replayed_under_its_new_name(broker, override):
+    dead()
+    Job.objects.update(task="old.name")
+    DeadLetter.objects.update(task="old.name")
+    assert preview().verdicts[0].cause == "task_gone"
+    override(aliases=["old.name"])
+    assert replayed(broker).task == "their-task"
+    assert (broker.run_all(), states(DeadLetter)) == ([Start.RUN], ["resolved"])
 
 
 def test_a_stale_send_is_repeated_less_and_less_often(broker):

@@ -2,9 +2,12 @@
 
 from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
+from django.utils.crypto import salted_hmac
+from kombu import serialization
 from kombu.utils import json
 
 from ...policy.definitions import Definition, define_bridged
@@ -14,6 +17,8 @@ from ..delivery import Delivery, Message
 SOURCE = "celery"
 # The header that carries a `Ticket`.
 HEADER = "deadletter"
+# As a message's `eta`, it makes a worker without the bridge refuse what it could not claim.
+NO_BRIDGE = f"this worker needs {__package__} in INSTALLED_APPS"
 _PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode")
 # What a broker adds on the way.
 _NOT_REPEATED = ("redelivered", "x-death", "x-first-death", "x-last-death", "x-delivery")
@@ -36,9 +41,11 @@ class Received:
             route.get("exchange") or "",
             route.get("routing_key") or "",
         )
-        self.ticket = Ticket(f"{task_id} {name}")
         if HEADER in self.headers:
             self.ticket = msgspec.convert(self.headers[HEADER], Ticket)
+        else:  # Its producer may use an id again. The digest is keyed, because an origin is shown.
+            digest = salted_hmac(f"{HEADER} {name}", self.body, algorithm="sha256").hexdigest()
+            self.ticket = Ticket(f"{task_id} {digest[:8]}")
         is_redelivered = bool(route.get("redelivered"))
         if is_redelivered and not self.ticket.must_claim:
             # Its own earlier delivery may have moved its job on. A replay gets no second start.
@@ -71,8 +78,21 @@ class Received:
         )
         return self.delivery
 
-    def _seal(self) -> dict[str, Any]:
-        body = self.body.encode() if isinstance(self.body, str) else self.body
+    def again(self, message: Message, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Message:
+        """The same message with a retry's arguments."""
+
+        def seal() -> dict[str, Any]:
+            old = serialization.loads(self.body, *self.content)
+            named = {"args": args, "kwargs": kwargs}
+            new = old | named if isinstance(old, dict) else (args, kwargs, *old[2:])
+            serializer = serialization.registry.type_to_name[self.content[0]]
+            return self._seal(serialization.dumps(new, serializer)[2])
+
+        return replace(message, args=args, kwargs=kwargs, seal=seal)
+
+    def _seal(self, other_body: str | bytes | None = None) -> dict[str, Any]:
+        body = other_body or self.body
+        body = body.encode() if isinstance(body, str) else body
         headers = {k: v for k, v in self.headers.items() if not k.startswith(_NOT_REPEATED)}
         return {
             "body": b64encode(body).decode(),

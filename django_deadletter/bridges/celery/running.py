@@ -48,12 +48,12 @@ class Running:
             delivery.let_go()
             raise Ignore from None
         except Exception as error:
-            _end(delivery, received.retry, error)
+            _end(delivery, received, error)
             raise
         except BaseException:  # The process is going down, which the main one reports.
             delivery.let_go()
             raise
-        _end(delivery, received.retry, None)
+        _end(delivery, received, None)
         return returned
 
     def retry(self, *args: Any, **options: Any) -> Any:
@@ -74,9 +74,11 @@ class Running:
         return received.retry
 
 
-def _end(delivery: Delivery, retry: Retry | None, error: BaseException | None) -> None:
+def _end(delivery: Delivery, received: Received, error: BaseException | None) -> None:
     with faults.contained("The outcome of a Celery task could not be recorded"):
-        if isinstance(retry, Retry):
+        if isinstance(retry := received.retry, Retry):
+            if call := retry.sig:
+                delivery.successor = received.again(delivery.message, call.args, call.kwargs)
             _fail(delivery, retry.exc or retry.__context__ or retry, _seconds_until(retry.when))
         elif error is None or isinstance(error, Ignore):
             delivery.succeed()

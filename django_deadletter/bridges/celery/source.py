@@ -15,7 +15,7 @@ from ...conf import cached_until_settings_change
 from ...policy.names import import_task_modules
 from ...sources import Outgoing, Source
 from ...worker.logs import log_error
-from .received import HEADER, SOURCE, function_of
+from .received import HEADER, NO_BRIDGE, SOURCE, function_of
 
 # Between the soft and the hard limit, when a person sets a replay's time-out.
 _GRACE = 5
@@ -36,13 +36,15 @@ class CelerySource(Source):
         message, conf = job.message, current_app.conf
         headers = json.loads(message["headers"]) | {
             HEADER: msgspec.to_builtins(job.ticket),
-            # Both are in the past by now.
-            "eta": None,
+            # Its own two are in the past by now.
+            "eta": NO_BRIDGE,
             "expires": None,
             "retries": job.spent,
             "argsrepr": "()",
             "kwargsrepr": repr(job.shown),
         }
+        if "task" in headers:  # It may have been renamed.
+            headers["task"] = job.task
         if job.timeout:
             headers["timelimit"] = [job.timeout + _GRACE, job.timeout]
         exchange, key = message["exchange"], message["routing_key"]

@@ -13,7 +13,7 @@ from django.db import connections
 from ... import errors
 from ...envelopes import likeness
 from .. import faults
-from .received import HEADER, Received, definition_of
+from .received import HEADER, NO_BRIDGE, Received, definition_of
 
 
 @contextmanager
@@ -31,6 +31,8 @@ class Watching:
         # Celery copies headers to whatever it makes from this request, such as a replacement.
         headers = {**(options.get("headers") or message.headers or {})}
         headers.pop(HEADER, None)
+        if headers.get("eta") == NO_BRIDGE:
+            headers["eta"] = None
         with faults.contained("A message's arguments could not be masked"):
             headers |= _masked(options["task"], message, options)
         super().__init__(message, *args, **options | {"headers": headers})  # type: ignore[call-arg]

@@ -74,6 +74,8 @@ def open_sent(outer: Package) -> Package:
         package: Package = pickle.loads(b64decode(sent["pickle"]))
     except Exception as error:
         raise unreadable(error) from error
+    if isinstance(package["func"], str):  # It may have been renamed.
+        package["func"] = sent["task"]
     if sent["timeout"]:
         package["timeout"] = math.ceil(sent["timeout"])
     return package | {"ack_id": outer["ack_id"]}

@@ -11,5 +11,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> Report:
-    counts = maintenance.run_once() | alerting.run_once()
+    counts = maintenance.run_once()
+    for step, count in maintenance.pace_replays().items():
+        if count:
+            counts[step] += count
+    counts |= alerting.run_once()
     return Report(counts, [f"{step}: {count}" for step, count in counts.items()])

@@ -47,6 +47,12 @@ def test_a_replay_has_the_arguments_from_before_the_task_changed_them(q2):
     assert fix_and_replay(q2) == [[1, 2]]
 
 
+def test_a_task_that_was_renamed_is_replayed_through_its_alias(q2, settings):
+    fail(q2, "shop.old.pay", 7)
+    settings.DEADLETTER = {"OVERRIDES": {PAY: {"aliases": ["shop.old.pay"]}}}
+    assert fix_and_replay(q2, force=True) == [7]
+
+
 def test_partials_methods_and_callable_objects_are_named_masked_and_replayed(q2, settings):
     secret = {"secret_args": ["pin"]}
     settings.DEADLETTER = {"OVERRIDES": {PAY: secret, "tests.bridges.q2.tasks.Till.pay": secret}}
