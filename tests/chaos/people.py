@@ -14,6 +14,7 @@ from django_deadletter.store.db import is_outage
 
 from . import tasks
 
+_LONGEST_OUTAGE = 120
 _POISON = [task.module_path for task in (tasks.hangs, tasks.kills_child)]
 # A person tries these once more, but for the one that takes workers down.
 _LOST_CAUSE = Q(task=tasks.kills_worker.module_path) | (
@@ -22,11 +23,12 @@ _LOST_CAUSE = Q(task=tasks.kills_worker.module_path) | (
 
 
 def despite_outages(work, *args):
+    deadline = time.monotonic() + _LONGEST_OUTAGE
     while True:
         try:
             return work(*args)
         except Error as error:
-            if not is_outage(error):
+            if not is_outage(error) or time.monotonic() > deadline:
                 raise
             connection.close()
             time.sleep(0.1)

@@ -88,8 +88,13 @@ def pgbouncer(target_port, pool_size=2, log=None):
         "auth_type = trust\nauth_file = users\npool_mode = transaction\n"
         f"default_pool_size = {pool_size}\nserver_login_retry = 1\n"
     )
+    # In its own session, so that Ctrl-C leaves it up for those who are still cleaning up.
     process = subprocess.Popen(
-        [find_pgbouncer(), "pgbouncer.ini"], cwd=folder, user=SERVER_USER, stderr=log
+        [find_pgbouncer(), "pgbouncer.ini"],
+        cwd=folder,
+        user=SERVER_USER,
+        stderr=log,
+        start_new_session=True,
     )
 
     def is_listening():
