@@ -16,10 +16,11 @@ from django.db import connection
 from django.db.migrations.recorder import MigrationRecorder
 
 from django_deadletter import console, sources
+from django_deadletter.bridges.streams import consume
 from django_deadletter.models import AuditEvent, DeadLetter, Delivery, Job, Replay, Schedule
 from django_deadletter.testing import run_jobs
 from django_deadletter.worker import outbox
-from tests.stored import tasks
+from tests.stored import bridged, tasks
 from tests.stored.make import APP, address
 from tests.support.letters import url
 from tests.support.metrics import scrape
@@ -83,7 +84,7 @@ def test_there_is_a_dump_to_open():
     assert RELEASES
 
 
-def test_a_released_database_is_whole_after_migrate(jobs, client, caplog):
+def test_a_released_database_is_whole_after_migrate(jobs, client, caplog, monkeypatch):
     """One test, because each step goes on from the one before."""
     user = User.objects.create_superuser("today")
     client.force_login(user)
@@ -95,6 +96,7 @@ def test_a_released_database_is_whole_after_migrate(jobs, client, caplog):
     assert tasks.reindex.enqueue(1).id == str(jobs["unique"].pk)
     maintenance_goes_on(jobs, caplog)
     waiting_jobs_run(jobs)
+    messages_go_back(jobs, user, monkeypatch)
     dead_letters_replay(jobs, user)
     keys_still_count(jobs)
 
@@ -172,6 +174,22 @@ def waiting_jobs_run(jobs):
     assert [step[1] for step in tasks.steps if step[0] == "book"] == [1, 2, 3]
     assert {("charge", n, f"card-of-order-{n}") for n in (5, 6)} <= set(tasks.steps)
     assert jobs["replaying_2"].dead_letter.state == "resolved"
+
+
+def messages_go_back(jobs, user, monkeypatch):
+    celery, q2 = (outbox._outgoing(jobs[part]) for part in ("celery", "q2"))
+    assert bridged.back_to_celery(celery, monkeypatch) == ("celery-1", [bridged.DAY], "t1")
+    assert bridged.back_to_q2(q2, monkeypatch) == ("q2-1", (bridged.DAY,), "g1")
+    by = {"user": user, "reason": "after the upgrade"}
+    console.dismiss([jobs[part].dead_letter.pk for part in ("celery", "q2")], **by)
+
+    # Its origin is the stored one, or this would run.
+    consume(tasks.read, b"", source="feed", partition=3, offset=17)
+    preview = console.preview([jobs["parked"].dead_letter.pk], user=user)
+    console.replay(preview, force=True, now=True, **by)
+    run_jobs()
+    assert {step[1] for step in tasks.steps if step[0] == "decode"} == {tasks.BYTES}
+    assert state_of(jobs["parked"]) == "succeeded"
 
 
 def dead_letters_replay(jobs, user):

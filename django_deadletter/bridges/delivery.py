@@ -217,7 +217,7 @@ class Delivery:
                     outcome = account_for_doubt(outcome, claim, self._definition)
                 outcome.limits = self._definition.policy.limits if claim.limit_digest else None
                 if self.successor and outcome.ending is Ending.RETRY:
-                    with suppress(ClaimLost):
+                    with suppress(ClaimLost), faults.contained(f"{self._name} keeps its arguments"):
                         Hold(self.successor).follow(claim)
                 self._hold.record(outcome)
 

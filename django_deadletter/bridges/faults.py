@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from django.db import connections
+from django.db import OperationalError, ProgrammingError, connections
 
 from ..store import db
 from ..worker.connections import discard
@@ -41,7 +41,10 @@ def contained(what: str) -> Iterator[None]:
         while link.__context__ and link.__context__ is not handled:
             link = link.__context__
         link.__context__ = None
-        log_error(what, error)
+        if isinstance(error, OperationalError | ProgrammingError) and not db.is_outage(error):
+            logger.error("%s. Has `migrate` been run? (%s)", what, brief(error))
+        else:
+            log_error(what, error)
 
 
 def twice(work: Callable[[], None]) -> None:

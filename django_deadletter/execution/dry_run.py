@@ -10,6 +10,7 @@ from django.db import DEFAULT_DB_ALIAS, transaction
 
 from .. import context, middleware, payloads
 from ..arguments import Arguments
+from ..envelopes import Envelope
 from ..errors import InvalidInput
 from ..models import Job
 from ..models.base import database
@@ -42,6 +43,8 @@ def rolled_back() -> Iterator[None]:
 
 def _rehearse(job: Job) -> None:
     definition = load_definition(job.task)
+    if job.envelope:
+        Envelope.load(job.envelope)
     arguments = definition.prepare(Arguments.load(job.payload, job.secrets), job.version)
     if (precheck := definition.policy.precheck) is None:
         return

@@ -81,6 +81,14 @@ def healing(self):
         raise self.retry()
 
 
+@app.task(name="whole", bind=True)
+def whole(self, value=None):
+    mark("whole")
+    if not self.request.retries:
+        # What only another serializer can carry, so that the job cannot keep it in advance.
+        self.retry([range(3)], countdown=0, throw=False, serializer="pickle")
+
+
 @app.task(name="batch", bind=True)
 def batch(self, items):
     mark("batch", items=items)

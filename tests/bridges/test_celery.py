@@ -32,7 +32,10 @@ postgres = pytest.mark.postgres
 APPS = [*django_settings.INSTALLED_APPS, "django_deadletter.bridges.celery"]
 CARD = "a card of no known shape"
 SETTINGS = {
-    "OVERRIDES": {"pay": {"idempotency_key": "order:{order}", "secret_args": ["card"]}},
+    "OVERRIDES": {
+        "pay": {"idempotency_key": "order:{order}", "secret_args": ["card"]},
+        "whole": {"atomic": True},
+    },
     "POLICY": {"replay_rate": 1000},
     "REPLAY_CANARY": 100,
 }
@@ -180,6 +183,13 @@ def test_a_retry_that_succeeds_ends_its_job_with_no_letter(fleet):
         project.healing.delay()
     wait_until(lambda: states(Job) == ["succeeded"] * 5)
     assert (len(fleet.marks("healing")), DeadLetter.objects.count()) == (10, 0)
+
+
+@postgres
+def test_an_atomic_task_that_asks_for_a_retry_and_returns_is_retried(fleet):
+    project.whole.delay()
+    wait_until(lambda: states(Job) == ["succeeded"])
+    assert len(fleet.marks("whole")) == 2
 
 
 @postgres

@@ -14,10 +14,12 @@ import pytest
 from django.contrib.auth.models import User
 from django.core import checks
 from django.core.management import call_command
+from django.db import transaction
 from django.db.models import F
 
 from django_deadletter import current_job, effect, errors, redacted, sources
 from django_deadletter.bridges.delivery import Delivery, Message, Start
+from django_deadletter.execution.dry_run import dry_run
 from django_deadletter.models import DeadLetter, Effect, Job, Key, Watch, Worker
 from django_deadletter.monitoring import health
 from django_deadletter.policy.definitions import define_bridged
@@ -385,6 +387,23 @@ def test_a_job_that_cannot_be_sent_holds_up_no_other(broker):
     replayed(broker)
     outbox.send()
     assert [job.ticket.origin for job in broker.messages] == ["m3", "m4"]
+
+
+def test_the_dry_run_and_the_doctor_find_a_message_of_a_retired_key(broker, settings):
+    letter = dead()
+    assert dry_run(letter.job) is None
+    settings.SECRET_KEY = "another"
+    assert dry_run(letter.job).reason == "cannot_decrypt"
+    call_command("deadletter", "doctor", "--json", stdout=(out := io.StringIO()))
+    assert "cannot_decrypt" in out.getvalue()
+
+
+def test_before_migrate_a_task_runs_and_the_log_says_what_is_missing(broker, caplog):
+    db.query(f"ALTER TABLE {db.JOB} RENAME TO not_yet")
+    with transaction.atomic():
+        assert delivery().begin(look=True) is Start.RUN
+        transaction.set_rollback(True)
+    assert "could not be claimed. Has `migrate` been run?" in caplog.text
 
 
 def test_a_broker_that_hangs_does_not_hold_up_maintenance(transactional_db, broker, monkeypatch):

@@ -6,6 +6,7 @@ from decimal import Decimal
 
 from django_deadletter import console, errors, sources
 from django_deadletter.bridges.delivery import Delivery, Message
+from django_deadletter.bridges.streams import consume
 from django_deadletter.models import DeadLetter, Job, Key, Worker
 from django_deadletter.monitoring.alerts.detectors import DETECTORS
 from django_deadletter.policy.definitions import define_bridged
@@ -25,7 +26,7 @@ from django_deadletter.worker.ticker import Ticker
 from tests.support import inline
 from tests.support.letters import person
 
-from . import tasks
+from . import bridged, tasks
 
 
 def tell():
@@ -45,6 +46,12 @@ def tell():
     for part in _finished, _dead, _ticking, _waiting:
         part(add, run, by)
     jobs["brokered"] = _brokered()
+    for name, delivery in ("celery", bridged.from_celery()), ("q2", bridged.from_q2()):
+        delivery.fail(outage_for_good())
+        jobs[name] = delivery.claim.id
+    tasks.errors["decode"] = ValueError("not yet")
+    consume(tasks.read, tasks.BYTES, source="feed", partition=3, offset=17)
+    jobs["parked"] = Job.objects.get(source="stream").pk
     for detector, _ in DETECTORS:
         detector()
     return jobs

@@ -18,6 +18,7 @@ SETTINGS = {
     },
 }
 AWKWARD = {"z": "é\0\ud800'\"\\\n🙂", "a": [2**70, 0.1, None, True]}
+BYTES = b"\xff\x00card-of-order-7"
 
 # The error that each step raises next, and the steps that were reached.
 errors = {}
@@ -49,6 +50,15 @@ class Broker(sources.Source):
 
 
 def theirs(amount): ...
+
+
+def decode(body):
+    step("decode", body)
+    return {"size": len(body)}
+
+
+@task(decode=decode)
+def read(size): ...
 
 
 @task

@@ -10,7 +10,7 @@ from ... import errors
 from ...policy.classification import cause_chain
 from .. import faults
 from ..delivery import Delivery, Start
-from .received import HEADER, Received
+from .received import HEADER, Received, definition_of
 
 
 class Running:
@@ -32,7 +32,10 @@ class Running:
             if received.ticket.is_sent:  # A retry is made from these, and keeps a person's edits.
                 request.args, request.kwargs = list(args), kwargs
             super(Running, self).before_start(request.id, args, kwargs)  # type: ignore[misc]
-            return super(Running, self).__call__(*args, **kwargs)  # type: ignore[misc]
+            returned = super(Running, self).__call__(*args, **kwargs)  # type: ignore[misc]
+            if received.retry and definition_of(self).policy.atomic:
+                raise received.retry  # To return would commit the job as a success.
+            return returned
 
         delivery, start = None, Start.BUSY if received.ticket.must_claim else Start.RUN
         with faults.contained(f"A message of {self.name} goes unrecorded"):

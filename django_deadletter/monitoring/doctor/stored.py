@@ -8,6 +8,7 @@ from typing import Any
 from django.db.models import Count, Max, Min, QuerySet
 
 from ...arguments import Arguments
+from ...envelopes import Envelope
 from ...errors import UnknownTask
 from ...execution.dry_run import rolled_back
 from ...models import DeadLetter, Job
@@ -77,13 +78,15 @@ def _sample(visit: Visit, jobs: QuerySet[Job]) -> dict[int, str]:
 def _load(ids: list[int]) -> Iterator[Any]:
     # A job that has ended meanwhile no longer matters, and has lost its secrets.
     jobs = Job.objects.exclude(state__in=set(TERMINAL) - {"dead"}).order_by("pk")
-    rows = jobs.values_list("pk", "version", "payload", "secrets", named=True)
+    rows = jobs.values_list("pk", "version", "payload", "secrets", "envelope", named=True)
     for start in range(0, len(ids), _BATCH):
         yield from rows.filter(pk__in=ids[start : start + _BATCH])
 
 
 def _misfit(definition: Definition, job: Any) -> tuple[str, str] | None:
     try:
+        if job.envelope:
+            Envelope.load(job.envelope)
         # An upgrade is the project's code, and might write.
         with rolled_back() if job.version < definition.policy.version else nullcontext():
             definition.prepare(Arguments.load(job.payload, job.secrets), job.version)
