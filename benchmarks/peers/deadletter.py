@@ -10,7 +10,7 @@ SETTINGS = {
     "TASKS": {"default": {"BACKEND": "django_deadletter.backend.DeadLetterBackend"}},
 }
 CONNECTION: dict[str, object] = {}
-JOBS = {"noop": 40_000, "insert": 6_000, "sleep": 2_000}
+JOBS = {"noop": 60_000, "insert": 6_000, "sleep": 2_000}
 BULK = 20_000
 SUCCEEDED = "django_deadletter_job WHERE state = 'succeeded'"
 

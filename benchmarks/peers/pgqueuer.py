@@ -19,7 +19,7 @@ REQUIREMENTS = ["pgqueuer[asyncpg]"]
 SETTINGS: dict[str, object] = {}
 # It never asks Django to close a connection.
 CONNECTION: dict[str, object] = {}
-JOBS = {"noop": 50_000, "insert": 6_000, "sleep": 2_000}
+JOBS = {"noop": 60_000, "insert": 6_000, "sleep": 2_000}
 BULK = 20_000
 # Threads for jobs that block, and the options of `QueueManager.run`.
 TUNING = {

@@ -143,7 +143,7 @@ class Moved(Struct, gc=False):
     has_effects: bool | int
     task: str
     queue: str
-    # Seconds from when it was due to its last claim, and since it was enqueued.
+    # Seconds from when it was due to its last claim and, if it has died, since it was enqueued.
     waited: float | None
     age: float
 
@@ -174,7 +174,8 @@ def _statement(transition: Transition, sql: Dialect) -> str:
             {f"AND {JOB}.token = v.token" if fenced else ""}
         RETURNING {JOB}.id, key_digest, order_digest, limit_digest, replays, has_effects,
             task, queue,
-            {sql.epoch("attempted_at")} - {sql.epoch("run_at")}, {sql.age("enqueued_at")}
+            {sql.epoch("attempted_at")} - {sql.epoch("run_at")},
+            {sql.age("enqueued_at") if transition.target == S.DEAD else 0}
     """
 
 

@@ -11,8 +11,9 @@ from ..policy.retries import rule
 from ..records import Claim, Ending, Failure, Outcome
 from .channels import Report, Ticket, Tickets
 from .children import Death
-from .ledger import Ended, hand_back
+from .ledger import hand_back
 from .logs import logger
+from .writing import Ended
 
 # How long a ticket may wait for a child. One claimed ahead is soon wanted by other workers.
 _FOR_A_FREE_SLOT = 1.0

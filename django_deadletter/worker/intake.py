@@ -12,6 +12,7 @@ from .logs import logger
 # Claim ahead as many jobs as were finished in this long, counting only those quicker than it.
 _AHEAD_SECONDS = 0.05
 _MOST_AHEAD = 1000
+_GROWTH = 4
 _FIRST_PAUSE = 5.0
 
 
@@ -31,6 +32,7 @@ class Intake:
         self._expecting = False
         self._poll_delay = QUIET_SECONDS
         self._quick: deque[float] = deque(maxlen=_MOST_AHEAD)
+        self._latest_seconds = _AHEAD_SECONDS
         # It rises slowly, so that one slower job is not taken for the rule.
         self._usual_seconds = 0.0
         self._alone = False
@@ -41,7 +43,8 @@ class Intake:
         self.next_poll = now
         if quick := [taken for taken in seconds if taken < _AHEAD_SECONDS]:
             self._quick += [now] * len(quick)
-            self._usual_seconds = min(sum(quick) / len(quick), 2 * self._usual_seconds or 1e-5)
+            self._latest_seconds = max(sum(quick) / len(quick), 1e-6)
+            self._usual_seconds = min(self._latest_seconds, 2 * self._usual_seconds or 1e-5)
 
     def can_wait(self, held: int, exchange_seconds: float) -> float:
         """For how long the next exchange can be put off, and grow, with no slot going idle."""
@@ -70,7 +73,7 @@ class Intake:
         while self._quick and self._quick[0] < now - _AHEAD_SECONDS:
             self._quick.popleft()
         # A suspect is never claimed ahead, so while one is next in line nothing is.
-        ahead = 0 if self.suspicion else len(self._quick)
+        ahead = 0 if self.suspicion else self._ahead()
         limit = self.slots + ahead - held
         losses = UNSUSPECTED if ahead else MAY_SHARE
         return Order(limit, losses, not self._expecting) if limit > 0 else None
@@ -84,6 +87,12 @@ class Intake:
         # Maintenance polls for us too, so a listener's own poll only matters if that hangs.
         longest = max(config().POLL_INTERVAL, config().LEASE / 2 if is_listening else 0)
         self._poll_delay = min(self._poll_delay * 2, longest)
+
+    def _ahead(self) -> int:
+        """Slots that were mostly waiting for jobs would have finished more."""
+        finished = len(self._quick)
+        surely_possible = int(self.slots * _AHEAD_SECONDS / self._latest_seconds / 4)
+        return max(finished, min(_GROWTH * finished, surely_possible, _MOST_AHEAD))
 
     def _is_making_room(self, now: float) -> bool:
         """

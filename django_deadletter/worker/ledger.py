@@ -1,8 +1,10 @@
 """The supervisor's work in the database. It has its own thread, so that waiting stops nothing."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -10,17 +12,13 @@ from ..conf import MIB
 from ..policy.recognise import recognise
 from ..records import Claim, Ending, Outcome, SlotState
 from ..replay import driver
-from ..store import claims, db, gate, leases, outcomes
+from ..store import claims, db, gate, leases
 from ..store.wakeups import Listener
 from .connections import cut, discard, patience
 from .intake import Order
 from .logs import brief, log_outcome, logger
 from .options import Options
-
-
-class Ended(NamedTuple):
-    claim: Claim
-    outcome: Outcome
+from .writing import Ended, SecondWriter, write
 
 
 def hand_back(claim: Claim) -> Ended:
@@ -63,6 +61,7 @@ class Ledger:
         # The driver's connection as the supervisor's thread last saw it, and since when.
         self._watched: tuple[Any, float] = None, 0.0
         self._listener: Listener | None = None
+        self._second_writer = SecondWriter()
         self._pending: list[Ended] = []
         # Outcomes that the database refused. They are tried again at each heartbeat.
         self._refused: list[Ended] = []
@@ -77,7 +76,8 @@ class Ledger:
                 self._pending.append(ended)
         connection = self._connection = db.connection()
         try:
-            self._steps(exchange)
+            with self._writing_meanwhile(exchange):
+                self._steps(exchange)
         except Exception as error:
             exchange.failed = True
             self._listener = None
@@ -99,6 +99,23 @@ class Ledger:
             self._watched = driver, now
         elif driver and now > max(asked_at, self._watched[1]) + patience():
             cut(self._connection)
+
+    @contextmanager
+    def _writing_meanwhile(self, exchange: Exchange) -> Iterator[None]:
+        """In a flood of quick jobs, one batch is recorded while the next is claimed."""
+        writer, later = self._second_writer, []
+        is_ahead = exchange.order and exchange.order.losses == claims.UNSUSPECTED
+        # A heartbeat compares our jobs with the database's, which must stand still for that.
+        if is_ahead and exchange.held is None and not self._cut_off and writer.takes(self._pending):
+            later, self._pending = self._pending, []
+        else:
+            self._pending += writer.finish()
+        try:
+            yield
+        finally:
+            self._pending += writer.finish()
+            if later:
+                writer.begin(later)
 
     def _steps(self, exchange: Exchange) -> None:
         name, queues = self._options.name, self._options.queues
@@ -167,14 +184,11 @@ class Ledger:
     def _write(self, batch: list[Ended]) -> Exception | None:
         """Returns an error that may be an outcome's own fault. An outage is raised."""
         try:
-            written = outcomes.record([e.outcome for e in batch], lock_timeout=patience() / 5)
+            write(batch)
         except Exception as error:
             if db.is_outage(error) and not _is_slow(error):
                 raise
             return error
-        recorded = set(map(id, written))
-        for claim, outcome in batch:
-            log_outcome(claim, outcome, id(outcome) in recorded)
         return None
 
     def _has_work(self) -> bool:

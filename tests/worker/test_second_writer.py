@@ -1,0 +1,79 @@
+"""The supervisor's ledger, with a batch that is large enough for its second connection."""
+
+import pytest
+from django.db import connection
+
+from django_deadletter import enqueue_many
+from django_deadletter.models import Job
+from django_deadletter.records import Ending, Outcome
+from django_deadletter.store import claims, db, tallies
+from django_deadletter.worker import writing
+from django_deadletter.worker.intake import Order
+from django_deadletter.worker.ledger import Exchange, Ledger
+from django_deadletter.worker.options import Options
+from tests.support.workers import wait_until
+from tests.testapp import tasks
+
+pytestmark = pytest.mark.postgres
+
+BATCH = 100
+ORDER = Order(BATCH, claims.UNSUSPECTED, peek_first=False)
+
+
+def others():
+    sql = """SELECT pid FROM pg_stat_activity WHERE datname = current_database()
+             AND backend_type = 'client backend' AND pid <> pg_backend_pid()"""
+    return [pid for (pid,) in db.query(sql)]
+
+
+def succeeded():
+    return Job.objects.filter(state="succeeded").count()
+
+
+@pytest.fixture
+def exchange(transactional_db, monkeypatch):
+    """Each call reports the jobs of the one before as done."""
+    monkeypatch.setattr(writing, "_IDLE_SECONDS", 0.3)
+    enqueue_many(tasks.echo, [{}] * 4 * BATCH)
+    ledger, held = Ledger(Options(1, 1, (), 1, burst=False)), []
+
+    def carry_out(**asked):
+        ended = [writing.Ended(c, Outcome(c.id, c.token, Ending.SUCCEED)) for c in held]
+        ledger.carry_out(done := Exchange(ended, **asked))
+        assert not done.failed
+        held[:] = done.admitted
+        return done
+
+    carry_out(order=ORDER, held=set())
+    yield carry_out
+    wait_until(lambda: not others())  # It closes by itself.
+    connection.close()
+
+
+def test_a_flood_is_recorded_on_a_second_connection_with_no_further_exchange(exchange):
+    assert len(exchange(order=ORDER).admitted) == BATCH
+    wait_until(others)
+    wait_until(lambda: succeeded() == BATCH)
+
+
+def test_a_heartbeat_takes_no_job_that_is_being_written_for_a_lost_claim(exchange):
+    exchange(order=ORDER)
+    exchange(held=set())
+    assert succeeded() == 2 * BATCH
+    assert not Job.objects.filter(state="queued", worker__gt="").exists()
+
+
+def test_what_the_second_connection_cannot_write_is_written_once_by_the_first(
+    exchange, monkeypatch
+):
+    write = writing.write
+
+    def cut_off(batch):
+        db.query("SELECT pg_terminate_backend(pg_backend_pid())")
+        write(batch)
+
+    monkeypatch.setattr(writing, "write", cut_off)
+    exchange(order=ORDER)
+    exchange(order=ORDER)
+    assert exchange(sign_off=True).unrecorded == 0
+    assert succeeded() == tallies.totals()["finished", "default", "succeeded"] == 3 * BATCH
