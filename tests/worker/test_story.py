@@ -79,7 +79,7 @@ def test_a_welcome_email_to_a_bad_address_is_fixed_replayed_and_sent_once(
         expect(main).to_contain_text("Replaying 1 dead letter.")
 
         page.locator(".breadcrumbs").get_by_role("link", name="Jobs and dead letters").click()
-        main.get_by_role("link", name="Audit log", exact=True).click()
+        main.get_by_role("link", name="Audit entries", exact=True).click()
         expect(page.locator("#result_list tbody tr")).to_have_text(
             [
                 re.compile("operator.*Replayed.*The address is fixed"),
