@@ -39,6 +39,8 @@ class Nursery:
     def __init__(self, roles: Sequence[Role]) -> None:
         self._roles = roles
         self._socket, theirs = socket.socketpair()
+        # A collector would otherwise write to, and so copy, every page that the processes share.
+        gc.freeze()
         self.pid = _fork()
         if not self.pid:
             self._socket.close()
@@ -78,8 +80,6 @@ class _Server:
     def serve(self) -> None:
         os.setsid()
         atexit._clear()
-        # The collector would otherwise write to, and so copy, every page that children share.
-        gc.freeze()
         # A service manager signals the whole tree, but only the supervisor decides when jobs stop.
         # Not SIG_IGN, which programs that a handler starts would inherit.
         for number in (*_STOP_SIGNALS, signal.SIGCHLD):
