@@ -99,6 +99,15 @@ def test_one_search_finds_an_order_in_every_state(client, user):
     assert [job.pk for job in listed(client, "job", tag="order:8821")] == [waiting]
 
 
+@pytest.mark.parametrize("rest", ["", " 0a1b2c3d"])
+def test_a_search_finds_a_bridged_job_by_its_id_in_the_other_queue(client, user, rest):
+    task_id, letter, _other = "5f0c1d52-8f0e-4c55-9a3b-6d1e7a20c9b4", dead(), dead()
+    Job.objects.filter(pk=letter.job_id).update(source="celery", origin=task_id + rest)
+    assert found(client, task_id) == [[letter.pk], [letter.job_id], []]
+    assert listed(client, q=task_id) == [letter]
+    assert found(client, task_id[:-1]) == [[], [], []]
+
+
 def test_a_search_that_matches_too_many_jobs_asks_for_another_word(client, user, monkeypatch):
     monkeypatch.setattr("django_deadletter.finding.search.MANY", 1)
     first, second = tagged("region:eu"), tagged("region:us")

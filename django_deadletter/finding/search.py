@@ -63,7 +63,8 @@ class Search:
         if (tagged := self._tagged) is None:
             tags = Tag.objects.filter(self._has_words("name"))
             tagged = ids_of(tags.filter(looked_up("job_id", rows.values("job_id"))), "job_id")
-        named = self._named(pk="letter", job_id="job")
+        bridged = ids_of(Job.objects.filter(self._is_origin()), "id")
+        named = self._named(pk="letter", job_id="job") | one_of("job_id", bridged)
         return rows.filter(one_of("job_id", tagged) | named | self._has_words(*_OWN))
 
     @db.for_large_joins()
@@ -77,7 +78,8 @@ class Search:
         if len(tagged) > most:
             return tagged
         self._tagged = tagged
-        own = some(rows.filter(self._named(pk="job") | self._has_words(*_OWN)), most)
+        matches = self._named(pk="job") | self._has_words(*_OWN) | self._is_origin()
+        own = some(rows.filter(matches), most)
         return list({*tagged, *own})
 
     def effects(self, rows: QuerySet[Effect], job_ids: list[int]) -> QuerySet[Effect]:
@@ -89,6 +91,11 @@ class Search:
     def _named(self, **kinds: str) -> Q:
         ids = ((column, self.ids[kind]) for column, kind in kinds.items() if kind in self.ids)
         return Q(*ids, _connector=Q.OR)
+
+    def _is_origin(self) -> Q:
+        """A message's id in its own system. More may follow it, to tell apart uses of one id."""
+        whole_id = Q(origin=self.query) | Q(origin__startswith=f"{self.query} ")
+        return Q(whole_id, origin__isnull=False)
 
     def _has_words(self, *columns: str) -> Q:
         """One of the columns has every word, so that "order 8821" finds "order:8821"."""

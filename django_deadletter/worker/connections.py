@@ -92,7 +92,9 @@ def _in_transaction(connection: Any) -> bool:
         return True
     driver = connection.connection
     if connection.vendor == "postgresql":
-        return not driver.closed and bool(driver.info.transaction_status)
+        # psycopg's `info` is made anew each time.
+        state = getattr(driver, "pgconn", None) or driver.info
+        return bool(state.transaction_status) and not driver.closed
     return bool(getattr(driver, "in_transaction", False))
 
 
