@@ -74,12 +74,12 @@ class Search:
         if rows.query.has_filters() and not re.search(r"[0-9]", self.query):
             # It adds no match. The planner can tell how common a word is only without folding.
             has_tag |= Q(*(("tags__name__contains", word) for word in self._words))
-        tagged = some(rows.filter(has_tag), most)
+        tagged = _some_matching(rows, has_tag, most)
         if len(tagged) > most:
             return tagged
         self._tagged = tagged
         matches = self._named(pk="job") | self._has_words(*_OWN) | self._is_origin()
-        own = some(rows.filter(matches), most)
+        own = _some_matching(rows, matches, most)
         return list({*tagged, *own})
 
     def effects(self, rows: QuerySet[Effect], job_ids: list[int]) -> QuerySet[Effect]:
@@ -105,6 +105,13 @@ class Search:
 def some(rows: QuerySet[Any], most: int) -> list[int]:
     """Their ids, or one more than `most` of them."""
     return list(rows.order_by().values_list("pk", flat=True)[: most + 1])
+
+
+def _some_matching(rows: QuerySet[Job], condition: Q, most: int) -> list[int]:
+    # A narrowed table cannot be scanned in parallel, so a few matches are narrowed afterwards.
+    if rows.query.has_filters() and len(few := some(Job.objects.filter(condition), most)) <= most:
+        condition = one_of("pk", few)
+    return some(rows.filter(condition), most)
 
 
 def _has(column: str, word: str) -> Q:
