@@ -87,11 +87,17 @@ def _is_heard() -> bool:
 
 
 def _prepare(definition: Definition, arguments: Arguments, metadata: str) -> jobs.NewJob:
-    job = jobs.NewJob(*arguments.dump(definition.policy.secret_args), metadata)
-    if metadata and job.secrets:
-        job.metadata = Arguments.load(job.payload, job.secrets).protect(metadata)
+    job = jobs.NewJob(*arguments.dump(definition.policy.secret_args))
+    add_metadata(job, metadata)
     definition.check(arguments)
     return job
+
+
+def add_metadata(job: jobs.NewJob, metadata: str) -> None:
+    """Encrypted, if it repeats one of the job's secrets."""
+    job.metadata = metadata
+    if metadata and job.secrets:
+        job.metadata = Arguments.load(job.payload, job.secrets).protect(metadata)
 
 
 def add_keys(

@@ -13,8 +13,6 @@ from . import encryption, payloads
 from .arguments import Arguments
 from .conf import config
 
-_PLAIN = frozenset({str, int, float, bool, type(None)})
-
 
 class Envelope(msgspec.Struct):
     message: dict[str, Any]
@@ -41,7 +39,7 @@ def likeness(
     names, opaque, depth = list(names[: len(args)]), set(), config().MAX_PAYLOAD_DEPTH
 
     def copy(value: Any, name: str, within: tuple[int, ...] = ()) -> Any:
-        if type(value) in _PLAIN:
+        if type(value) in payloads.PLAIN:
             return value
         is_cut = len(within) == depth or id(value) in within
         if is_cut or type(value) not in (list, dict):

@@ -5,8 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ..models import Delivery, Replay, Tally
-from . import claims, db, leases
-from .db import JOB, KEY
+from . import claims, db, gate, leases
 
 
 class Agenda(NamedTuple):
@@ -17,16 +16,13 @@ class Agenda(NamedTuple):
 
 
 def read(queues: Collection[str]) -> Agenda:
-    sql = db.dialect()
-
     def now_if(rows: str) -> str:
         return f"CASE WHEN EXISTS ({rows}) THEN 0 END"
 
     waits = {
         "reaped": now_if(leases.lost_sql()),
-        "promoted": f"SELECT -{sql.age('min(run_at)')} FROM {JOB} WHERE state = 'scheduled'",
-        "admitted": f"""SELECT min(check_at) - {sql.epoch(sql.now)} FROM {KEY}
-                        WHERE check_at IS NOT NULL""",
+        "promoted": claims.next_due_sql(),
+        "admitted": gate.next_check_sql(),
         "replayed": now_if(f"SELECT 1 FROM {Replay._meta.db_table} WHERE finished_at IS NULL"),
         "folded": f"SELECT CASE WHEN max(id) > min(id) THEN 0 END FROM {Tally._meta.db_table}",
     }

@@ -50,12 +50,17 @@ def any_due(queues: Collection[str]) -> bool:
     return bool(db.query(f"SELECT 1 FROM {JOB} WHERE {due} LIMIT 1", rows=rows))
 
 
+def next_due_sql() -> str:
+    """The seconds until a scheduled job is due, or null."""
+    return f"SELECT -{db.dialect().age('min(run_at)')} FROM {JOB} WHERE state = 'scheduled'"
+
+
 def promote() -> tuple[int, float]:
     """Queue a batch of due jobs. Returns how many, and the seconds until it is worth repeating."""
     sql = db.dialect()
-    age = db.query(f"SELECT {sql.age('min(run_at)')} FROM {JOB} WHERE state = 'scheduled'")[0][0]
-    if age is None or age < 0:
-        return 0, math.inf if age is None else -age
+    wait = db.query(next_due_sql())[0][0]
+    if wait is None or wait > 0:
+        return 0, math.inf if wait is None else wait
     with db.transaction():
         due = db.query(
             f"""SELECT id FROM {JOB} WHERE state = 'scheduled' AND run_at <= {sql.now}

@@ -40,9 +40,7 @@ def resume(digests: Collection[str]) -> bool:
 
 def names_sql(kind: Key.Kind) -> str:
     """A subquery of the queues, or the tasks, that are paused now."""
-    sql = db.dialect()
-    return f"""(SELECT task FROM {db.KEY} WHERE paused_at IS NOT NULL AND kind = '{kind}'
-        AND (paused_until IS NULL OR paused_until > {sql.epoch(sql.now)}))"""
+    return f"(SELECT task {rows.paused_now(kind)})"
 
 
 def applies(task: str, queue: str) -> bool:

@@ -11,7 +11,7 @@ from django.core.cache import caches
 from django.db import connections
 from django.db.transaction import TransactionManagementError
 
-from ... import middleware, results
+from ... import enqueueing, middleware, results
 from ...arguments import Arguments
 from ...compat import Task, TaskContext
 from ...errors import RETRYABLE, ClaimLost, Skip
@@ -101,9 +101,8 @@ def _read(message: _Message, task: "Task[Any, Any]", body: decoding.Body) -> _Me
         _raise_unless_parked(error, definition)
         job = undecoded.as_it_came(definition, body, arguments)
         message = replace(message, refusal=error)
-    job.metadata = metadata = middleware.capture(task)
-    if metadata and job.secrets:
-        job.metadata = Arguments.load(job.payload, job.secrets).protect(metadata)
+    metadata = middleware.capture(task)
+    enqueueing.add_metadata(job, metadata)
     return replace(message, job=job, metadata=metadata, priority=int(task.priority))
 
 

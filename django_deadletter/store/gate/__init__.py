@@ -7,7 +7,7 @@ in sorted order, and then, without waiting, on the jobs behind them.
 
 from .admission import DUPLICATE, admit
 from .release import release, spare_while_broken
-from .waking import any_due, check_due, check_soon
+from .waking import any_due, check_due, check_soon, next_check_sql
 
 __all__ = [
     "DUPLICATE",
@@ -15,6 +15,7 @@ __all__ = [
     "any_due",
     "check_due",
     "check_soon",
+    "next_check_sql",
     "release",
     "spare_while_broken",
 ]

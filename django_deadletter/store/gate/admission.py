@@ -7,7 +7,7 @@ from typing import Any
 from ...models import Job, Key
 from ...records import Claim
 from .. import db, letters, tallies, transitions
-from ..db import JOB, KEY
+from ..db import JOB
 from ..sessions import Often
 from . import rows, rules, waking
 from .rules import Kind
@@ -39,13 +39,8 @@ def admit(claims: Sequence[Claim]) -> tuple[list[Claim], list[Claim]]:
 
 
 def _pauses() -> list[Name]:
-    kinds = f"('{Kind.TASK_PAUSE}', '{Kind.QUEUE_PAUSE}')"
-    sql = db.dialect()
-    return db.query(
-        f"""SELECT digest, task, kind FROM {KEY} WHERE paused_at IS NOT NULL AND kind IN {kinds}
-            AND (paused_until IS NULL OR paused_until > {sql.epoch(sql.now)})""",
-        often=Often.READ,
-    )
+    paused = rows.paused_now(Kind.TASK_PAUSE, Kind.QUEUE_PAUSE)
+    return db.query(f"SELECT digest, task, kind {paused}", often=Often.READ)
 
 
 def _names(claim: Claim, pauses: dict[tuple[str, str], str]) -> Iterator[Name]:

@@ -58,6 +58,13 @@ def _row(key: Key) -> dict[str, Any]:
     return row | {name: msgspec.json.encode(row[name]).decode() for name in _JSON}
 
 
+def paused_now(*kinds: Key.Kind) -> str:
+    """The FROM and WHERE of the pauses of these kinds that are in force."""
+    sql, listed = db.dialect(), ", ".join(f"'{kind}'" for kind in kinds)
+    return f"""FROM {KEY} WHERE paused_at IS NOT NULL AND kind IN ({listed})
+        AND (paused_until IS NULL OR paused_until > {sql.epoch(sql.now)})"""
+
+
 def next_in_order(keys: Iterable[Key]) -> dict[str, int]:
     """For each ordering key's digest, the job whose turn it is."""
     ordering = [key for key in keys if key.kind == Key.Kind.ORDERING]

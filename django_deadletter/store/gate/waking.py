@@ -58,10 +58,13 @@ def wake(keys: Sequence[Key], now: float) -> int:
     return len(transitions.apply_to_ids(transitions.UNBLOCK, ids))
 
 
-def _seconds_to_next_check() -> float:
+def next_check_sql() -> str:
     sql = db.dialect()
-    statement = f"SELECT min(check_at) - {sql.epoch(sql.now)} FROM {KEY} WHERE check_at IS NOT NULL"
-    seconds = db.query(statement)[0][0]
+    return f"SELECT min(check_at) - {sql.epoch(sql.now)} FROM {KEY} WHERE check_at IS NOT NULL"
+
+
+def _seconds_to_next_check() -> float:
+    seconds = db.query(next_check_sql())[0][0]
     return math.inf if seconds is None else float(seconds)
 
 
