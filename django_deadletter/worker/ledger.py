@@ -105,8 +105,9 @@ class Ledger:
         """In a flood of quick jobs, one batch is recorded while the next is claimed."""
         writer, later = self._second_writer, []
         is_ahead = exchange.order and exchange.order.losses == claims.UNSUSPECTED
-        # A heartbeat compares our jobs with the database's, which must stand still for that.
-        if is_ahead and exchange.held is None and not self._cut_off and writer.takes(self._pending):
+        # A heartbeat and a burst's look for work read our jobs, so every outcome has to be in.
+        reads_ours = exchange.held is not None or exchange.check_for_work
+        if is_ahead and not reads_ours and not self._cut_off and writer.takes(self._pending):
             later, self._pending = self._pending, []
         else:
             self._pending += writer.finish()

@@ -77,3 +77,13 @@ def test_what_the_second_connection_cannot_write_is_written_once_by_the_first(
     exchange(order=ORDER)
     assert exchange(sign_off=True).unrecorded == 0
     assert succeeded() == tallies.totals()["finished", "default", "succeeded"] == 3 * BATCH
+
+
+def test_a_burst_records_every_outcome_before_it_looks_for_more_work(exchange, monkeypatch):
+    seen = []
+    monkeypatch.setattr(Ledger, "_has_work", lambda self: seen.append(succeeded()))
+    for _ in range(3):
+        exchange(order=ORDER)
+    # Those outcomes may be what lets a replay release its next jobs.
+    exchange(order=ORDER, check_for_work=True)
+    assert seen == [4 * BATCH]
