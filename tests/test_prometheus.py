@@ -14,7 +14,7 @@ import pytest
 from django.db import connection
 
 from tests.support.metrics import a_bit_of_everything
-from tests.support.postgres import free_port
+from tests.support.ports import free_port
 from tests.support.workers import ROOT, wait_until
 
 pytestmark = [

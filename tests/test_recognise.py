@@ -18,7 +18,7 @@ from django.core.validators import validate_email
 from django_deadletter import errors
 from django_deadletter.policy.recognise import recognise
 from tests.support.failures import raised, serving, verdict
-from tests.support.postgres import free_port
+from tests.support.ports import free_port
 
 
 def mail(refusals, recipients=("a@example.com",)):

@@ -9,7 +9,7 @@ from django.db.utils import ConnectionHandler
 from django_deadletter.policy.recognise import recognise
 from tests.support.failures import raised, verdict
 from tests.support.network import find_pgbouncer, pgbouncer
-from tests.support.postgres import free_port
+from tests.support.ports import free_port
 
 
 @pytest.fixture

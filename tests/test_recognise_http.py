@@ -17,7 +17,7 @@ from urllib3.util import Retry
 
 from django_deadletter.policy.recognise import recognise
 from tests.support.failures import failing, raised, serving, verdict
-from tests.support.postgres import free_port
+from tests.support.ports import free_port
 
 AUTH = {"Authorization": f"Bearer {API_KEY}"}
 BODY = b"source=tok_visa"

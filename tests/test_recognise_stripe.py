@@ -6,7 +6,7 @@ from provider import API_KEY, Provider
 
 from django_deadletter.policy.recognise import recognise
 from tests.support.failures import raised, verdict
-from tests.support.postgres import free_port
+from tests.support.ports import free_port
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ import shutil
 import socket
 import time
 
-from tests.support.postgres import free_port
+from tests.support.ports import free_port
 
 from ..support.site import Site
 from . import THREADS

@@ -6,7 +6,8 @@ import subprocess
 import threading
 from contextlib import contextmanager, suppress
 
-from tests.support.postgres import SERVER_USER, free_port, server_folder
+from tests.support.ports import free_port
+from tests.support.postgres import SERVER_USER, server_folder
 from tests.support.workers import wait_until
 
 

@@ -3,10 +3,11 @@
 import glob
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
+
+from tests.support.ports import free_port
 
 # PostgreSQL and PgBouncer refuse to run as root.
 SERVER_USER = "nobody" if hasattr(os, "geteuid") and os.geteuid() == 0 else None
@@ -23,12 +24,6 @@ def find_programs():
     installed = [path for pattern in patterns for path in sorted(glob.glob(pattern), reverse=True)]
     initdb = next(filter(None, [shutil.which("initdb"), *installed]), None)
     return initdb and Path(initdb).resolve().parent
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def server_folder():
@@ -85,4 +80,6 @@ class Cluster:
             text=True,
         )
         if done.returncode:
-            raise RuntimeError(f"{program} failed:\n{done.stdout}{done.stderr}")
+            log = self.folder / "log"
+            cause = log.read_text()[-2000:] if log.exists() else ""
+            raise RuntimeError(f"{program} failed:\n{done.stdout}{done.stderr}{cause}")

@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 import time
 
-from tests.support.postgres import free_port
+from tests.support.ports import free_port
 
 
 class RedisServer:
