@@ -163,8 +163,7 @@ def _define(function: Callable[..., Any], takes_context: bool, name: str = "") -
     )
 
 
-def load_definition(name: str) -> Definition:
-    """Of a task of ours, or else of a bridge's. Raises `UnknownTask`."""
+def import_definition(name: str) -> Definition:
     try:
         return define(find_task(name))
     except UnknownTask:
@@ -173,6 +172,15 @@ def load_definition(name: str) -> Definition:
         if (new_name := new_name_of(name)) and (function := sources.find(new_name)):
             return define_bridged(new_name, function)
         raise
+
+
+# Maintenance puts one in its place that an import cannot hold up for ever.
+loader: Callable[[str], Definition] = import_definition
+
+
+def load_definition(name: str) -> Definition:
+    """Of a task of ours, or else of a bridge's. Raises `UnknownTask`."""
+    return loader(name)
 
 
 def find_definition(name: str) -> Definition:

@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -11,11 +12,17 @@ from django.db import connections
 
 from ..compat import Task
 from ..conf import config
-from ..policy import names
+from ..errors import UnknownTask
+from ..policy import definitions, names
+from ..policy.definitions import Definition
 from .logs import brief, logger
 
 # Maintenance has its other steps to get back to.
 _TURN = 0.1
+# Long enough for a heavy library, and inside the 30 s that the supervisor allows a step.
+HANGS_AFTER = 20.0
+# Once one import hangs, because the others may be waiting for the same module.
+_SHORT_WAIT = 0.5
 
 
 class Loader:
@@ -63,3 +70,41 @@ class Loader:
             logger.error("%s cannot be loaded, so no schedule in it runs (%s).", name, brief(error))
         finally:
             connections.close_all()
+
+
+@contextmanager
+def without_hanging() -> Iterator[None]:
+    """In the whole process, a task whose import hangs counts as one that cannot be loaded."""
+    definitions.loader = _Scouts().load
+    try:
+        yield
+    finally:
+        definitions.loader = definitions.import_definition
+
+
+class _Scouts:
+    """A thread goes ahead of each task's first import, to find out whether it ends."""
+
+    def __init__(self) -> None:
+        # With the time at which to stop waiting for it. It may still arrive later.
+        self._sent: dict[str, tuple[threading.Thread, float]] = {}
+
+    def load(self, name: str) -> Definition:
+        if name not in self._sent:
+            now = time.monotonic()
+            # They share one wait, or several in a row would outlast the step.
+            ends = [end for other, end in self._sent.copy().values() if other.is_alive()]
+            scout = threading.Thread(target=_scout, args=[name], name=name, daemon=True)
+            scout.start()
+            self._sent[name] = scout, max(min([now + HANGS_AFTER, *ends]), now + _SHORT_WAIT)
+        scout, give_up_at = self._sent[name]
+        scout.join(max(0.0, give_up_at - time.monotonic()))
+        if scout.is_alive():
+            raise UnknownTask(f"{name} cannot be loaded: an import hangs", reason="an import hangs")
+        return definitions.import_definition(name)
+
+
+def _scout(name: str) -> None:
+    with suppress(BaseException):  # The caller meets it again.
+        definitions.import_definition(name)
+    connections.close_all()

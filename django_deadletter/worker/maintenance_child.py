@@ -14,6 +14,7 @@ from . import alerting, outbox, reaper
 from .board import Board
 from .channels import Report, ReportWriter, readable
 from .connections import Keeper, cut_if_silent, discard
+from .loading import without_hanging
 from .logs import brief, log_error, logger
 from .maintenance import Lookout, Step, steps
 from .options import Options
@@ -21,6 +22,7 @@ from .options import Options
 _BURST_INTERVAL = 0.05
 
 
+@without_hanging()
 def run(options: Options, fds: Sequence[int]) -> None:
     board, reports, leash = Board(fds[0], 2), ReportWriter(fds[1]), fds[2]
     board.record_stacks()

@@ -30,7 +30,10 @@ class Alerted(AppConfig):
 
     def ready(self):
         from django_deadletter.monitoring.alerts import delivery
+        from django_deadletter.worker import loading
+        from tests.testapp import tasks  # noqa: F401  (in good time, however short the wait)
 
+        loading.HANGS_AFTER = float(os.environ.get("TEST_HANGS_AFTER", loading.HANGS_AFTER))
         delivery.TRY_SECONDS = float(os.environ.get("TEST_TRY_SECONDS", delivery.TRY_SECONDS))
         job_dead.connect(on_death)
         alert_raised.connect(on_alert)

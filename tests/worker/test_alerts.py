@@ -5,9 +5,10 @@ import pytest
 from django.conf import settings
 from django.utils import timezone
 
-from django_deadletter.models import Delivery, Job
+from django_deadletter.models import DeadLetter, Delivery, Job, Key, ReplayItem
+from django_deadletter.store import db, pauses, tallies
 from tests.support import inline
-from tests.support.letters import dead
+from tests.support.letters import dead, person, replay
 from tests.support.workers import SHORT_LEASE, is_alive, wait_for, wait_until
 from tests.testapp import tasks, worker_tasks
 
@@ -48,3 +49,29 @@ def test_a_hung_mail_server_is_ended_and_stops_nothing_else(workers):
     workers.wait_for_marks("deaths", 2)
     mails = Delivery.objects.filter(channel="email").order_by("pk")
     assert [mail.tries for mail in mails] == [1, 0]
+
+
+@pytest.mark.parametrize("command", ["runworker", "deadletter reap"])
+def test_a_module_that_hangs_on_import_holds_up_no_alert_and_no_replay(workers, command, settings):
+    (workers.folder / "hangs.py").write_text("import threading; threading.Event().wait()")
+    settings.DEADLETTER = {"BULK_REPLAY_DELAY": 0}
+    stuck, healthy = dead(), dead()
+    replay(person(), stuck, healthy)
+    for model, pk in (DeadLetter, stuck.pk), (Job, stuck.job_id):
+        model.objects.filter(pk=pk).update(task="hangs.replayed")
+    ReplayItem.objects.filter(letter=stuck).update(task="hangs.replayed")
+    with db.transaction():
+        pauses.pause(Key.Kind.TASK_PAUSE, ["hangs.paused"], None, "a migration")
+        pauses.pause(Key.Kind.LIMIT, ["hangs.tripped"], None, "")
+        tallies.add({("skipped", "hangs.skipped", "declined"): 100})
+    Key.objects.update(paused_at=db.now() - 7200)
+    given = {"INSTALLED_APPS": APPS, "env": {"TEST_HANGS_AFTER": "1"}}
+
+    flags = ["--burst"] if command == "runworker" else []
+    assert workers.launch(*command.split(), *flags, **given).wait() == 0
+
+    kinds = {mark["kind"] for mark in workers.marks("alerts")}
+    assert kinds >= {"breaker_tripped", "long_pause", "skipped_rise"}
+    assert ReplayItem.objects.get(letter=stuck).cause == "task_gone"
+    assert DeadLetter.objects.get(pk=stuck.pk).state == "open"
+    assert Job.objects.get(pk=healthy.job_id).replays == 1

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ...worker import alerting, maintenance
+from ...worker import alerting, loading, maintenance
 from . import Report
 
 
@@ -10,6 +10,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     """It has none of its own."""
 
 
+@loading.without_hanging()
 def run(options: Namespace) -> Report:
     counts = maintenance.run_once()
     for step, count in maintenance.pace_replays().items():
