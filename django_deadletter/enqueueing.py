@@ -59,15 +59,8 @@ def _store(
             item = f" (item {index})" if len(calls) > 1 else ""
             error.add_note(f"While enqueueing {definition.name}{item}. Nothing was enqueued.")
             raise
-    return given, jobs.insert(
-        new_jobs,
-        task=definition.name,
-        backend=backend.alias,
-        queue=task.queue_name,
-        priority=int(task.priority),
-        version=policy.version,
-        run_after=_epoch(task.run_after) if task.run_after else None,
-    )
+    run_after = _epoch(task.run_after) if task.run_after else None
+    return given, jobs.insert(new_jobs, task, definition, backend.alias, run_after)
 
 
 def _announce(

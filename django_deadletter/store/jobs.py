@@ -10,8 +10,10 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ..compat import Task
 from ..errors import ClaimLost
 from ..models import Job, Tag
+from ..policy.definitions import Definition
 from ..records import Claim
 from . import db, wakeups
 from .db import JOB, Dialect
@@ -49,21 +51,18 @@ class Stored(Struct, gc=False):
 
 def insert(
     jobs: Sequence[NewJob],
-    *,
-    task: str,
+    task: "Task[Any, Any]",
+    definition: Definition,
     backend: str,
-    queue: str,
-    priority: int,
-    version: int,
     run_after: float | None,
 ) -> list[Stored]:
     """Write jobs in the caller's transaction, all or none."""
     params = {
-        "task": task,
+        "task": definition.name,
         "backend": backend,
-        "queue": queue,
-        "priority": priority,
-        "version": version,
+        "queue": task.queue_name,
+        "priority": int(task.priority),
+        "version": definition.policy.version,
         "run_after": run_after,
     }
     # One statement cannot meet the same unique key twice.

@@ -8,10 +8,11 @@ when no worker has had the newer one for a lease, so the two never take turns.
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from ..compat import Task
 from ..conf import config
 from ..models import Job, Schedule
 from ..policy import keys
-from ..policy.definitions import Definition
+from ..policy.definitions import Definition, define
 from ..policy.schedules import Timetable
 from . import db, jobs, tallies, transitions
 
@@ -93,9 +94,12 @@ class Periodic:
         return ""
 
 
-def record_skip(job: jobs.NewJob, reason: str, **columns: Any) -> None:
+def record_skip(task: "Task[Any, Any]", tick: float, reason: str) -> None:
     """In the caller's transaction, so that no worker sees the job before it has ended."""
-    (stored,) = jobs.insert([job], **columns)
+    definition = define(task)
+    # Without keys: under a `unique_key` it would turn into the job that it gives way to.
+    job = jobs.NewJob(*definition.arguments((), {}).dump(()))
+    (stored,) = jobs.insert([job], task, definition, task.backend, tick)
     for moved in transitions.apply(transitions.SKIP_TICK, [{"id": stored.id, "reason": reason}]):
         label = tallies.reason_label(reason)
         tallies.add({("finished", moved.queue, "skipped"): 1, ("skipped", moved.task, label): 1})

@@ -3,11 +3,14 @@
 import re
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
+
+from django.db import Error
 
 # A connection that lasts for one request would only pay for preparing.
 _WORTH_PREPARING = 20
@@ -48,6 +51,13 @@ def is_direct(db: Any) -> bool:
     with db.wrap_database_errors, db.connection.cursor() as cursor:
         cursor.execute("SELECT pg_backend_pid()")
         return bool(cursor.fetchone()[0] == db.connection.info.backend_pid)
+
+
+def end_statements_with_their_client(connection: Any, **kwargs: Any) -> None:
+    """Otherwise a killed handler's slow query runs on in the server, with its locks."""
+    if is_direct(connection):
+        with suppress(Error), connection.cursor() as cursor:  # A server on Windows refuses.
+            cursor.execute("SET client_connection_check_interval = 1000")
 
 
 def keep(db: Any, limits: Mapping[str, int]) -> None:

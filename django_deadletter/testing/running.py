@@ -19,7 +19,6 @@ from ..policy.definitions import define
 from ..records import Claim, Ending, Outcome
 from ..replay import driver
 from ..store import claims, db, gate, outcomes
-from ..store.db import JOB
 
 _ANY_JOB = range(2**15)
 
@@ -97,13 +96,7 @@ def _skip_ahead() -> bool:
         gate.check_soon()
     if gate.check_due()[0]:
         return True
-    sql = db.dialect()
-    db.query(
-        f"""UPDATE {JOB} SET run_at = {sql.now}, window_used = window_used
-                - CASE WHEN window_since IS NULL THEN 0 ELSE {sql.age("run_at")} END
-            WHERE run_at > {sql.now} AND id =
-                (SELECT id FROM {JOB} WHERE state = 'scheduled' ORDER BY run_at, id LIMIT 1)"""
-    )
+    claims.end_next_wait()
     return bool(claims.promote()[0])
 
 

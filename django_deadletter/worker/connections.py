@@ -12,7 +12,7 @@ from django.db import Error, connections
 from django.db.backends.signals import connection_created
 
 from ..conf import config
-from ..store.sessions import is_direct
+from ..store.sessions import end_statements_with_their_client
 from .channels import readable
 
 _PING_EVERY = 1.0
@@ -45,14 +45,7 @@ def prepare_to_fork() -> None:
             }
             options.pop("pool", None)
             connection.settings_dict["OPTIONS"] = options
-    connection_created.connect(_end_statements_with_their_client)
-
-
-def _end_statements_with_their_client(connection: Any, **kwargs: Any) -> None:
-    """Otherwise a killed handler's slow query runs on in the server, with its locks."""
-    if is_direct(connection):
-        with suppress(Error), connection.cursor() as cursor:  # A server on Windows refuses.
-            cursor.execute("SET client_connection_check_interval = 1000")
+    connection_created.connect(end_statements_with_their_client)
 
 
 def cut(connection: Any) -> None:

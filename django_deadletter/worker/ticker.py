@@ -9,7 +9,7 @@ from ..compat import Task
 from ..conf import config
 from ..models import Schedule
 from ..policy.definitions import define
-from ..store import db, jobs, schedules
+from ..store import db, schedules
 from ..store.schedules import Periodic
 from .loading import Loader
 from .logs import log_error
@@ -92,25 +92,10 @@ def _tend(task: "Task[Any, Any]", periodic: Periodic, known: list[Schedule], sin
             tick = periodic.timetable.latest(row.next_at, now)
             row.next_at = periodic.timetable.after(tick)
             if reason := periodic.why_skip(row, now - tick):
-                _skip(task, tick, reason)
+                schedules.record_skip(task, tick, reason)
                 row.skips += 1
             else:
                 result = task.using(run_after=datetime.fromtimestamp(tick, UTC)).enqueue()
                 row.last_at, row.job_id, row.skips = tick, int(result.id), 0
         row.save()
         return is_due
-
-
-def _skip(task: "Task[Any, Any]", tick: float, reason: str) -> None:
-    definition = define(task)
-    # Without keys: under a `unique_key` it would turn into the job that it gives way to.
-    schedules.record_skip(
-        jobs.NewJob(*definition.arguments((), {}).dump(())),
-        reason,
-        task=definition.name,
-        backend=task.backend,
-        queue=task.queue_name,
-        priority=int(task.priority),
-        version=definition.policy.version,
-        run_after=tick,
-    )

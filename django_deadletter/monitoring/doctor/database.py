@@ -1,8 +1,8 @@
-"""What the database says about itself."""
+"""Findings about the database itself."""
 
 from collections.abc import Iterator
 
-from ...store import db, vacuum
+from ...store import db, server
 from .visit import Finding, Visit, describe, duration
 
 # Autovacuum starts when the dead rows are a fifth of the live ones. A small busy table passes any
@@ -27,7 +27,7 @@ def sqlite_options(visit: Visit) -> Iterator[Finding]:
     if connection.vendor != "sqlite":
         return
     options = f'DATABASES["{connection.alias}"]["OPTIONS"]'
-    if db.query("PRAGMA journal_mode")[0][0] != "wal":
+    if server.journal_mode() != "wal":
         yield Finding(
             "warning",
             "sqlite_without_wal",
@@ -48,7 +48,7 @@ def sqlite_options(visit: Visit) -> Iterator[Finding]:
 
 
 def bloat(visit: Visit) -> Iterator[Finding]:
-    for table, live, dead in vacuum.row_counts() if db.dialect() is db.POSTGRES else ():
+    for table, live, dead in server.row_counts() if db.dialect() is db.POSTGRES else ():
         if dead >= _MANY_DEAD_ROWS and dead > live:
             yield Finding(
                 "warning",
@@ -63,7 +63,7 @@ def bloat(visit: Visit) -> Iterator[Finding]:
 def long_transactions(visit: Visit) -> Iterator[Finding]:
     if db.dialect() is not db.POSTGRES:
         return
-    for pid, state, age in vacuum.long_transactions(_LONG_TRANSACTION):
+    for pid, state, age in server.long_transactions(_LONG_TRANSACTION):
         yield Finding(
             "warning",
             "long_transaction",

@@ -1,6 +1,10 @@
-"""What PostgreSQL's statistics say about vacuum."""
+"""What the database says about itself: SQLite's journal, and PostgreSQL's need of vacuum."""
 
 from . import db
+
+
+def journal_mode() -> str:
+    return str(db.query("PRAGMA journal_mode")[0][0])
 
 
 def row_counts() -> list[tuple[str, int, int]]:
