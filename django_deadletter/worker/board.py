@@ -100,6 +100,9 @@ class Board:
         faulthandler.enable(self.fd)
         faulthandler.register(DUMP_STACK, self.fd)
 
+    def has_stack(self) -> bool:
+        return os.fstat(self.fd).st_size > self._size
+
     def last_stack(self) -> str:
         """Each thread's frames, down to where ours begin."""
         dump = os.pread(self.fd, _STACK_BYTES, self._size).decode(errors="replace")

@@ -15,6 +15,8 @@ from .nursery import Nursery, Role
 
 # Time for a child to write its stack before it is killed.
 _DUMP_SECONDS = 0.04
+# And for it to begin, on a machine so busy that it waits for a core.
+_DUMP_PATIENCE = 1.0
 _EXIT_SECONDS = 5.0
 # Between starts of a child that died with no job to blame.
 _RESPAWN_SECONDS = 1.0
@@ -35,6 +37,7 @@ class Child:
     kill_at: float = math.inf
     # Asking for its stack interrupts calls into C, so what it reports after that does not count.
     interrupted: bool = False
+    awaits_stack_until: float = 0.0
     starved: bool = False
     killed: bool = False
 
@@ -116,7 +119,7 @@ class Children:
                 for slot in child.running
                 if slot.deadline < now or slot.ticket in cancelled
             }
-            if child.overdue:
+            if child.overdue and not child.interrupted:
                 self._retire(child)
                 # A thread cannot be killed alone, so its neighbours get the grace period.
                 alone = len(child.overdue) == len(child.running)
@@ -130,6 +133,8 @@ class Children:
             if now >= child.kill_at and child.overdue and not child.interrupted:
                 child.interrupted, child.starved = True, child.board.is_starved(now)
                 self._nursery.dump_stack(child.number)
+                child.kill_at, child.awaits_stack_until = now + _DUMP_SECONDS, now + _DUMP_PATIENCE
+            elif now < child.awaits_stack_until and not child.board.has_stack():
                 child.kill_at = now + _DUMP_SECONDS
             elif now >= child.kill_at:
                 self._kill(child)
