@@ -40,13 +40,9 @@ def shop_after_a_bad_day(folder: str) -> Iterator[str]:
         for number in range(2):
             services.place_order(f"buyer{number}@expired-key.example", "tok_visa")
 
-        os.environ["SHOP_PROVIDER_URL"] = provider.url
-        port = demo.usable_port(0)
-        site = ["runserver", "--noreload", f"127.0.0.1:{port}"]
-        with demo.running(site=site, worker=["runworker", "--processes", "3"]) as children:
-            unfinished = Job.objects.filter(finished_at=None)
-            demo.wait(children, until=lambda: demo.listens(port) and not unfinished.exists())
-            yield f"http://127.0.0.1:{port}"
+        with demo.site(0) as address, demo.worker(provider, "--processes", "3") as worker:
+            demo.wait(worker, until=lambda: not Job.objects.filter(finished_at=None).exists())
+            yield address
 
 
 def photograph(site: str, folder: Path) -> None:

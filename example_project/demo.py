@@ -3,21 +3,25 @@
 import fcntl
 import os
 import signal
-import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import django
 from django.conf import settings
+from django.contrib.staticfiles.handlers import StaticFilesHandler
 from django.core.management import call_command
+from django.core.servers.basehttp import ThreadedWSGIServer, WSGIRequestHandler
+from django.core.wsgi import get_wsgi_application
 from provider import Provider
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-Children = dict[str, subprocess.Popen[bytes]]
+T = TypeVar("T")
 
 
 def main() -> None:
@@ -28,34 +32,32 @@ def main() -> None:
 
     from django_deadletter.models import DeadLetter, Job
 
-    with only_demo(), Provider(usable_port(8001)) as provider:
+    with only_demo(), bound(Provider, 8001) as provider:
         call_command("migrate", verbosity=0)
         staging.create_logins()
         staging.start_incidents(provider)
 
-        os.environ["SHOP_PROVIDER_URL"] = provider.url
-        port = usable_port(int(os.environ.get("PORT", 8000)))
-        site = ["runserver", "--noreload", f"127.0.0.1:{port}"]
-        worker = ["runworker", "--processes", "3", "--grace", "2"]
-        banner = f"""
-    Shop      http://127.0.0.1:{port}/
-    Admin     http://127.0.0.1:{port}/admin/django_deadletter/deadletter/
-    Metrics   http://127.0.0.1:{port}/metrics
+        with (
+            site(int(os.environ.get("PORT", 8000))) as address,
+            worker(provider, "--processes", "3", "--grace", "2") as process,
+        ):
+            banner = f"""
+    Shop      {address}/
+    Admin     {address}/admin/django_deadletter/deadletter/
+    Metrics   {address}/metrics
     Provider  {provider.url}/counts
     Logins    {", ".join(staging.LOGINS)} (password: {staging.PASSWORD})
 """
-        with running(site=site, worker=worker) as children:
-            wait(children, until=lambda: listens(port))
             print(f"{banner}\nThe provider is having a bad day. Watch the jobs fail.\n", flush=True)
 
             unfinished = Job.objects.filter(finished_at=None, pk__lte=Job.objects.latest("pk").pk)
-            wait(children, until=lambda: not unfinished.exists())
+            wait(process, until=lambda: not unfinished.exists())
             provider.service.switch("healthy")
             count = DeadLetter.objects.filter(state="open").count()
             # Once more, because the worker's log has pushed it off the screen.
             print(f"{banner}\nThe provider has recovered, and {count} dead letters are open.")
             print("Replay them in the admin. Ctrl-C stops everything.\n", flush=True)
-            wait(children, until=lambda: False)
+            wait(process, until=lambda: False)
 
 
 @contextmanager
@@ -70,44 +72,52 @@ def only_demo() -> Iterator[None]:
         yield
 
 
-def usable_port(preferred: int) -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        free: int = probe.getsockname()[1]
-    with suppress(OSError), socket.create_server(("127.0.0.1", preferred)):
-        return preferred or free
-    return free
-
-
-def listens(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+def bound(server: Callable[[int], T], preferred: int) -> T:
+    """Binding is the test of a port: one that was only seen to be free may be gone by then."""
+    try:
+        return server(preferred)
+    except OSError:
+        return server(0)
 
 
 @contextmanager
-def running(**commands: list[str]) -> Iterator[Children]:
-    manage = [sys.executable, str(Path(__file__).with_name("manage.py"))]
-    children: Children = {}
+def site(preferred_port: int) -> Iterator[str]:
+    """The server of `runserver`, in a thread. Yields its address."""
+    server = bound(
+        lambda port: ThreadedWSGIServer(("127.0.0.1", port), WSGIRequestHandler), preferred_port
+    )
+    server.set_app(StaticFilesHandler(get_wsgi_application()))
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    with server:
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def worker(provider: Provider, *flags: str) -> Iterator[subprocess.Popen[bytes]]:
+    process = subprocess.Popen(
+        [sys.executable, Path(__file__).with_name("manage.py"), "runworker", *flags],
+        env={**os.environ, "SHOP_PROVIDER_URL": provider.url},
+        stdin=subprocess.DEVNULL,
+    )
     try:
-        for name, command in commands.items():
-            children[name] = subprocess.Popen([*manage, *command], stdin=subprocess.DEVNULL)
-        yield children
+        yield process
     finally:
-        for number in STOP_SIGNALS:  # A second Ctrl-C must not leave a child behind.
+        for number in STOP_SIGNALS:  # A second Ctrl-C must not leave it behind.
             signal.signal(number, signal.SIG_IGN)
-        for child in children.values():
-            child.terminate()
-        for child in children.values():
-            try:
-                child.wait(timeout=10)
-            except subprocess.TimeoutExpired:
-                child.kill()
+        process.terminate()
+        try:
+            process.wait(timeout=10)
+        except subprocess.TimeoutExpired:
+            process.kill()
 
 
-def wait(children: Children, until: Callable[[], bool]) -> None:
+def wait(process: subprocess.Popen[bytes], until: Callable[[], bool]) -> None:
     while not until():
-        for name, child in children.items():
-            if child.poll() is not None:
-                sys.exit(f"The {name} stopped with exit status {child.returncode}.")
+        if process.poll() is not None:
+            sys.exit(f"The worker stopped with exit status {process.returncode}.")
         time.sleep(0.2)
 
 

@@ -7,24 +7,17 @@ import socket
 import sqlite3
 import subprocess
 import sys
-import time
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import pytest
 
+from tests.support.workers import wait_until
+
 pytestmark = pytest.mark.sqlite
 
 EXAMPLE = Path(__file__).parent.parent / "example_project"
-
-
-def wait_for(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.1)
-    return result
 
 
 class Demo:
@@ -64,10 +57,10 @@ class Demo:
             assert self.process.poll() is None, "the demo stopped"
             return re.search(pattern, (self.folder / "log").read_text())
 
-        return wait_for(search)
+        return wait_until(search)
 
     def rows(self, sql):
-        with closing(sqlite3.connect(self.folder / "db.sqlite3")) as database:
+        with closing(sqlite3.connect(self.folder / "db.sqlite3", timeout=60)) as database:
             return database.execute(sql).fetchall()
 
 
@@ -78,13 +71,17 @@ def demo(tmp_path):
         yield Demo(tmp_path, busy.getsockname()[1])
 
 
+def new_browser():
+    return httpx.Client(follow_redirects=True, trust_env=False, timeout=60)
+
+
 def submit(browser, url, **fields):
     browser.get(url)
     return browser.post(url, data={"csrfmiddlewaretoken": browser.cookies["csrftoken"], **fields})
 
 
 def test_the_demos_jobs_really_die_in_seven_ways_and_a_replay_succeeds(demo):
-    with demo.running(), httpx.Client(follow_redirects=True, trust_env=False) as browser:
+    with demo.running(), new_browser() as browser:
         demo.printed("has recovered")
         letters = demo.rows("SELECT category, reason, task FROM django_deadletter_deadletter")
         assert {category for category, _, _ in letters} == {
@@ -103,7 +100,7 @@ def test_the_demos_jobs_really_die_in_seven_ways_and_a_replay_succeeds(demo):
         assert done.returncode == 0, done.stderr
         left = "SELECT category, state FROM django_deadletter_deadletter WHERE state != 'resolved'"
         hopeless = [("effect_in_doubt", "open"), ("invalid_input", "open")]
-        wait_for(lambda: sorted(demo.rows(left)) == hopeless)
+        wait_until(lambda: sorted(demo.rows(left)) == hopeless)
 
         counts = browser.get(demo.printed(r"Provider +(\S+)")[1]).json()
         paid = demo.rows("SELECT id FROM shop_order WHERE status = 'paid'")
@@ -113,17 +110,18 @@ def test_the_demos_jobs_really_die_in_seven_ways_and_a_replay_succeeds(demo):
 
 
 def test_the_demo_takes_orders_and_every_login_sees_the_dead_letters(demo):
-    with demo.running(), httpx.Client(follow_redirects=True, trust_env=False) as browser:
+    with demo.running(), new_browser() as browser:
         order = {"order": "", "order-email": "new@example.com", "order-card_token": "tok_visa"}
         assert "new@example.com" in submit(browser, demo.printed(r"Shop +(\S+)")[1], **order).text
         status = "SELECT status FROM shop_order WHERE email = 'new@example.com'"
-        wait_for(lambda: demo.rows(status) == [("paid",)])
+        wait_until(lambda: demo.rows(status) == [("paid",)])
 
         admin = demo.printed(r"Admin +(\S+)")[1]
         for username in ["admin", "viewer", "operator", "supervisor"]:
             browser.cookies.clear()
             page = submit(browser, browser.get(admin).url, username=username, password="demo")
             assert (page.status_code, page.url.path) == (200, httpx.URL(admin).path)
+        assert browser.get(page.url.join("/static/django_deadletter/console.css")).is_success
 
 
 def test_the_demo_runs_once_at_a_time_stops_cleanly_and_starts_again(demo):
@@ -133,7 +131,7 @@ def test_the_demo_runs_once_at_a_time_stops_cleanly_and_starts_again(demo):
             assert "already running" in demo.run("demo.py").stderr
             demo.process.send_signal(stop)
             assert demo.process.wait(30) == 0
-            wait_for(lambda: group_is_gone(demo.process.pid), seconds=10)
+            wait_until(lambda: group_is_gone(demo.process.pid))
 
 
 def group_is_gone(group):
