@@ -35,6 +35,8 @@ def django_db_modify_db_settings(request, tmp_path_factory):
         # A file, because worker processes share it.
         database["TEST"]["NAME"] = str(tmp_path_factory.mktemp("sqlite") / "db.sqlite3")
         database["OPTIONS"]["init_command"] = "PRAGMA synchronous = OFF"
+        # SQLite's lock is not fair, so busy workers can keep a test out for the default 5 s.
+        database["OPTIONS"]["timeout"] = 60
 
 
 @pytest.fixture

@@ -310,7 +310,7 @@ def test_a_quiet_queue_is_only_read(django_assert_max_num_queries):
 
 
 def test_reap_leaves_a_hung_channel_behind(transactional_db, connect, deadletter, monkeypatch):
-    monkeypatch.setattr(alerting, "LAST_PASS_SECONDS", 0.5)
+    monkeypatch.setattr(alerting, "LAST_PASS_SECONDS", 3)
     hung, released = [], threading.Event()
     connect(job_dead, lambda **kwargs: hung.append(threading.current_thread()) or released.wait())
     dead()

@@ -131,7 +131,8 @@ def test_every_panel_has_data_from_the_example_in_multiprocess_mode(
 ):
     site, prometheus = f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"
     scrape = {"job_name": "shop", "static_configs": [{"targets": [site]}]}
-    config = {"global": {"scrape_interval": "500ms"}, "scrape_configs": [scrape]}
+    # The interval is also a scrape's time-out.
+    config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [scrape]}
     (tmp_path / "prometheus.yml").write_text(json.dumps(config))
     start("prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data",
           f"--web.listen-address={prometheus}", cwd=tmp_path)  # fmt: skip
@@ -150,18 +151,20 @@ def test_every_panel_has_data_from_the_example_in_multiprocess_mode(
     manage = ROOT / "example_project/manage.py"
     start(sys.executable, manage, "runserver", "--noreload", site, env=env)
 
-    with httpx.Client(base_url=f"http://{prometheus}/api/v1", trust_env=False) as api:
+    with httpx.Client(base_url=f"http://{prometheus}/api/v1", trust_env=False, timeout=60) as api:
+        moment = {}
 
         def query(expression):
             for name, value in ("$job", "shop"), ("$queue", ".*"), ("$__rate_interval", "1m"):
                 expression = expression.replace(name, value)
-            return api.get("query", params={"query": expression}).json()["data"]["result"]
+            return api.get("query", params={"query": expression, **moment}).json()["data"]["result"]
 
-        def has_scraped_twice():
-            with suppress(httpx.TransportError, json.JSONDecodeError):
-                return query("count_over_time(deadletter_jobs[1m]) > 2")
+        def second_scrape():
+            with suppress(httpx.TransportError, json.JSONDecodeError, IndexError):
+                return query("deadletter_jobs[1m]")[0]["values"][1][0]
 
-        wait_until(has_scraped_twice)
+        # Not now: a later scrape that times out would mark every series as gone.
+        moment["time"] = wait_until(second_scrape) + 0.01
         dashboard = json.loads((ROOT / "contrib/grafana-dashboard.json").read_text())
         found = {p["title"]: query(p["targets"][0]["expr"]) for p in dashboard["panels"]}
         assert [title for title, series in found.items() if not series] == []

@@ -35,6 +35,10 @@ def mark(name, **more):
 
 def hold(name):
     mark(name)
+    wait_for_release(name)
+
+
+def wait_for_release(name):
     while not (folder() / f"{name}.released").exists():
         time.sleep(0.01)
 
@@ -239,6 +243,7 @@ def spans(key, number, seconds=0.02):
     mark("spans", key=key, number=number, event="end", at=time.monotonic())
     if current_job().attempt == 1 and number % 7 == 3:
         if number == 10:
+            wait_for_release("mid-job")  # That job may be in this process.
             os._exit(1)
         raise errors.Transient
 

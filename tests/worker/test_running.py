@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import pytest
 from django.core.management import CommandError, call_command
-from django.db import transaction
+from django.db import connection, transaction
 from django.utils import timezone
 
 from django_deadletter import enqueue_many
@@ -60,7 +60,8 @@ def test_a_worker_serves_only_its_queues(workers):
 
 
 def test_two_workers_and_a_busy_site_run_every_job_once(workers):
-    running = [workers.start("--threads", threads) for threads in (1, 3)]
+    patient = {"OPTIONS": {"timeout": 60}} if connection.vendor == "sqlite" else {}
+    running = [workers.start("--threads", threads, database=patient) for threads in (1, 3)]
     wait_until(lambda: Worker.objects.count() == 2)
     ids = enqueue_many(worker_tasks.quick, [{}] * 1500)
     for number in range(100):

@@ -17,6 +17,8 @@ from tests.support.workers import wait_until
 from tests.testapp import worker_tasks
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+# Its default of five seconds is too little for a page of 5,000 dead letters on a busy machine.
+expect.set_options(timeout=60_000)
 
 
 def in_browser(site, steps):
@@ -28,6 +30,7 @@ def in_browser(site, steps):
                 executable_path=CHROMIUM, args=["--disable-background-networking"]
             )
             page = browser.new_page(java_script_enabled=False)
+            page.set_default_timeout(60_000)
             said = []
             page.on("console", lambda message: said.append(message.text))
             assert page.goto(f"{site.url}/admin/").headers["content-security-policy"]
