@@ -8,7 +8,7 @@ from django.contrib.auth.models import Group, Permission
 from django.core.exceptions import PermissionDenied
 from django.core.management import call_command
 from django.core.signing import BadSignature
-from django.db import connection
+from django.db import IntegrityError, connection, transaction
 from django.db.models import F
 from django.test.utils import CaptureQueriesContext
 
@@ -331,6 +331,15 @@ def test_the_audit_log_outlives_the_user_and_the_job(operator):
         model.objects.all().delete()
     event = AuditEvent.objects.get(subjects__job_id=letter.job_id, subjects__letter_id=letter.pk)
     assert (event.actor, event.action, event.reason) == ("operator", "dismiss", "obsolete")
+
+
+def test_the_database_keeps_a_dead_letter_in_one_replay_at_a_time(operator):
+    letter = dead()
+    item = {"replay": replay(operator, letter).replay, "letter": letter}
+    for _ in range(2):
+        ReplayItem.objects.create(**item, state="failed_same")
+    with pytest.raises(IntegrityError), transaction.atomic():
+        ReplayItem.objects.create(**item, state="waiting")
 
 
 @pytest.mark.parametrize("model", [AuditEvent, AuditSubject])

@@ -998,6 +998,7 @@ class Migration(migrations.Migration):
                     "letter",
                     models.ForeignKey(
                         db_constraint=False,
+                        db_index=False,
                         on_delete=django.db.models.deletion.CASCADE,
                         related_name="replay_items",
                         to="django_deadletter.deadletter",
@@ -1107,14 +1108,8 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="replayitem",
-            index=models.Index(fields=["replay", "state"], name="deadletter_item_state"),
-        ),
-        migrations.AddIndex(
-            model_name="replayitem",
             index=models.Index(
-                condition=models.Q(("state", "waiting")),
-                fields=["replay", "task", "id"],
-                name="deadletter_item_waiting",
+                fields=["replay", "state", "task", "id"], name="deadletter_item_state"
             ),
         ),
         migrations.AddIndex(
@@ -1128,8 +1123,8 @@ class Migration(migrations.Migration):
         migrations.AddConstraint(
             model_name="replayitem",
             constraint=models.UniqueConstraint(
-                condition=models.Q(("state__in", ("waiting", "released"))),
-                fields=("letter",),
+                models.F("letter"),
+                models.Case(models.When(state__in=("waiting", "released"), then=1)),
                 name="deadletter_one_replay_at_a_time",
             ),
         ),

@@ -1,5 +1,5 @@
 from django.db import models
-from django.db.models import Q
+from django.db.models import Case, Q, When
 from django.db.models.functions import Now
 from django.utils.translation import gettext_lazy as _
 
@@ -70,7 +70,7 @@ class ReplayItem(Model):
         Replay, models.CASCADE, related_name="items", db_index=False, db_constraint=False
     )
     letter = models.ForeignKey(
-        DeadLetter, models.CASCADE, related_name="replay_items", db_constraint=False
+        DeadLetter, models.CASCADE, related_name="replay_items", db_index=False, db_constraint=False
     )
     state = models.CharField(_("state"), max_length=16, choices=State)
     # Copied from the dead letter, so that pacing needs no join.
@@ -83,13 +83,9 @@ class ReplayItem(Model):
     other_job = models.BigIntegerField(null=True)
 
     class Meta(Model.Meta):
+        # Few, because a person waits while each gets an entry for every dead letter.
         indexes = [
-            models.Index(name="deadletter_item_state", fields=["replay", "state"]),
-            models.Index(
-                name="deadletter_item_waiting",
-                fields=["replay", "task", "id"],
-                condition=Q(state="waiting"),
-            ),
+            models.Index(name="deadletter_item_state", fields=["replay", "state", "task", "id"]),
             models.Index(
                 name="deadletter_item_released",
                 fields=["replay", "released_at"],
@@ -97,10 +93,11 @@ class ReplayItem(Model):
             ),
         ]
         constraints = [
+            # Ended items have a null, which never clashes. So it also finds a dead letter's items.
             models.UniqueConstraint(
+                "letter",
+                Case(When(state__in=UNENDED, then=1)),
                 name="deadletter_one_replay_at_a_time",
-                fields=["letter"],
-                condition=Q(state__in=UNENDED),
             )
         ]
 

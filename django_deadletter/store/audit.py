@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from typing import Any
 
-from ..models import AuditEvent, AuditSubject
-from . import db
-from .db import LETTER
-from .sets import grouped, id_set, one_of
+from django.db.models import Value
+
+from ..models import AuditEvent, AuditSubject, DeadLetter
+from .sets import grouped, id_set, insert, one_of
 
 # These leave a dead letter's state and revision as they are.
 _ASIDES = (AuditEvent.Action.REVEAL, AuditEvent.Action.ASSIGN, AuditEvent.Action.NOTE)
@@ -23,13 +23,15 @@ def record(
 ) -> AuditEvent:
     """Call it in the transaction that makes the change."""
     event = _add(action, actor, actor_id, reason, len(letter_ids), details)
-    ids = id_set(letter_ids)
-    with db.connection().cursor() as cursor:
-        cursor.execute(
-            f"""INSERT INTO {AuditSubject._meta.db_table} (event_id, letter_id, job_id, task)
-                SELECT %s, id, job_id, task FROM {LETTER} WHERE id IN ({ids.sql}) ORDER BY id""",
-            [event.pk, *ids.params],
-        )
+    letters = DeadLetter.objects.filter(one_of("pk", letter_ids))
+    insert(
+        AuditSubject,
+        letters,
+        event_id=Value(event.pk),
+        letter_id="id",
+        job_id="job_id",
+        task="task",
+    )
     return event
 
 

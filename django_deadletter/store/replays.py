@@ -4,15 +4,14 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from django.db.models import F, QuerySet
+from django.db.models import F, QuerySet, Value
 from django.db.models.functions import Now
 
 from ..models import DeadLetter, Replay, ReplayItem
 from ..models.deadletter import CLOSED, LetterState
-from . import db, gate, tallies, transitions, wakeups
-from .db import LETTER
+from . import gate, tallies, transitions, wakeups
 from .letters import end_items
-from .sets import id_set, ids_of, in_state, one_of
+from .sets import id_set, ids_of, in_state, insert, one_of
 
 
 def letters(ids: Collection[int]) -> QuerySet[DeadLetter]:
@@ -44,13 +43,8 @@ def create(letter_ids: Collection[int], **fields: Any) -> Replay:
     """A replay whose items all wait. Their jobs stay dead until they are released."""
     replay = Replay.objects.create(**fields)
     move(letter_ids, LetterState.OPEN, LetterState.REPLAYING)
-    ids = id_set(letter_ids)
-    with db.connection().cursor() as cursor:
-        cursor.execute(
-            f"""INSERT INTO {ReplayItem._meta.db_table} (replay_id, letter_id, task, state)
-                SELECT %s, id, task, 'waiting' FROM {LETTER} WHERE id IN ({ids.sql}) ORDER BY id""",
-            [replay.pk, *ids.params],
-        )
+    shared = {"replay_id": Value(replay.pk), "state": Value("waiting")}
+    insert(ReplayItem, letters(letter_ids), letter_id="id", task="task", **shared)
     replay.refresh_from_db()
     return replay
 

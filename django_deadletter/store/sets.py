@@ -5,7 +5,18 @@ from typing import Any
 
 import msgspec
 from django.core.exceptions import EmptyResultSet
-from django.db.models import BooleanField, F, Func, Lookup, Q, QuerySet, Subquery, TextField, Value
+from django.db.models import (
+    BooleanField,
+    F,
+    Func,
+    Lookup,
+    Model,
+    Q,
+    QuerySet,
+    Subquery,
+    TextField,
+    Value,
+)
 from django.db.models.expressions import RawSQL
 from django.db.models.functions import Concat
 from django.db.models.lookups import Exact
@@ -69,6 +80,16 @@ def in_state(rows: QuerySet[M], state: str) -> QuerySet[M]:
     """
     plain = Concat("state", Value(""), output_field=TextField())
     return rows.filter(Exact(plain, state))
+
+
+def insert(model: type[Model], rows: QuerySet[Any], **columns: Any) -> None:
+    """A row of `model` for each of `rows`, in the order of their ids, with these expressions."""
+    chosen = rows.order_by("pk").values_list(*columns.values())
+    select, params = chosen.query.get_compiler(rows.db).as_sql()
+    with db.connection().cursor() as cursor:
+        cursor.execute(
+            f"INSERT INTO {model._meta.db_table} ({', '.join(columns)}) {select}", params
+        )
 
 
 def ids_of(rows: QuerySet[Any], column: str = "pk") -> list[int]:
