@@ -1,28 +1,15 @@
-import base64
-import copy
-import html
-import json
-import math
-import random
+"""Secrets that are recognised by their name or their shape."""
+
 import re
-import reprlib
-import string
 import traceback
-from urllib.parse import quote, quote_plus
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
-from hypothesis import example, given
-from hypothesis import strategies as st
 
 from django_deadletter.conf import config
 from django_deadletter.redaction import MASK, Redactor, is_secret_name
-from django_deadletter.redaction.spans import CUT
+from tests.support.secrets import BODY, JWT, PEM, TRACEBACK
 
-# Fake keys are put together here, so that secret scanners do not take them for real ones.
-BODY = "Zq7Xw2Kv9Jm4Hn6Gp1Fr8Ds3Bt5Cy0LuAe7Wi2Qo"
-JWT = "ey" + "JhbGciOiJIUzI1NiJ9.ey" + "JzdWIiOiIxIn0." + BODY
-PEM = "-----BEGIN RSA PRIVATE" + " KEY-----\n" + f"{BODY}\n" * 40 + "-----END RSA PRIVATE KEY-----"
 KEYS = [
     *(
         prefix + BODY
@@ -152,18 +139,6 @@ def test_ordinary_text_is_left_alone(text):
     assert scrub(text) == text
 
 
-TRACEBACK = """\
-Traceback (most recent call last):
-  File "/app/shop/auth/token.py", line 123, in pay
-    @task(secret_args=["card_token"])
-  File "/app/shop/gateway.py", line 7, in charge
-    client.post(token=card_token, auth=(user, password),
-                api_key=settings.KEYS["stripe"])
-    ~~~~~~~~~~~^^^^^^^^^^^^^^^^^^
-shop.errors.RevokedToken: it was revoked
-"""
-
-
 def test_a_traceback_stays_readable():
     assert Redactor([123]).text(TRACEBACK) == TRACEBACK
 
@@ -179,158 +154,6 @@ def test_a_traceback_loses_the_secrets_in_its_literals_and_messages():
         scrubbed = scrub("".join(traceback.format_exception(error)))
         assert "hunter" not in scrubbed
         assert f'fail(password="{MASK}", token=variable)' in scrubbed
-
-
-def b64(text):
-    return base64.b64encode(text.encode(errors="surrogatepass")).decode()
-
-
-ENCODINGS = {
-    "plain": str,
-    "repr": lambda text: repr(text)[1:-1],
-    "bytes": lambda text: repr(text.encode())[2:-1],
-    "json": lambda text: json.dumps(text)[1:-1],
-    "repr of json": lambda text: repr(json.dumps(text))[2:-2],
-    "url": quote,
-    "form": quote_plus,
-    "html": html.escape,
-    "base64": b64,
-    "url-safe base64": lambda text: base64.urlsafe_b64encode(text.encode()).decode().rstrip("="),
-}
-
-
-@pytest.mark.parametrize("encoding", ENCODINGS)
-@pytest.mark.parametrize("secret", ["hunter2", "é'\"\\\n/ ?>>>~", "it's " + BODY, "123"])
-def test_an_echo_is_masked_in_every_encoding(secret, encoding):
-    assert Redactor([secret]).text(f"got ({ENCODINGS[encoding](secret)})") == f"got ({MASK})"
-
-
-@pytest.mark.parametrize("user", ["a", "ab", "abc"])
-def test_an_echo_is_masked_inside_longer_base64(user):
-    before, after = Redactor([BODY]).text(b64(f"{user}:{BODY}!")).split(MASK)
-    assert len(before) <= 8
-    assert len(after) <= 4
-
-
-@pytest.mark.parametrize(
-    ("secrets", "text", "expected"),
-    [
-        (["hunter2"], "xhunter2x", "x#x"),
-        (["123"], "123 41234 a123 otp_123 \\n123 %20123", "# 41234 a123 otp_# \\n# %20#"),
-        (["a"], "a bad value: 'a'", "# bad value: '#'"),
-        ([123456, 12.5, 77.0], "123456 12.5 77", "# # #"),
-        (["abcdef", "defghi"], "abcdefghi", "#"),
-        (["abcdef", "xxabcdefxx"], "xxabcdefxx abcdef", "# #"),
-        ([" padded\n"], "'padded'", "'#'"),
-        ([{"holder": ["Lovelace"], "tok_81x": 1.5}], "holder Lovelace tok_81x", "holder # #"),
-        ([None, True, "", "  ", []], "None  True", "None  True"),
-        (["redacted", "act"], "redacted", "#"),
-        (["alex@example.com", "4242424242424242"], "alex@example.com 4242424242424242", "# #"),
-        ([BODY], reprlib.repr(BODY), "'#...#'"),
-        ([BODY], f"{BODY[:20]} {BODY[9:30]}", "# #"),
-        ([BODY], f"{BODY[:6]}…{BODY[-5:]}", "#…#"),
-    ],
-)
-def test_echoes_are_masked_without_shredding_other_text(secrets, text, expected):
-    assert Redactor(secrets).text(text) == expected.replace("#", MASK)
-
-
-def noise(size, seed=0):
-    return random.Random(seed).randbytes(size // 2).hex()
-
-
-def test_thousands_of_secrets_are_all_masked():
-    secrets = [noise(8 + seed % 40, seed) for seed in range(5000)]
-    assert Redactor(secrets).text(" ".join(secrets)) == " ".join([MASK] * 5000)
-
-
-def test_a_huge_secret_is_masked_whole_and_when_cut_short():
-    secret = noise(3_000_000)
-    redactor = Redactor([secret])
-    assert redactor.text(f"got {secret}!", 1000) == f"got {CUT}!"
-    assert redactor.text(reprlib.repr(secret)) == f"'{MASK}...{MASK}'"
-
-
-def test_arguments_are_masked_by_name_and_wherever_they_echo():
-    arguments = {
-        "card": {"last": 9876},
-        "user": {"card": "gold", "logins": [{"password": "hunter2"}]},
-        "headers": [["X-Api-Key", "abc-def"], ["Accept", "*/*"]],
-        "note": "hunter2, 9876 or abc-def",
-        "hunter2": [9876, 4242424242424242, 1798187087123, 1.5, True, None],
-    }
-    original = copy.deepcopy(arguments)
-    assert Redactor.for_arguments(arguments, ["card", "absent"]).value(arguments) == {
-        "card": MASK,
-        "user": {"card": "gold", "logins": [{"password": MASK}]},
-        "headers": [["X-Api-Key", MASK], ["Accept", "*/*"]],
-        "note": f"{MASK}, {MASK} or {MASK}",
-        MASK: [MASK, "************4242", 1798187087123, 1.5, True, None],
-    }
-    assert arguments == original
-
-
-def test_keys_that_are_masked_alike_keep_their_own_values():
-    assert Redactor().value({"al@example.com": 1, "amy@example.com": 2, 3: 4}) == {
-        "a***@example.com": 1,
-        "a***@example.com (2)": 2,
-        3: 4,
-    }
-
-
-def test_odd_values_do_not_raise():
-    deep = []
-    for _ in range(5000):
-        deep = [deep]
-    value = {"token": ["\ud800\0", 10**5000, deep], "a": math.nan, "b": "x \ud800\0", "c": deep}
-    shown = Redactor.for_arguments(value).value(value)
-    assert math.isnan(shown["a"])
-    assert shown["b"] == f"x {MASK}"
-    assert CUT.strip() in json.dumps(shown["c"])
-
-
-def test_long_text_keeps_both_ends():
-    cut = scrub("first password=abc " + "x" * 16_000_000 + " token=abc last", 1000)
-    assert re.fullmatch(r"first password=\S+ x+ \S+ x+ token=\S+ last", cut)
-    assert "abc" not in cut
-    assert 900 < len(cut) <= 1000
-
-
-@pytest.mark.parametrize("gap", [10, 100_000])
-@pytest.mark.parametrize(
-    "secret",
-    ["Q" * 9, "password='Q Q Q Q'", "4242 4242 4242 4242", "x://Q:QQ@h", JWT, PEM],
-    ids=len,
-)
-def test_a_cut_never_shows_part_of_a_secret(secret, gap):
-    redactor = Redactor(["Q" * 9])
-    text = f"{secret} {'.' * gap} {secret}"
-    for limit in range(0, 2 * len(secret) + 40, 1 + len(secret) // 20):
-        assert not re.search(r"Q|Zq|4242.4", redactor.text(text, limit))
-
-
-def test_a_cut_hides_the_end_of_a_very_long_token():
-    assert "Q" not in scrub("word " * 100_000 + "token=" + "Q" * 100_000, 1000)
-
-
-def test_a_value_that_fits_is_not_cut():
-    value = ["x" * 800, *range(30)]
-    assert Redactor().value(value, 1000) == value
-
-
-def test_a_long_value_is_visibly_cut_and_keeps_its_small_fields():
-    value = {
-        "body": "x" * 1_000_000,
-        "rows": list(range(100_000)),
-        "index": dict.fromkeys(range(100_000), 0),
-        "order_id": 7,
-    }
-    shown = Redactor().value(value, 2000)
-    assert 1500 < len(json.dumps(shown)) < 2500
-    assert CUT in shown["body"]
-    assert shown["rows"][-1] == f"[...cut...] {100_001 - len(shown['rows'])} more"
-    assert shown["index"]["[...cut...]"] == f"{100_001 - len(shown['index'])} more"
-    assert shown["order_id"] == 7
 
 
 def test_a_project_can_add_names(settings):
@@ -359,47 +182,3 @@ def test_a_bad_pattern_is_refused_with_the_reason(settings, patterns, message):
     settings.DEADLETTER = {"SECRET_PATTERNS": patterns}
     with pytest.raises(ImproperlyConfigured, match=f"SECRET_PATTERNS: .*{message}"):
         config()
-
-
-fragments = st.sampled_from(
-    [
-        *"\"'\\()[]{}<>@:=,;&? \n\0\ud800*a1",
-        *("password", "token=", "Cookie: ", "Bearer ", "x://", "%40", "...", "--pin ", "</"),
-        *("4242424242424242", "alex", JWT, PEM[:50], MASK, CUT, TRACEBACK[:130]),
-    ]
-)
-texts = st.lists(fragments | st.text(max_size=3), max_size=25).map("".join)
-json_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | texts,
-    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(texts, inner, max_size=4),
-    max_leaves=10,
-)
-limits = st.none() | st.integers(0, 300)
-
-
-@given(texts, st.lists(fragments | texts, max_size=3), limits)
-@example("4242424242424242" + "a" * 20, ["*", "]a"], None)
-def test_scrubbing_again_changes_nothing(text, secrets, limit):
-    redactor = Redactor(secrets)
-    once = redactor.text(text, limit)
-    assert redactor.text(once) == redactor.text(once, limit) == once
-
-
-@given(texts, st.integers(len(CUT), 300))
-def test_cut_text_fits_its_limit(text, limit):
-    assert len(scrub(text, limit)) <= limit
-
-
-@given(texts, st.text(string.ascii_uppercase + "\"'\\ é%/", min_size=4), texts, limits)
-def test_a_declared_secret_survives_in_no_text(before, middle, after, limit):
-    secret = f"Ж{middle}Ж"
-    scrubbed = Redactor([secret]).text(before + secret + after, limit)
-    assert scrubbed.count("Ж") <= (before + after).count("Ж")
-
-
-@given(json_values, limits)
-def test_a_redacted_value_is_json_without_its_secret(value, limit):
-    arguments = {"a": [value, f"<{BODY}>"], "b": {BODY: value}, "c": [value, BODY]}
-    shown = json.dumps(Redactor.for_arguments(arguments, ["c"]).value(arguments, limit))
-    assert BODY[:8] not in shown
-    assert BODY[-8:] not in shown
