@@ -1,6 +1,7 @@
 from importlib.util import find_spec
 
 from django.apps import AppConfig, apps
+from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 
 
@@ -17,6 +18,7 @@ class CeleryBridgeConfig(AppConfig):
             raise ImproperlyConfigured(f'{self.name} needs "django_deadletter" in INSTALLED_APPS.')
         from ... import sources
         from . import receivers  # noqa: F401
-        from .source import CelerySource
+        from .source import CelerySource, check_app
 
+        checks.register(check_app)
         sources.register(CelerySource())

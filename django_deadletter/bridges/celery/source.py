@@ -81,7 +81,6 @@ def _import_tasks() -> None:
             log_error(f"Celery's module {module} could not be imported", error)
 
 
-@checks.register()
 def check_app(**kwargs: Any) -> list[checks.CheckMessage]:
     if current_app.main == "default" and not current_app.conf.broker_url:
         return [checks.Warning(_NO_APP, _HINT, id="django_deadletter.W004")]
