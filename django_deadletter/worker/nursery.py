@@ -28,7 +28,7 @@ from .channels import readable
 _MESSAGE = struct.Struct("qq")
 _KILL, _DUMP = -1, -2
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 Role = Callable[[Sequence[int]], None]
 
@@ -79,6 +79,8 @@ class _Server:
 
     def serve(self) -> None:
         os.setsid()
+        # In a container, what handlers leave behind would fall to the supervisor, as process 1.
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         atexit._clear()
         # A service manager signals the whole tree, but only the supervisor decides when jobs stop.
         # Not SIG_IGN, which programs that a handler starts would inherit.
@@ -130,8 +132,7 @@ class _Server:
 
         def live() -> None:
             os.setsid()
-            if sys.platform == "linux":
-                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             os.register_at_fork(after_in_child=_obey_stop_signals)
@@ -152,13 +153,20 @@ class _Server:
         _exit_after(live)
 
     def _report_exits(self) -> None:
-        for child, pid in list(self._pids.items()):
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                del self._pids[child]
-                if code := os.waitstatus_to_exitcode(status):
-                    _kill(-pid)
-                self._control.sendall(_MESSAGE.pack(child, code))
+        children = {pid: child for child, pid in self._pids.items()}
+        with suppress(ChildProcessError):  # None is left.
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                if (child := children.get(pid)) is not None:
+                    del self._pids[child]
+                    if code := os.waitstatus_to_exitcode(status):
+                        _kill(-pid)
+                    self._control.sendall(_MESSAGE.pack(child, code))
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, int(value))
 
 
 def _obey_stop_signals() -> None:

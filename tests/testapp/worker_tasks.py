@@ -253,3 +253,8 @@ def is_refused_for_now():
     if not (folder() / "provider.released").exists():
         mark("refused")
         raise ConnectionRefusedError
+
+
+@task
+def leaves_an_orphan():
+    mark("orphan", child=int(subprocess.getoutput("sleep 600 >/dev/null 2>&1 & echo $!")))

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 
 import pytest
 from django.db import connection
@@ -213,3 +214,14 @@ def test_a_child_that_outlives_its_supervisor_ends_without_a_traceback(workers):
     finally:
         os.kill(fork_server, signal.SIGCONT)
     assert "Traceback" not in worker.log
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets a process adopt orphans.")
+def test_an_orphan_is_adopted_and_leaves_no_zombie_for_a_container_without_init(workers):
+    worker_tasks.leaves_an_orphan.enqueue()
+    worker = workers.start("--processes", 1)
+    orphan = workers.wait_for_marks("orphan")[0]["child"]
+    family = worker.tree()
+    os.kill(orphan, signal.SIGKILL)
+    assert orphan in family
+    wait_until(lambda: orphan not in worker.tree())
