@@ -33,6 +33,7 @@ MODULES = [
     ".testing",
     ".views",
 ]
+BOOKMARKED = "_(changelist|change|group|search)$"
 MODEL_FIELDS = {
     models.Job: ["id", "task", "state", "attempts", "reason"],
     models.DeadLetter: ["id", "job", "state", "category", "reason"],
@@ -108,7 +109,7 @@ def routes():
     """People bookmark them, and alerts link to them."""
     pages = get_resolver().namespace_dict["admin"][1].reverse_dict
     for name in pages:
-        if str(name).startswith("django_deadletter_") and not re.search("_(add|delete)$", name):
+        if str(name).startswith("django_deadletter_") and re.search(BOOKMARKED, name):
             for ((path, _),), *_ in pages.getlist(name):
                 yield f"route {re.sub(r'%[(].*?[)]s', '*', path)}"
 
