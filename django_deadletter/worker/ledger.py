@@ -1,8 +1,6 @@
 """The supervisor's work in the database. It has its own thread, so that waiting stops nothing."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,8 +74,8 @@ class Ledger:
                 self._pending.append(ended)
         connection = self._connection = db.connection()
         try:
-            with self._writing_meanwhile(exchange):
-                self._steps(exchange)
+            self._share_the_writing(exchange)
+            self._steps(exchange)
         except Exception as error:
             exchange.failed = True
             self._listener = None
@@ -100,23 +98,18 @@ class Ledger:
         elif driver and now > max(asked_at, self._watched[1]) + patience():
             cut(self._connection)
 
-    @contextmanager
-    def _writing_meanwhile(self, exchange: Exchange) -> Iterator[None]:
-        """In a flood of quick jobs, one batch is recorded while the next is claimed."""
-        writer, later = self._second_writer, []
+    def _share_the_writing(self, exchange: Exchange) -> None:
+        """In a flood of quick jobs, outcomes are recorded while the next jobs are claimed."""
+        writer = self._second_writer
         is_ahead = exchange.order and exchange.order.losses == claims.UNSUSPECTED
         # A heartbeat and a burst's look for work read our jobs, so every outcome has to be in.
         reads_ours = exchange.held is not None or exchange.check_for_work
         if is_ahead and not reads_ours and not self._cut_off and writer.takes(self._pending):
-            later, self._pending = self._pending, []
+            writer.begin(self._pending)
+            # With one more in hand it never waits for a claim, nor a claim for it.
+            self._pending = writer.finish(but=2)
         else:
             self._pending += writer.finish()
-        try:
-            yield
-        finally:
-            self._pending += writer.finish()
-            if later:
-                writer.begin(later)
 
     def _steps(self, exchange: Exchange) -> None:
         name, queues = self._options.name, self._options.queues

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
@@ -36,7 +37,7 @@ class SecondWriter:
         self._batches: SimpleQueue[Sequence[Ended]] = SimpleQueue()
         self._answers: SimpleQueue[bool] = SimpleQueue()
         self._thread = threading.Thread(target=self._work, daemon=True)
-        self._in_hand: Sequence[Ended] = ()
+        self._in_hand: deque[Sequence[Ended]] = deque()
         self._rest_until = 0.0
 
     def takes(self, batch: Sequence[Ended]) -> bool:
@@ -48,19 +49,19 @@ class SecondWriter:
         return db.dialect() is db.POSTGRES
 
     def begin(self, batch: Sequence[Ended]) -> None:
-        """After `finish`: it has one batch at a time."""
         if self._thread.ident is None:
             self._thread.start()
-        self._in_hand = batch
+        self._in_hand.append(batch)
         self._batches.put(batch)
 
-    def finish(self) -> Sequence[Ended]:
-        """Wait for the batch in hand, if there is one. Returns what is left to write."""
-        batch, self._in_hand = self._in_hand, ()
-        if not batch or self._answers.get():
-            return ()
-        self._rest_until = time.monotonic() + config().LEASE
-        return batch
+    def finish(self, but: int = 0) -> list[Ended]:
+        """Wait for all but the newest batches. Returns what is left to write."""
+        left: list[Ended] = []
+        while len(self._in_hand) > but:
+            batch = self._in_hand.popleft()
+            if not self._answers.get():
+                left += batch
+        return left
 
     def _work(self) -> None:
         connection = db.connection()
@@ -70,15 +71,20 @@ class SecondWriter:
             except Empty:
                 discard(connection)
                 continue
-            try:
-                with cut_if_silent(connection):
-                    if connection.connection is None:
-                        db.keep_session(lock_timeout=patience() / 5)
-                    write(batch)
-            except Exception as error:
-                logger.debug("The second connection is not used for a while (%s).", brief(error))
-                discard(connection)
-                self._answers.put(False)
-            else:
-                connection.queries_log.clear()
-                self._answers.put(True)
+            # After a failure the next batch is not tried, so that no heartbeat waits for both.
+            self._answers.put(time.monotonic() >= self._rest_until and self._try(batch))
+
+    def _try(self, batch: Sequence[Ended]) -> bool:
+        connection = db.connection()
+        try:
+            with cut_if_silent(connection):
+                if connection.connection is None:
+                    db.keep_session(lock_timeout=patience() / 5)
+                write(batch)
+        except Exception as error:
+            logger.debug("The second connection is not used for a while (%s).", brief(error))
+            discard(connection)
+            self._rest_until = time.monotonic() + config().LEASE
+            return False
+        connection.queries_log.clear()
+        return True

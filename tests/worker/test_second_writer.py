@@ -1,5 +1,7 @@
 """The supervisor's ledger, with a batch that is large enough for its second connection."""
 
+import threading
+
 import pytest
 from django.db import connection
 
@@ -77,6 +79,21 @@ def test_what_the_second_connection_cannot_write_is_written_once_by_the_first(
     exchange(order=ORDER)
     assert exchange(sign_off=True).unrecorded == 0
     assert succeeded() == tallies.totals()["finished", "default", "succeeded"] == 3 * BATCH
+
+
+def test_claims_wait_when_the_second_connection_is_two_batches_behind(exchange, monkeypatch):
+    write, may_write = writing.write, threading.Event()
+    monkeypatch.setattr(writing, "write", lambda batch: may_write.wait() and write(batch))
+    exchange(order=ORDER)
+    exchange(order=ORDER)
+    assert succeeded() == 0
+
+    take, seen = claims.take, []
+    monkeypatch.setattr(claims, "take", lambda *order: seen.append(succeeded()) or take(*order))
+    threading.Timer(0.1, may_write.set).start()
+    exchange(order=ORDER)
+    assert seen[0] >= BATCH
+    exchange(sign_off=True)
 
 
 def test_a_burst_records_every_outcome_before_it_looks_for_more_work(exchange, monkeypatch):
