@@ -15,11 +15,12 @@ from django.views.debug import SafeExceptionReporterFilter
 from django_deadletter import enqueue_many, errors
 from django_deadletter.admin import register
 from django_deadletter.conf import config
+from django_deadletter.execution.attempt import Host, Run
 from django_deadletter.models import DeadLetter, Delivery, FailureGroup, Job, Replay, Watch
 from django_deadletter.monitoring.alerts import delivery, detectors, raising
 from django_deadletter.monitoring.alerts.alert import Alert, link
 from django_deadletter.signals import alert_raised, job_dead
-from django_deadletter.store import alerts, replays, tallies
+from django_deadletter.store import alerts, claims, outcomes, replays, tallies
 from django_deadletter.testing import run_jobs
 from django_deadletter.worker import alerting
 from tests.support import doubts, inline
@@ -291,6 +292,27 @@ def test_job_dead_is_sent_for_each_death_and_again_if_a_receiver_fails(connect, 
     Delivery.objects.update(due_at=ago(seconds=1))
     alerting.run_once()
     assert heard == [(job, 1), (job, 2), (job, 1)]
+
+
+def test_of_deaths_recorded_together_only_the_one_that_a_receiver_refused_is_sent_again(
+    connect, script
+):
+    heard = []
+
+    def receiver(dead_letter, **kwargs):
+        heard.append(dead_letter.job_id)
+        assert len(heard) != 2
+
+    connect(job_dead, receiver)
+    script.extend([ValueError()] * 3)
+    first, second, third = map(int, enqueue_many(tasks.scripted, [{}] * 3))
+    held = claims.take("worker", (), 3, claims.UNSUSPECTED)[0]
+    outcomes.record([Run(claim, Host()).execute() for claim in held])
+    assert Delivery.objects.count() == 1
+    alerting.run_once()
+    Delivery.objects.update(due_at=ago(seconds=1))
+    alerting.run_once()
+    assert heard == [first, second, third, second]
 
 
 def test_a_death_that_is_rolled_back_is_not_announced(script):

@@ -18,6 +18,7 @@ from django.db.migrations.recorder import MigrationRecorder
 from django_deadletter import console, sources
 from django_deadletter.bridges.streams import consume
 from django_deadletter.models import AuditEvent, DeadLetter, Delivery, Job, Replay, Schedule
+from django_deadletter.signals import job_dead
 from django_deadletter.testing import run_jobs
 from django_deadletter.worker import outbox
 from tests.stored import bridged, tasks
@@ -152,7 +153,14 @@ def maintenance_goes_on(jobs, caplog):
     ticks = Job.objects.filter(task=tasks.tick.module_path)
     before, schedules = ticks.count(), set(Schedule.objects.values_list("pk", "task"))
     unsent = Delivery.objects.filter(channel="log", body__contains='"new_group"').count()
+    heard = set()
+
+    def receiver(dead_letter, **kwargs):
+        heard.add(dead_letter.job_id)
+
+    job_dead.connect(receiver)  # Weakly, so until this function returns.
     assert command("reap")["reaped"] == 2
+    assert jobs["celery"].pk in heard
     assert (ticks.count(), set(Schedule.objects.values_list("pk", "task"))) == (
         before + 1,
         schedules,

@@ -43,9 +43,7 @@ def while_handling(text):
 
 
 def grouped(text):
-    raise ExceptionGroup(
-        "both", [caught(plain, text), caught(caused, "x"), OSError("unraised")]
-    )
+    raise ExceptionGroup("both", [caught(plain, text), caught(caused, "x"), OSError("unraised")])
 
 
 def in_a_circle(text):

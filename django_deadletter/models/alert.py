@@ -29,10 +29,10 @@ class Watch(Model):
 
 
 class Delivery(Model):
-    """An alert or a death that one channel has yet to take."""
+    """An alert, or deaths, that one channel has yet to take."""
 
     channel = models.CharField(max_length=16)
-    # JSON: the alert, or the job's id and attempt.
+    # JSON: the alert, or a list with each job's id and attempt.
     body = models.TextField()
     tries = models.IntegerField(db_default=0)
     due_at = InstantField(db_default=Now())

@@ -1,5 +1,6 @@
 """What people have been told, and what is still to be sent."""
 
+import json
 from collections.abc import Iterable, Sequence
 
 from django.db.models import Exists, OuterRef, QuerySet
@@ -70,15 +71,20 @@ def add_alert(body: str, channels: Iterable[str]) -> None:
     Delivery.objects.bulk_create(Delivery(channel=channel, body=body) for channel in channels)
 
 
-def add_deaths(job_ids: Iterable[int]) -> None:
-    """In the transaction that records them, so that no crash can lose one."""
-    db.query(
-        f"""INSERT INTO {_DELIVERY} (channel, body)
-            SELECT '{JOB_DEAD}', '[' || job.id || ',' || job.attempts || ']'
-            FROM {db.dialect().rows(id="bigint")} JOIN {db.JOB} AS job ON {db.by_id("job")}
-            ORDER BY job.id""",
-        rows=[{"id": job_id} for job_id in job_ids],
-    )
+def add_deaths(deaths: Sequence[tuple[int, int]]) -> None:
+    """Ids and attempts. In the transaction that records them, so that no crash can lose one."""
+    statement = f"INSERT INTO {_DELIVERY} (channel, body) VALUES ('{JOB_DEAD}', %(rows)s)"
+    db.query(statement, rows=sorted(deaths))
+
+
+def split_deaths(batch: Delivery) -> None:
+    """Give each its own delivery, so that one which a receiver refuses holds up no other."""
+    with db.transaction():
+        if remove([batch.pk]):
+            Delivery.objects.bulk_create(
+                Delivery(channel=JOB_DEAD, body=json.dumps([death]), due_at=batch.due_at)
+                for death in json.loads(batch.body)
+            )
 
 
 def due(channels: Sequence[str]) -> QuerySet[Delivery]:

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
-from django.db.models import Count, Exists, F, OuterRef, QuerySet
+from django.db.models import Count, F, QuerySet
 from django.db.models.functions import Now
 from msgspec.structs import asdict
 
@@ -26,6 +27,7 @@ _ATTEMPT_OUTCOMES = {
 _COPIED = ("task", "queue", "source", "idempotency_key", "key_digest", "key_scope")
 _SUMMARY = ("category", "reason", "error_type", "fingerprint", "code_version")
 _DETAIL = ("message", "causes", "traceback")
+_summary = attrgetter(*_SUMMARY)
 
 
 def add_history(outcomes: Sequence[Outcome]) -> None:
@@ -50,7 +52,11 @@ def add_history(outcomes: Sequence[Outcome]) -> None:
 
 def open_for(deaths: Sequence[Outcome], moved: Sequence[Moved]) -> None:
     """Write the dead letters of jobs that have just died, or reopen the ones they have."""
-    rows = [{**asdict(o.failure), "id": o.id, "owner": o.owner} for o in deaths if o.failure]
+    rows = [
+        dict(zip(_SUMMARY, _summary(o.failure), strict=True), id=o.id, owner=o.owner)
+        for o in deaths
+        if o.failure
+    ]
     if not rows:
         return
     if replayed := [job.id for job in moved if job.replays]:
@@ -62,11 +68,10 @@ def open_for(deaths: Sequence[Outcome], moved: Sequence[Moved]) -> None:
 
     sql = db.dialect()
     given = dict.fromkeys(("owner", *_SUMMARY), "text")
-    rows = [{name: row[name] for name in ("id", *given)} for row in rows]
     _add_to_groups(rows, given)
     if owners := [effects.owner_of(job) for job in moved if job.has_effects or job.key_digest]:
         Effect.objects.filter(owner__in=owners, has_dead_job=False).update(has_dead_job=True)
-    alerts.add_deaths(row["id"] for row in rows)
+    alerts.add_deaths([(job.id, job.attempts) for job in moved])
     renewed = (f"{name} = excluded.{name}" for name in (*_COPIED, "environment", *_SUMMARY))
     db.query(
         f"""INSERT INTO {LETTER} (job_id, state, environment, {", ".join([*_COPIED, *given])})
@@ -85,15 +90,18 @@ def _add_to_groups(rows: list[dict[str, Any]], given: dict[str, str]) -> None:
     """Before their dead letters are written, while a cleared group still has none open."""
     sql = db.dialect()
     deaths = Counter(row["fingerprint"] for row in rows)
-    latest = {row["fingerprint"]: {**row, "deaths": deaths[row["fingerprint"]]} for row in rows}
-    # Locked first, so that the next statement sees the dead letters of whoever had the lock.
-    known = FailureGroup.objects.filter(pk__in=latest).order_by("pk")
-    returning = list(known.select_for_update().values_list("pk", flat=True))
-    unclosed = DeadLetter.objects.filter(
-        fingerprint=OuterRef("pk"), state__in=["open", "replaying"]
-    )
-    known.filter(~Exists(unclosed), pk__in=returning).update(regressed_at=Now())
+    latest = {row["fingerprint"]: row for row in rows}
     table = FailureGroup._meta.db_table
+    # Locked first, so that the next statement sees the dead letters of whoever had the lock.
+    known = FailureGroup.objects.filter(pk__in=latest).order_by("pk").select_for_update()
+    db.query(
+        f"""UPDATE {table} SET regressed_at = {sql.now}
+            WHERE fingerprint IN (SELECT name FROM {sql.rows(name="text")}) AND NOT EXISTS (
+                SELECT 1 FROM {LETTER}
+                WHERE fingerprint = {table}.fingerprint AND state IN ('open', 'replaying')
+            )""",
+        rows=[{"name": name} for name in known.values_list("pk", flat=True)],
+    )
     db.query(
         f"""INSERT INTO {table}
                 (fingerprint, task, category, error_type, reason, owner, first_code_version, deaths)
@@ -103,7 +111,7 @@ def _add_to_groups(rows: list[dict[str, Any]], given: dict[str, str]) -> None:
             JOIN {JOB} AS job ON {db.by_id("job")} WHERE true ORDER BY v.fingerprint
             ON CONFLICT (fingerprint) DO UPDATE SET deaths = {table}.deaths + excluded.deaths,
                 reason = excluded.reason, owner = excluded.owner, last_seen_at = {sql.now}""",
-        rows=list(latest.values()),
+        rows=[{**row, "deaths": deaths[name]} for name, row in latest.items()],
     )
 
 

@@ -139,6 +139,7 @@ class Moved(Struct, gc=False):
     key_digest: str
     order_digest: str
     limit_digest: str
+    attempts: int
     replays: int
     has_effects: bool | int
     task: str
@@ -172,8 +173,8 @@ def _statement(transition: Transition, sql: Dialect) -> str:
         FROM {sql.rows(id="bigint", token="bigint", **transition.columns)}
         WHERE {db.by_id(JOB)} AND state || '' = '{transition.source}'
             {f"AND {JOB}.token = v.token" if fenced else ""}
-        RETURNING {JOB}.id, key_digest, order_digest, limit_digest, replays, has_effects,
-            task, queue,
+        RETURNING {JOB}.id, key_digest, order_digest, limit_digest, attempts, replays,
+            has_effects, task, queue,
             {sql.epoch("attempted_at")} - {sql.epoch("run_at")},
             {sql.age("enqueued_at") if transition.target == S.DEAD else 0}
     """

@@ -30,10 +30,13 @@ def send_next() -> bool:
 
 def signal_next_death() -> bool:
     due = alerts.due([JOB_DEAD])
-    if job_dead.receivers:
-        return _try(due.first())
-    unheard = list(due.values_list("pk", flat=True)[:_UNHEARD_BATCH])
-    return bool(unheard and alerts.remove(unheard))
+    if not job_dead.receivers:
+        unheard = list(due.values_list("pk", flat=True)[:_UNHEARD_BATCH])
+        return bool(unheard and alerts.remove(unheard))
+    if (delivery := due.first()) and len(msgspec.json.decode(delivery.body)) > 1:
+        alerts.split_deaths(delivery)
+        return True
+    return _try(delivery)
 
 
 def _try(delivery: Delivery | None) -> bool:
@@ -62,7 +65,7 @@ def _send(delivery: Delivery) -> str | None:
         if delivery.channel != JOB_DEAD:
             CHANNELS[delivery.channel](msgspec.json.decode(delivery.body, type=Alert))
             return None
-        job_id, attempt = msgspec.json.decode(delivery.body)
+        [(job_id, attempt)] = msgspec.json.decode(delivery.body)
         if letter := DeadLetter.objects.filter(job_id=job_id).first():
             send_signal(job_dead, DeadLetter, dead_letter=letter, attempt=attempt)
     except NotTaken as error:
@@ -80,5 +83,5 @@ def _give_up(delivery: Delivery, problem: str) -> None:
 def _name(delivery: Delivery) -> str:
     body = msgspec.json.decode(delivery.body)
     if delivery.channel == JOB_DEAD:
-        return f"The signal job_dead for job {body[0]}"
+        return f"The signal job_dead for job {body[0][0]}"
     return f"The alert {one_line(body['summary'])!r} by {delivery.channel}"
