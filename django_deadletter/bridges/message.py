@@ -1,7 +1,7 @@
 """What a bridge knows of one delivered message, and the job's row that is made from it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..arguments import Arguments
@@ -38,6 +38,9 @@ class Message:
     priority: int = 0
     metadata: str = ""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "definition", guarded(self.definition, self.args, self.kwargs))
+
     @property
     def is_brokered(self) -> bool:
         return self.seal is not None
@@ -72,3 +75,20 @@ class Message:
             log_error(f"A job of {self.definition.name} goes without its keys", error, redactor)
             job = NewJob(job.payload, job.secrets)
         return job, Envelope(self.seal(), self.deliveries, arguments.names, opaque).dump()
+
+
+def guarded(definition: Definition, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Definition:
+    """Where nothing tells which position holds a secret, each that may is one."""
+    hidden, names = definition.policy.secret_args, definition.positional_names
+    if not (hidden and args):
+        return definition
+    try:
+        definition.signature.bind(*args, **kwargs)
+    except TypeError:  # Its function is gone or has changed, or a decorator adds an argument.
+        pass
+    else:
+        if all(name in definition.signature.parameters or name in kwargs for name in hidden):
+            return definition
+        names = names[-1:]
+    hidden = (*hidden, *(name.lstrip("*") for name in names))
+    return replace(definition, policy=replace(definition.policy, secret_args=hidden))

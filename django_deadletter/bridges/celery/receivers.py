@@ -1,7 +1,6 @@
 """Celery's signals. Its dispatcher logs what a receiver raises, but with no secret masked."""
 
 import secrets
-from dataclasses import replace
 from typing import Any
 
 from celery import current_app, signals
@@ -71,13 +70,9 @@ def cancel(sender: Any, request: Any, terminated: bool, expired: bool, **kwargs:
 def keep_unknown(message: Any, name: str, id: str, **kwargs: Any) -> None:
     """Celery has just thrown the message away."""
     with in_main_process(f"A message of the unknown task {name!r} could not be recorded"):
-        received, definition = Received(message, id, name), from_settings_alone(name)
-        if hidden := definition.policy.secret_args:  # Nothing tells which position is which.
-            policy = replace(definition.policy, secret_args=(*hidden, "args"))
-            definition = replace(definition, policy=policy)
-        body = message.payload
+        received, body = Received(message, id, name), message.payload
         given = (body.get("args", ()), body.get("kwargs", {})) if isinstance(body, dict) else body
-        delivery = received.deliver_as(definition, given[0], given[1])
+        delivery = received.deliver_as(from_settings_alone(name), given[0], given[1])
         if delivery.begin(look=received.is_repeat) is Start.RUN:
             problem = f"The Celery worker has no task {name!r}."
             delivery.fail(errors.UnknownTask(problem, reason="not_registered"))

@@ -13,6 +13,7 @@ from django.db import connections
 from ... import errors
 from ...envelopes import likeness
 from .. import faults
+from ..message import guarded
 from .received import HEADER, NO_BRIDGE, Received, definition_of
 
 
@@ -97,6 +98,7 @@ def _masked(task: Any, message: Any, options: dict[str, Any]) -> dict[str, str]:
     if not (definition := definition_of(task)).policy.secret_args:
         return {}
     args, kwargs, _ = options["body"] if options.get("decoded") else message.payload
+    definition = guarded(definition, args, kwargs)
     arguments, _ = likeness(args, kwargs, definition.positional_names)
     shown = definition.redactor(arguments).value(arguments.by_name(), 1000)
     return {"argsrepr": "()", "kwargsrepr": saferepr(shown, 1024)}
