@@ -47,7 +47,7 @@ def count() -> int:
 
 
 def import_failures(dry_run: bool) -> Iterator[Finding]:
-    """The `Failure` rows stay as they are."""
+    """The `Failure` rows stay, with a note after their error."""
     # Before the rows are read, so that one whose retry succeeds meanwhile is not imported.
     waiting = _ids_in_the_queue()
     # Other brokers with acknowledgements cannot be listed. They retry every `retry` seconds.
@@ -56,11 +56,14 @@ def import_failures(dry_run: bool) -> Iterator[Finding]:
     for row in _rows():
         try:
             if _is_known(row):
-                yield Finding(row["id"], "known")
+                kind = "known"
             elif row["id"] in waiting or (is_blind and row["stopped"] > recently):
-                yield Finding(row["id"], "retrying")
+                kind = "retrying"
             else:
-                yield Finding(row["id"], "imported" if _import(row, dry_run) else "known")
+                kind = "imported" if _import(row, dry_run) else "known"
+            if not dry_run:
+                _leave_note(row)
+            yield Finding(row["id"], kind)
         except plain.NotPlain as error:
             yield Finding(row["id"], "left_out", str(error))
         except Exception as error:
@@ -86,6 +89,14 @@ def _is_known(row: Row) -> bool:
     if row["func"] == packages.NO_BRIDGE or deliveries.find(packages.SOURCE, row["id"]):
         return True
     return NOTE in _error_text(row)  # Its job may have been pruned since.
+
+
+def _leave_note(row: Row) -> None:
+    """So that it is known for longer than its job is kept."""
+    text = _error_text(row)
+    if text and NOTE not in text and (job := deliveries.find(packages.SOURCE, row["id"])):
+        unchanged = Failure.objects.filter(pk=row["id"], stopped=row["stopped"])
+        unchanged.update(result=f"{text}{NOTE} {job.id}.\n")
 
 
 def _import(row: Row, dry_run: bool) -> bool:

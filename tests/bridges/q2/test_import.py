@@ -66,6 +66,22 @@ def test_what_the_bridge_has_seen_or_is_still_retried_is_not_imported(q2, deadle
     assert (counts(deadletter), DeadLetter.objects.count()) == ((0, 0, 2, 1, 0), 1)
 
 
+def test_a_failure_does_not_come_back_once_its_dead_letter_is_pruned(q2, deadletter, settings):
+    fail_unbridged(q2, tasks.pay, 1)
+    text = theirs("Failure").get().result
+    counts(deadletter, "--dry-run")
+    assert theirs("Failure").get().result == text
+    assert [counts(deadletter), counts(deadletter)] == [(0, 1, 0, 0, 0), (0, 0, 1, 0, 0)]
+    note = f"django-deadletter has this as job {Job.objects.get().pk}.\n"
+    assert theirs("Failure").get().result == text + note
+
+    settings.DEADLETTER = {"RETENTION": {"open_dead_letters": 60}}
+    long_ago = timezone.now() - timedelta(hours=1)
+    DeadLetter.objects.update(died_at=long_ago, state_changed_at=long_ago)
+    deadletter("prune")
+    assert (counts(deadletter), Job.objects.count()) == ((0, 0, 1, 0, 0), 0)
+
+
 def test_a_broker_that_cannot_be_listed_leaves_recent_failures_alone(q2, deadletter):
     old = fail_unbridged(q2, tasks.pay, 1)
     fail_unbridged(q2, tasks.pay, 2)
