@@ -1,5 +1,7 @@
 """A message as the worker's main process received it. It travels on to the process that runs it."""
 
+import os
+import re
 from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -22,6 +24,8 @@ NO_BRIDGE = f"this worker needs {__package__} in INSTALLED_APPS"
 _PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode")
 # What a broker adds on the way.
 _NOT_REPEATED = ("redelivered", "x-death", "x-first-death", "x-last-death", "x-delivery")
+# On RabbitMQ's quorum queues, a countdown is written in binary before the routing key.
+_DELAY = re.compile(r"^([01]\.){28}")
 
 
 class Received:
@@ -32,6 +36,7 @@ class Received:
     retry: Any = None
 
     def __init__(self, message: Any, task_id: str, name: str) -> None:
+        self.main_pid = os.getpid()
         self.headers = dict(message.headers or {})
         self.body = message.body
         self.content = message.content_type, message.content_encoding
@@ -72,7 +77,7 @@ class Received:
         kwargs: Mapping[str, Any],
         deliveries: int = 1,
     ) -> Delivery:
-        queue = self.routing_key or self.exchange
+        queue = _DELAY.sub("", self.routing_key) or self.exchange
         self.delivery = Delivery(
             Message(SOURCE, self.ticket, definition, queue, args, kwargs, self._seal, deliveries)
         )

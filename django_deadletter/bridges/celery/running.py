@@ -1,5 +1,6 @@
 """What goes around a task in the process that runs it. It is mixed into each task's class."""
 
+import os
 from datetime import datetime
 from typing import Any
 
@@ -53,8 +54,10 @@ class Running:
         except Exception as error:
             _end(delivery, received, error)
             raise
-        except BaseException:  # The process is going down, which the main one reports.
-            delivery.let_go()
+        except BaseException as error:
+            if type(error) is SystemExit and received.main_pid == os.getpid():
+                _end(delivery, received, error)  # A pool with no children tells nobody.
+            delivery.let_go()  # Otherwise the main process reports it.
             raise
         _end(delivery, received, None)
         return returned

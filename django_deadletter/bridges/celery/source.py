@@ -66,7 +66,8 @@ class CelerySource(Source):
                 ],
                 retry=conf.task_publish_retry,
                 retry_policy=conf.task_publish_retry_policy,
-                **message["properties"],
+                # Without one of its own it would get 0.
+                **{"priority": None} | message["properties"],
             )
 
 
