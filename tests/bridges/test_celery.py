@@ -16,13 +16,18 @@ from django.conf import settings as django_settings
 from django.core import checks
 from django.db import connection
 from django.db.models import F
+from kombu import Message
+from kombu.transport.native_delayed_delivery import calculate_routing_key
 
 from django_deadletter import redacted, sources
+from django_deadletter.bridges.celery.received import Received
 from django_deadletter.models import Attempt, DeadLetter, Job
 from django_deadletter.replay import editing
 from django_deadletter.worker import maintenance, outbox
 from tests.bridges import celery_project as project
+from tests.bridges import lifetime
 from tests.support.letters import hidden_in, person, preview, replay, states, url
+from tests.support.network import Relay
 from tests.support.redis import RedisServer
 from tests.support.workers import Fleet, Worker, wait_until
 
@@ -58,7 +63,8 @@ def bridge(transactional_db, redis, settings, monkeypatch):
 
 
 def start(fleet, redis, queues, *flags, results=False, lease=30, **more):
-    environment = fleet.environment(lease=lease, deadletter=SETTINGS, INSTALLED_APPS=APPS, **more)
+    more = {"deadletter": SETTINGS, **more}
+    environment = fleet.environment(lease=lease, INSTALLED_APPS=APPS, **more)
     environment |= {"TEST_BROKER": redis.url, "C_FORCE_ROOT": "1"}
     environment |= {"TEST_RESULTS": redis.url} if results else {}
     command = f"-m celery -A {project.__name__} worker -c 2 -l info -Q {queues} -n {queues}"
@@ -292,6 +298,22 @@ def test_effects_keys_and_secrets_come_from_overrides(fleet):
 
 
 @postgres
+def test_a_dead_letter_can_be_exported_rekeyed_erased_and_pruned(
+    workers, redis, deadletter, client, settings
+):
+    def fix_and_replay():
+        start(workers, redis, "keys", deadletter=settings.DEADLETTER, SECRET_KEY="another")
+        replay_all(workers)
+
+    worker = start(workers, redis, "keys")
+    for count, order in enumerate([lifetime.NAME, 2], 1):
+        project.pay.apply_async([order, lifetime.SECRET], queue="keys")
+        letters(count)
+    worker.signal_tree(signal.SIGKILL)
+    lifetime.export_rekey_erase_and_prune(deadletter, client, settings, fix_and_replay)
+
+
+@postgres
 def test_celerys_own_events_show_no_secret_argument(fleet, redis):
     fleet.release("fixed")
     project.app.control.enable_events(reply=True, limit=1, timeout=60)
@@ -400,6 +422,40 @@ def test_with_our_database_down_tasks_run_and_replays_wait(fleet, cluster):
     Job.objects.update(sent_at=None)
     replay_all(fleet)
     assert states(DeadLetter) == ["resolved"] * 2
+
+
+@postgres
+def test_a_worker_boots_and_loses_a_child_while_our_database_is_down(workers, redis):
+    with Relay(connection.settings_dict["PORT"]) as relay:
+        relay.cut_off()
+        worker = start(workers, redis, "outage", database={"PORT": relay.port})
+        project.misbehaving.apply_async(["exit"], queue="outage")
+        wait_until(lambda: "waits in memory" in worker.log)
+        project.app.send_task("next.release", queue="outage")
+        project.note.apply_async(queue="outage")
+        workers.wait_for_marks("note")
+        assert "Replays could not be sent" in worker.log and not Job.objects.exists()
+        relay.refusing = False
+        assert [letter.category for letter in letters(2)] == ["worker_lost", "unknown_task"]
+        assert worker.process.poll() is None
+
+
+@postgres
+def test_a_task_that_exits_in_a_pool_with_no_children_is_a_dead_letter(workers, redis):
+    start(workers, redis, "threads", "--pool=threads")
+    project.misbehaving.apply_async(["exit"], queue="threads")
+    assert letters().error_type == "builtins.SystemExit"
+    replay_all(workers)
+    assert states(DeadLetter) == ["resolved"]
+
+
+def test_the_delay_in_a_routing_key_of_rabbitmq_is_no_part_of_the_queues_name():
+    key = calculate_routing_key(90, "0.orders")
+    message = Message(b"", delivery_info={"exchange": "delayed", "routing_key": key})
+    received = Received(message, "an id", "plain")
+    received.deliver(project.plain, (), {}).fail(ValueError())
+    job = outbox._outgoing(Job.objects.get())
+    assert (job.queue, job.message["routing_key"]) == ("0.orders", key)
 
 
 def test_an_eager_task_behaves_as_it_did(monkeypatch, tmp_path):

@@ -25,10 +25,11 @@ from django_deadletter.replay.drafts import BadEdit
 from django_deadletter.store import db, deliveries
 from django_deadletter.testing import run_jobs
 from django_deadletter.worker import reaper
-from tests.bridges import stream_tasks
+from tests.bridges import lifetime, stream_tasks
 from tests.bridges.stream_tasks import calls, handle
 from tests.support import docs
 from tests.support.letters import outage, person, replay, states, url
+from tests.support.network import Relay
 from tests.support.workers import wait_until
 from tests.testapp.models import Entry
 
@@ -145,6 +146,17 @@ def test_no_part_of_an_undecodable_message_is_shown(override, script, admin_clie
     replay_all()
     stored = [Job.objects.values().get(), *letter.job.history.values()]
     assert len(stored) == 4 and "sesame" not in f"{stored}{page}{caplog.text}"
+
+
+def test_parked_messages_can_be_exported_rekeyed_erased_and_pruned(
+    override, script, deadletter, client, settings
+):
+    override(secret_args=["card"], ordering_key="{key}")
+    script[:] = [ValueError(f"{lifetime.NAME} has {lifetime.SECRET}")]
+    send(1, key=lifetime.NAME, card=lifetime.SECRET)
+    send(2, f"card={lifetime.SECRET}")
+    override(secret_args=["card"], decode=lambda data: {"card": data.decode()[5:]})
+    lifetime.export_rekey_erase_and_prune(deadletter, client, settings, replay_all)
 
 
 def test_a_message_that_is_decoded_at_last_passes_the_gate_with_its_keys(override):
@@ -310,22 +322,24 @@ def test_a_transaction_that_a_handler_leaves_open_cannot_swallow_its_job(transac
     assert (states(Job), Entry.objects.count()) == (["dead"], 0)
 
 
+@pytest.mark.postgres
 def test_a_database_that_is_down_raises_so_that_nothing_is_committed(transactional_db, script):
-    def refuse(*args):
-        raise OperationalError("unable to open database file")
-
     def fail_and_go_down():
-        connection.execute_wrappers.append(refuse)
+        relay.cut_off()
         raise ValueError("a bug")
 
     script[:] = [fail_and_go_down, ValueError("a bug")]
-    for _ in range(2):
-        with pytest.raises(OperationalError):
-            send(1)
-    connection.execute_wrappers.clear()
-    assert (states(Job), len(calls)) == ([], 1)
-    send(1)
-    assert states(Job) == ["dead"]
+    with Relay(connection.settings_dict["PORT"]) as relay, pytest.MonkeyPatch.context() as patch:
+        patch.setitem(connection.settings_dict, "PORT", relay.port)
+        connection.close()
+        for _ in range(2):
+            with pytest.raises(OperationalError):
+                send(1)
+        assert len(calls) == 1
+        relay.refusing = False
+        send(1)
+        connection.close()
+    assert (states(Job), Job.objects.get().attempts, len(calls)) == (["dead"], 1, 2)
 
 
 @pytest.mark.postgres

@@ -31,12 +31,11 @@ class Q2:
     def enqueue(self, function, *args, **kwargs):
         return import_module("django_q.tasks").async_task(function, *args, **kwargs)
 
-    def start(self, env=None, conn_max_age=0, **more):
+    def start(self, command=("qcluster",), env=None, database=None, **more):
         return self.workers.launch(
-            "qcluster",
+            *command,
             env=env,
-            # Otherwise django-q2 connects anew for each task, which is most of a test's time.
-            database={"CONN_MAX_AGE": conn_max_age},
+            database=database,
             INSTALLED_APPS=self.settings.INSTALLED_APPS,
             Q_CLUSTER=self.options | more,
             deadletter=getattr(self.settings, "DEADLETTER", {}),

@@ -22,6 +22,10 @@ def pay(order, when=None, pin=None):
     return order
 
 
+def pay_anyhow(*args):
+    return pay(*args)
+
+
 def charge_then_pay(order):
     effect("charge", lambda key: mark("charged"))
     return pay(order)
@@ -51,6 +55,11 @@ def is_killed():
     if not is_fixed():
         mark("killed")
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def waits():
+    mark("waits", pid=os.getpid())
+    is_slow()
 
 
 def exits():

@@ -1,15 +1,19 @@
 """Real `qcluster` processes."""
 
+import os
+import signal
 from datetime import date
 
 import pytest
 from django.apps import apps
+from django.db import connection
 
-from django_deadletter.models import DeadLetter
+from django_deadletter.models import DeadLetter, Job
 from django_deadletter.worker import maintenance
 from tests.bridges.q2 import tasks
-from tests.bridges.test_core import age
+from tests.bridges.test_core import age, end_leases
 from tests.support.letters import person, replay, states, url
+from tests.support.network import Relay
 from tests.support.workers import wait_until
 from tests.test_admin_decisions import confirm
 
@@ -119,7 +123,8 @@ def test_flushing_redis_loses_none_of_100_replays_and_runs_none_twice(
     settings.DEADLETTER = {"REPLAY_CANARY": 100, "POLICY": {"replay_rate": 10_000}}
     for order in range(100):
         q2.enqueue(tasks.pay, order)
-    cluster = q2.start(conn_max_age=60)
+    # Otherwise django-q2 connects anew for each task, which is most of the test's time.
+    cluster = q2.start(database={"CONN_MAX_AGE": 60})
     wait_for_letters(100)
     cluster.stop()
     q2.workers.release("fix")
@@ -135,9 +140,71 @@ def test_flushing_redis_loses_none_of_100_replays_and_runs_none_twice(
     copies = redis.lrange(key, 0, -1)
     redis.flushall()
     age(200, "sent_at", "state_changed_at")
-    cluster = q2.start(conn_max_age=60)
+    cluster = q2.start(database={"CONN_MAX_AGE": 60})
     wait_for_letters(100, "resolved")
     redis.rpush(key, *copies)
     wait_until(lambda: not redis.llen(key))
     cluster.stop()
     assert sorted(m["order"] for m in q2.workers.marks("paid")) == list(range(100))
+
+
+@pytest.mark.postgres
+def test_an_outage_of_our_database_stops_no_process_of_a_cluster(q2_on_redis):
+    q2 = q2_on_redis
+    with Relay(connection.settings_dict["PORT"]) as relay:
+        q2.enqueue(tasks.waits)
+        cluster = q2.start(database={"PORT": relay.port, "CONN_MAX_AGE": 60}, workers=1)
+        [running] = q2.workers.wait_for_marks("waits")
+        relay.cut_off()
+        # Its successor boots in the outage, with a loss that it cannot record.
+        os.kill(running["pid"], signal.SIGKILL)
+        q2.enqueue(tasks.pay, 1)
+        q2.enqueue(tasks.note, tasks.Parcel())
+        q2.enqueue(tasks.note, "meanwhile")
+        q2.workers.wait_for_marks("meanwhile")
+        assert states(Job) == ["running"]
+
+        relay.refusing = False
+        wait_until(lambda: sorted(states(Job)) == ["dead", "dead", "running", "succeeded"])
+        end_leases()
+        maintenance.run_once()
+        assert {name: found[0] for name, found in wait_for_letters(3).items()} == {
+            "waits": "worker_lost",
+            "pay": "transient",
+            "send_again": "unknown_task",
+        }
+        q2.workers.release("fix")
+        replay(person(), DeadLetter.objects.get(category="transient"))
+        wait_until(lambda: maintenance.run_once() and "resolved" in states(DeadLetter))
+        cluster.stop()
+    assert (cluster.log.count("reincarnated"), len(q2.workers.marks("paid"))) == (1, 1)
+
+
+# The first worker gets the bridge. Both of the sentinel's hooks fail when it is replaced.
+FAULTY_SENTINEL = """
+from unittest.mock import Mock
+from django.core.management import call_command
+from django_deadletter.bridges.q2 import cluster
+
+def once(*args, hook=cluster.Inbox, cluster=cluster):
+    cluster.Inbox = cluster._loss_of
+    return hook(*args)
+
+cluster.Inbox, cluster._loss_of = once, Mock(side_effect=ZeroDivisionError("a fault of ours"))
+call_command("qcluster")
+"""
+
+
+@pytest.mark.postgres
+def test_a_fault_in_the_sentinels_hooks_leaves_the_cluster_running(q2_on_redis):
+    q2 = q2_on_redis
+    q2.enqueue(tasks.is_killed)
+    cluster = q2.start(("shell", "-c", FAULTY_SENTINEL), workers=1)
+    q2.workers.wait_for_marks("killed")
+    q2.enqueue(tasks.note, "afterwards")
+    q2.workers.wait_for_marks("afterwards")
+    cluster.stop()
+    assert "could not be examined" in cluster.log and "goes without the bridge" in cluster.log
+    end_leases()
+    maintenance.run_once()
+    assert DeadLetter.objects.get().category == "worker_lost"

@@ -11,10 +11,11 @@ from django.core.exceptions import ImproperlyConfigured
 
 from django_deadletter import redacted
 from django_deadletter.bridges import holding
-from django_deadletter.models import DeadLetter, Job
+from django_deadletter.models import Attempt, DeadLetter, Job
 from django_deadletter.replay import editing
 from django_deadletter.testing import run_jobs
 from django_deadletter.worker import maintenance
+from tests.bridges import lifetime
 from tests.bridges.q2 import tasks
 from tests.bridges.q2.test_cluster import theirs
 from tests.bridges.test_core import age, end_leases
@@ -67,6 +68,26 @@ def test_partials_methods_and_callable_objects_are_named_masked_and_replayed(q2,
     assert "sesame" not in json.dumps(stored, default=str)
     assert not [m for m in checks.run_checks() if m.id.startswith("django_deadletter")]
     assert sorted(fix_and_replay(q2)) == [1, 2, 3]
+
+
+def test_a_secret_is_hidden_where_its_position_is_not_known(q2, settings):
+    names = ["shop.old.pay", "tests.bridges.q2.tasks.pay_anyhow", "tests.bridges.q2.tasks.Till.pay"]
+    settings.DEADLETTER = {"OVERRIDES": {name: {"secret_args": ["pin"]} for name in names}}
+    fail(q2, names[0], 1, None, "sesame-1234")
+    fail(q2, names[1], 2, None, "sesame-1234")
+    fail(q2, names[2], 3, "sesame-1234")  # One is missing, so each has another's name.
+    assert "sesame" not in str([*Job.objects.values(), *Attempt.objects.values()])
+    settings.DEADLETTER = {"OVERRIDES": {PAY: {"aliases": names[:1]}}}
+    assert sorted(fix_and_replay(q2, force=True)) == [1, 2]
+
+
+def test_a_dead_letter_can_be_exported_rekeyed_erased_and_pruned(q2, deadletter, client, settings):
+    settings.DEADLETTER = {"OVERRIDES": {PAY: {"secret_args": ["pin"], "tags": "order:{order}"}}}
+    for order in lifetime.NAME, 2:
+        fail(q2, tasks.pay, order, pin=lifetime.SECRET, task_name=f"for {order}")
+    lifetime.export_rekey_erase_and_prune(deadletter, client, settings, lambda: fix_and_replay(q2))
+    assert lifetime.NAME in theirs("Failure").get().args  # As the docs warn.
+    assert deadletter("import-q2", "--json")[1]["imported"] == 0
 
 
 def test_a_function_with_no_signature_runs_and_one_that_is_gone_is_blocked(q2):
