@@ -302,10 +302,12 @@ def test_a_dead_letter_can_be_exported_rekeyed_erased_and_pruned(
     workers, redis, deadletter, client, settings
 ):
     def fix_and_replay():
-        start(workers, redis, "keys", deadletter=settings.DEADLETTER, SECRET_KEY="another")
+        start(
+            workers, redis, "keys", "-Psolo", deadletter=settings.DEADLETTER, SECRET_KEY="another"
+        )
         replay_all(workers)
 
-    worker = start(workers, redis, "keys")
+    worker = start(workers, redis, "keys", "-Psolo")
     for count, order in enumerate([lifetime.NAME, 2], 1):
         project.pay.apply_async([order, lifetime.SECRET], queue="keys")
         letters(count)
@@ -429,14 +431,14 @@ def test_a_worker_boots_and_loses_a_child_while_our_database_is_down(workers, re
     with Relay(connection.settings_dict["PORT"]) as relay:
         relay.cut_off()
         worker = start(workers, redis, "outage", database={"PORT": relay.port})
-        project.misbehaving.apply_async(["exit"], queue="outage")
+        project.misbehaving.apply_async(["sleep"], queue="outage", time_limit=0.5)
         wait_until(lambda: "waits in memory" in worker.log)
         project.app.send_task("next.release", queue="outage")
         project.note.apply_async(queue="outage")
         workers.wait_for_marks("note")
         assert "Replays could not be sent" in worker.log and not Job.objects.exists()
         relay.refusing = False
-        assert [letter.category for letter in letters(2)] == ["worker_lost", "unknown_task"]
+        assert [letter.category for letter in letters(2)] == ["timeout", "unknown_task"]
         assert worker.process.poll() is None
 
 
