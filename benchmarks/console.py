@@ -28,6 +28,7 @@ LIMIT = 1.0
 GIVE_UP = 10
 CONSOLE = "/admin/django_deadletter/"
 PREVIEW = f"{CONSOLE}deadletter/replay/"
+COMMON_TAG = f"{CONSOLE}job/?tag=region:eu"
 OUTAGE = "0" * 16
 # Besides every address as it is: the ones that do the most work with a query.
 QUERIES = {
@@ -41,12 +42,15 @@ QUERIES = {
     "deadletter_replay": [f"fingerprint={OUTAGE}"],
     # One order, one customer, every dead letter, a word in every job's tag, and nothing.
     "deadletter_search": ["q=order 8830", "q=customer:8830", "q=http_503", "q=customer", "q=zebra"],
-    "job_changelist": ["state__exact=scheduled&attempts__gt=0", "q=order 8830", "q=customer"],
+    "job_changelist": [
+        "state__exact=scheduled&attempts__gt=0",
+        "q=order 8830",
+        "q=customer",
+        "tag=customer:8830",
+    ],
 }
 # It is no page, and writes three rows for each dead letter, so the limit does not apply.
 FINAL = "the last confirmation of replaying all"
-TAG_A_THIRD = """INSERT INTO django_deadletter_tag (job_id, name)
-    SELECT id, 'team:growth' FROM django_deadletter_job WHERE id % 3 = 0"""
 
 
 def one_team(user: object, action: str) -> dict[str, list[str]]:
@@ -148,6 +152,15 @@ def sql(statement: str) -> None:
         cursor.execute(statement)
 
 
+def tag_a_third(name: str, run: int) -> None:
+    """Of every three runs of this many jobs, the first gets the tag."""
+    sql("RESET statement_timeout")
+    sql(f"""INSERT INTO django_deadletter_tag (job_id, name)
+        SELECT id, '{name}' FROM django_deadletter_job WHERE id / {run} % 3 = 0""")
+    sql("VACUUM ANALYZE django_deadletter_tag")
+    sql(f"SET statement_timeout = '{GIVE_UP}s'")
+
+
 def measure_all(jobs: int, rounds: int) -> dict[str, Figures]:
     from django.contrib.auth.models import Group, User
 
@@ -160,12 +173,12 @@ def measure_all(jobs: int, rounds: int) -> dict[str, Figures]:
     client.force_login(user)
     sql(f"SET statement_timeout = '{GIVE_UP}s'")
     measured = dict(measure_pages(client, rounds))
-    sql("RESET statement_timeout")
-    sql(TAG_A_THIRD)
-    sql("VACUUM ANALYZE django_deadletter_tag")
-    sql(f"SET statement_timeout = '{GIVE_UP}s'")
+    tag_a_third("team:growth", run=1)
     with override_settings(DEADLETTER={"ACCESS": f"{__name__}.one_team"}):
         measured |= {f"{page}, narrowed": found for page, found in measure_pages(client, rounds)}
+        tag_a_third("region:eu", run=7)
+        measured[f"{COMMON_TAG}, narrowed"] = measure(client, COMMON_TAG, rounds)
+    measured[COMMON_TAG] = measure(client, COMMON_TAG, rounds)
     sql("RESET statement_timeout")
     measured |= measure_edit(client, rounds)
     measured |= measure_replay(client, rounds)

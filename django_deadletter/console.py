@@ -27,6 +27,7 @@ from .replay import (
 )
 from .replay.plans import Plan
 from .store import replays
+from .store.sets import can_be_id
 
 __all__ = [
     "approve",
@@ -150,8 +151,8 @@ def settle(
     result: Any = None,
 ) -> list[int]:
     """Record whether an effect in doubt happened. Returns the ids of those that it settled."""
-    named = (doubt for doubt in doubts.preview(_visible(letters, user)) if doubt.name == effect)
-    chosen = next((doubt.plan.selection for doubt in named), {})
+    found = doubts.preview(_visible(letters, user), user)
+    chosen = next((doubt.plan.selection for doubt in found if doubt.name == effect), {})
     text = "" if result is None else payloads.dump(result, "The result")
     return _ids(
         settling.settle(chosen, effect, happened=happened, user=user, reason=reason, result=text)
@@ -198,4 +199,4 @@ def _visible(letters: _Letters, user: roles.User) -> QuerySet[DeadLetter]:
     elif isinstance(letters, QuerySet | str):
         raise TypeError("Give a queryset of DeadLetter, or a list of their ids.")
     ids = {int(pk) for pk in letters}  # type: ignore[arg-type]
-    return roles.within(user, roles.VIEW, replays.letters(ids))
+    return roles.within(user, roles.VIEW, replays.letters([*filter(can_be_id, ids)]))

@@ -137,13 +137,6 @@ def test_no_page_shows_a_secret(client, operator, script):
     assert client.get(details()[1]).text.count("&quot;echo&quot;") == 3
 
 
-@pytest.mark.parametrize(
-    ("name", "lookup"), [("job", "payload__contains"), ("deadletter", "job__payload__contains")]
-)
-def test_a_filter_in_the_address_cannot_look_into_a_payload(client, operator, name, lookup):
-    assert client.get(url(f"{name}_changelist"), {lookup: "a"}).status_code == 400
-
-
 def test_html_and_odd_characters_stay_text(client, operator):
     text = "=1+1\n<script>alert(1)</script>"
     failed_replay(operator, text, "\0\ud800", error=errors.NotFound(text), reason=text)

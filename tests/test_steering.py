@@ -194,3 +194,10 @@ def test_the_command_shows_approves_and_follows_a_replay(deadletter, policy, scr
 )
 def test_the_command_refuses_what_makes_no_sense(deadletter, arguments, code):
     assert deadletter("replays", *arguments)[0] == code
+
+
+def test_the_reason_for_steering_loses_the_jobs_own_secrets(script):
+    user = person("steers")
+    made = replay(user, dead(password="marked-value"), dead(), now=False).replay
+    console.pause(made.pk, user=user, reason="marked-value was rotated")
+    assert AuditEvent.objects.latest("pk").reason == "[redacted] was rotated"

@@ -7,26 +7,21 @@ from typing import TYPE_CHECKING, Any
 import django
 from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
-from django.core.paginator import Paginator
 from django.db.models import QuerySet
 from django.db.transaction import non_atomic_requests
 from django.http import Http404, HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 from django.urls import reverse
 from django.utils import timezone
-from django.utils.functional import cached_property
 from django.utils.html import format_html
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 from django.views.decorators.debug import sensitive_post_parameters, sensitive_variables
 
-from ..finding import search
 from ..models.base import database
-from ..redacted import LARGE_FIELDS
 from ..redaction import MASK
 from ..replay import roles, service
-from ..store import db
-from ..text import storable
+from . import lists
 from .access import visible
 
 if TYPE_CHECKING:
@@ -61,18 +56,11 @@ def task_name(name: str) -> str:
     return format_html('<span class="dl-module">{}{}</span><wbr>{}', module, dot, function)
 
 
-class _Paginator(Paginator):  # type: ignore[type-arg]
-    @cached_property
-    def count(self) -> int:
-        with db.for_large_joins():
-            return super().count
-
-
 class ReadOnlyAdmin(_ModelAdmin):
     """Rows change only through the services, so not even a superuser gets a form."""
 
     ordering = ["-pk"]
-    paginator = _Paginator
+    paginator = lists.Pages
     list_display_links = ["number", "task_name"]
     # It would count the whole table on every page.
     show_full_result_count = False
@@ -82,6 +70,8 @@ class ReadOnlyAdmin(_ModelAdmin):
     detail_template: str
     # For a model that has no permission of its own.
     view_permission = ""
+    # What other pages link to the list with, besides its filters.
+    linked_lookups: lists.Lookups = {}
 
     class Media:
         css = {"all": ["django_deadletter/console.css"]}
@@ -101,15 +91,8 @@ class ReadOnlyAdmin(_ModelAdmin):
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         return visible(request.user, super().get_queryset(request))
 
-    def get_changelist_instance(self, request: HttpRequest) -> Any:
-        # Django would drop a search that holds a NUL, and a preview would then match everything.
-        cleaned = request.GET.copy()
-        for name, texts in request.GET.lists():
-            cleaned.setlist(
-                name, [search.clean(t) if name == "q" else storable(t, 2000) for t in texts]
-            )
-        request.GET = cleaned  # type: ignore[assignment]
-        return super().get_changelist_instance(request)
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[lists.Page]:
+        return lists.Page
 
     def changelist_view(
         self, request: HttpRequest, extra_context: dict[str, Any] | None = None
@@ -122,10 +105,7 @@ class ReadOnlyAdmin(_ModelAdmin):
         return response
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest) -> bool:
-        # Django lets a URL filter on any column, and ?payload__contains= would spell out secrets.
-        if lookup.partition("__")[0] in (*LARGE_FIELDS, "key_digest"):
-            return False
-        return super().lookup_allowed(lookup, value, request)
+        return True  # The list has refused all that it does not offer.
 
     @admin.display(description="#", ordering="pk")
     def number(self, obj: Any) -> str:

@@ -4,11 +4,11 @@ from typing import Any, ClassVar
 
 from django.contrib import messages
 from django.core.signing import BadSignature
-from django.http import HttpResponse, HttpResponseRedirect
+from django.http import HttpResponse
 from django.utils.translation import gettext
 
-from ..models import DeadLetter, Job, Replay
-from ..replay import roles, selection, service
+from ..models import DeadLetter, Job
+from ..replay import selection, service
 from ..replay.plans import Plan
 from ..replay.selection import Selection
 from ..replay.service import Receipt
@@ -99,12 +99,7 @@ class PlannedDecision(Decision):
 
         if receipt.done:
             self.admin.message_user(self.request, self.success(receipt), messages.SUCCESS)
-        self.warn_of(left_out)
-        made = receipt.replay
-        # One that waits can be cancelled or approved, and its page is where.
-        waits = made and (made.is_bulk or receipt.delay or made.state != Replay.State.RUNNING)
-        if made and waits and roles.may(self.user, "view_replay"):
-            return HttpResponseRedirect(self.admin.url("replay_change", made.pk))
-        if len(chosen) == 1:
-            return HttpResponseRedirect(self.admin.url("deadletter_change", *chosen))
-        return HttpResponseRedirect(self.list_url())
+        return self.leave(chosen, receipt, self.onward(receipt))
+
+    def onward(self, receipt: Receipt) -> str:
+        return ""

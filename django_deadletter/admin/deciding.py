@@ -12,8 +12,11 @@ from django.utils.translation import gettext, ngettext
 
 from ..replay import roles
 from ..replay.plans import Plan
+from ..replay.selection import Selection
+from ..replay.service import Receipt
 from ..replay.verdicts import Letters
 from ..store import replays
+from . import lists
 from .base import ReadOnlyAdmin
 
 # Dead letters shown for each verdict.
@@ -64,7 +67,7 @@ class Decision:
         if object_id:
             return self.preview(replays.letters([self.admin.find(self.request, object_id).pk]))
         try:
-            return self.preview(self.admin.get_changelist_instance(self.request).queryset)
+            return self.preview(lists.matches(self.admin, self.request))
         except IncorrectLookupParameters:
             return self._refuse(gettext("That filter is not valid."))
 
@@ -75,9 +78,21 @@ class Decision:
             "back_url": f"{self.list_url()}?{self.request.GET.urlencode()}".removesuffix("?"),
         }
 
-    def warn_of(self, left_out: Plan) -> None:
-        for warning in explain(left_out):
+    def leave(self, chosen: Selection, receipt: Receipt, onward: str = "") -> HttpResponse:
+        """Say what was not done, and go `onward` or back to where the person came from."""
+        warnings = explain(Plan(receipt.left_out))
+        if gone := len(chosen) - len(receipt.done) - len(receipt.left_out):
+            text = ngettext(
+                "%(count)s dead letter no longer exists.",
+                "%(count)s dead letters no longer exist.",
+                gone,
+            )
+            warnings.append(text % {"count": gone})
+        for warning in warnings:
             self.admin.message_user(self.request, warning, messages.WARNING)
+        if len(chosen) == 1 and not gone:
+            onward = onward or self.admin.url("deadletter_change", *chosen)
+        return HttpResponseRedirect(onward or self.list_url())
 
     def refuse_preview(self) -> HttpResponse:
         return self._refuse(gettext("That preview is not valid, so nothing was done."))

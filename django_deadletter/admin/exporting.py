@@ -11,6 +11,7 @@ from django.utils import timezone
 from django.utils.translation import gettext as _
 
 from ..finding import export
+from . import lists
 from .base import ReadOnlyAdmin
 
 
@@ -21,7 +22,7 @@ def download(admin: ReadOnlyAdmin, request: HttpRequest) -> HttpResponseBase:
     if format not in export.FORMATS:
         return HttpResponseBadRequest(_("The format must be csv or jsonl."))
     try:
-        ids = list(admin.get_changelist_instance(request).queryset.values_list("pk", flat=True))
+        ids = list(lists.matches(admin, request).values_list("pk", flat=True))
     except IncorrectLookupParameters:
         return HttpResponseBadRequest(_("That filter is not valid."))
     lines = export.lines(export.records(ids), format)

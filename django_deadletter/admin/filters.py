@@ -147,7 +147,8 @@ class TagFilter(ValueFilter):
     counted_with = None
 
     def matching(self, rows: QuerySet[Any], values: list[str]) -> QuerySet[Any]:
-        return rows.filter(tags.any_of(rows, values, "pk" if rows.model is Job else "job_id"))
+        is_job = rows.model is Job
+        return rows.filter(tags.of_jobs(values) if is_job else tags.any_of(rows, values, "job_id"))
 
 
 def _group_name(row: dict[str, Any]) -> str:

@@ -15,10 +15,10 @@ from ..monitoring import waits
 from ..policy.definitions import find_definition
 from ..replay import pausing, roles
 from ..replay.plans import TaskShare
-from ..store import effects
+from ..store import effects, tags
 from ..store.sets import one_of
 from ..templatetags.deadletter_figures import number
-from . import filters
+from . import filters, lists
 from .access import visible
 from .base import ReadOnlyAdmin, badge, task_name, time_cell
 from .controls import CONTROLS
@@ -87,6 +87,15 @@ def job_context(request: HttpRequest, job: Job) -> dict[str, Any]:
     }
 
 
+class _JobsPage(lists.Page):
+    def get_results(self, request: HttpRequest) -> None:
+        # A million whole rows would be slow to sort.
+        listed = ("task", "state", "queue", "attempts", "reason", "enqueued_at")
+        self.queryset = self.queryset.only(*listed)
+        with tags.joined_in_bulk():
+            super().get_results(request)
+
+
 class JobAdmin(ReadOnlyAdmin):
     list_display = [
         "number",
@@ -98,12 +107,16 @@ class JobAdmin(ReadOnlyAdmin):
         "enqueued",
     ]
     list_filter = filters.OF_JOBS
+    linked_lookups = {"attempts__gt": int, "worker": str}
     search_fields = ["reason"]
     search_help_text = _("Narrow this list by an id, a key, a reason or a tag.")
     detail_template = "job.html"
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Job]:
         return super().get_queryset(request).defer(*redacted.LARGE_FIELDS)
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[lists.Page]:
+        return _JobsPage
 
     def get_urls(self) -> list[URLPattern]:
         return [control.url(self) for control in CONTROLS] + super().get_urls()

@@ -2,6 +2,7 @@ from functools import partial
 from typing import Any
 
 from django.contrib import admin
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
@@ -12,7 +13,7 @@ from .. import results
 from ..errors import Category
 from ..finding import next_steps, search
 from ..models import DeadLetter, Job
-from ..replay import service
+from ..replay import roles, service
 from ..replay.verdicts import Cause
 from ..store import db, replays
 from . import casework, exporting, filters, searching
@@ -28,6 +29,11 @@ _DECISIONS = (*DECISIONS, casework.Resolving, casework.Reopening)
 class DeadLetterAdmin(ReadOnlyAdmin):
     list_display = ["number", "task_name", "reason", "category", "state_badge", "died"]
     list_filter = filters.OF_LETTERS
+    # A replay's page links to its dead letters by outcome.
+    linked_lookups = {
+        "replay_items__replay": search.read_id,
+        "replay_items__state": str,
+    }
     search_fields = ["reason"]
     search_help_text = _("Narrow this list by an id, a key, a reason or a tag.")
     ordering = ["-died_at"]
@@ -83,10 +89,15 @@ class DeadLetterAdmin(ReadOnlyAdmin):
     ) -> tuple[QuerySet[DeadLetter], bool]:
         return search.Search(search_term).letters(queryset) if search_term else queryset, False
 
-    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest) -> bool:
-        # A replay's page links to its dead letters by outcome.
-        by_replay = lookup in ("replay_items__replay", "replay_items__state")
-        return by_replay or super().lookup_allowed(lookup, value, request)
+    def response_action(self, request: HttpRequest, queryset: Any, *args: Any, **more: Any) -> Any:
+        try:
+            ticked = [search.read_id(text) for text in request.POST.getlist(ACTION_CHECKBOX_NAME)]
+        except ValueError:
+            return Dismissal(self, request).refuse_preview()
+        if request.POST.get("select_across", "0") == "0":
+            # One that has left the list since it was shown stays, so the preview says who took it.
+            queryset = self.get_queryset(request).filter(pk__in=ticked)
+        return super().response_action(request, queryset, *args, **more)
 
     def get_urls(self) -> list[URLPattern]:
         ours = [url for decision in _DECISIONS for url in decision.urls(self)]
@@ -105,7 +116,9 @@ class DeadLetterAdmin(ReadOnlyAdmin):
         return super().changelist_view(request, {"may": allowed, **(extra_context or {})})
 
     def detail_context(self, request: HttpRequest, obj: DeadLetter) -> dict[str, Any]:
-        (verdict,) = service.preview_replay(replays.letters([obj.pk])).verdicts
+        row = replays.letters([obj.pk])
+        (verdict,) = service.preview_replay(row).verdicts
+        needs = {"replay": roles.REPLAY, "dismiss": roles.DISMISS, "settle": roles.SETTLE}
         offered = casework.offered(request, obj)
         bad_data = obj.category == Category.INVALID_INPUT and verdict.cause is Cause.NOT_RETRYABLE
         return {
@@ -120,7 +133,7 @@ class DeadLetterAdmin(ReadOnlyAdmin):
             .filter(fingerprint=obj.fingerprint, state=DeadLetter.State.OPEN)
             .count(),
             "in_doubt": any(effect.in_doubt for effect in verdict.effects),
-            "may": self._allowed(request),
+            "may": {name: roles.covers(request.user, needs[name], row) for name in needs},
         }
 
     def _allowed(self, request: HttpRequest) -> dict[str, bool]:

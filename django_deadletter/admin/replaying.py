@@ -18,6 +18,7 @@ from ..replay.plans import Plan
 from ..replay.selection import Selection
 from ..replay.service import Receipt
 from ..replay.verdicts import Letters
+from .access import visible
 from .base import Unlogged
 from .confirming import PlannedDecision
 from .deciding import EXAMPLES, explain
@@ -67,6 +68,19 @@ class Replaying(PlannedDecision):
         if receipt.replay and receipt.replay.state == Replay.State.AWAITING_APPROVAL:
             return gettext("Nothing runs until a second person approves this replay.")
         return super().success(receipt)
+
+    def onward(self, receipt: Receipt) -> str:
+        """A replay that waits can be cancelled or approved, and its page is where."""
+        if not roles.may(self.user, "view_replay"):
+            return ""
+        if made := receipt.replay:
+            waits = made.is_bulk or receipt.delay or made.state != Replay.State.RUNNING
+            return self.admin.url("replay_change", made.pk) if waits else ""
+        # After a double click, the browser shows only the answer to the second.
+        ids = {v.event.details.get("replay") for v in receipt.left_out if v.event}
+        rivals = Replay.objects.filter(pk__in=ids, is_bulk=True, finished_at=None)
+        rival = visible(self.user, rivals).last()
+        return self.admin.url("replay_change", rival.pk) if rival else ""
 
     def context(self, plan: Plan) -> dict[str, Any]:
         is_fixable = len(plan.verdicts) == len(plan.needs_choice) == 1

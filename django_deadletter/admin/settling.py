@@ -5,14 +5,13 @@ from typing import Any
 
 from django.contrib import messages
 from django.core.signing import BadSignature
-from django.http import HttpResponse, HttpResponseRedirect
+from django.http import HttpResponse
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
 from ..models import Effect, Job
 from ..replay import doubts, roles, selection, service, settling
 from ..replay.doubts import Doubt
-from ..replay.plans import Plan
 from ..replay.verdicts import Letters
 from .deciding import EXAMPLES, Decision
 from .jobs import job_context
@@ -27,7 +26,7 @@ class Settling(Decision):
     permissions = (roles.SETTLE,)
 
     def preview(self, letters: Letters) -> HttpResponse:
-        return self._render(doubts.preview(letters))
+        return self._render(doubts.preview(letters, self.user))
 
     def confirm(self) -> HttpResponse:
         posted = self.request.POST
@@ -56,10 +55,7 @@ class Settling(Decision):
                 count,
             )
             self.admin.message_user(self.request, text % {"count": count}, messages.SUCCESS)
-        self.warn_of(Plan(receipt.left_out))
-        if len(chosen) == 1:
-            return HttpResponseRedirect(self.admin.url("deadletter_change", *chosen))
-        return HttpResponseRedirect(self.list_url())
+        return self.leave(chosen, receipt)
 
     def _render(self, found: list[Doubt], error: str = "") -> HttpResponse:
         shown = [self._shown(doubt) for doubt in found[:_NAMES_SHOWN]]

@@ -18,7 +18,7 @@ from django.db.models import Q, QuerySet
 from ..models import DeadLetter, Effect, Job, Tag
 from ..redaction import Redactor
 from ..store import db
-from ..store.sets import ids_of, looked_up, one_of
+from ..store.sets import can_be_id, ids_of, looked_up, one_of
 from ..text import one_line
 
 _MOST_WORDS = 10
@@ -43,6 +43,12 @@ def read_time(text: str) -> datetime:
     except (ValidationError, OverflowError, ValueError):
         raise ValueError(f"expected a time such as 2030-01-31 14:00, got {text!r}") from None
     return moment
+
+
+def read_id(text: str) -> int:
+    if not can_be_id(number := int(text)):
+        raise ValueError(f"expected an id, got {text!r}")
+    return number
 
 
 class Search:

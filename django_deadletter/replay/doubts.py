@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ..models import DeadLetter, Effect, Job
 from ..store import db, letter_effects, replays
 from ..store.sets import id_set
-from . import verdicts
+from . import roles, service, verdicts
 from .plans import Plan
 from .selection import Selection
 from .verdicts import Cause, Letters, Verdict
@@ -24,10 +24,11 @@ class Doubt:
     plan: Plan
 
 
-def preview(letters: Letters) -> list[Doubt]:
+def preview(letters: Letters, user: roles.User | None = None) -> list[Doubt]:
     """The commonest first. Dead letters with nothing in doubt are in none of them."""
     by_name = defaultdict(list)
-    for verdict in _read(letter_effects.in_doubt(letters)):
+    letters = letter_effects.in_doubt(letters)
+    for verdict in service.narrowed(_read(letters), letters, user, roles.SETTLE).verdicts:
         for name in dict.fromkeys(effect.name for effect in verdict.effects if effect.in_doubt):
             by_name[name].append(_about(name, verdict))
     found = (Doubt(name, Plan(group)) for name, group in by_name.items())

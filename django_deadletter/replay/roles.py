@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Any, Protocol, TypeVar
 
 from django.apps import AppConfig, apps
@@ -28,6 +30,8 @@ APPROVE = "approve_deadletter"
 ERASE = "erase_deadletter"
 
 M = TypeVar("M", bound=Model)
+# The tasks and the tags that the ACCESS hook names.
+_Narrowing = tuple[tuple[str, ...], tuple[str, ...]]
 
 _VIEW = (VIEW, "view_job", "view_replay", "view_auditevent")
 # None is every permission of the app.
@@ -103,26 +107,32 @@ def covers(user: Any, permission: str, rows: QuerySet[Any], job: str = "job_id")
 
 def within(user: Any, permission: str, rows: QuerySet[M], job: str = "job_id") -> QuerySet[M]:
     """The rows that the project's ACCESS hook leaves to this user. They have a task and a job."""
-    if (narrowed := _ask_hook(user, permission)) is None:
-        return rows
-    tasks, names = narrowed
-    return rows.filter(Q(task__in=tasks) | tags.any_of(rows.exclude(task__in=tasks), names, job))
+    for tasks, names in _narrowings(user, permission):
+        tagged = tags.any_of(rows.exclude(task__in=tasks), names, job)
+        rows = rows.filter(Q(task__in=tasks) | tagged)
+    return rows
 
 
 def outside(user: Any, permission: str, rows: QuerySet[M], job: str = "job_id") -> QuerySet[M]:
     """The rows that `within` leaves out."""
-    if (narrowed := _ask_hook(user, permission)) is None:
-        return rows.none()
-    tasks, names = narrowed
-    return rows.exclude(task__in=tasks).filter(~tags.exists(names, job))
+    narrowings = _narrowings(user, permission)
+    left_out = [~Q(task__in=tasks) & ~tags.exists(names, job) for tasks, names in narrowings]
+    return rows.filter(reduce(or_, left_out)) if left_out else rows.none()
 
 
-def whole_tasks(user: Any, permission: str) -> tuple[str, ...] | None:
+def whole_tasks(user: Any, permission: str) -> set[str] | None:
     """The tasks all of whose jobs the ACCESS hook leaves to this user. None is every task."""
-    return None if (narrowed := _ask_hook(user, permission)) is None else narrowed[0]
+    each = [set(tasks) for tasks, _names in _narrowings(user, permission)]
+    return set.intersection(*each) if each else None
 
 
-def _ask_hook(user: Any, permission: str) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
+def _narrowings(user: Any, permission: str) -> list[_Narrowing]:
+    """Nobody acts on what they may not see, whichever door they come through."""
+    answers = (_ask_hook(user, each) for each in dict.fromkeys([permission, VIEW]))
+    return [answer for answer in dict.fromkeys(answers) if answer is not None]
+
+
+def _ask_hook(user: Any, permission: str) -> _Narrowing | None:
     if not config().ACCESS:
         return None
     try:

@@ -56,7 +56,8 @@ def steer(replay_id: int, name: str, *, user: roles.User, reason: str = "") -> N
             raise Refused(_("Nothing was done. The replay is: %(state)s.") % {"state": state})
         if not waiting:
             raise Refused(_("Nothing was done. All its jobs have been released."))
-        reason = service.checked_reason(reason) if reason.strip() or move.needs_reason else ""
+        has_reason = reason.strip() or move.needs_reason
+        reason = service.checked_reason(reason, waiting) if has_reason else ""
 
         actor = service.actor_name(user)
         approval = {"approver": actor} if name == "approve" else {}

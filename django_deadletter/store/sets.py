@@ -27,6 +27,11 @@ from . import db
 _MOST_WEIGHED = 20_000
 
 
+def can_be_id(number: int) -> bool:
+    """The databases refuse even to compare with a larger one."""
+    return 0 < number < 2**63
+
+
 def id_set(ids: Iterable[int]) -> RawSQL:
     """The right-hand side of an `__in` lookup. SQLite limits a statement's parameters."""
     listed = msgspec.json.encode(list(ids))[1:-1].decode()

@@ -1,12 +1,16 @@
 """Conditions on the tags of a row's job. `job` is the path from the row to that job's id."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from ..models import DeadLetter, Tag
+from . import db
 from .sets import ids_of, one_of
+
+_FEW = 10_000
 
 
 def any_of(rows: QuerySet[Any], names: Collection[str], job: str) -> Q:
@@ -16,6 +20,22 @@ def any_of(rows: QuerySet[Any], names: Collection[str], job: str) -> Q:
     # A page reads the dead letters many times, and should look up their tags only once.
     tagged = Tag.objects.filter(name__in=names, job__in=rows.values(job))
     return one_of(job, ids_of(tagged, "job_id"))
+
+
+def of_jobs(names: Collection[str]) -> Q:
+    """A rare tag needs no join, so it stays quick in `joined_in_bulk`."""
+    tagged = Tag.objects.filter(name__in=names).values_list("job", flat=True)
+    few = list(tagged[: _FEW + 1])
+    return one_of("pk", few) if len(few) <= _FEW else Q(exists(names, "pk"))
+
+
+@contextmanager
+def joined_in_bulk() -> Iterator[None]:
+    """PostgreSQL overprices EXISTS after OR, and would look up a million jobs to ask it less."""
+    with db.for_large_joins():
+        if db.dialect() is db.POSTGRES:
+            db.query("SET LOCAL enable_nestloop = off")
+        yield
 
 
 def exists(names: Collection[str], job: str) -> Exists:

@@ -130,7 +130,7 @@ def test_a_failure_is_replayed_in_the_admin_and_succeeds_once(workers, redis, cl
     workers.release("fixed")
     client.force_login(person())
     assert "the provider is down" in client.get(url("deadletter_change", letter.pk)).text
-    page = f"{url('deadletter_replay')}?id={letter.pk}"
+    page = url("deadletter_replay", letter.pk)
     client.post(page, {**hidden_in(client.get(page)), "reason": "it is back", "confirm": "1"})
     assert states(Job) == ["queued"]
     environment = {"INSTALLED_APPS": APPS, "env": {"TEST_BROKER": redis.url}}

@@ -7,8 +7,10 @@ from django.db.models import Q
 
 from ...errors import Category
 from ...models import DeadLetter, Tag
+from ...replay import roles
 from ...replay.verdicts import Letters
 from ...store import replays
+from ...store.sets import can_be_id
 from ...text import storable
 from . import Exit
 
@@ -52,7 +54,7 @@ def add_decision(parser: ArgumentParser, verb: str) -> None:
 
 def number(text: str) -> int:
     """An id or a count that the database can hold."""
-    if not 0 < int(text) < 2**63:
+    if not can_be_id(int(text)):
         raise ArgumentTypeError(f"expected a number from 1 to {2**63 - 1}")
     return int(text)
 
@@ -60,6 +62,11 @@ def number(text: str) -> int:
 def require_who_and_why(options: Namespace) -> None:
     if not (options.username and options.reason):
         raise CommandError("--yes needs --as USERNAME and --reason TEXT.", returncode=Exit.USAGE)
+
+
+def user(options: Namespace) -> roles.User | None:
+    """A preview needs none."""
+    return roles.find_user(options.username) if options.username else None
 
 
 def filters(options: Namespace) -> Q:

@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> Report:
     if options.yes:
         _choosing.require_who_and_why(options)
-    plan = service.preview_dismissal(_choosing.chosen(options))
+    plan = service.preview_dismissal(_choosing.chosen(options), _choosing.user(options))
     matched, state = len(plan.verdicts), "resolved" if options.resolved else "dismissed"
     if options.yes:
         close = casework.resolve if options.resolved else service.dismiss

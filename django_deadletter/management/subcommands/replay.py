@@ -35,7 +35,7 @@ def run(options: Namespace) -> Report:
         return _dry_run(options)
     if options.yes:
         _choosing.require_who_and_why(options)
-    plan = service.preview_replay(_choosing.chosen(options), _user(options))
+    plan = service.preview_replay(_choosing.chosen(options), _choosing.user(options))
     if options.yes:
         return _confirm(plan, options)
 
@@ -45,14 +45,10 @@ def run(options: Namespace) -> Report:
     return Report(_data(plan), lines)
 
 
-def _user(options: Namespace) -> roles.User | None:
-    return roles.find_user(options.username) if options.username else None
-
-
 def _dry_run(options: Namespace) -> Report:
     found = rehearsal.dry_run(
         _choosing.chosen(options),
-        _user(options),
+        _choosing.user(options),
         lambda chosen: _terminal.progress(chosen, len(chosen), "Checking"),
     )
     data, lines = _data(found.plan), _describe(found.plan, options.force)

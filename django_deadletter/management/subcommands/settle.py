@@ -37,9 +37,8 @@ def run(options: Namespace) -> Report:
         _choosing.require_who_and_why(options)
         if options.effect is None or options.happened is None:
             raise CommandError(f"--yes needs {_HOW}.", returncode=Exit.USAGE)
-    found = [
-        d for d in doubts.preview(_choosing.chosen(options)) if options.effect in (None, d.name)
-    ]
+    previewed = doubts.preview(_choosing.chosen(options), _choosing.user(options))
+    found = [doubt for doubt in previewed if options.effect in (None, doubt.name)]
     if options.yes:
         return _confirm(found[0].plan if found else Plan([]), options)
 

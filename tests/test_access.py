@@ -1,0 +1,76 @@
+"""The ACCESS hook gives the same answer in the admin, on the command line and in Python."""
+
+import pytest
+from django.core.exceptions import PermissionDenied
+
+from django_deadletter import console
+from django_deadletter.models import DeadLetter, Key, Tag
+from django_deadletter.replay import pausing, selection
+from tests.support import doubts
+from tests.support.letters import dead, person, states, url
+
+pytestmark = pytest.mark.usefixtures("script")
+
+BY_SAM = ["--all", "--yes", "--as=sam", "--reason=x"]
+
+
+def sees_mine(user, action):
+    return {"tags": ["mine"]} if action == "view" else None
+
+
+def acts_on_mine(user, action):
+    return None if action == "view" else {"tags": ["mine"]}
+
+
+@pytest.fixture
+def user(client, db):
+    client.force_login(user := person("sam", "supervisors"))
+    return user
+
+
+@pytest.fixture
+def narrow(settings):
+    def to(hook, mine):
+        Tag.objects.create(job_id=mine.job_id, name="mine")
+        settings.DEADLETTER = {"ACCESS": f"{__name__}.{hook.__name__}"}
+
+    return to
+
+
+@pytest.mark.parametrize("hook", [sees_mine, acts_on_mine])
+@pytest.mark.parametrize(("verb", "state"), [("replay", "replaying"), ("dismiss", "dismissed")])
+def test_a_command_leaves_out_what_is_not_covered(user, narrow, deadletter, hook, verb, state):
+    mine, _other = dead(), dead()
+    narrow(hook, mine)
+    assert deadletter(verb, "--all", "--as=sam", "--json")[1]["ready"] == 1
+    assert deadletter(verb, *BY_SAM)[0] == 0
+    assert states(DeadLetter) == [state, "open"]
+
+
+def test_nobody_acts_on_what_they_may_not_see(client, user, narrow):
+    mine, other = dead(), dead()
+    narrow(sees_mine, mine)
+    signed = selection.sign({other.pk: other.revision}, "replay")
+    answer = client.post(url("deadletter_replay"), {"selection": signed, "reason": "x"})
+    assert answer.status_code == 403
+    with pytest.raises(PermissionDenied):
+        pausing.pause(Key.Kind.TASK_PAUSE, other.task, user=user, reason="x")
+
+
+def test_the_preview_of_settling_marks_what_is_not_covered(client, user, narrow, deadletter):
+    mine, other = doubts.in_doubt(), doubts.in_doubt()
+    narrow(acts_on_mine, mine)
+    assert "Your permission does not cover it" in client.get(url("deadletter_settle")).text
+    (effect,) = deadletter("settle", "--all", "--as=sam", "--json")[1]["effects"]
+    assert (effect["ready"], effect["blocked"]) == (1, 1)
+    both = [mine.pk, other.pk]
+    assert console.settle(both, "charge", happened=True, user=user, reason="x") == [mine.pk]
+
+
+def test_a_dead_letters_page_offers_only_what_is_covered(client, user, narrow):
+    mine, other = dead(), dead()
+    narrow(acts_on_mine, mine)
+    for letter in mine, other:
+        page = client.get(url("deadletter_change", letter.pk)).text
+        for action in "replay", "dismiss":
+            assert (url(f"deadletter_{action}", letter.pk) in page) is (letter == mine)
