@@ -1,11 +1,14 @@
 """Addresses that were typed or kept, and lists that have changed since they were shown."""
 
+import re
+
 import pytest
 
-from django_deadletter import console
+from django_deadletter import console, errors
 from django_deadletter.admin.letters import DeadLetterAdmin
 from django_deadletter.models import DeadLetter, Job, Replay, Tag
 from django_deadletter.store import tags
+from django_deadletter.testing import run_jobs
 from tests.support import doubts
 from tests.support.letters import dead, hidden_in, person, replay, selection_in, url
 
@@ -124,3 +127,12 @@ def test_a_list_offers_only_what_can_be_done_in_its_state(client, user):
 
     found = [offered(state) for state in ("open", "replaying", "dismissed")]
     assert found == [["Replay", "Dismiss"], [], ["Reopen"]]
+
+
+def test_a_finished_replay_leads_to_the_dead_letters_that_are_open_again(client, user, script):
+    fails, _succeeds = dead(), dead()
+    page = url("replay_change", replay(user).replay.pk)
+    script[:] = [errors.NotFound(), lambda *_: None]
+    run_jobs()
+    link = re.search(r'href="([^"]*)">1 of its dead letters is open again', client.get(page).text)
+    assert list(client.get(link[1]).context["cl"].result_list) == [fails]

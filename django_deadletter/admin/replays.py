@@ -11,7 +11,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..conf import config
-from ..models import Attempt, AuditEvent, Replay, ReplayItem
+from ..models import Attempt, AuditEvent, DeadLetter, Replay, ReplayItem
 from ..replay import progress, roles, service, steering
 from ..replay.verdicts import Cause
 from .base import ReadOnlyAdmin, badge, time_cell
@@ -105,6 +105,7 @@ class ReplayAdmin(ReadOnlyAdmin):
             "counts": counts,
             "outcomes": [(state, counts[state.value]) for state in ReplayItem.State],
             "bar": _bar(counts),
+            "open_again": _open_again(obj) if obj.finished_at else 0,
             "retried": items.filter(state=ReplayItem.State.RELEASED, was_retried=True).count(),
             "blocked": [(item, Cause(item.cause).label) for item in blocked],
             "why_halted": progress.why_halted(obj),
@@ -117,6 +118,11 @@ class ReplayAdmin(ReadOnlyAdmin):
             "is_live": is_live,
             "refreshes": is_live and "still" not in request.GET,
         }
+
+
+def _open_again(replay: Replay) -> int:
+    """Even a replay that ends well may leave work: the canary that halted it, for one."""
+    return DeadLetter.objects.filter(replay_items__replay=replay, state="open").count()
 
 
 def _bar(counts: dict[str, int]) -> list[tuple[str, str, str]]:
