@@ -204,6 +204,16 @@ def test_steady_skips_are_no_rise(news):
     assert told == [[], [], [], [("skipped_rise", 400)]]
 
 
+def test_a_rise_in_skips_links_to_the_skipped_jobs(news, admin_client):
+    doubts.run(errors.Skip("declined"))
+    skipped = Job.objects.get()
+    tasks.scripted.enqueue()
+    news(quiet_is_over=True)
+    tallies.add({("skipped", skipped.task, "declined"): 400})
+    (alert,) = news(quiet_is_over=True)
+    assert list(admin_client.get(alert.link).context["cl"].result_list) == [skipped]
+
+
 def test_of_two_workers_that_saw_the_same_only_one_raises_it():
     alert = Alert("new_group", "", 1, timezone.now())
     for mark in {}, {"mark": 1, "urgent": True}, {"seen": 1, "mark": 5, "urgent": True}:

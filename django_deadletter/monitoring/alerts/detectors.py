@@ -147,7 +147,7 @@ def skipped_jobs() -> int:
 
     def describe(task: str, count: int, usual: int, since: datetime) -> Alert:
         summary = f"More jobs of {task} are skipped: {count}, up from {usual}"
-        page = link("job_changelist", state="skipped", task=task)
+        page = link("job_changelist", state__exact="skipped", task=task)
         owner = find_definition(task).policy.owner
         return Alert("skipped_rise", summary, count, since, page, task=task, owner=owner)
 
