@@ -11,7 +11,7 @@ from .logs import logger
 
 # Claim ahead as many jobs as were finished in this long, counting only those quicker than it.
 _AHEAD_SECONDS = 0.05
-_MOST_AHEAD = 1000
+_MOST_AHEAD = 2000
 _GROWTH = 4
 _FIRST_PAUSE = 5.0
 
@@ -91,8 +91,8 @@ class Intake:
     def _ahead(self) -> int:
         """Slots that were mostly waiting for jobs would have finished more."""
         finished = len(self._quick)
-        surely_possible = int(self.slots * _AHEAD_SECONDS / self._latest_seconds / 4)
-        return max(finished, min(_GROWTH * finished, surely_possible, _MOST_AHEAD))
+        possible = int(self.slots * _AHEAD_SECONDS / self._latest_seconds)
+        return max(finished, min(_GROWTH * finished, possible, _MOST_AHEAD))
 
     def _is_making_room(self, now: float) -> bool:
         """
