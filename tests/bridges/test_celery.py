@@ -67,11 +67,11 @@ def start(fleet, redis, queues, *flags, results=False, lease=30, **more):
     environment = fleet.environment(lease=lease, INSTALLED_APPS=APPS, **more)
     environment |= {"TEST_BROKER": redis.url, "C_FORCE_ROOT": "1"}
     environment |= {"TEST_RESULTS": redis.url} if results else {}
-    command = f"-m celery -A {project.__name__} worker -c 2 -l info -Q {queues} -n {queues}"
+    line = f"-m celery -A {project.__name__} worker -c 2 -l info -Q {queues} -n {queues}"
     log_path = fleet.folder / f"celery-{len(fleet.started)}.log"
     with log_path.open("w") as log:
         process = subprocess.Popen(
-            [sys.executable, *command.split(), "--without-mingle", "--without-gossip", *flags],
+            [sys.executable, *line.split(), "--without-mingle", "--without-gossip", *flags],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=log,
@@ -80,6 +80,11 @@ def start(fleet, redis, queues, *flags, results=False, lease=30, **more):
         )
     fleet.started.append(Worker(process, log_path))
     return fleet.started[-1]
+
+
+def command(send, *args):
+    """A broadcast is lost on a worker that is still booting, so it is sent until it is answered."""
+    wait_until(lambda: send(*args, reply=True, limit=1, timeout=1))
 
 
 @pytest.fixture(scope="module")
@@ -318,7 +323,7 @@ def test_a_dead_letter_can_be_exported_rekeyed_erased_and_pruned(
 @postgres
 def test_celerys_own_events_show_no_secret_argument(fleet, redis):
     fleet.release("fixed")
-    project.app.control.enable_events(reply=True, limit=1, timeout=60)
+    command(project.app.control.enable_events)
     with redis.client.pubsub() as events:
         events.psubscribe("*celeryev/task*")
         assert events.get_message(timeout=60)["type"] == "psubscribe"
@@ -333,7 +338,7 @@ def test_revoking_makes_no_letter_but_reopens_a_replay(fleet):
     project.plain.apply_async(expires=-1)
     result = project.plain.delay()
     letters()
-    project.app.control.revoke(result.id, reply=True, limit=1, timeout=60)
+    command(project.app.control.revoke, result.id)
     replay_all(fleet)
     job = Job.objects.get()
     assert (job.reason, states(DeadLetter)) == ("cancelled: revoked in Celery", ["open"])

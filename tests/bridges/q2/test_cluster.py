@@ -32,7 +32,7 @@ def wait_for_letters(count, state="open"):
 
 def replay_in_the_admin(client, letter):
     client.force_login(person())
-    confirm(client, client.get(url("deadletter_replay"), {"id": letter.pk}))
+    confirm(client, client.get(url("deadletter_replay", letter.pk)))
     resolved = DeadLetter.objects.filter(pk=letter.pk, state="resolved")
     wait_until(lambda: maintenance.run_once() and resolved.exists())
 
