@@ -3,11 +3,13 @@
 import pytest
 from django.core.exceptions import PermissionDenied
 
-from django_deadletter import console
+from django_deadletter import console, enqueue_many
 from django_deadletter.models import DeadLetter, Key, Tag
 from django_deadletter.replay import pausing, selection
+from django_deadletter.store import db as store
 from tests.support import doubts
 from tests.support.letters import dead, person, states, url
+from tests.testapp import tasks
 
 pytestmark = pytest.mark.usefixtures("script")
 
@@ -74,3 +76,18 @@ def test_a_dead_letters_page_offers_only_what_is_covered(client, user, narrow):
         page = client.get(url("deadletter_change", letter.pk)).text
         for action in "replay", "dismiss":
             assert (url(f"deadletter_{action}", letter.pk) in page) is (letter == mine)
+
+
+@pytest.mark.postgres
+def test_the_list_for_someone_with_a_few_tagged_jobs_reads_no_others(client, user, narrow):
+    def jobs_read():
+        sql = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables"
+        return store.query(f"{sql} WHERE relname = '{store.JOB}'")[0][0]
+
+    narrow(sees_mine, mine := dead())
+    enqueue_many(tasks.echo, [{}] * 2000)
+    store.query(f"ANALYZE {store.JOB}, {Tag._meta.db_table}")
+    before = jobs_read()
+    shown = client.get(url("job_changelist")).context["cl"]
+    assert list(shown.result_list) == [mine.job]
+    assert jobs_read() - before < 100

@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -92,7 +93,9 @@ class _JobsPage(lists.Page):
         # A million whole rows would be slow to sort.
         listed = ("task", "state", "queue", "attempts", "reason", "enqueued_at")
         self.queryset = self.queryset.only(*listed)
-        with tags.joined_in_bulk():
+        # A viewer with tags alone has no OR, and a join in bulk would read everyone's jobs.
+        has_tasks = roles.whole_tasks(request.user, roles.VIEW)
+        with tags.joined_in_bulk() if has_tasks else nullcontext():
             super().get_results(request)
 
 
