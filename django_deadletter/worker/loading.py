@@ -23,6 +23,8 @@ _TURN = 0.1
 HANGS_AFTER = 20.0
 # Once one import hangs, because the others may be waiting for the same module.
 _SHORT_WAIT = 0.5
+# What is left of those 30 s. An import that comes later is another step's.
+_SHARED_FOR = 10.0
 
 
 class Loader:
@@ -91,9 +93,14 @@ class _Scouts:
 
     def load(self, name: str) -> Definition:
         if name not in self._sent:
-            now = time.monotonic()
-            # They share one wait, or several in a row would outlast the step.
-            ends = [end for other, end in self._sent.copy().values() if other.is_alive()]
+            now, module = time.monotonic(), name.rpartition(".")[0]
+            # Those of one step share one wait, or they would outlast it. So do those of one module.
+            ends = [
+                end
+                for other, end in self._sent.copy().values()
+                if other.is_alive()
+                if now < end + _SHARED_FOR or other.name.rpartition(".")[0] == module
+            ]
             scout = threading.Thread(target=_scout, args=[name], name=name, daemon=True)
             scout.start()
             self._sent[name] = scout, max(min([now + HANGS_AFTER, *ends]), now + _SHORT_WAIT)
