@@ -179,7 +179,7 @@ def test_no_connection_is_shared_or_leaked(workers, database):
 
     pairs = {(result.return_value["pid"], result.return_value["backend"]) for result in results}
     assert len(pairs) == len({pid for pid, _ in pairs}) == len({backend for _, backend in pairs})
-    wait_until(lambda: len(others()) <= 4)
+    wait_until(lambda: len(others()) <= 5)  # The supervisor, two children, and two of maintenance.
     worker.stop()
     assert "Waiting for the database" not in worker.log
     wait_until(lambda: not others())
