@@ -18,6 +18,10 @@ from .logs import brief, log_outcome, logger
 from .options import Options
 from .writing import Ended, SecondWriter, write
 
+# One by one, a flood's outcomes would hold up the heartbeat. Halving would wait for a locked row
+# once for each half.
+_AFTER_A_REFUSAL = 64
+
 
 def hand_back(claim: Claim) -> Ended:
     return Ended(claim, Outcome(claim.id, claim.token, Ending.HAND_BACK))
@@ -163,10 +167,9 @@ class Ledger:
         self._pending += [hand_back(claim) for key, claim in ours.items() if key not in known]
 
     def _record(self) -> None:
-        # A large result goes alone, so that no statement grows without bound.
-        small = [ended for ended in self._pending if len(ended.outcome.result) < MIB]
-        if len(small) > 1 and self._write(small) is None:
-            self._pending = [e for e in self._pending if len(e.outcome.result) >= MIB]
+        self._write_in_batches(len(self._pending) or 1)
+        if len(self._pending) > _AFTER_A_REFUSAL:
+            self._write_in_batches(_AFTER_A_REFUSAL)
         while self._pending:
             ended = self._pending[-1]
             error = self._write([ended])
@@ -174,6 +177,14 @@ class Ledger:
                 logger.error("Job %s's outcome has to wait (%s).", ended.claim.id, brief(error))
                 self._refused.append(ended)
             self._pending.pop()
+
+    def _write_in_batches(self, size: int) -> None:
+        # A large result goes alone, so that no statement grows without bound.
+        small = [ended for ended in self._pending if len(ended.outcome.result) < MIB]
+        for start in range(0, len(small), size):
+            if len(batch := small[start : start + size]) > 1 and self._write(batch) is None:
+                written = set(map(id, batch))
+                self._pending = [ended for ended in self._pending if id(ended) not in written]
 
     def _write(self, batch: list[Ended]) -> Exception | None:
         """Returns an error that may be an outcome's own fault. An outage is raised."""

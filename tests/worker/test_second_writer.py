@@ -3,12 +3,12 @@
 import threading
 
 import pytest
-from django.db import connection
+from django.db import DataError, connection
 
 from django_deadletter import enqueue_many
 from django_deadletter.models import Job
 from django_deadletter.records import Ending, Outcome
-from django_deadletter.store import claims, db, tallies
+from django_deadletter.store import claims, db, outcomes, tallies
 from django_deadletter.worker import writing
 from django_deadletter.worker.intake import Order
 from django_deadletter.worker.ledger import Exchange, Ledger
@@ -104,3 +104,20 @@ def test_a_burst_records_every_outcome_before_it_looks_for_more_work(exchange, m
     # Those outcomes may be what lets a replay release its next jobs.
     exchange(order=ORDER, check_for_work=True)
     assert seen == [4 * BATCH]
+
+
+def test_one_refused_outcome_does_not_have_a_whole_flood_written_one_by_one(exchange, monkeypatch):
+    record, sizes, bad = outcomes.record, [], Job.objects.earliest("pk").pk
+
+    def refuse_one(batch, **options):
+        if any(outcome.id == bad for outcome in batch):
+            raise DataError
+        sizes.append(len(batch))
+        return record(batch, **options)
+
+    monkeypatch.setattr(outcomes, "record", refuse_one)
+    for _ in range(3):
+        exchange(order=ORDER)
+    assert exchange().unrecorded == 1
+    assert succeeded() == 4 * BATCH - 1
+    assert sizes.count(1) < 64
