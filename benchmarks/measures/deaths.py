@@ -1,6 +1,6 @@
 """
-Failing jobs that our worker turns into dead letters a second. The target comes from this run's
-no-op drains, and if there were none, they are done here.
+Failing jobs that our worker turns into dead letters a second. The target comes from no-op drains
+in the same rounds, because a machine's speed drifts within minutes.
 
 Each job raises InvalidInput, which is not retried, with a message of its own. The worker logs as
 it does by default, to a file. The clock stops at the commit of the last dead letter.
@@ -27,8 +27,7 @@ def measure(run: Run) -> list[report.Target]:
             deadletter.start(site)
             return drain.finish(site, "fail", run.size(JOBS), letters)
 
-    rates = run.rounds(["failing jobs"] if run.usual else ["failing jobs", "no-op jobs"], rate)
-    rates.setdefault("no-op jobs", run.usual)
+    rates = run.rounds(["failing jobs", "no-op jobs"], rate)
     report.print_figures("Failing jobs turned into dead letters a second", "ours", rates, ",.0f")
     return report.against(
         "dead letters a second", rates, "at least", "no-op jobs", 0.25, ours="failing jobs"

@@ -25,8 +25,6 @@ def compare(run: Run, kind: str, title: str, times: float) -> list[report.Target
             return drain(peers.load(name), site, kind, sizes[name])
 
     rates = run.rounds(run.peers, rate)
-    if kind == "noop":
-        run.usual = rates.get(peers.OURS, [])
     rows = [[name, f"{sizes[name]:,}", *report.spread(rates[name], ",.0f")] for name in rates]
     report.print_table(f"Drained: {title}", ["queue", "jobs", "median", "lowest", "highest"], rows)
     django = rates.keys() - {peers.OURS, "pgqueuer"}

@@ -19,8 +19,6 @@ class Run:
         self.server = server
         self.options = options
         self.peers: list[str] = options.peers
-        # Our no-op rates, once they are measured.
-        self.usual: list[float] = []
         self._templates: set[str] = set()
 
     def size(self, usual: int) -> int:
