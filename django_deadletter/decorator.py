@@ -58,6 +58,7 @@ def check_against(function: Callable[..., Any], options: dict[str, Any]) -> None
         },
         "tags": [n for t in options.get("tags", ()) if isinstance(t, str) for n in fields_of(t)],
         "secret_args": options.get("secret_args", ()),
+        "idempotency_ignores": options.get("idempotency_ignores", ()),
         "editable": options.get("editable") or (),
     }
     for option, names in used.items():

@@ -12,10 +12,10 @@ from ..arguments import Arguments
 from ..errors import Category, EffectInDoubt
 from ..models import Effect
 from ..policy import keys
-from ..policy.classification import certainly_not_performed
 from ..policy.definitions import Definition
 from ..records import Claim, Ending, Outcome
 from ..store import db, effects
+from . import traffic
 from .failures import describe_loss, fingerprint, short_reason
 
 State = Effect.State
@@ -61,20 +61,23 @@ class Journal:
             began = effects.begin(self._claim, name, digest, found, settles_itself)
 
         try:
-            result = fn(began.key)
+            with traffic.watch() as seen:
+                result = fn(began.key)
+            seen.raise_for_result(result)
         except Exception as error:
             was_in_doubt = found is not None and found.state == State.STARTED
-            if not was_in_doubt and certainly_not_performed(error, self._definition.policy):
+            if not was_in_doubt and seen.proves_not_performed(error, self._definition.policy):
                 db.patiently(partial(effects.withdraw, began, self._claim))
             raise
         if inspect.iscoroutine(result):
             result.close()
             effects.withdraw(began, self._claim)
             raise TypeError(f"The effect {name!r} returned a coroutine. Use `await aeffect(...)`.")
-        return self._finish(began, result)
+        return self._finish(began, result, seen.note)
 
-    def _finish(self, effect: Effect, result: Any) -> Any:
-        text, note = payloads.dump_effect_result(result)
+    def _finish(self, effect: Effect, result: Any, note: str = "") -> Any:
+        text, problem = payloads.dump_effect_result(result)
+        note = "; ".join(filter(None, [note, problem]))
         note = note and short_reason(note, self._definition.redactor(self._arguments))
         db.patiently(partial(effects.finish, effect, self._arguments.protect(text), note))
         return payloads.load(text)

@@ -100,6 +100,8 @@ class Policy:
     best_effort: bool = option(False, values.flag)
 
     idempotency_key: str | Callable[..., Any] | None = option(None, values.optional(_key))
+    # Arguments that may differ between jobs with one idempotency key.
+    idempotency_ignores: tuple[str, ...] = option((), values.texts)
     # None is "not declared", which is different from a declared empty list.
     side_effects: tuple[str, ...] | None = option(None, values.optional(values.texts))
     secret_args: tuple[str, ...] = option((), values.texts)
