@@ -31,15 +31,16 @@ _FINISHED = """
 
 def scrape() -> float:
     """Seconds, on an open connection: connecting would hide a difference."""
-    from django.test import RequestFactory
+    from django.test import RequestFactory, override_settings
 
     from django_deadletter.views import metrics
 
     request = RequestFactory().get("/metrics")
-    start = time.perf_counter()
-    if b"deadletter_database_up 1" not in metrics(request).content:
-        raise RuntimeError("The scrape failed.")
-    return time.perf_counter() - start
+    with override_settings(DEADLETTER={"METRICS_PUBLIC": True}):
+        start = time.perf_counter()
+        if b"deadletter_database_up 1" not in metrics(request).content:
+            raise RuntimeError("The scrape failed.")
+        return time.perf_counter() - start
 
 
 def time_scrapes(path: str) -> None:

@@ -1,5 +1,6 @@
 """System checks, so that wrong settings fail at start-up and not in the first job."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib.util import find_spec
@@ -10,6 +11,7 @@ from django.conf import settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import find_commands
+from django.urls import get_resolver
 
 from . import middleware, sources, values
 from .backend import DeadLetterBackend
@@ -17,6 +19,7 @@ from .compat import task_backends
 from .conf import Config, checked, config
 from .decorator import BadOption, check_against
 from .errors import UnknownTask
+from .monitoring.metrics.access import HOW_TO_OPEN, is_closed
 from .policy.definitions import define
 from .policy.names import declared_tasks, find_task, import_task_modules, scheduled_in_settings
 from .policy.options import check_options
@@ -158,6 +161,27 @@ def check_runworker(**kwargs: Any) -> list[checks.CheckMessage]:
         )
         for other in others
     ]
+
+
+@checks.register(checks.Tags.urls)
+def check_metrics_view(**kwargs: Any) -> list[checks.CheckMessage]:
+    """Warn of a metrics view that is in the project's URLs and would refuse every request."""
+    if check_settings() or not is_closed() or not getattr(settings, "ROOT_URLCONF", None):
+        return []
+    views = map(inspect.unwrap, _views(get_resolver()))
+    names = {(view.__module__, getattr(view, "__name__", "")) for view in views}
+    if (f"{__package__}.views", "metrics") not in names:
+        return []
+    problem = "The metrics view is in your URLs, but it is closed and refuses every request."
+    return [checks.Warning(problem, HOW_TO_OPEN, id="django_deadletter.W006")]
+
+
+def _views(route: Any) -> Iterator[Callable[..., Any]]:
+    """Yield the views under a route. Django's own checks report entries that are no routes."""
+    if view := getattr(route, "callback", None):
+        yield view
+    for inner in getattr(route, "url_patterns", ()):
+        yield from _views(inner)
 
 
 def unknown_queues(queues: Iterable[str]) -> Iterator[str]:

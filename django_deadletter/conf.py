@@ -89,6 +89,8 @@ class Config:
     SECRET_PATTERNS: tuple[re.Pattern[str], ...] = option((), patterns)
     CHILD_MAX_JOBS: int = option(100_000, values.count)
     CHILD_MAX_GROWTH_MIB: int = option(512, values.count)
+    # Without a token, the metrics are served only if the project opens them to everyone.
+    METRICS_PUBLIC: bool = option(False, values.flag)
     METRICS_TOKEN: str = option("", values.token)
     # Narrows people's permissions to some tasks or tags.
     ACCESS: str = option("", values.text)

@@ -6,7 +6,7 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
 
 from .monitoring.health import summary
-from .monitoring.metrics.access import has_token, outside_transactions
+from .monitoring.metrics.access import has_token, is_closed, outside_transactions, refusal
 
 __all__ = ["health", "metrics"]
 
@@ -18,9 +18,11 @@ _TEXT = "text/plain; charset=utf-8"
 @never_cache
 @require_safe
 def metrics(request: HttpRequest) -> HttpResponse:
-    if not has_token(request):
-        headers = {"WWW-Authenticate": "Bearer"}
-        return HttpResponse("Send the metrics token.\n", _TEXT, status=401, headers=headers)
+    """Serve the metrics to a request with the token, or to any if the project made them public."""
+    if why := refusal(request):
+        if is_closed():
+            return HttpResponse(f"{why}\n", _TEXT, status=403)
+        return HttpResponse(f"{why}\n", _TEXT, status=401, headers={"WWW-Authenticate": "Bearer"})
     try:
         from .monitoring.metrics.prometheus import CONTENT_TYPE, page
     except ModuleNotFoundError as error:
@@ -36,6 +38,14 @@ def metrics(request: HttpRequest) -> HttpResponse:
 @never_cache
 @require_safe
 def health(request: HttpRequest) -> HttpResponse:
-    """503 if a queue is stalled or the database is down."""
+    """
+    Answer 503 if a queue is stalled or the database is down, and 200 otherwise.
+
+    Only a request with the metrics token is told why. Public metrics do not change that, because
+    a project that blocks them at its proxy still lets an uptime monitor reach this view.
+    """
     data = summary()
-    return JsonResponse(data, status=200 if data["status"] == "ok" else 503)
+    is_ok = data["status"] == "ok"
+    if not has_token(request):
+        data = {"status": "ok" if is_ok else "failing"}
+    return JsonResponse(data, status=200 if is_ok else 503)

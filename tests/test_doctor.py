@@ -4,6 +4,7 @@ from datetime import timedelta
 from importlib import import_module
 
 import pytest
+from django.apps import apps
 from django.db import connection, connections
 from django.db.models import F
 from django.test.utils import CaptureQueriesContext
@@ -124,6 +125,16 @@ def test_an_effect_that_the_code_hides_is_seen_in_the_history(code):
     import_module("clinic").work.enqueue()
     inline.drain()
     assert findings() == []
+
+
+def test_a_project_with_django_prometheus_is_told_of_closed_metrics_until_it_chooses(
+    settings, monkeypatch
+):
+    monkeypatch.setattr(apps, "is_installed", "django_prometheus".__eq__)
+    assert "METRICS_TOKEN" in only("metrics_closed")
+    for choice in {"METRICS_TOKEN": "s3cret"}, {"METRICS_PUBLIC": True}, {"METRICS_PUBLIC": False}:
+        settings.DEADLETTER = choice
+        assert findings() == []
 
 
 def test_a_backoff_function_that_fails_is_an_error(code):

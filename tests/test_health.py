@@ -19,6 +19,7 @@ from django_deadletter.store import db as store
 from django_deadletter.store import leases
 from tests.support import inline
 from tests.support.letters import person, url
+from tests.support.metrics import TOKEN, WITH_TOKEN
 from tests.testapp import tasks
 
 pytestmark = pytest.mark.django_db
@@ -134,11 +135,12 @@ def test_the_check_never_reads_the_finished_jobs():
         assert f"SCAN {store.JOB}" not in plan and f"Seq Scan on {store.JOB}" not in str(plan)
 
 
-def test_the_view_and_the_command_fail_for_a_stall(client, deadletter):
-    assert client.get("/health").json() == {"status": "ok", "stalled": []}
+def test_the_view_and_the_command_fail_for_a_stall(client, deadletter, settings):
+    settings.DEADLETTER = WITH_TOKEN
+    assert client.get("/health", headers=TOKEN).json() == {"status": "ok", "stalled": []}
     assert deadletter("health") == (0, "No queue is stalled.\n")
     job()
-    answer = client.get("/health")
+    answer = client.get("/health", headers=TOKEN)
     assert (answer.status_code, answer.json()["stalled"][0]["cause"]) == (503, "no_worker")
     code, output = deadletter("health")
     assert code == 1 and "No worker serves it." in output
@@ -147,14 +149,28 @@ def test_the_view_and_the_command_fail_for_a_stall(client, deadletter):
     assert client.get("/health").status_code == 200
 
 
-def test_the_view_says_when_the_database_is_down_and_no_more(client, monkeypatch):
+@pytest.mark.parametrize("given", [{}, WITH_TOKEN, {"METRICS_PUBLIC": True}], ids=str)
+def test_without_the_token_the_view_says_no_more_than_its_status_code(client, settings, given):
+    settings.DEADLETTER, settings.DEBUG = given, True
+    login_required = "django.contrib.auth.middleware.LoginRequiredMiddleware"
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE, login_required]
+    answer = client.get("/health")
+    assert (answer.status_code, answer.json()) == (200, {"status": "ok"})
+    job()
+    answer = client.get("/health", headers={"Authorization": "Bearer "})
+    assert (answer.status_code, answer.json()) == (503, {"status": "failing"})
+
+
+def test_the_view_says_when_the_database_is_down_and_no_more(client, monkeypatch, settings):
+    settings.DEADLETTER = WITH_TOKEN
+
     def refuse():
         raise OperationalError("no route to db.internal")
 
     with monkeypatch.context() as patch:
         patch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
         patch.setattr(connection, "ensure_connection", refuse)
-        answer = client.get("/health")
+        answer = client.get("/health", headers=TOKEN)
     assert (answer.status_code, answer.json()) == (503, {"status": "database_down", "stalled": []})
 
 

@@ -3,27 +3,30 @@ import sys
 from datetime import timedelta
 
 import pytest
+from django.contrib.admin.views.decorators import staff_member_required
+from django.core.checks import run_checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db import OperationalError, connection, connections
 from django.db.models.functions import Now
 from django.test.utils import CaptureQueriesContext
+from django.urls import include, path
 from django.utils import timezone
+from django.views.decorators.cache import cache_page
 from django_prometheus import exports
 from prometheus_client import REGISTRY
 
-from django_deadletter import effect, enqueue_many, errors
+from django_deadletter import effect, enqueue_many, errors, views
 from django_deadletter.conf import config
 from django_deadletter.models import Attempt, DeadLetter, Job, Replay
 from django_deadletter.monitoring.metrics import prometheus, snapshot
 from django_deadletter.replay import driver, editing, steering
 from django_deadletter.store import db, gauges, replays
-from tests.support import doubts, inline, letters
-from tests.support.metrics import a_bit_of_everything, parse, scrape
+from tests.support import doubts, inline, letters, metrics
+from tests.support.metrics import TOKEN, WITH_TOKEN, a_bit_of_everything, parse, scrape
 from tests.support.workers import ROOT
 from tests.testapp import tasks
 
 TASK = tasks.scripted.module_path
-TOKEN = {"Authorization": "Bearer s3cret"}
 
 
 def ago(**span):
@@ -133,8 +136,8 @@ def test_queue_names_stay_text_and_those_past_the_limit_share_a_label(db):
     assert (jobs[odd, "queued"], jobs["other", "queued"], sum(jobs.values())) == (1, 23, 121)
 
 
-def test_the_docs_explain_every_metric(script, client):
-    served = re.findall(r"# TYPE (\w+)", client.get("/metrics").text)
+def test_the_docs_explain_every_metric(script):
+    served = re.findall(r"# TYPE (\w+)", metrics.page())
     explained = re.findall(r"^\| `(deadletter_\w+)", (ROOT / "docs/metrics.md").read_text(), re.M)
     assert sorted(served) == sorted(explained)
 
@@ -190,17 +193,64 @@ def stock_page(request, monkeypatch, tmp_path, rf):
 
 def test_django_prometheus_serves_them_but_not_around_the_token(db, stock_page, settings):
     tasks.echo.enqueue()
+    settings.DEADLETTER = {"METRICS_PUBLIC": True}
     assert stock_page()["jobs", "default", "queued"] == 1
-    settings.DEADLETTER = {"METRICS_TOKEN": "s3cret"}
+    assert REGISTRY.get_sample_value("deadletter_database_up") == 1
+    settings.DEADLETTER = {"METRICS_PUBLIC": True, **WITH_TOKEN}
     assert ("database_up",) not in stock_page()
+    assert REGISTRY.get_sample_value("deadletter_database_up") is None
     assert stock_page(**TOKEN)["jobs", "default", "queued"] == 1
+
+
+@pytest.mark.parametrize("debug", [False, True])
+def test_by_default_django_prometheus_leaves_them_out_and_says_why(stock_page, settings, rf, debug):
+    settings.DEBUG = debug
+    assert ("database_up",) not in stock_page(Authorization="Bearer ")
+    assert REGISTRY.get_sample_value("deadletter_database_up") is None
+    assert "METRICS_PUBLIC" in exports.ExportToDjangoView(rf.get("/")).text
+
+
+def test_a_site_wide_cache_does_not_keep_django_prometheus_s_page(db, stock_page, settings, rf):
+    settings.DEADLETTER = WITH_TOKEN
+    view = cache_page(60, key_prefix=str(id(stock_page)))(exports.ExportToDjangoView)
+    assert "deadletter_jobs" in view(rf.get("/", headers=TOKEN)).text
+    assert "deadletter_jobs" not in view(rf.get("/")).text
+
+
+@pytest.mark.parametrize("debug", [False, True])
+@pytest.mark.parametrize("more", [[], ["django.contrib.auth.middleware.LoginRequiredMiddleware"]])
+def test_the_view_is_closed_until_the_project_opens_it(db, client, settings, debug, more):
+    settings.DEBUG, settings.MIDDLEWARE = debug, [*settings.MIDDLEWARE, *more]
+    for given in "", "Bearer ", "Bearer s3cret":
+        refused = client.get("/metrics", headers={"Authorization": given})
+        assert refused.status_code == 403 and "METRICS_TOKEN" in refused.text
+    settings.DEADLETTER = {"METRICS_PUBLIC": True}
+    assert "deadletter_database_up 1" in client.get("/metrics").text
+    settings.DEADLETTER = {"METRICS_PUBLIC": True, **WITH_TOKEN}
+    assert client.get("/metrics").status_code == 401
+    assert "deadletter_database_up 1" in client.get("/metrics", headers=TOKEN).text
+
+
+def test_a_check_warns_of_a_metrics_view_that_refuses_everyone(settings):
+    def warnings(*routes):
+        settings.ROOT_URLCONF = type("Urls", (), {"urlpatterns": list(routes)})
+        return [message.id for message in run_checks(tags=["urls"])]
+
+    guarded = path("ops/", include([path("metrics", staff_member_required(views.metrics))]))
+    assert warnings(path("health", views.health)) == []
+    assert warnings(guarded) == ["django_deadletter.W006"]
+    for opened in WITH_TOKEN, {"METRICS_PUBLIC": True}:
+        settings.DEADLETTER = opened
+        assert warnings(guarded) == []
 
 
 @pytest.mark.parametrize("error", [OperationalError("password=hunter2"), KeyError()])
 @pytest.mark.parametrize("stock_page", ["one process"], indirect=True)
 def test_without_the_database_the_rest_of_the_page_is_served(
-    transactional_db, stock_page, monkeypatch, caplog, error
+    transactional_db, stock_page, monkeypatch, caplog, settings, error
 ):
+    settings.DEADLETTER = {"METRICS_PUBLIC": True}
+
     def refuse():
         raise error
 
@@ -231,7 +281,10 @@ def test_a_token_that_cannot_be_sent_is_refused_without_being_shown(settings, to
     assert "hunter2" not in str(caught.value)
 
 
-def test_without_the_client_the_view_says_what_to_install(client, monkeypatch, deadletter):
+def test_without_the_client_the_view_says_what_to_install(
+    client, monkeypatch, deadletter, settings
+):
+    settings.DEADLETTER = {"METRICS_PUBLIC": True}
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
     monkeypatch.delitem(sys.modules, prometheus.__name__)
     response = client.get("/metrics")

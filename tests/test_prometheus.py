@@ -13,6 +13,7 @@ import httpx
 import pytest
 from django.db import connection
 
+from tests.support import metrics
 from tests.support.metrics import a_bit_of_everything
 from tests.support.ports import free_port
 from tests.support.workers import ROOT, wait_until
@@ -104,9 +105,9 @@ def test_each_rule_fires_for_its_own_trouble_and_for_nothing_else(tmp_path):
     assert code == 0, output
 
 
-def test_promtool_finds_no_fault_in_the_page_which_has_all_that_the_rules_use(script, client):
+def test_promtool_finds_no_fault_in_the_page_which_has_all_that_the_rules_use(script):
     a_bit_of_everything()
-    page = client.get("/metrics").text
+    page = metrics.page()
     assert promtool("check", "metrics", input=page) == (0, "")
     served = set(re.findall(r"^deadletter_\w+", page, re.MULTILINE))
     assert set(re.findall(r"deadletter_\w+", RULES.read_text())) <= served

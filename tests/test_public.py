@@ -1,4 +1,4 @@
-"""What is public stays for good. public.txt lists it, and only ever gains lines."""
+"""public.txt lists the names that the docs show to users, so that none changes by accident."""
 
 import dataclasses
 import inspect
@@ -21,7 +21,7 @@ from django_deadletter.monitoring.alerts.alert import Alert
 from django_deadletter.policy.options import Policy
 from django_deadletter.policy.schedules import Timetable
 from tests.support.docs import PAGES, ROOT
-from tests.support.metrics import a_bit_of_everything
+from tests.support.metrics import a_bit_of_everything, page
 
 MODULES = [
     "",
@@ -91,9 +91,9 @@ def commands():
         yield from of(name, load_command_class("django_deadletter", name).create_parser("", name))
 
 
-def metrics(client):
+def metrics():
     a_bit_of_everything()
-    for family in text_string_to_metric_families(client.get("/metrics").text):
+    for family in text_string_to_metric_families(page()):
         labels = sorted({label for sample in family.samples for label in sample.labels})
         yield f"metric {family.name} {family.type} {','.join(labels)}".rstrip()
 
@@ -114,12 +114,15 @@ def routes():
                 yield f"route {re.sub(r'%[(].*?[)]s', '*', path)}"
 
 
-def test_nothing_public_has_gone_and_nothing_became_public_by_accident(script, client):
-    found = {*exports(), *names(), *commands(), *metrics(client), *permissions(), *routes()}
+def test_nothing_public_has_gone_and_nothing_became_public_by_accident(script):
+    found = {*exports(), *names(), *commands(), *metrics(), *permissions(), *routes()}
     listed = set(Path(__file__).with_name("public.txt").read_text().splitlines())
     gone, new = ("\n".join(sorted(lines)) for lines in (listed - found, found - listed))
-    assert not gone, f"Projects may rely on these. Bring them back:\n{gone}"
-    assert not new, f"If these are meant to stay for good, add them to public.txt:\n{new}"
+    assert not gone, (
+        "Programs may rely on these. Keep them, unless users gain from the break: then take them "
+        f"out of public.txt, and put the upgrade step in CHANGELOG.md.\n{gone}"
+    )
+    assert not new, f"If users are meant to rely on these, add them to public.txt:\n{new}"
 
 
 @pytest.mark.parametrize("kind", ["setting", "option", "export", "command"])
@@ -131,6 +134,6 @@ def test_the_reference_has_each(kind):
 
 
 def test_the_docs_name_every_flag():
-    manual = "".join((ROOT / page).read_text() for page in PAGES)
+    manual = "".join((ROOT / path).read_text() for path in PAGES)
     flags = {line.split()[-1] for line in commands() if " --" in line}
     assert flags and {flag for flag in flags if not re.search(rf"{flag}\b", manual)} == set()

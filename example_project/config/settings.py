@@ -33,6 +33,8 @@ DEADLETTER = {
     # Far less patient than the defaults, so that you can watch a job die.
     "POLICY": {"max_attempts": 3, "backoff": [1, 2], "jitter": 0.5, "retry_window": 12},
     "CODE_VERSION": "1.0.0",
+    # The demo listens on loopback only. A real site sets METRICS_TOKEN instead.
+    "METRICS_PUBLIC": True,
 }
 
 DATABASES: dict[str, dict[str, Any]] = {

@@ -1,6 +1,7 @@
 """Reading the page of metrics, and something to read on it."""
 
-from django.test import Client
+from django.conf import settings
+from django.test import Client, override_settings
 from prometheus_client.parser import text_string_to_metric_families
 
 from django_deadletter import errors
@@ -10,6 +11,9 @@ from django_deadletter.replay import driver
 from django_deadletter.store import leases
 from tests.support import doubts, inline, letters
 from tests.testapp import tasks
+
+WITH_TOKEN = {"METRICS_TOKEN": "s3cret"}
+TOKEN = {"Authorization": "Bearer s3cret"}
 
 
 def parse(text):
@@ -23,8 +27,14 @@ def parse(text):
     return found
 
 
+def page():
+    """The view's text, for a request that has the token."""
+    with override_settings(DEADLETTER={**getattr(settings, "DEADLETTER", {}), **WITH_TOKEN}):
+        return Client().get("/metrics", headers=TOKEN).text
+
+
 def scrape():
-    return parse(Client().get("/metrics").text)
+    return parse(page())
 
 
 def a_bit_of_everything():

@@ -13,6 +13,7 @@ _EXAMINATIONS = (
     code.undeclared_secrets,
     code.short_windows,
     code.long_timeouts,
+    code.closed_metrics,
     history.unguarded_side_effects,
     history.tight_timeouts,
     history.skipping_keys,

@@ -3,10 +3,14 @@
 from collections.abc import Iterator
 from itertools import accumulate
 
+from django.apps import apps
+from django.conf import settings
+
 from ... import values
 from ...errors import Category
 from ...policy.names import import_task_modules
 from ...redaction import is_secret_name
+from ..metrics.access import HOW_TO_OPEN, is_closed
 from .visit import Finding, Visit, describe, duration
 
 # A huge `max_attempts` is a way to say "until the window ends".
@@ -89,3 +93,16 @@ def long_timeouts(visit: Visit) -> Iterator[Finding]:
                 "Lower timeout or raise retry_window. If you mean it, set "
                 'max_attempts={"timeout": 1}.',
             )
+
+
+def closed_metrics(visit: Visit) -> Iterator[Finding]:
+    """Tell a project with django-prometheus why our metrics are missing, unless it chose that."""
+    has_chosen = "METRICS_PUBLIC" in getattr(settings, "DEADLETTER", {})
+    if apps.is_installed("django_prometheus") and is_closed() and not has_chosen:
+        yield Finding(
+            "warning",
+            "metrics_closed",
+            "django_prometheus",
+            "Its page and its exporters leave out our metrics, which are closed by default.",
+            f"{HOW_TO_OPEN} To do without them, set METRICS_PUBLIC to False.",
+        )

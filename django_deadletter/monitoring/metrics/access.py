@@ -1,4 +1,4 @@
-"""What both pages of metrics ask of a request."""
+"""Who may read the metrics and the details of the health check."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,11 +12,34 @@ from ...conf import config
 
 View = TypeVar("View", bound=Callable[..., Any])
 
+HOW_TO_OPEN = (
+    'Set DEADLETTER["METRICS_TOKEN"] and send it as a bearer token. If only your own network can '
+    'reach the metrics, you may set DEADLETTER["METRICS_PUBLIC"] = True instead.'
+)
+
+
+def is_public() -> bool:
+    """Whether anyone may read the metrics. A token that is set is always asked for."""
+    return config().METRICS_PUBLIC and not config().METRICS_TOKEN
+
+
+def is_closed() -> bool:
+    """Whether nobody can read the metrics, which is the default."""
+    return not (config().METRICS_PUBLIC or config().METRICS_TOKEN)
+
+
+def refusal(request: HttpRequest) -> str | None:
+    """Say in one line why this request may not read the metrics, or return None if it may."""
+    if is_closed():
+        return f"The metrics of django-deadletter are closed. {HOW_TO_OPEN}"
+    if is_public() or has_token(request):
+        return None
+    return "The metrics of django-deadletter need the header Authorization: Bearer METRICS_TOKEN."
+
 
 def has_token(request: HttpRequest) -> bool:
-    """True also where none is asked for."""
     if not (token := config().METRICS_TOKEN):
-        return True
+        return False
     scheme, _, given = request.headers.get("Authorization", "").partition(" ")
     return scheme.lower() == "bearer" and constant_time_compare(given.strip(), token)
 

@@ -7,14 +7,14 @@ from functools import wraps
 
 from django.db import Error
 from django.http import HttpRequest, HttpResponse
+from django.views.decorators.cache import never_cache
 from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from ...conf import config
 from ...store import db
 from . import families, snapshot
-from .access import has_token, outside_transactions
+from .access import is_public, outside_transactions, refusal
 
 logger = logging.getLogger("django_deadletter")
 
@@ -45,7 +45,7 @@ class _Public(_Collector):
     """For the global registry, whose readers are not asked for the token."""
 
     def collect(self) -> Iterable[Metric]:
-        return [] if config().METRICS_TOKEN else super().collect()
+        return super().collect() if is_public() else []
 
 
 _PUBLIC = _Public()
@@ -66,12 +66,16 @@ def join_django_prometheus() -> None:
         return
 
     # In multiprocess mode that view ignores the global registry, and it offers no hook.
+    # A site-wide cache would hand the answer to a request with the token to everyone else.
     @outside_transactions
+    @never_cache
     @wraps(stock)
     def view(request: HttpRequest) -> HttpResponse:
         response: HttpResponse = stock(request)
         multiprocess = {"PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir"} & set(os.environ)
-        if (multiprocess or config().METRICS_TOKEN) and has_token(request):
+        if why := refusal(request):
+            response.write(f"# {why}\n")
+        elif multiprocess or not is_public():
             response.write(page())
         return response
 
