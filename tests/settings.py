@@ -22,6 +22,8 @@ DATABASES = {
 SECRET_KEY = "only for the tests"
 ALLOWED_HOSTS = ["127.0.0.1", "localhost", "testserver"]
 ROOT_URLCONF = "tests.urls"
+# The metrics view stays closed, as it is by default, until a test opens it.
+SILENCED_SYSTEM_CHECKS = ["django_deadletter.W006"]
 STATIC_URL = "/static/"
 USE_TZ = True
 TIME_ZONE = "UTC"

@@ -7,7 +7,7 @@ from tests.testapp import tasks
 
 
 def messages(**options):
-    found = checks.run_checks(databases=[], **options)
+    found = [m for m in checks.run_checks(databases=[], **options) if not m.is_silenced()]
     return [(m.id[-4:], f"{m.msg} {m.hint}") for m in found if m.id.startswith("django_deadletter")]
 
 
