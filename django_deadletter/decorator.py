@@ -6,6 +6,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 from . import compat, values
 from .compat import Task, TaskContext
+from .policy.annotations import signature_of
 from .policy.definitions import OPTIONS_ATTRIBUTE
 from .policy.keys import OPTIONS, fields_of
 from .policy.names import renamed
@@ -50,7 +51,7 @@ def task(function: Callable[..., Any] | None = None, **options: Any) -> Any:
 def check_against(function: Callable[..., Any], options: dict[str, Any]) -> None:
     if options.get("atomic") and inspect.iscoroutinefunction(function):
         raise ValueError("atomic: Django has no transactions in async code")
-    parameters = inspect.signature(function).parameters
+    parameters = signature_of(function).parameters
     rest = next((name for name, p in parameters.items() if p.kind is p.VAR_KEYWORD), None)
     used = {
         **{

@@ -15,6 +15,7 @@ from ..conf import cached_until_settings_change
 from ..errors import InvalidInput, UnknownTask
 from ..redaction import Redactor
 from . import decoding
+from .annotations import signature_of
 from .names import find_task, new_name_of
 from .options import Policy, build_policy
 from .validation import Hint, hints_of
@@ -142,7 +143,7 @@ def define_bridged(name: str, function: Callable[..., Any]) -> Definition:
 def _define(function: Callable[..., Any], takes_context: bool, name: str = "") -> Definition:
     name = name or f"{function.__module__}.{function.__qualname__}"
     declared = getattr(function, OPTIONS_ATTRIBUTE, None)
-    parameters = list(inspect.signature(function).parameters.values())[takes_context:]
+    parameters = list(signature_of(function).parameters.values())[takes_context:]
     signature = inspect.Signature(parameters)
     by_kind = {p.kind: p.name for p in parameters}
     # Django promises nothing about hints, so a plain task's are left alone.

@@ -1,13 +1,14 @@
 """Checking arguments against a function's type hints. Hints validate, and never convert."""
 
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from types import NoneType, SimpleNamespace, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 import msgspec
+
+from .annotations import resolve
 
 
 @dataclass(frozen=True)
@@ -32,17 +33,12 @@ class Hint:
 
 def hints_of(function: Callable[..., Any], signature: inspect.Signature) -> dict[str, Hint]:
     """By parameter. For `*args` the hint is of the list, and for `**kwargs` of each value."""
-    namespace = vars(sys.modules[inspect.unwrap(function).__module__])
+    module = inspect.unwrap(function).__module__
     hints = {}
     for name, parameter in signature.parameters.items():
         if parameter.annotation is parameter.empty:
             continue
-        # One at a time, so that a name imported under TYPE_CHECKING spoils only its own hint.
-        holder = SimpleNamespace(__annotations__={name: parameter.annotation})
-        try:
-            hint = get_type_hints(holder, namespace, include_extras=True)[name]
-        except Exception:
-            continue
+        hint = resolve(parameter.annotation, module)
         if parameter.kind is parameter.VAR_POSITIONAL:
             hint = list[hint]  # type: ignore[valid-type]
         hints[name] = Hint(
