@@ -4,7 +4,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from django.db import Error, connections
 from django.db.backends.signals import connection_created
 
 from ..conf import config
+from ..store.baseline import Baseline
 from ..store.sessions import end_statements_with_their_client
 from .channels import readable
 
@@ -95,21 +96,24 @@ class Keeper:
     """Looks after one thread's connections from job to job."""
 
     def __init__(self) -> None:
-        self._all: Sequence[Any] = connections.all()
+        self._baselines = {each.alias: Baseline(each) for each in connections.all()}
         self._pinged_at = time.monotonic()
 
     def replace_dead(self) -> None:
         """A connection that died while it was idle must not cost the next job an attempt."""
         if stale := time.monotonic() - self._pinged_at > _PING_EVERY:
             self._pinged_at = time.monotonic()
-        for connection in self._all:
+        for baseline in self._baselines.values():
+            connection = baseline.db
             if connection.connection is not None and (stale or _has_news(connection)):
                 with cut_if_silent(connection):
                     if not connection.is_usable():
                         discard(connection)
 
     def __enter__(self) -> None:
-        """Around a handler."""
+        """Begin a job. What was set up before it, as by importing its module, is kept."""
+        for baseline in self._baselines.values():
+            baseline.record()
 
     def __exit__(self, error_type: object, *exc_info: object) -> None:
         if (left_open := self.tidy()) and not error_type:
@@ -119,21 +123,41 @@ class Keeper:
             )
 
     def tidy(self) -> str | None:
-        """Returns the alias of a connection that was left in a transaction."""
+        """Undo what was left on the connections. Return the alias of one left in a transaction."""
+        if len(connections.settings) > len(self._baselines):
+            self._adopt_new_aliases()
         left_open = None
-        for connection in self._all:
+        for baseline in self._baselines.values():
+            connection = baseline.db
+            baseline.restore_wrapper()
             connection.queries_log.clear()
             if connection.connection is None:
                 continue
             if _in_transaction(connection):
                 left_open = left_open or connection.alias
                 discard(connection)
-            elif not connection.autocommit:
+            elif not connection.autocommit or not _restore_session(baseline):
                 discard(connection)
             elif connection.errors_occurred:
                 connection.errors_occurred = False
                 self._pinged_at = float("-inf")
         return left_open
+
+    def _adopt_new_aliases(self) -> None:
+        """Watch the databases that a job has added to the settings."""
+        for connection in connections.all(initialized_only=True):
+            if connection.alias not in self._baselines:
+                self._baselines[connection.alias] = Baseline(connection)
+
+
+def _restore_session(baseline: Baseline) -> bool:
+    """Return whether the session is now as it was when the connection opened."""
+    if baseline.session_changed:
+        return False
+    if not baseline.needs_server:
+        return True
+    with cut_if_silent(baseline.db):
+        return baseline.restore_session()
 
 
 def _has_news(connection: Any) -> bool:

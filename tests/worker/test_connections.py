@@ -11,7 +11,7 @@ from django_deadletter.store import db
 from tests.support.database import sql
 from tests.support.network import Relay, find_pgbouncer, pgbouncer
 from tests.support.workers import SHORT_LEASE, is_alive, job_of, wait_for, wait_until
-from tests.testapp import worker_tasks
+from tests.testapp import session_tasks, worker_tasks
 
 pytestmark = pytest.mark.postgres
 
@@ -151,6 +151,7 @@ def test_everything_works_through_pgbouncer_in_transaction_mode(workers, cluster
         enqueue_many(worker_tasks.keyed, [{"key": n % 5} for n in range(100)])
         wait_for(worker_tasks.fails.enqueue(1), "succeeded")
         wait_for(worker_tasks.crashes.enqueue("exit"), "dead")
+        wait_for(session_tasks.leaves.enqueue("SET application_name = mine"), "succeeded")
         run_query_job()
         wait_until(lambda: not Job.objects.filter(finished_at=None).exists())
         worker.stop()

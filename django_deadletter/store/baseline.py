@@ -1,0 +1,212 @@
+"""What a connection was like before a job, so that nothing the job leaves reaches the next one."""
+
+import sqlite3
+from collections.abc import Callable
+from typing import Any
+
+from django.db import Error
+from django.utils.functional import cached_property
+
+from . import statements
+
+# These attributes describe the open connection and its transaction, so an old value would be false.
+_BOOKKEEPING = {
+    *("connection", "autocommit", "errors_occurred", "close_at", "closed_in_transaction"),
+    *("health_check_enabled", "health_check_done", "_named_cursor_idx", "_thread_sharing_count"),
+    *("in_atomic_block", "atomic_blocks", "savepoint_ids", "savepoint_state", "commit_on_exit"),
+    *("needs_rollback", "rollback_exc", "run_on_commit", "run_commit_hooks_on_set_autocommit_on"),
+    "search_path_set_schemas",  # The path that django-tenants last sent.
+}
+# The settings that say where a connection leads. Others, such as a rotated password, may change.
+_DESTINATION = ("NAME", "HOST", "PORT", "OPTIONS")
+_ABSENT = object()
+# The project's own functions that are allowed side effects.
+_VOLATILE_FUNCTIONS = """
+    SELECT lower(proname) FROM pg_proc JOIN pg_language ON pg_language.oid = prolang
+    WHERE lower(proname) = ANY(%s) AND provolatile = 'v' AND lanname NOT IN ('c', 'internal')
+        AND pronamespace <> 'pg_catalog'::regnamespace
+"""
+
+
+class Baseline:
+    """
+    Watches one thread's connection to one database, and undoes what a job does to it.
+
+    The attributes of Django's wrapper are put back. State on the server is not: the caller closes
+    the connection, which is the one reset that is complete and that repeats the project's own
+    setup. Changes are noticed in the driver, so a job that makes none costs no round trip.
+    """
+
+    def __init__(self, db: Any) -> None:
+        self.db = db
+        # Nothing is known about a connection that is already open.
+        self._session_changed = True
+        self._driver_options: tuple[Any, ...] = ()
+        # The functions that were called and have yet to be looked up, and those that have been.
+        self._called: set[str] = set()
+        self._is_volatile: dict[str, bool] = {}
+        # django-tenants sends its search path for every cursor, and can send the usual one again.
+        self._has_tenants = hasattr(db, "set_tenant") and hasattr(db, "include_public_schema")
+        self._usual_path = self._last_path = ""
+        self._left_usual_path = False
+
+        self._connect, db.connect = db.connect, self._connect_and_watch
+        if db.vendor == "sqlite":
+            self._open, db.get_new_connection = db.get_new_connection, self._open_sqlite
+        self._settings = _copy_of(db.settings_dict)
+        self.record()
+
+    def record(self) -> None:
+        """Take the wrapper as it is now for the baseline."""
+        self._attributes = vars(self.db).copy()
+        self._execute_wrappers = self.db.execute_wrappers.copy()
+
+    def restore_wrapper(self) -> None:
+        db, usual = self.db, self._attributes
+        if vars(db) != usual:
+            changed = _differences(vars(db), usual)
+            _assign(vars(db), {name: changed[name] for name in changed if self._restores(name)})
+            self._left_usual_path |= self._has_tenants and "tenant" in changed
+        db.execute_wrappers[:] = self._execute_wrappers
+        if self._leads_elsewhere():
+            db.settings_dict.update(_copy_of(self._settings))
+        if self._left_usual_path:
+            # This also empties the caches that depend on the tenant.
+            db.set_tenant(db.tenant, db.include_public_schema)
+
+    @property
+    def session_changed(self) -> bool:
+        """Whether the open connection is known to need closing."""
+        return self._session_changed or _options_of(self.db.connection) != self._driver_options
+
+    @property
+    def needs_server(self) -> bool:
+        return bool(self._called) or self._left_usual_path
+
+    def restore_session(self) -> bool:
+        """Do what `needs_server` is true for. Return whether the connection may be kept."""
+        called, self._called = self._called, set()
+        try:
+            # django-tenants sends the search path when a cursor is made.
+            with self.db.cursor() as cursor:
+                self._usual_path, self._left_usual_path = self._last_path, False
+                if called:
+                    cursor.execute(_VOLATILE_FUNCTIONS, [list(called)])
+                    volatile = {name for (name,) in cursor.fetchall()}
+                    self._is_volatile |= {name: name in volatile for name in called}
+                    self._called.clear()
+                    return not volatile
+        except Error:
+            return False
+        return True
+
+    def _restores(self, attribute: str) -> bool:
+        is_cached = isinstance(getattr(type(self.db), attribute, None), cached_property)
+        return not is_cached and attribute not in _BOOKKEEPING
+
+    def _leads_elsewhere(self) -> bool:
+        now, usual = self.db.settings_dict, self._settings
+        return now != usual and any(now.get(name) != usual.get(name) for name in _DESTINATION)
+
+    def _connect_and_watch(self) -> None:
+        """Connect, and add to the baseline what the project sets up meanwhile, even in a job."""
+        db = self.db
+        attributes, wrappers = vars(db).copy(), db.execute_wrappers.copy()
+        leads_elsewhere = self._leads_elsewhere()
+        try:
+            self._connect()
+        finally:
+            _assign(self._attributes, _differences(attributes, vars(db)))
+            self._execute_wrappers = [
+                each
+                for each in db.execute_wrappers
+                if each in self._execute_wrappers or each not in wrappers
+            ]
+            # A receiver that raises leaves the connection open, unwatched and half set up.
+            self._session_changed = True
+        if not leads_elsewhere:
+            self._settings = _copy_of(db.settings_dict)
+        self._session_changed, self._left_usual_path = leads_elsewhere, self._has_tenants
+        self._driver_options = _options_of(db.connection)
+        if db.vendor == "postgresql":
+            usual = db.connection.cursor_factory or db.Database.extensions.cursor
+            db.connection.cursor_factory = _reporting_cursor(usual, self._see_statement)
+
+    def _see_statement(self, sql: str) -> None:
+        if self._has_tenants and sql.startswith("SET search_path = ") and ";" not in sql:
+            self._last_path = sql
+            self._left_usual_path |= sql != self._usual_path
+        elif statements.changes_session(sql):
+            self._session_changed = True
+        else:
+            for name in statements.functions_called(sql):
+                if name not in self._is_volatile:
+                    self._called.add(name)
+                elif self._is_volatile[name]:
+                    self._session_changed = True
+
+    def _open_sqlite(self, parameters: dict[str, Any]) -> Any:
+        """Watch from before `connection_created`, so that a project's own authorizer wins."""
+        driver = self._open(parameters)
+        driver.set_authorizer(self._see_sqlite_action)
+        return driver
+
+    def _see_sqlite_action(self, action: int, _: Any, value: Any, schema: Any, __: Any) -> int:
+        if (
+            action in (sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_DETACH)
+            or (action == sqlite3.SQLITE_PRAGMA and value is not None)
+            or (action == sqlite3.SQLITE_INSERT and schema == "temp")
+        ):
+            self._session_changed = True
+        return sqlite3.SQLITE_OK
+
+
+def _reporting_cursor(base: Any, report: Callable[[str], None]) -> Any:
+    """Return a subclass of a psycopg or psycopg2 cursor that reports each statement's text."""
+
+    class Reporting(base):  # type: ignore[misc]
+        def execute(self, query: Any, *args: Any, **kwargs: Any) -> Any:
+            report(_text_of(query, self))
+            return super().execute(query, *args, **kwargs)
+
+        def executemany(self, query: Any, *args: Any, **kwargs: Any) -> Any:
+            report(_text_of(query, self))
+            return super().executemany(query, *args, **kwargs)
+
+        def callproc(self, name: Any, *args: Any, **kwargs: Any) -> Any:
+            report(f"SELECT {_text_of(name, self)}()")
+            return super().callproc(name, *args, **kwargs)
+
+    return Reporting
+
+
+def _text_of(query: Any, cursor: Any) -> str:
+    if isinstance(query, str):
+        return query
+    if isinstance(query, bytes):
+        return query.decode(errors="replace")
+    if hasattr(query, "as_string"):
+        return str(query.as_string(cursor))
+    return " ".join(getattr(query, "strings", ()))  # A template string, from Python 3.14.
+
+
+def _options_of(driver: Any) -> tuple[Any, ...]:
+    """Return what the driver applies to each transaction that it begins."""
+    return getattr(driver, "isolation_level", None), getattr(driver, "read_only", None)
+
+
+def _copy_of(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: {**value} if name == "OPTIONS" else value for name, value in settings.items()}
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    pairs = ((name, new.get(name, _ABSENT)) for name in old.keys() | new.keys())
+    return {name: value for name, value in pairs if value is not old.get(name, _ABSENT)}
+
+
+def _assign(target: dict[str, Any], values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        if value is _ABSENT:
+            target.pop(name, None)
+        else:
+            target[name] = value
