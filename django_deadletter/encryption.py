@@ -1,4 +1,9 @@
-"""Encryption at rest, for `secret_args` and for stored values that repeat one."""
+"""
+Encryption at rest, for secret arguments and for other stored values that hold a secret.
+
+An encrypted text is PREFIX and a Fernet token. A space and a readable copy may follow, in which the
+secrets are masked. That copy needs no key, and it is what stays when the secrets are erased.
+"""
 
 from base64 import urlsafe_b64encode
 from typing import TYPE_CHECKING
@@ -33,8 +38,14 @@ def is_encrypted(text: str) -> bool:
     return text.startswith(PREFIX)
 
 
-def encrypt(text: str) -> str:
-    return PREFIX + _fernet().encrypt(text.encode()).decode()
+def encrypt(text: str, readable: str = "") -> str:
+    encrypted = PREFIX + _fernet().encrypt(text.encode()).decode()
+    return f"{encrypted} {readable}" if readable else encrypted
+
+
+def readable_copy(text: str) -> str:
+    """Return the masked copy that is stored with an encrypted text, or "" if it has none."""
+    return text.partition(" ")[2]
 
 
 def decrypt(text: str) -> str:
@@ -42,7 +53,7 @@ def decrypt(text: str) -> str:
     from cryptography.fernet import InvalidToken
 
     try:
-        return _fernet().decrypt(text.removeprefix(PREFIX)).decode()
+        return _fernet().decrypt(text.removeprefix(PREFIX).partition(" ")[0]).decode()
     except (InvalidToken, ValueError):
         raise UnknownTask(
             "The job's secrets cannot be decrypted with any key that this code has. They are kept "

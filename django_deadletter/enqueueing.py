@@ -4,15 +4,21 @@ import logging
 import weakref
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
-from . import middleware, results
+from . import context, middleware, results
 from .arguments import Arguments
 from .compat import BaseTaskBackend, Task, TaskResult, signals
+from .errors import UnknownTask
 from .models.base import as_aware
-from .policy import keys
-from .policy.definitions import Definition, define
+from .policy import guessable, keys
+from .policy.definitions import Definition, define, find_definition
+from .policy.names import find_task
+from .redaction import Redactor, storage
 from .store import jobs
+
+logger = logging.getLogger("django_deadletter")
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -48,13 +54,22 @@ def _store(
     policy, metadata = definition.policy, middleware.capture(task)
     rules = {name: rule for name in keys.OPTIONS if (rule := getattr(policy, name))}
     has_keys = rules or policy.tags or policy.limits
+    stored_metadata = metadata and Arguments([], {}).protect(metadata)
+    parent = _parent()
     given, new_jobs = [], []
     for index, (args, kwargs) in enumerate(calls):
         try:
-            given.append(arguments := definition.arguments(args, kwargs))
-            new_jobs.append(job := _prepare(definition, arguments, metadata))
+            arguments = definition.arguments(args, kwargs)
+            if parent:
+                arguments = arguments.inheriting(parent.declared, parent.recognised)
+            job = jobs.NewJob(*arguments.dump(policy.secret_args), stored_metadata)
+            if job.secrets:
+                add_metadata(job, metadata)
+            definition.check(arguments)
             if has_keys:
                 add_keys(job, definition, arguments, rules)
+            given.append(arguments)
+            new_jobs.append(job)
         except Exception as error:
             item = f" (item {index})" if len(calls) > 1 else ""
             error.add_note(f"While enqueueing {definition.name}{item}. Nothing was enqueued.")
@@ -79,18 +94,37 @@ def _is_heard() -> bool:
     return has_others or signals.logger.isEnabledFor(logging.DEBUG)
 
 
-def _prepare(definition: Definition, arguments: Arguments, metadata: str) -> jobs.NewJob:
-    job = jobs.NewJob(*arguments.dump(definition.policy.secret_args))
-    add_metadata(job, metadata)
-    definition.check(arguments)
-    return job
+class _Parent(NamedTuple):
+    """The secrets of the job whose handler enqueues."""
+
+    declared: Redactor
+    recognised: Redactor
+    # The values of its task's own `secret_args`, without the arguments that only repeat one.
+    secret_values: list[Any]
+
+
+def _parent() -> _Parent | None:
+    """Return None outside a job, and in a job that has no secrets."""
+    if (job := context.running.get()) is None:
+        return None
+    # Kept on the job, because a handler may enqueue thousands and its payload may be large.
+    if "_as_parent" not in vars(job):
+        redactor, parent = job._redactor(), None
+        declared = storage.followed(value for _, value in redactor.declared)
+        recognised = storage.followed(redactor.recognised)
+        if declared or recognised:
+            own = find_definition(job.task).policy.secret_args
+            values = [value for name, value in redactor.declared if name in own]
+            parent = _Parent(Redactor(declared), Redactor(recognised), values)
+        vars(job)["_as_parent"] = parent
+    return vars(job)["_as_parent"]  # type: ignore[no-any-return]
 
 
 def add_metadata(job: jobs.NewJob, metadata: str) -> None:
-    """Encrypted, if it repeats one of the job's secrets."""
-    job.metadata = metadata
-    if metadata and job.secrets:
-        job.metadata = Arguments.load(job.payload, job.secrets).protect(metadata)
+    """Set the job's metadata, encrypted if it holds a secret or repeats one of the job's."""
+    if metadata:
+        arguments = Arguments.load(job.payload, job.secrets) if job.secrets else Arguments([], {})
+        job.metadata = arguments.protect(metadata)
 
 
 def add_keys(
@@ -100,6 +134,9 @@ def add_keys(
     job.tags = keys.tags(definition.policy.tags, named, redactor)
     computed = ((name, keys.compute(rule, named)) for name, rule in rules.items())
     made = {name: key for name, key in computed if key is not None}
+    if job.secrets and (option := _guessable_option(definition, named, rules, made)):
+        _refuse_guessable(definition, option)
+        job.tags = ()
     for name in made.keys() - {"unique_key"}:
         setattr(job, name, keys.label(made[name], rules[name], named, redactor))
 
@@ -116,6 +153,35 @@ def add_keys(
         job.limit_digest = keys.flow_digest("limit", oldest, made.get("concurrency_key", ""))
     if job.key_digest or job.order_digest or job.limit_digest:
         job.key_scope = " ".join(definition.names)
+
+
+def _guessable_option(
+    definition: Definition, named: dict[str, Any], rules: dict[str, Any], made: dict[str, str]
+) -> str | None:
+    """Return the option whose stored value would let a reader find a secret by guessing."""
+    policy, parent = definition.policy, _parent()
+    for option, key in made.items():
+        if guessable.is_in_key(rules[option], named, policy.secret_args) or (
+            parent and guessable.is_in_text(key, parent.secret_values)
+        ):
+            return option
+    return "tags" if guessable.is_in_tags(policy.tags, named, policy.secret_args) else None
+
+
+def _refuse_guessable(definition: Definition, option: str) -> None:
+    """Raise, except for another queue's task, whose message would then run without its keys."""
+    problem = f"The option `{option}` of {definition.name} {guessable.PROBLEM}"
+    try:
+        find_task(definition.name)
+    except UnknownTask:
+        _warn_once(problem)
+    else:
+        raise ValueError(problem)
+
+
+@cache
+def _warn_once(problem: str) -> None:
+    logger.warning("%s", problem)
 
 
 def _epoch(moment: datetime) -> float:

@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from . import encryption, payloads
-from .arguments import Arguments
+from . import payloads
+from .arguments import Arguments, without_secrets
 from .models import Effect, Job
 from .policy.definitions import find_definition
-from .redaction import MASK, Redactor
+from .redaction import Redactor
 
 ARGUMENT_FIELDS = ("payload", "secrets", "original_payload", "original_secrets")
 LARGE_FIELDS = (*ARGUMENT_FIELDS, "result", "checkpoint", "metadata", "envelope")
@@ -49,8 +49,8 @@ def effects_of(job: Job, effects: Iterable[Effect], limit: int) -> list[dict[str
 
 
 def stored_value(text: str, redactor: Redactor, limit: int) -> Any:
-    # It was encrypted for repeating a secret, which may since have been erased from the job.
-    return MASK if encryption.is_encrypted(text) else redactor.value(payloads.load(text), limit)
+    # Never decrypted, because the redactor no longer knows a secret that was erased from the job.
+    return redactor.value(payloads.load(without_secrets(text)), limit)
 
 
 def as_json(value: Any, indent: int | None = None) -> str:

@@ -17,6 +17,15 @@ _PAIR = re.compile(
     """,
     re.VERBOSE,
 )
+# The names that `_PAIR` can match, in reversed text. Starting at the sign is many times as quick.
+_NAME_BEFORE_SIGN = re.compile(
+    r"""
+    [=:>%,](?:(?<!,)|(?=["']))[ \t]*+[)\]]?+["']?+\\*+
+    ((?:(?i:yek|rebmun|edoc)[ .](?=[\w-]))?[\w-]++)
+    """,
+    re.VERBOSE,
+)
+_OPTION = re.compile(r"--([\w-]++)")
 _QUOTED = re.compile(
     r"""
     [bfru]{0,2}(?P<quote>"{3}|'{3}|\\{0,7}["'])
@@ -44,6 +53,14 @@ _FRAME = re.compile(
 )
 _NOT_CODE = re.compile(rf"{_STRING}|#.*")
 _LITERAL = re.compile(r"""[(\[{]?(?:[bfru]{0,2}["']|\d)""")
+
+
+def is_in(text: str) -> bool:
+    """Whether `find` yields anything. It is quick for text that has no secret-looking name."""
+    for name in _NAME_BEFORE_SIGN.findall(text[::-1]):
+        if name == "yek" or is_secret_name(name[::-1]):
+            return any(find(text))
+    return "--" in text and any(map(is_secret_name, _OPTION.findall(text))) and any(find(text))
 
 
 def find(text: str) -> Iterator[Span]:

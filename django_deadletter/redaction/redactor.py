@@ -27,15 +27,18 @@ class Redactor:
     """Masks what looks secret, and every echo of the JSON values in `secrets`."""
 
     def __init__(self, secrets: Iterable[Any] = ()) -> None:
-        self._secrets = set(_leaves(secrets))
+        self._secrets = set(leaves(secrets))
         self._secret_args: Collection[str] = ()
+        # The name and the value of each argument that is secret as a whole.
+        self.declared: list[tuple[str, Any]] = []
 
     @classmethod
     def for_arguments(
         cls, arguments: Mapping[str, Any], secret_args: Collection[str] = ()
     ) -> "Redactor":
         """The redactor for one job, given its arguments by parameter name."""
-        redactor = cls([*map(arguments.get, secret_args), *_under_secret_names(dict(arguments))])
+        redactor = cls([*map(arguments.get, secret_args), *under_secret_names(dict(arguments))])
+        redactor.declared = [(name, arguments.get(name)) for name in secret_args]
         redactor._secret_args = frozenset(secret_args)
         return redactor
 
@@ -45,8 +48,14 @@ class Redactor:
         joined = cls()
         for redactor in redactors:
             joined._secrets |= redactor._secrets
+            joined.declared += redactor.declared
             joined._secret_args = {*joined._secret_args, *redactor._secret_args}
         return joined
+
+    @property
+    def recognised(self) -> set[str]:
+        """The secrets that did not come from a declared argument."""
+        return self._secrets.difference(leaves(value for _, value in self.declared))
 
     def text(self, text: str, limit: int | None = None) -> str:
         """Scrub free text. Past `limit` characters, only its two ends are kept."""
@@ -76,8 +85,21 @@ class Redactor:
 
     def is_echoed_in(self, value: Any) -> bool:
         """Whether text, or a JSON value, repeats one of the secrets."""
-        texts = (value,) if isinstance(value, str) else _leaves([value])
+        texts = (value,) if isinstance(value, str) else leaves([value])
         return bool(self._secrets) and any(next(self._echoes.find(text), None) for text in texts)
+
+    def echoes_in(self, value: Any) -> set[str]:
+        """Return each stretch of a JSON value that repeats one of the secrets."""
+        found = set()
+        for text in leaves([value]) if self._secrets else ():
+            start = end = 0
+            for left, right, _ in sorted(self._echoes.find(text)):
+                if left > end:
+                    found.add(text[start:end])
+                    start = left
+                end = max(end, right)
+            found.add(text[start:end])
+        return found - {""}
 
     @cached_property
     def _echoes(self) -> Echoes:
@@ -90,11 +112,13 @@ class Redactor:
             text = _without_middle(text, keep + _MARGIN)
             # A secret that touches this span joins it, and so goes whole.
             spans.append((keep, len(text) - keep, CUT))
-        spans += shapes.find(text)
-        spans += pairs.find(text)
+        spans += self._recognise(text)
         if self._secrets:
             spans += self._echoes.find(text)
         return replace(text, spans)
+
+    def _recognise(self, text: str) -> Iterable[Span]:
+        return (*shapes.find(text), *shapes.addresses(text), *pairs.find(text))
 
     def _copy(self, value: Any, room: int | None, depth: int) -> tuple[Any, int]:
         """The copy, and about how many characters it takes."""
@@ -123,7 +147,7 @@ class Redactor:
                     key = f"{key} ({index + 1})"
                 if is_secret_name(_as_text(name)) or (not depth and name in self._secret_args):
                     item = MASK
-            elif _is_secret_pair(item):
+            elif is_secret_pair(item):
                 item = [item[0], MASK]
             copy[key], size = self._copy(item, share, depth + 1)
             used += size
@@ -158,14 +182,14 @@ def _as_text(value: Any) -> str:
     return hex(value) if isinstance(value, int) and value.bit_length() > 2000 else str(value)
 
 
-def _is_secret_pair(item: Any) -> bool:
+def is_secret_pair(item: Any) -> bool:
     """Headers and query parameters often come as a list of [name, value]."""
     if not isinstance(item, list | tuple) or len(item) != 2:
         return False
     return isinstance(item[0], str) and is_secret_name(item[0])
 
 
-def _under_secret_names(arguments: dict[str, Any]) -> Iterator[Any]:
+def under_secret_names(arguments: dict[str, Any]) -> Iterator[Any]:
     # Concrete types, because this visits every node of every payload.
     containers = (dict, list, tuple)
     stack: list[Any] = [arguments]
@@ -180,13 +204,14 @@ def _under_secret_names(arguments: dict[str, Any]) -> Iterator[Any]:
         elif any(issubclass(kind, containers) for kind in set(map(type, value))):
             for item in value:
                 if isinstance(item, containers):
-                    if _is_secret_pair(item):
+                    if is_secret_pair(item):
                         yield item[1]
                     else:
                         stack.append(item)
 
 
-def _leaves(secrets: Iterable[Any]) -> Iterator[str]:
+def leaves(secrets: Iterable[Any]) -> Iterator[str]:
+    """Yield the texts and numbers in JSON values, as text. An erased secret is left out."""
     stack = list(secrets)
     while stack:
         value = stack.pop()
@@ -196,7 +221,9 @@ def _leaves(secrets: Iterable[Any]) -> Iterator[str]:
             stack += (key for key in value if not _FIELD_NAME.fullmatch(_as_text(key)))
         elif isinstance(value, list | tuple):
             stack += value
-        elif not (value is None or isinstance(value, bool)) and (text := _as_text(value)).strip():
+        elif value is None or isinstance(value, bool) or value == MASK:
+            continue
+        elif (text := _as_text(value)).strip():
             yield text.removesuffix(".0") if isinstance(value, float) else text
 
 

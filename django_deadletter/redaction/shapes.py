@@ -89,18 +89,33 @@ _AT = re.compile(r"@(?!\d[\d.]*+(?![A-Za-z-]))|%40|%2540")
 # Read backwards from the at sign. It takes in `%2B`, and stops at any other escape and at `b'`.
 _MAILBOX = re.compile(r"(?:[Bb]2%|(?![0-9A-F]{2}%)[\w.+-]|'(?=\w)(?![bfr]\b))*")
 
+_PATTERNS = (_SCHEMES, _USERINFO, _WEBHOOKS, _SLACK_PATH)
+# Turns a text into its word lengths. `_KEYS` is slow, and needs a long word or a PEM's dashes.
+_WORDS = bytes(byte if byte in b" \n" else ord("x") for byte in range(256))
+_LONG_WORD = b"x" * 13
+
+
+def is_in(text: str) -> bool:
+    """Whether `find` yields anything. It is several times as quick for ordinary text."""
+    may_have_key = "-----" in text or _LONG_WORD in text.encode(errors="replace").translate(_WORDS)
+    if may_have_key and _KEYS.search(text):
+        return True
+    for pattern in (*_PATTERNS, _CARD, *config().SECRET_PATTERNS):
+        if pattern.search(text):
+            return any(find(text))
+    return False
+
 
 def find(text: str) -> Iterator[Span]:
-    for pattern in (_KEYS, _SCHEMES, _USERINFO, _WEBHOOKS, _SLACK_PATH, *config().SECRET_PATTERNS):
+    for pattern in (_KEYS, *_PATTERNS, *config().SECRET_PATTERNS):
         for match in pattern.finditer(text):
             start, end = match.span("secret" if match.groupdict().get("secret") is not None else 0)
             if start < end:
                 yield start, end, MASK
-    yield from _cards(text)
-    yield from _addresses(text)
+    yield from cards(text)
 
 
-def _cards(text: str) -> Iterator[Span]:
+def cards(text: str) -> Iterator[Span]:
     for match in _CARD.finditer(text):
         for end in (match.end(1), match.end(2)):
             digits = text[match.start() : max(end, 0)].replace(" ", "").replace("-", "")
@@ -114,7 +129,7 @@ def _luhn(digits: str) -> bool:
     return sum(map(int, digits[::-2] + doubled)) % 10 == 0
 
 
-def _addresses(text: str) -> Iterator[Span]:
+def addresses(text: str) -> Iterator[Span]:
     """Anything before an at sign counts, because the addresses that fail are the malformed ones."""
     done = 0
     for at in _AT.finditer(text):

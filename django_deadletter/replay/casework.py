@@ -86,10 +86,8 @@ def reveal(letter: DeadLetter, *, user: roles.User, reason: str) -> Revealed:
         record(AuditEvent.Action.REVEAL, letter, user, reason)
     versions = redacted.opened(Job.objects.get(pk=letter.job_id))[0]
     named = [arguments.by_name() for arguments in versions]
-    lost = any(
-        n.get(name) == MASK for a, n in zip(versions, named, strict=True) for name in a.secret
-    )
-    return Revealed(named[0], named[1] if len(named) > 1 else None, not lost)
+    is_complete = all(arguments.is_complete for arguments in versions)
+    return Revealed(named[0], named[1] if len(named) > 1 else None, is_complete)
 
 
 def record(

@@ -57,7 +57,7 @@ def precheck(password, phrase, wallet, options, **others):
 def careless(number, password, phrase, *, wallet, options, link, ending):
     text = gossip(password, phrase, wallet, options)
     value = {"text": text, "client_secret": RECOGNISABLE["returned"], phrase: 1}
-    # One that repeats a declared secret is encrypted and never shown, so try without as well.
+    # This one repeats no declared secret, so only recognition protects it.
     milder = {"said": gossip(password, "", "", options), "password": RECOGNISABLE["returned"]}
     current_job().save_checkpoint(value if number % 2 else milder)
     effect("loud", lambda key: value)

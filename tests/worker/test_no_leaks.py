@@ -161,7 +161,8 @@ def test_no_secret_is_shown_logged_or_dumped(workers, middleware, admin_client, 
     shown = {"output": first.log + second.log, "mail": mail, "this process": caplog.text}
 
     assert leaks(pages | by_logger | shown | command_outputs() | stored_errors()) == []
-    assert leaks(dumps, leaky.DECLARED) == []
+    # An email address is masked on pages, and is the only one that may be stored in clear.
+    assert {name for name, _, _ in leaks(dumps)} == {"address"}
 
     # The search went where the secrets would be.
     for letter in DeadLetter.objects.all():
@@ -169,7 +170,6 @@ def test_no_secret_is_shown_logged_or_dumped(workers, middleware, admin_client, 
             assert any(url.startswith(letters.url(name, pk)) for url in pages)
     assert {letters.url("job_change", job.pk) for job in Job.objects.all()} <= set(pages)
     assert "saw [redacted]" in by_logger["django_deadletter"] and "saw [redacted]" in mail
-    assert {name for name, _, _ in leaks(dumps, leaky.NAMED)} == set(leaky.NAMED)
 
 
 def test_without_the_redactor_the_search_finds_every_secret(middleware, admin_client, monkeypatch):

@@ -1,4 +1,4 @@
-"""Encrypt every stored secret again with the newest key, so that old keys can be retired."""
+"""Encrypt every stored secret with the newest key, also those that are still in clear."""
 
 from argparse import ArgumentParser, Namespace
 

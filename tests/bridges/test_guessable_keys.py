@@ -1,0 +1,26 @@
+"""A message whose key is made from a guessable secret never runs without that key."""
+
+from django_deadletter.bridges.delivery import Start
+from django_deadletter.bridges.streams import consume
+from django_deadletter.models import DeadLetter, Job
+from tests.bridges.stream_tasks import calls, handle
+from tests.bridges.test_core import broker, deliver, delivery  # noqa: F401
+
+
+def test_another_queues_message_keeps_its_key_and_the_log_says_why_it_is_weak(
+    broker,  # noqa: F811
+    settings,
+    caplog,
+):
+    policy = {"secret_args": ["pin"], "idempotency_key": "{pin}"}
+    settings.DEADLETTER = {"OVERRIDES": {"their-task": policy}}
+    starts = [deliver(delivery(pin="482913", ticket=ticket)) for ticket in "ab"]
+    assert (starts, caplog.text.count("can be guessed")) == ([Start.RUN, Start.DROP], 1)
+
+
+def test_a_streams_message_is_parked_with_no_digest(db, settings):
+    policy = {"secret_args": ["key"], "ordering_key": "{key}"}
+    settings.DEADLETTER = {"OVERRIDES": {handle.module_path: policy}}
+    consume(handle, {"key": "482913"}, source="guessable", offset=1)
+    assert (calls, Job.objects.get().order_digest) == ([], "")
+    assert "can be guessed" in DeadLetter.objects.get().job.history.get().message
