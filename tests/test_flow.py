@@ -48,7 +48,7 @@ def test_a_waiting_job_stands_in_for_others_with_its_unique_key_until_it_is_clai
     first = flows.enqueue("a", 1)
     again = flows.enqueue("a", 2)
     ids = enqueue_many(flows, [{"key": key} for key in "babc"])
-    assert (again.id, again.args) == (first.id, ["a", 1])
+    assert (again.id, again.args) == (first.id, ["a", 2])
     assert (ids[1], ids[2], len(set(ids)), Tag.objects.count()) == (first.id, ids[0], 3, 3)
 
     (claim,) = inline.claim()

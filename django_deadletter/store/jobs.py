@@ -3,21 +3,21 @@
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import cache
-from itertools import chain, starmap
+from itertools import starmap
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from ..compat import Task
 from ..errors import ClaimLost
-from ..models import Job, Tag
+from ..models import Job, Key, Tag
 from ..policy.definitions import Definition
 from ..records import Claim
-from . import db, wakeups
+from . import db, transitions, wakeups
 from .db import JOB, Dialect
 from .sessions import Often
+from .sets import id_set
 
 _CHUNK_ROWS = 5000
 _CHUNK_BYTES = 32 * 1024 * 1024
@@ -40,13 +40,25 @@ class NewJob(Struct, omit_defaults=True, gc=False):
 
 
 _COLUMNS = [name for name in NewJob.__struct_fields__ if name != "tags"]
+# A waiting job stands in for a new one with its `unique_key` only if these are equal too.
+_OTHER_KEYS = ("key_digest", "order_digest", "limit_digest")
+_other_keys = attrgetter(*_OTHER_KEYS)
 
 
 class Stored(Struct, gc=False):
     id: int
     enqueued_at: float
-    # False where a waiting job with its `unique_key` stands in for it.
+    # False where it shares its job with a stored one, or with a later one of the same call.
     is_new: bool = True
+
+
+class _Upserted(NamedTuple):
+    id: int
+    enqueued_at: float
+    digest: str | None
+    merged: int
+    is_due: bool
+    blocked_on: int
 
 
 def insert(
@@ -65,45 +77,103 @@ def insert(
         "version": definition.policy.version,
         "run_after": run_after,
     }
-    # One statement cannot meet the same unique key twice.
-    first_of = {job.unique_digest: job for job in reversed(jobs) if job.unique_digest}
-    distinct = [job for job in jobs if not job.unique_digest or first_of[job.unique_digest] is job]
-    chunks = list(_chunks(distinct))
+    chunks = list(_chunks(jobs))
     has_tags = any(map(attrgetter("tags"), jobs))
     # The others are left to their defaults, which is quicker to send and to plan.
     columns = tuple(name for name in _COLUMNS if any(map(attrgetter(name), jobs)))
     statement = _insert_statement(db.dialect(), columns, is_delayed=run_after is not None)
+    is_unique = "unique_digest" in columns
+    write = _write_unique if is_unique else _write
     # A single statement needs no transaction, which saves round trips.
-    with db.transaction() if has_tags or len(chunks) > 1 else nullcontext():
-        # Ids are drawn in the order of the rows, but RETURNING promises no order.
-        rows = sorted(chain(*(db.query(statement, params, chunk, Often.WRITE) for chunk in chunks)))
-        stored = _with_merged(jobs, rows) if first_of else list(starmap(Stored, rows))
+    with db.transaction() if has_tags or is_unique or len(chunks) > 1 else nullcontext():
+        stored = [row for chunk in chunks for row in write(statement, params, chunk)]
         if has_tags:
-            new = ((row.id, job.tags) for row, job in zip(stored, jobs, strict=True) if row.is_new)
-            tags = [Tag(job_id=job_id, name=name) for job_id, names in new for name in names]
+            newest = {row.id: job.tags for row, job in zip(stored, jobs, strict=True)}
+            tags = [Tag(job_id=pk, name=name) for pk, names in newest.items() for name in names]
             Tag.objects.bulk_create(tags, batch_size=_CHUNK_ROWS)
     wakeups.send_on_commit()
     return stored
 
 
-def _with_merged(jobs: Sequence[NewJob], rows: list[Any]) -> list[Stored]:
-    plain = (Stored(job_id, at) for job_id, at, digest, _ in rows if not digest)
-    unique = {digest: Stored(job_id, at, not merged) for job_id, at, digest, merged in rows}
-    stored = []
-    for job in jobs:
-        stored.append(unique[job.unique_digest] if job.unique_digest else next(plain))
-        if job.unique_digest:
-            unique[job.unique_digest] = replace(stored[-1], is_new=False)
-    return stored
+def _write(statement: str, params: dict[str, Any], jobs: Sequence[NewJob]) -> list[Stored]:
+    # Ids are drawn in the order of the rows, but RETURNING promises no order.
+    return list(starmap(Stored, sorted(db.query(statement, params, jobs, Often.WRITE))))
+
+
+def _write_unique(statement: str, params: dict[str, Any], jobs: Sequence[NewJob]) -> list[Stored]:
+    """Write jobs, of which those with a `unique_key` may update a waiting job instead."""
+    # One statement cannot meet a key twice, so the newest request takes the place of the first.
+    slots = [job.unique_digest or index for index, job in enumerate(jobs)]
+    newest = dict(zip(slots, jobs, strict=True))
+    rows = _upsert(statement, params, list(newest.values()))
+    plain = (row for row in rows if not row.digest)
+    by_digest = {row.digest: row for row in rows}
+    found = {slot: by_digest[slot] if isinstance(slot, str) else next(plain) for slot in newest}
+    if merged := [row for row in rows if row.merged]:
+        Tag.objects.filter(job__in=id_set([row.id for row in merged])).delete()
+        transitions.apply_to_ids(transitions.PROMOTE, [row.id for row in merged if row.is_due])
+        _leave_paused_queue([row for row in merged if row.blocked_on], params["queue"])
+    return [
+        Stored(row.id, row.enqueued_at, is_new=not row.merged and newest[slot] is job)
+        for slot, job, row in zip(slots, jobs, map(found.__getitem__, slots), strict=True)
+    ]
+
+
+def _upsert(statement: str, params: dict[str, Any], jobs: list[NewJob]) -> list[_Upserted]:
+    """
+    Write each job once, and return the rows by id.
+
+    A stored job that cannot stand in for the new one gives up its unique key. Later requests then
+    update the newer job, so that older arguments never come after newer ones.
+    """
+    rows: list[_Upserted] = []
+    while jobs:
+        # Before the insert, so that ids follow the order of the calls, as an `ordering_key` needs.
+        if any(any(_other_keys(job)) for job in jobs):
+            db.query(_release_statement(db.dialect()), rows=[*map(_digests, jobs)])
+        rows += starmap(_Upserted, db.query(statement, params, jobs, Often.WRITE))
+        # A job is left only if the statement met a row that it could not update, and locked it.
+        written = {row.digest for row in rows}
+        jobs = [job for job in jobs if job.unique_digest and job.unique_digest not in written]
+        if jobs:
+            refusing = [job.unique_digest for job in jobs]
+            Job.objects.filter(unique_digest__in=refusing).update(unique_digest=None)
+    return sorted(rows)
+
+
+def _digests(job: NewJob) -> dict[str, str | None]:
+    return {name: getattr(job, name) for name in ("unique_digest", *_OTHER_KEYS)}
+
+
+def _release_statement(sql: Dialect) -> str:
+    """Clear the unique key of each stored job whose other keys differ from the new job's."""
+    differ = " OR ".join(f"{JOB}.{name} <> v.{name}" for name in _OTHER_KEYS)
+    return f"""UPDATE {JOB} SET unique_digest = NULL
+        FROM {sql.rows(**dict.fromkeys(("unique_digest", *_OTHER_KEYS), "text"))}
+        WHERE {JOB}.unique_digest = v.unique_digest AND ({differ})"""
+
+
+def _leave_paused_queue(blocked: list[_Upserted], queue: str) -> None:
+    """Queue the jobs that wait for the pause of a queue in which they no longer are."""
+    if blocked:
+        keys = Key.objects.filter(pk__in=id_set([row.blocked_on for row in blocked]))
+        left = {*keys.filter(kind=Key.Kind.QUEUE_PAUSE).exclude(task=queue).values_list("pk")}
+        freed = [row.id for row in blocked if (row.blocked_on,) in left]
+        transitions.apply_to_ids(transitions.UNBLOCK, freed)
 
 
 def _chunks(jobs: Sequence[NewJob]) -> Iterator[Sequence[NewJob]]:
+    """Split jobs into statements. In each, the jobs with one unique key share their other keys."""
     start = size = 0
-    for index, job in enumerate(jobs, 1):
-        size += len(job.payload) + len(job.secrets) + len(job.metadata)
-        if index - start == _CHUNK_ROWS or size > _CHUNK_BYTES or index == len(jobs):
+    seen: dict[str, object] = {}
+    for index, job in enumerate(jobs):
+        digest = job.unique_digest
+        differs = digest and seen.setdefault(digest, _other_keys(job)) != _other_keys(job)
+        if differs or index - start == _CHUNK_ROWS or size > _CHUNK_BYTES:
             yield jobs[start:index]
-            start, size = index, 0
+            start, size, seen = index, 0, {digest: _other_keys(job)} if digest else {}
+        size += len(job.payload) + len(job.secrets) + len(job.metadata)
+    yield jobs[start:]
 
 
 @cache
@@ -119,11 +189,27 @@ def _insert_statement(sql: Dialect, columns: tuple[str, ...], is_delayed: bool) 
         given |= {"state": state, "scheduled_at": due, "run_at": due}
     ending = f"RETURNING id, {sql.epoch('enqueued_at')}"
     if "unique_digest" in columns:
-        # The update locks the waiting job, so that no worker claims it before the caller commits.
-        ending = f"""WHERE true ON CONFLICT (unique_digest) WHERE unique_digest IS NOT NULL
-                     DO UPDATE SET merged = {JOB}.merged + 1 {ending}, unique_digest, merged"""
+        is_due = f"state = 'scheduled' AND run_at <= {sql.now}"
+        ending += f", unique_digest, merged, {is_due}, blocked_on"
+        ending = f"WHERE true {_on_conflict()} {ending}"
     return f"""INSERT INTO {JOB} ({", ".join(given)}) SELECT {", ".join(given.values())}
                FROM {sql.rows(**dict.fromkeys(columns, "text"))} {ending}"""
+
+
+def _on_conflict() -> str:
+    """The update also locks the waiting job, so no worker claims it before the caller commits."""
+
+    def best(name: str, better: str) -> str:
+        old, new = f"{JOB}.{name}", f"excluded.{name}"
+        return f"{name} = CASE WHEN {new} {better} {old} THEN {new} ELSE {old} END"
+
+    newest = ("task", "backend", "queue", "version", *_COLUMNS)
+    changes = [f"{name} = excluded.{name}" for name in newest if not name.endswith("_digest")]
+    changes += [best("run_at", "<"), best("scheduled_at", "<"), best("priority", ">")]
+    same_keys = " AND ".join(f"{JOB}.{name} = excluded.{name}" for name in _OTHER_KEYS)
+    return f"""ON CONFLICT (unique_digest) WHERE unique_digest IS NOT NULL
+        DO UPDATE SET merged = {JOB}.merged + 1, {", ".join(changes)}
+        WHERE {JOB}.state <> 'running' AND {same_keys}"""
 
 
 def load_large_parts(claim: Claim) -> None:
