@@ -3,7 +3,6 @@
 import errno
 import http.client
 import smtplib
-import socketserver
 import urllib.error
 import urllib.request
 from types import SimpleNamespace
@@ -17,26 +16,15 @@ from django.core.validators import validate_email
 
 from django_deadletter import errors
 from django_deadletter.policy.recognise import recognise
-from tests.support.failures import raised, serving, verdict
+from tests.support.failures import raised, verdict
 from tests.support.ports import free_port
+from tests.support.stand_ins import MailServer
 
 
 def mail(refusals, recipients=("a@example.com",)):
     """Send through a server that answers these lines with these codes, or hangs up for None."""
 
-    class Handler(socketserver.StreamRequestHandler):
-        def handle(self):
-            self.wfile.write(b"220 ready\r\n")
-            usual = {"ehlo": "250-hello\r\n250 AUTH PLAIN", "auth": 235, "data": 354, "quit": 221}
-            replies = {"body": "", **usual, **refusals}
-            for line in map(str.lower, map(bytes.decode, self.rfile)):
-                reply = next((v for k, v in replies.items() if line.startswith(k)), 250)
-                if reply is None:
-                    return
-                if reply:
-                    self.wfile.write(f"{reply} \r\n".encode())
-
-    with serving(Handler) as port, smtplib.SMTP("127.0.0.1", port, "localhost", 10) as client:
+    with MailServer(refusals) as server, smtplib.SMTP("127.0.0.1", server.port, "shop") as client:
         client.login("shop", "password")
         client.sendmail("shop@example.com", list(recipients), "body")
 
@@ -53,7 +41,6 @@ def mail(refusals, recipients=("a@example.com",)):
         ({".": 554}, ("invalid_input", "smtp_554", False)),
         ({".": 451}, ("transient", "smtp_451", False)),
         ({".": None}, ("transient", "connection_error", None)),
-        ({"quit": 421}, ("transient", "smtp_421", None)),
     ],
     ids=str,
 )
@@ -83,17 +70,16 @@ def test_djangos_errors_are_recognised():
     assert verdict(PermissionDenied()) == ("unauthorized", "permission_denied", None)
 
 
-def test_a_function_that_is_only_named_like_the_standard_librarys_leaves_doubt():
-    def create_connection():
-        raise TimeoutError
-
-    assert verdict(raised(create_connection)) == ("transient", "timed_out", None)
-
-
-def test_another_sdks_error_gets_a_category_but_leaves_doubt():
+def test_another_sdks_error_is_recognised_by_its_response():
     error = Exception()
     error.response = SimpleNamespace(status_code=429, headers=object())
-    assert verdict(error) == ("throttled", "http_429", None)
+    assert verdict(error) == ("throttled", "http_429", False)
+
+
+def test_a_status_without_a_response_or_headers_is_not_recognised():
+    error = Exception()
+    error.status_code = 503
+    assert recognise(error) is None
 
 
 @pytest.mark.parametrize(

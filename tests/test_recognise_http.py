@@ -140,11 +140,6 @@ def test_a_dns_failure_performed_nothing(post, closed, monkeypatch):
     assert verdict(raised(post, closed)) == ("transient", "dns_failure", False)
 
 
-def test_a_time_out_in_connecting_performed_nothing(post, closed, monkeypatch):
-    monkeypatch.setattr(socket.socket, "connect", failing(TimeoutError("timed out")))
-    assert verdict(raised(post, closed)) == ("transient", "connect_timeout", False)
-
-
 def test_a_bad_certificate_performed_nothing(post, provider, monkeypatch):
     monkeypatch.setattr(ssl.SSLSocket, "do_handshake", failing(ssl.SSLCertVerificationError()))
     error = raised(post, provider.url.replace("http", "https"))
@@ -163,33 +158,11 @@ def test_a_missing_or_broken_answer_leaves_doubt(post, broken):
         assert verdict(raised(post, url)) == ("transient", "connection_error", None)
 
 
-def test_a_refusal_after_a_redirect_leaves_doubt(post):
-    with answering(answer(303, "Location: /receipt"), answer(404)) as url:
-        assert verdict(raised(post, url)) == ("not_found", "http_404", None)
-
-
-def test_a_refused_connection_after_a_redirect_leaves_doubt(post, closed):
-    with answering(answer(303, f"Location: {closed}")) as url:
-        assert verdict(raised(post, url)) == ("transient", "connection_refused", None)
-
-
 def with_retries(url):
     with requests.Session() as session:
         retry = Retry(total=1, allowed_methods=None, status_forcelist=[503])
         session.mount("http://", requests.adapters.HTTPAdapter(max_retries=retry))
         session.post(url, BODY).raise_for_status()
-
-
-def test_a_refusal_after_an_adapters_retry_leaves_doubt():
-    with answering("", answer(429)) as url:
-        assert verdict(raised(with_retries, url)) == ("throttled", "http_429", None)
-
-
-def test_a_refused_connection_after_an_adapters_retry_leaves_doubt(monkeypatch):
-    tries = iter([socket.socket.connect, failing(ConnectionRefusedError())])
-    monkeypatch.setattr(socket.socket, "connect", lambda *args: next(tries)(*args))
-    with answering("") as url:
-        assert verdict(raised(with_retries, url)) == ("transient", "connection_refused", None)
 
 
 def test_an_adapter_that_ran_out_of_retries_reports_the_last_status():

@@ -4,7 +4,6 @@ import pytest
 import stripe
 from provider import API_KEY, Provider
 
-from django_deadletter.policy.recognise import recognise
 from tests.support.failures import raised, verdict
 from tests.support.ports import free_port
 
@@ -18,10 +17,10 @@ def provider(monkeypatch):
         yield running
 
 
-def charge(url, retries=0, **options):
-    client = stripe.RequestsClient(timeout=options.pop("timeout", 10))
+def charge(url, **options):
+    client = stripe.RequestsClient(timeout=10)
     stripe.StripeClient(
-        API_KEY, base_addresses={"api": url}, max_network_retries=retries, http_client=client
+        API_KEY, base_addresses={"api": url}, max_network_retries=0, http_client=client
     ).v1.charges.create({"source": options.pop("source", "tok_visa")}, options)
 
 
@@ -40,27 +39,9 @@ def test_stripes_errors_are_recognised(provider, mode, source, expected):
     assert verdict(raised(charge, provider.url, source=source)) == expected
 
 
-def test_stripes_retry_can_hide_a_charge_behind_a_429(provider, monkeypatch):
-    def throttle_between_tries(*args):
-        provider.service.switch("throttled", retry_after="9")
-        return 0
-
-    monkeypatch.setattr(stripe.HTTPClient, "_sleep_time_seconds", throttle_between_tries)
-    provider.service.switch("slow")
-    known = recognise(raised(charge, provider.url, retries=1, timeout=1))
-    assert provider.service.counts()["done"] == {"charges": 1}
-    assert (known.category, known.retry_after, known.performed) == ("throttled", 9, None)
-
-
-@pytest.mark.parametrize(("retries", "performed"), [(0, False), (1, None)])
-def test_a_refused_connection_leaves_doubt_if_stripe_retries(monkeypatch, retries, performed):
-    monkeypatch.setattr(stripe.HTTPClient, "_sleep_time_seconds", lambda *args: 0)
-    closed = f"http://127.0.0.1:{free_port()}"
-    assert verdict(raised(charge, closed, retries)) == (
-        "transient",
-        "connection_refused",
-        performed,
-    )
+def test_stripes_refused_connection_is_transient():
+    error = raised(charge, f"http://127.0.0.1:{free_port()}")
+    assert verdict(error) == ("transient", "connection_refused", False)
 
 
 def test_a_key_that_stripe_has_seen_with_other_parameters_leaves_doubt(provider):

@@ -25,26 +25,14 @@ def classify(error: BaseException, policy: Policy) -> JobError:
     return JobError()
 
 
-def certainly_not_performed(error: BaseException, policy: Policy) -> bool:
-    """
-    Only our own errors are looked through. Any other wrapper may stand for several tries, of
-    which an earlier one got through.
-    """
-    for link in cause_chain(error):
-        chosen = link if isinstance(link, JobError) else _ask_the_project(link, policy)
-        if chosen is not None and chosen.performed is not None:
-            return not chosen.performed
-        if chosen is not link:
-            known = recognise(link)
-            return known is not None and known.performed is False
-    return False
+def stated_by_project(error: BaseException, policy: Policy) -> JobError | None:
+    """`error` if it is one of ours, or else what the task's `classify` makes of it."""
+    return error if isinstance(error, JobError) else _ask_the_project(error, policy)
 
 
 def _classify_one(error: BaseException, policy: Policy) -> JobError | None:
-    if isinstance(error, JobError):
-        return error
-    if (chosen := _ask_the_project(error, policy)) is not None:
-        return chosen
+    if (stated := stated_by_project(error, policy)) is not None:
+        return stated
     known = recognise(error)
     if isinstance(error, policy.retry_on) and not (known and known.category in RETRYABLE):
         return Transient(reason=known.reason if known else "")

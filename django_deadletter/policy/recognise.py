@@ -1,7 +1,8 @@
 """
 Recognise other libraries' errors by their shape, so that none of them has to be installed.
 
-`performed=False` lets an action be repeated, so it is set only where that is certain to be safe.
+Here `performed=False` says only that the request which raised the error was refused. Other requests
+may have gone before it, so `execution.traffic` decides whether an effect was performed.
 """
 
 import errno
@@ -10,31 +11,35 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
-from traceback import walk_tb
 from typing import Any
 
 from django.core import exceptions as django
 
 from .. import errors
 
-# (reason, whether it is certain that nothing was sent, classes). The first match wins.
+# (reason, whether the client failed before it could send, classes). The first match wins.
 NETWORK = [
     ("dns_failure", True, {"socket.gaierror", "urllib3.NameResolutionError"}),
+    ("dns_failure", True, {"httplib2.ServerNotFoundError"}),
     ("connection_refused", True, {"builtins.ConnectionRefusedError"}),
     ("bad_certificate", True, {"ssl.SSLCertVerificationError"}),
     ("connect_failed", True, {"httpx.ConnectError", "urllib3.NewConnectionError"}),
+    ("connect_failed", True, {"botocore.EndpointConnectionError"}),
     ("connect_timeout", True, {"httpx.ConnectTimeout", "requests.ConnectTimeout"}),
+    ("connect_timeout", True, {"aiohttp.ConnectionTimeoutError", "botocore.ConnectTimeoutError"}),
     ("pool_timeout", True, {"httpx.PoolTimeout"}),
     ("timed_out", False, {"builtins.TimeoutError", "subprocess.TimeoutExpired"}),
     ("timed_out", False, {"httpx.TimeoutException", "requests.Timeout"}),
+    ("connection_error", True, {"httpx.ProxyError", "requests.ProxyError"}),
     ("connection_error", False, {"builtins.ConnectionError", "ssl.SSLEOFError"}),
     ("connection_error", False, {"http.BadStatusLine", "http.IncompleteRead"}),
     ("connection_error", False, {"smtplib.SMTPServerDisconnected", "urllib.ContentTooShortError"}),
     ("connection_error", False, {"requests.ConnectionError", "requests.ChunkedEncodingError"}),
     ("connection_error", False, {"httpx.NetworkError", "httpx.RemoteProtocolError"}),
-    ("connection_error", False, {"httpx.ProxyError", "stripe.APIConnectionError"}),
+    ("connection_error", False, {"stripe.APIConnectionError"}),
 ]
 UNREACHABLE = {errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH}
+_FAILED_TO_CONNECT = "_deadletter_failed_to_connect"
 
 # Each pattern is matched against the SQLSTATE, or the message where the driver gives none.
 DATABASE = {
@@ -101,51 +106,52 @@ def _stripe(error: Any) -> errors.JobError | None:
     if "stripe.AuthenticationError" in classes and error.http_status is None:
         return errors.Unauthorized(reason="no_api_key", performed=False)
     status = 429 if "stripe.RateLimitError" in classes else error.http_status
-    # The SDK retries by itself and reports only its last try. The tries share their parameters,
-    # credentials and idempotency key, so these answers hold for all of them. A 429 is given before
-    # the key is looked up, and may follow a try that charged the card and lost its answer.
-    certain = status in {400, 401, 402, 403, 404} or _stripe_tried_once(error)
-    return _from_status(status, error.headers, certain and "stripe.IdempotencyError" not in classes)
-
-
-def _stripe_tried_once(error: BaseException) -> bool:
-    """Whether the call was made with `max_network_retries=0`. Only the stack shows it."""
-    for frame in _frames(error):
-        requestor = frame.f_locals.get("self")
-        if type(requestor).__name__ == "_APIRequestor" and "options" in frame.f_locals:
-            of_call = (frame.f_locals["options"] or {}).get("max_network_retries")
-            return bool(
-                (requestor._options.max_network_retries if of_call is None else of_call) == 0
-            )
-    return False
+    known = recognise_status(status, error.headers)
+    if known and "stripe.IdempotencyError" in classes:
+        known.performed = None  # An earlier request with this key got through.
+    return known
 
 
 def _http(error: Any) -> errors.JobError | None:
-    classes = _classes(error)
-    if "urllib.HTTPError" in classes:
-        return _from_status(error.code, error.headers, not _follows_another_request(error))
-    if "requests.RetryError" in classes:
+    if "requests.RetryError" in _classes(error):
         last = re.search(r"too many (\d{3}) error responses", str(error))
-        return _from_status(int(last[1]), None, False) if last else None
-    response = error.response
-    retries = getattr(getattr(response, "raw", None), "retries", None)
-    # Other SDKs have errors of this shape too, but may have retried out of sight.
-    certain = bool(classes & {"requests.HTTPError", "httpx.HTTPStatusError"}) and not (
-        getattr(response, "history", None) or getattr(retries, "history", None)
-    )
-    return _from_status(response.status_code, getattr(response, "headers", None), certain)
+        return recognise_status(int(last[1]), None) if last else None
+    response: Any = getattr(error, "response", None)
+    if isinstance(response, dict) and (metadata := response.get("ResponseMetadata")):  # botocore
+        return recognise_status(metadata["HTTPStatusCode"], metadata.get("HTTPHeaders"))
+    if hasattr(response, "status_code"):
+        return recognise_status(response.status_code, getattr(response, "headers", None))
+    for holder in (error, response, getattr(error, "resp", None)):
+        if known := recognise_status(*read_response(holder)):
+            return known
+    return None
 
 
-def _from_status(status: object, headers: Any, certain: bool) -> errors.JobError | None:
-    """`certain` says that no earlier request hides behind this answer."""
+def read_response(response: Any) -> tuple[int | None, Any]:
+    """The status and headers of anything that has both, or two Nones. Never raises."""
+    with suppress(Exception):
+        # httplib2's response is the dictionary of its headers.
+        headers = response if "httplib2.Response" in _classes(response) else response.headers
+        for name in ("status_code", "status", "errcode"):
+            if isinstance(status := getattr(response, name, None), int):
+                return status, headers
+    return None, None
+
+
+def is_refusal(status: int) -> bool:
+    """Whether an HTTP status says that nothing was done. A 408 or a 409 may follow some work."""
+    return 400 <= status < 500 and status not in {408, 409}
+
+
+def recognise_status(status: object, headers: Any) -> errors.JobError | None:
+    """The error that an HTTP status stands for, or None if it is no failure."""
     if not isinstance(status, int) or not 400 <= status < 600:
         return None
     kind = HTTP.get(status, errors.InvalidInput if status < 500 else errors.Transient)
-    refused = certain and status < 500 and status not in {408, 409}
     return kind(
         reason=f"http_{status:d}",
         retry_after=_retry_after(headers) if kind.category in errors.RETRYABLE else None,
-        performed=False if refused else None,
+        performed=False if is_refusal(status) else None,
     )
 
 
@@ -184,13 +190,16 @@ def _smtp(error: Any) -> errors.JobError | None:
         kind = errors.Transient
     elif code == 530 or "smtplib.SMTPAuthenticationError" in classes:
         kind = errors.Unauthorized
-    # smtplib raises these for a bad answer to QUIT or an overlong one, maybe after the mail went.
-    doubt = any(frame.f_code.co_name in {"__exit__", "getreply"} for frame in _frames(error))
-    return kind(reason=f"smtp_{code:d}", performed=None if doubt else False)
+    return kind(reason=f"smtp_{code:d}", performed=False)
+
+
+def mark_failure_to_connect(error: OSError) -> None:
+    """Note that connecting raised `error`. A time-out in waiting for an answer looks the same."""
+    vars(error)[_FAILED_TO_CONNECT] = True
 
 
 def _network(error: BaseException) -> errors.JobError | None:
-    chain = _unwrap(error)
+    chain = unwrap(error)
     classes = set().union(*map(_classes, chain))
     matches = [(reason, unsent) for reason, unsent, names in NETWORK if classes & names]
     if any(isinstance(link, OSError) and link.errno in UNREACHABLE for link in chain):
@@ -198,19 +207,12 @@ def _network(error: BaseException) -> errors.JobError | None:
     if not matches:
         return None
     reason, unsent = matches[0]
-    # The standard library has one error for a time-out in connecting and in waiting for an answer.
-    stack = {
-        (f.f_globals.get("__name__"), f.f_code.co_name) for link in chain for f in _frames(link)
-    }
-    if ("socket", "create_connection") in stack:
+    if any(_FAILED_TO_CONNECT in vars(link) for link in chain):
         reason, unsent = "connect_timeout" if reason == "timed_out" else reason, True
-    retried = "stripe.StripeError" in classes and not _stripe_tried_once(error)
-    if retried or any(map(_follows_another_request, chain)):
-        unsent = False
     return errors.Transient(reason=reason, performed=False if unsent else None)
 
 
-def _unwrap(error: BaseException) -> list[BaseException]:
+def unwrap(error: BaseException) -> list[BaseException]:
     """The error and, if it is an HTTP client's wrapper, the errors inside it."""
     wrappers = {"urllib.URLError", "requests.RequestException", "httpx.TransportError"}
     chain = [error]
@@ -226,28 +228,8 @@ def _unwrap(error: BaseException) -> list[BaseException]:
     return chain
 
 
-def _follows_another_request(error: BaseException) -> bool:
-    """
-    Whether the client was following a redirect or retrying, so that an earlier request may have
-    done the work. Only the stack shows it.
-    """
-    for frame in _frames(error):
-        match frame.f_code.co_name:
-            case "http_error_302" | "resolve_redirects":  # urllib, requests
-                return True
-            case "_send_handling_redirects" if frame.f_locals.get("history"):  # httpx
-                return True
-            case "urlopen" if getattr(frame.f_locals.get("retries"), "history", None):  # urllib3
-                return True
-    return False
-
-
-def _frames(error: BaseException) -> list[Any]:
-    return [frame for frame, _ in walk_tb(error.__traceback__)]
-
-
-def _classes(error: BaseException) -> frozenset[str]:
-    kind: type = type(error)
+def _classes(value: object) -> frozenset[str]:
+    kind: type = type(value)
     return _names_of(kind)
 
 

@@ -6,12 +6,24 @@ from contextlib import contextmanager
 
 import pytest
 
+from django_deadletter import effect
+from django_deadletter.models import Effect
 from django_deadletter.policy.recognise import recognise
+from tests.support import inline
+from tests.testapp import tasks
 
 
 def verdict(error):
     known = recognise(error)
     return known and (known.category, known.reason, known.performed)
+
+
+def state_after(function):
+    """The state of an effect that calls `function`, after one attempt of its job."""
+    tasks.script[:] = [lambda: effect("outer", lambda key: function())]
+    tasks.scripted.enqueue()
+    inline.run_once()
+    return Effect.objects.get(name="outer").state
 
 
 def raised(function, *args, **kwargs):
