@@ -233,3 +233,17 @@ def test_data_that_only_describes_a_failed_response_is_a_result():
 def test_a_hook_that_breaks_leaves_doubt_and_lets_the_request_go(monkeypatch):
     monkeypatch.setattr(hooks.Conversation, "read", failing(KeyError()))
     assert state_when_refused_after(lambda: None) == "started"
+
+
+def test_hooks_that_a_patch_took_away_come_back(refusing):
+    """`assert_replay_safe` patches these methods, and may do so before the first effect."""
+    hooks.install()
+    del socket.socket.connect, socket.socket.sendall
+    assert state_after(lambda: post(refusing)) == "not_performed"
+
+
+def test_a_write_counts_once_under_another_librarys_patch(refusing, monkeypatch):
+    hooks.install()
+    sendall = socket.socket.sendall
+    monkeypatch.setattr(socket.socket, "sendall", lambda *args: sendall(*args))
+    assert state_after(lambda: post(refusing)) == "not_performed"

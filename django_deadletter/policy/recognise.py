@@ -216,7 +216,7 @@ def unwrap(error: BaseException) -> list[BaseException]:
     """The error and, if it is an HTTP client's wrapper, the errors inside it."""
     wrappers = {"urllib.URLError", "requests.RequestException", "httpx.TransportError"}
     chain = [error]
-    if _classes(error) & {*wrappers, "stripe.APIConnectionError"}:
+    if _classes(error) & {*wrappers, "httpx2.TransportError", "stripe.APIConnectionError"}:
         # Not `__context__`, which may be an earlier failure that the handler was dealing with.
         while len(chain) < 10:
             last = chain[-1]

@@ -44,16 +44,24 @@ _installing = threading.Lock()
 
 
 def install() -> None:
-    """Install the hooks that are missing. A process that runs no effect never pays for them."""
+    """
+    Install the hooks that are missing. A process that runs no effect never pays for them.
+
+    Every effect checks them, because undoing a test's patch may remove one.
+    """
     with _installing:
-        _install_once()
-        for options in settings.CACHES.values():
-            _ignore_cache(options.get("BACKEND"))
+        _listen()
+        _wrap_methods()
 
 
 @cache
-def _install_once() -> None:
+def _listen() -> None:
     sys.addaudithook(_audit)
+    with suppress(ImportError):
+        import_module("anymail.signals").post_send.connect(_anymail_sent)
+
+
+def _wrap_methods() -> None:
     _wrap(_Socket, "connect", _connecting)
     _wrap(ssl.SSLSocket, "do_handshake", _connecting)
     _wrap(_Socket, "send sendall sendfile sendto", _writing)
@@ -69,20 +77,17 @@ def _install_once() -> None:
     _wrap(logging.Handler, "handle", _ignored)
     _wrap(CursorWrapper, "callproc execute executemany", _ignored)
     _wrap(BaseDatabaseWrapper, "close commit connect rollback set_autocommit", _ignored)
-    with suppress(ImportError):
-        import_module("anymail.signals").post_send.connect(_anymail_sent)
-
-
-@cache
-def _ignore_cache(backend: str) -> None:
-    with suppress(Exception):  # Django reports a broken backend when the project uses it.
-        _wrap(import_string(backend), _CACHE_METHODS, _ignored)
+    for options in settings.CACHES.values():
+        with suppress(Exception):  # Django reports a broken backend when the project uses it.
+            _wrap(import_string(options["BACKEND"]), _CACHE_METHODS, _ignored)
 
 
 def _wrap(owner: type, names: str, wrapper: Callable[[Method], Method]) -> None:
     for name in names.split():
         method = getattr(owner, name)
-        setattr(owner, name, wraps(method)(wrapper(method)))
+        # Our wrappers are the functions that were defined in this module.
+        if getattr(method, "__globals__", None) is not globals():
+            setattr(owner, name, wraps(method)(wrapper(method)))
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
@@ -165,21 +170,27 @@ def _awaiting_greeting(method: Method) -> Method:
 
 
 def _writing(method: Method) -> Method:
+    # Under another library's patch there may be an earlier hook, which must not count it again.
+    unwatched = _ignored(method)
+
     def write(connection: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if traffic := watched.get():
-            _report(traffic, _on_write, connection, *args[:1])
-        return method(connection, *args, **kwargs)
+        if (traffic := watched.get()) is None:
+            return method(connection, *args, **kwargs)
+        _report(traffic, _on_write, connection, *args[:1])
+        return unwatched(connection, *args, **kwargs)
 
     return write
 
 
 def _writing_several(method: Method) -> Method:
+    unwatched = _ignored(method)
+
     def sendmsg(sock: Any, buffers: Any, /, *args: Any) -> Any:
         if traffic := watched.get():
             buffers = list(buffers)
             for data in buffers:
                 _report(traffic, _on_write, sock, data)
-        return method(sock, buffers, *args)
+        return unwatched(sock, buffers, *args)
 
     return sendmsg
 
@@ -231,7 +242,7 @@ def _starting_work(method: Method) -> Method:
 
 
 def _ignored(method: Method) -> Method:
-    """The project's databases, caches and logs are not the outside world."""
+    """Run `method` outside any watch. Databases, caches and logs are not the outside world."""
 
     def unwatched(*args: Any, **kwargs: Any) -> Any:
         if watched.get() is None:
