@@ -5,6 +5,7 @@ from itertools import repeat
 from typing import Any
 
 from .compat import BaseTaskBackend, Task, TaskResult, TaskResultDoesNotExist
+from .policy.names import check_runs_as_declared
 
 
 class DeadLetterBackend(BaseTaskBackend):
@@ -12,12 +13,15 @@ class DeadLetterBackend(BaseTaskBackend):
     supports_defer = True
     supports_get_result = True
     supports_priority = True
+    # Our tasks hand this backend their arguments as they were passed, and not as JSON.
+    _converts_arguments = True
 
     def enqueue(
         self, task: "Task[Any, Any]", args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> "TaskResult[Any, Any]":
         from . import enqueueing
 
+        check_runs_as_declared(task)
         return enqueueing.enqueue(self, task, (args, kwargs))
 
     def get_result(self, result_id: str) -> "TaskResult[Any, Any]":
@@ -42,5 +46,6 @@ def enqueue_many(task: "Task[Any, Any]", arguments: Iterable[Mapping[str, Any]])
         calls.append(((), kwargs))
     backend = task.get_backend()
     if isinstance(backend, DeadLetterBackend):
+        check_runs_as_declared(task)
         return enqueueing.enqueue_many(backend, task, calls)
     return [task.enqueue(**kwargs).id for _, kwargs in calls]

@@ -6,10 +6,11 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 from . import compat, values
 from .compat import Task, TaskContext
+from .policy import portable
 from .policy.annotations import signature_of
 from .policy.definitions import OPTIONS_ATTRIBUTE
 from .policy.keys import OPTIONS, fields_of
-from .policy.names import renamed
+from .policy.names import declare_once, renamed
 from .policy.options import check_options
 
 P = ParamSpec("P")
@@ -35,10 +36,11 @@ def task(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     for_django = {name: options.pop(name) for name in _DJANGO_OPTIONS if name in options}
 
     def decorate(function: Callable[..., Any]) -> Any:
-        made = compat.task(function, **for_django)
+        made = portable.of(compat.task(function, **for_django))
         try:
             declared = check_options(options)
             check_against(function, declared)
+            declare_once(function, options)
         except ValueError as error:
             raise BadOption(f"@task on {made.module_path}: {error}") from None
         setattr(function, OPTIONS_ATTRIBUTE, declared)

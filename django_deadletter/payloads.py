@@ -1,8 +1,9 @@
 """Arguments, results and other JSON values, stored so that they come back exactly as they went."""
 
+import dataclasses
 import datetime
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from decimal import Decimal
 from enum import Enum
 from typing import Any
@@ -17,13 +18,20 @@ from . import encryption
 from .conf import config
 
 PLAIN = frozenset({str, int, float, bool, type(None)})
+# What `dump` calls a result, which may hold typed values because a return hint brings them back.
+RESULT = "The result"
+# How the reason of a job that succeeded begins, if its result could not be stored.
+NOT_KEPT = "result not kept"
+_OR_HINT = "As an argument of django_deadletter's `task`, it only needs a type hint that names it."
 _ADVICE: dict[Any, str] = {
     Model: "Pass its primary key, and load it in the task.",
     QuerySet: 'Pass list(queryset.values_list("pk", flat=True)).',
-    UUID | Decimal | Promise: "Pass str(value).",
-    datetime.date | datetime.time: "Pass value.isoformat().",
-    datetime.timedelta: "Pass value.total_seconds().",
-    set | frozenset: "Pass a list.",
+    Promise: "Pass str(value).",
+    UUID | Decimal: f"Pass str(value) to get text. {_OR_HINT}",
+    datetime.date | datetime.time: f"Pass value.isoformat() to get text. {_OR_HINT}",
+    datetime.timedelta: f"Pass value.total_seconds() to get a number. {_OR_HINT}",
+    Enum: f"Pass value.value. {_OR_HINT}",
+    set | frozenset: f"Pass a list. {_OR_HINT}",
     object: "Only JSON can be stored.",
 }
 
@@ -59,17 +67,21 @@ class _Refusal(Exception):
         self.kind, self.problem, self.path = kind, problem, ""
 
 
-def normalize(value: Any, name: str) -> Any:
-    """`value` as a handler will get it, or an error that names it."""
+def normalize(value: Any, name: str, *, typed: bool = False) -> Any:
+    """
+    Return the value as plain JSON values, or raise an error that names it.
+
+    `typed` also allows the values that a type hint can bring back, such as a UUID or a dataclass.
+    """
     if type(value) in PLAIN:
         return value
     try:
-        return _normalize(value, config().MAX_PAYLOAD_DEPTH)
+        return _normalize(value, config().MAX_PAYLOAD_DEPTH, typed)
     except _Refusal as refusal:
         raise refusal.kind(f"{name}{refusal.path[:80]}: {refusal.problem}") from None
 
 
-def _normalize(value: Any, depth: int) -> Any:
+def _normalize(value: Any, depth: int, typed: bool) -> Any:
     if type(value) in PLAIN:
         return value
     if isinstance(value, str | int | float):  # A subclass, such as a member of TextChoices.
@@ -80,8 +92,11 @@ def _normalize(value: Any, depth: int) -> Any:
         except UnicodeDecodeError:
             problem = f"Unsupported value: {type(value)}. Only UTF-8 bytes can be stored."
             raise _Refusal(ValueError, problem) from None
+    if typed and (simpler := _simplified(value)) is not value:
+        return _normalize(simpler, depth, typed)
     if not isinstance(value, Mapping | Sequence):
         advice = next(text for kind, text in _ADVICE.items() if isinstance(value, kind))
+        advice += f" {_OR_HINT}" if _is_dataclass_instance(value) else ""
         raise _Refusal(TypeError, f"Unsupported type: {type(value)}. {advice}")
     if not depth:
         limit = config().MAX_PAYLOAD_DEPTH
@@ -93,20 +108,67 @@ def _normalize(value: Any, depth: int) -> Any:
     is_mapping = isinstance(value, Mapping)
     result = {}
     for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-        if is_mapping and not isinstance(key := _normalize(key, depth - 1), str):
-            problem = f"has a key of {type(key)}, which JSON would turn into text. Use text keys."
-            raise _Refusal(TypeError, problem)
+        if is_mapping and not isinstance(key := _normalize(key, depth - 1, typed), str):
+            if not (typed and type(key) in (int, float)):
+                problem = f"has a key of {type(key)}, which JSON would turn into text."
+                raise _Refusal(TypeError, f"{problem} Use text keys.")
+            key = str(key)
+        if typed and key in result:
+            raise _Refusal(ValueError, "has two keys that are the same as text.")
         try:
-            result[key] = _normalize(item, depth - 1)
+            result[key] = _normalize(item, depth - 1, typed)
         except _Refusal as refusal:
             refusal.path = f"[{key!r}]{refusal.path}"
             raise
     return result if is_mapping else list(result.values())
 
 
+def _simplified(value: Any) -> Any:
+    """Return a typed value one step nearer to JSON. Keys are made from these forms: keep them."""
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, UUID | Decimal):
+        return str(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    if isinstance(value, Set):
+        return in_order(value)
+    if _is_dataclass_instance(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value
+
+
+def _is_dataclass_instance(value: Any) -> bool:
+    return dataclasses.is_dataclass(type(value))
+
+
+def in_order(items: Iterable[Any]) -> list[Any]:
+    """Sort a set's items by their JSON, so that every process makes the same key from them."""
+
+    def position(item: Any) -> tuple[float, str]:
+        stored = _normalize(item, config().MAX_PAYLOAD_DEPTH, typed=True)
+        return stored if type(stored) in (int, float) else 0, str(stored)
+
+    return sorted(items, key=position)
+
+
+def is_json(value: Any) -> bool:
+    """Whether it is made only of the types that loading JSON gives."""
+    if type(value) is dict:
+        return all(type(key) is str and is_json(item) for key, item in value.items())
+    return all(map(is_json, value)) if type(value) is list else type(value) in PLAIN
+
+
 def dump(value: Any, name: str) -> str:
-    """One value as stored text."""
-    value = normalize(value, name)
+    """
+    Return one value as stored text.
+
+    Only a `RESULT` may hold typed values. No hint is about a checkpoint or about metadata, so a
+    Decimal in one of those would silently come back as text.
+    """
+    value = normalize(value, name, typed=name == RESULT)
     try:
         text = to_json(value)
     except ValueError as error:  # An integer with thousands of digits.
@@ -120,7 +182,7 @@ def dump_effect_result(value: Any) -> tuple[str, str]:
     try:
         return dump(json.loads(json.dumps(value, default=_from_sdk)), "The result"), ""
     except Exception as error:
-        return "", f"result not kept: {error}"
+        return "", f"{NOT_KEPT}: {error}"
 
 
 def _from_sdk(value: Any) -> Any:

@@ -1,9 +1,10 @@
 """Jobs in the shape of Django's `TaskResult`."""
 
-from contextlib import suppress
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from datetime import UTC, datetime
-from typing import Any
+from functools import cache
+from types import NoneType
+from typing import TYPE_CHECKING, Any
 
 from . import payloads
 from .arguments import Arguments
@@ -11,7 +12,9 @@ from .compat import Task, TaskError, TaskResult, TaskResultStatus
 from .errors import Skip, UnknownTask
 from .models import Attempt, Job
 from .models.base import as_local
+from .policy.definitions import define
 from .policy.names import find_task
+from .policy.portable import HintedTask
 from .records import Claim, Ending, Outcome
 
 _STATUSES = {
@@ -23,6 +26,30 @@ _STATUSES = {
 }
 _TASK_FIELDS = [field.name for field in fields(Task)]
 _SKIP = f"{Skip.__module__}.{Skip.__qualname__}"
+
+if TYPE_CHECKING:
+    _TaskResult = TaskResult[Any, Any]
+else:
+    _TaskResult = TaskResult  # Django's own is not generic at run time.
+
+
+@dataclass(frozen=True)
+class _Missing:
+    """Stands in for a return value. It is the value itself so that `refresh()` copies it."""
+
+    why: str
+
+
+class JobResult(_TaskResult):
+    """A result that raises for a return value that is gone, because `None` would be a lie."""
+
+    __slots__ = ()
+
+    @property
+    def return_value(self) -> Any:
+        if isinstance(value := super().return_value, _Missing):
+            raise ValueError(f"Job {self.id} has no return value to read: {value.why}")
+        return value
 
 
 def moment(epoch: float) -> datetime:
@@ -58,17 +85,12 @@ def finish(result: "TaskResult[Any, Any]", claim: Claim, outcome: Outcome) -> No
         result.errors.append(_error(_SKIP, outcome.reason))
     object.__setattr__(result, "status", _STATUSES["succeeded" if succeeded else "dead"])
     object.__setattr__(result, "finished_at", moment(claim.claimed_at + outcome.seconds))
-    object.__setattr__(result, "_return_value", payloads.load(outcome.result))
+    if succeeded:
+        _set_return_value(result, _stored_value(outcome.result, outcome.reason))
 
 
 def of_job(job: Job) -> "TaskResult[Any, Any]":
-    status = _STATUSES.get(job.state, TaskResultStatus.READY)
-    returned = job.result
-    if job.duplicate_of:
-        status = TaskResultStatus.SUCCESSFUL
-        original = Job.objects.filter(pk=job.duplicate_of)
-        returned = original.values_list("result", flat=True).first() or ""
-        returned = "" if job.erased_at else returned
+    status = _STATUSES.get("succeeded" if job.duplicate_of else job.state, TaskResultStatus.READY)
     result = _result(
         _task_of(job, job.scheduled_at if job.scheduled_at != job.enqueued_at else None),
         job.pk,
@@ -82,9 +104,51 @@ def of_job(job: Job) -> "TaskResult[Any, Any]":
     )
     if status == TaskResultStatus.FAILED and len(result.errors) < job.attempts:
         result.errors.append(_error(_SKIP, job.reason))
-    with suppress(UnknownTask):  # Encrypted with a key that has been retired.
-        object.__setattr__(result, "_return_value", payloads.load(returned))
+    if status == TaskResultStatus.SUCCESSFUL:
+        _set_return_value(result, _value_of(job))
     return result
+
+
+def _value_of(job: Job) -> Any:
+    """Return the JSON that a successful job or the original of a duplicate returned."""
+    if job.erased_at:
+        return _Missing("its data was erased.")
+    if job.is_brokered and not job.duplicate_of:
+        return _Missing("it ran in another system, which has its result.")
+    if not job.duplicate_of:
+        return _stored_value(job.result, job.reason)
+    # With the key, because a database that was moved can give a pruned job's id to another.
+    originals = Job.objects.filter(
+        pk=job.duplicate_of, key_digest=job.key_digest, state="succeeded"
+    )
+    original = originals.only(
+        "result", "reason", "erased_at", "duplicate_of", "is_brokered"
+    ).first()
+    value = _value_of(original) if original else _Missing("that job has been pruned.")
+    if isinstance(value, _Missing):
+        return _Missing(f"it is a duplicate of job {job.duplicate_of}, and {value.why}")
+    return value
+
+
+def _stored_value(text: str, reason: str) -> Any:
+    if not text and reason.startswith(payloads.NOT_KEPT):
+        return _Missing(f"its result was not kept{reason.removeprefix(payloads.NOT_KEPT)}")
+    try:
+        return payloads.load(text)
+    except UnknownTask:
+        return _Missing(
+            "its result is encrypted with a key that this code lacks. Put the old key in "
+            "SECRET_KEY_FALLBACKS or ENCRYPTION_KEYS."
+        )
+
+
+def _set_return_value(result: "TaskResult[Any, Any]", stored: Any) -> None:
+    definition = define(result.task)
+    if not isinstance(stored, _Missing):
+        stored = definition.result(stored)
+    elif definition.return_hint.kind is NoneType:
+        stored = None  # A function that is hinted `-> None` had nothing to lose.
+    object.__setattr__(result, "_return_value", stored)
 
 
 def _result(
@@ -95,7 +159,7 @@ def _result(
     **known: Any,
 ) -> "TaskResult[Any, Any]":
     blank: dict[str, Any] = {"started_at": None, "last_attempted_at": None, "finished_at": None}
-    return TaskResult(
+    return JobResult(
         task=task,
         id=str(job_id),
         status=status,
@@ -126,9 +190,11 @@ def _task_of(job: Job | Claim, run_after: datetime | None) -> "Task[Any, Any]":
     """Like `Task.using()`, without the validation: a stored job may outlive its queue or code."""
     try:
         found = find_task(job.task)
+        # Tasks are equal only if their classes are. Another backend's class may have more fields.
+        kind = HintedTask if isinstance(found, HintedTask) else Task
         function, takes_context = found.func, found.takes_context
     except UnknownTask:
-        function, takes_context = _stand_in(job.task), False
+        kind, function, takes_context = Task, _stand_in(job.task), False
     stored = {
         "func": function,
         "takes_context": takes_context,
@@ -137,12 +203,13 @@ def _task_of(job: Job | Claim, run_after: datetime | None) -> "Task[Any, Any]":
         "backend": job.backend,
         "run_after": run_after,
     }
-    task: Task[Any, Any] = object.__new__(Task)
+    task: Task[Any, Any] = object.__new__(kind)
     for name in _TASK_FIELDS:
         object.__setattr__(task, name, stored.get(name))
     return task
 
 
+@cache  # Definitions are cached by function, and would pile up.
 def _stand_in(name: str) -> Any:
     def missing(*args: Any, **kwargs: Any) -> Any:
         return find_task(name).call(*args, **kwargs)

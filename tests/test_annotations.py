@@ -1,6 +1,8 @@
 """Hints that name something which is imported only under TYPE_CHECKING."""
 
 import sys
+from datetime import date
+from decimal import Decimal
 from importlib import import_module
 
 import pytest
@@ -11,7 +13,9 @@ from django_deadletter.testing import run_jobs
 pytestmark = pytest.mark.django_db
 
 SOURCE = """
-from typing import TYPE_CHECKING, Annotated
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from django.core.validators import MinValueValidator
 
@@ -37,6 +41,23 @@ def pay(
     return repr([count, thing, amounts, pair])
 
 
+@dataclass
+class Line:
+    price: Decimal
+    note: Missing
+
+
+T = TypeVar("T")
+Pairs = list[tuple[T, "Missing"]]
+if sys.version_info >= (3, 14):  # An older Python cannot parse it.
+    exec("type Pairs[T] = list[tuple[T, Missing]]")
+
+
+@task
+def book(line: Line, pairs: Pairs[Decimal]):
+    return f"{line!r} {pairs[0][0]!r}"
+
+
 def bridged(order: Missing, cents: int) -> Missing: ...
 """
 LATE = pytest.mark.skipif(sys.version_info < (3, 14), reason="Hints are evaluated at once.")
@@ -56,6 +77,17 @@ def test_a_task_with_such_hints_is_declared_enqueued_and_run(module):
     module.pay.enqueue(1, thing={"any": "thing"})
     assert run_jobs()[0].return_value == repr([1, {"any": "thing"}, (), None])
     assert "a_heavy_library" not in sys.modules
+
+
+def test_a_type_that_a_linter_moved_there_is_still_converted(module):
+    module.pay.enqueue(1, amounts=[Decimal("1.50"), "2"], pair=(date(2026, 1, 2), "frame"))
+    arrived = [1, None, [Decimal("1.50"), Decimal(2)], (date(2026, 1, 2), "frame")]
+    assert run_jobs()[0].return_value == repr(arrived)
+
+
+def test_a_dataclass_or_an_alias_may_have_such_a_hint_too(module):
+    module.book.enqueue(module.Line(Decimal("1.50"), "note"), [(Decimal(2), 3)])
+    assert run_jobs()[0].return_value == "Line(price=Decimal('1.50'), note='note') Decimal('2')"
 
 
 @pytest.mark.parametrize(

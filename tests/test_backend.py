@@ -267,7 +267,7 @@ def test_a_result_that_cannot_be_stored_is_still_a_success(script):
     script.append(object())
     result = finished(tasks.scripted.enqueue())
     job = Job.objects.get()
-    assert (job.state, job.attempts, result.return_value) == ("succeeded", 1, None)
+    assert (job.state, job.attempts, result.status) == ("succeeded", 1, "SUCCESSFUL")
     assert "result not kept" in job.reason
     assert "<class 'object'>" in job.reason
 

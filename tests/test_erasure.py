@@ -62,7 +62,9 @@ def test_a_success_is_remembered_and_its_key_still_counts(script, admin_user, ad
     event = erase(first.id, admin_user)
     assert tables_with(NAME) == set()
     first.refresh()
-    assert (first.status, first.return_value) == ("SUCCESSFUL", None)
+    assert first.status == "SUCCESSFUL"
+    with pytest.raises(ValueError, match="erased"):
+        _ = first.return_value
     assert admin_client.get(url("auditevent_change", event.pk)).status_code == 200
     assert "Erased by admin" in admin_client.get(url("job_change", first.id)).text
     second = tasks.keyed.enqueue(NAME)

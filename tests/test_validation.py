@@ -70,7 +70,7 @@ def test_arguments_that_do_not_fit_the_hints_never_get_in(args, kwargs, kind, wo
     assert not Job.objects.exists()
 
 
-def test_hints_never_convert_and_those_that_cannot_be_checked_are_left_alone():
+def test_plain_hints_never_convert_and_those_that_cannot_be_checked_are_left_alone():
     hinted.enqueue(day="2026-01-02", price=3, raw=b"a b", unclear=1, unknown=2, entry=3, to=None)
     hinted.enqueue(day=None)
     first, second = run_jobs()

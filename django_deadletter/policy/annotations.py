@@ -1,14 +1,21 @@
 """Reading signatures and type hints, also those that name what only a type checker imports."""
 
 import ast
+import dataclasses
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from types import ModuleType, SimpleNamespace
-from typing import Any, get_type_hints
+from typing import Any, Generic, TypeVar, get_args, get_origin, get_type_hints
 
 from django.apps import apps
+
+if sys.version_info >= (3, 14):
+    import annotationlib
+
+# Forms that say nothing about a value. By name, because typing_extensions has its own of each.
+_QUALIFIERS = ("Final", "NotRequired", "ReadOnly", "Required")
 
 
 class _Absorbing(type):
@@ -28,9 +35,7 @@ class Unknown(metaclass=_Absorbing):
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     """Like `inspect.signature`, but an undefined name in a hint is no error."""
     if sys.version_info >= (3, 14):
-        from annotationlib import Format
-
-        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+        return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
     return inspect.signature(function)
 
 
@@ -48,6 +53,75 @@ def resolve(annotation: Any, module_name: str, known: Mapping[str, Any] | None =
             extra[error.name] = _import_for_hint(error.name, module) if module else Unknown
         except Exception:  # An annotation can be any expression.
             return Unknown
+
+
+def unwrapped(hint: Any) -> Any:
+    """Return the type that an alias, a `NewType`, a type variable or a qualifier stands for."""
+    origin = get_origin(hint) or hint
+    if type(origin).__name__ == "TypeAliasType":
+        return unwrapped(_filled_in(resolve(_value_of(origin), origin.__module__), hint))
+    if type(hint).__name__ == "NewType":
+        return unwrapped(hint.__supertype__)
+    if isinstance(hint, TypeVar) and hint.__bound__:
+        return unwrapped(resolve(hint.__bound__, hint.__module__))
+    if get_args(hint) and getattr(origin, "_name", "") in _QUALIFIERS:
+        return unwrapped(get_args(hint)[0])
+    return hint
+
+
+def is_typed_dict(hint: Any) -> bool:
+    # `typing.is_typeddict` does not know those from typing_extensions.
+    return inspect.isclass(hint) and hasattr(hint, "__required_keys__")
+
+
+def fields_of(hint: Any) -> dict[str, Any]:
+    """Return the hint of each field of a dataclass, a NamedTuple or a TypedDict."""
+    record = get_origin(hint) or hint
+    found = {}
+    # A base such as `Page[Decimal]` says what the type variables in its own fields stand for.
+    generics = {record: hint}
+    for base in record.__mro__:
+        for parent in vars(base).get("__orig_bases__", ()):
+            if inspect.isclass(get_origin(parent)) and get_origin(parent) is not Generic:
+                generics[get_origin(parent)] = _filled_in(parent, generics.get(base))
+    for base in reversed(record.__mro__):
+        inner = {name: item for name, item in vars(base).items() if inspect.isclass(item)}
+        known = inner | {p.__name__: p for p in getattr(base, "__type_params__", ())}
+        for name, annotation in _annotations_of(base).items():
+            found[name] = _filled_in(
+                resolve(annotation, base.__module__, known), generics.get(base)
+            )
+    if dataclasses.is_dataclass(record):
+        return {field.name: found[field.name] for field in dataclasses.fields(record)}
+    return {name: found.get(name, Any) for name in getattr(record, "_fields", found)}
+
+
+def _annotations_of(holder: type) -> dict[str, Any]:
+    if sys.version_info >= (3, 14):
+        return annotationlib.get_annotations(holder, format=annotationlib.Format.FORWARDREF)
+    return inspect.get_annotations(holder)
+
+
+def _value_of(alias: Any) -> Any:
+    try:
+        return alias.__value__
+    except NameError:
+        if sys.version_info >= (3, 14):
+            late = annotationlib.Format.FORWARDREF
+            return annotationlib.call_evaluate_function(alias.evaluate_value, late)
+        return Unknown
+
+
+def _filled_in(hint: Any, generic: Any) -> Any:
+    """Replace the type variables in a part of a generic such as `Page[Decimal]`."""
+    origin = get_origin(generic)
+    variables = getattr(origin, "__type_params__", ()) or getattr(origin, "__parameters__", ())
+    given = dict(zip(variables, get_args(generic), strict=False))
+    if isinstance(hint, TypeVar):
+        return given.get(hint, hint)
+    if given and get_origin(hint) and (used := getattr(hint, "__parameters__", ())):
+        return hint[tuple(given.get(variable, variable) for variable in used)]
+    return hint
 
 
 def _import_for_hint(name: str, module: ModuleType) -> Any:

@@ -1,99 +1,101 @@
-"""Checking arguments against a function's type hints. Hints validate, and never convert."""
+"""The hints of a task's function, and the check that an argument will arrive as it was passed."""
 
+import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from decimal import Decimal
+from typing import Any, get_args, get_origin
 
-import msgspec
+from .. import payloads
+from .annotations import fields_of, is_typed_dict, resolve
+from .hints import Hint
 
-from .annotations import resolve
-
-
-@dataclass(frozen=True)
-class Hint:
-    type: Any
-    # False where msgspec cannot tell what JSON stands for the type.
-    is_checkable: bool
-    has_validators: bool
-    # `limit: int = None` is loose, but common.
-    defaults_to_none: bool
-
-    def check(self, value: Any) -> None:
-        """Raises `TypeError` for the wrong shape, and `ValidationError` from a validator."""
-        if value is None and self.defaults_to_none:
-            return
-        if self.is_checkable and (problem := _misfit(self.type, value)):
-            raise TypeError(problem)
-        if self.has_validators:
-            for validator, part in _validators(self.type, value):
-                validator(part)
+# The key of the hint for every keyword that `**kwargs` collects.
+OTHER_KEYWORDS = "**"
 
 
 def hints_of(function: Callable[..., Any], signature: inspect.Signature) -> dict[str, Hint]:
-    """By parameter. For `*args` the hint is of the list, and for `**kwargs` of each value."""
-    module = inspect.unwrap(function).__module__
+    """Return the hints by parameter. That of `*args` is about the list of them."""
     hints = {}
     for name, parameter in signature.parameters.items():
         if parameter.annotation is parameter.empty:
             continue
-        hint = resolve(parameter.annotation, module)
+        hint = resolve(parameter.annotation, _module_of(function))
+        unpacked = get_args(hint)[0] if getattr(get_origin(hint), "_name", "") == "Unpack" else None
         if parameter.kind is parameter.VAR_POSITIONAL:
-            hint = list[hint]  # type: ignore[valid-type]
-        hints[name] = Hint(
-            hint, _is_checkable(hint), _has_validators(hint), parameter.default is None
-        )
+            hints[name] = Hint(Any if unpacked else list[hint])  # type: ignore[valid-type]
+        elif parameter.kind is not parameter.VAR_KEYWORD:
+            hints[name] = Hint(hint)
+        elif is_typed_dict(unpacked):
+            hints |= {keyword: Hint(item) for keyword, item in fields_of(unpacked).items()}
+        else:
+            hints[OTHER_KEYWORDS] = Hint(hint)
     return hints
 
 
-def _is_checkable(hint: Any) -> bool:
-    try:
-        described = repr(msgspec.inspect.type_info(hint))
-    except Exception:  # Such as `date | str`, whose members are both strings in JSON.
-        return False
-    # msgspec would expect bytes as base64, but Django delivers them as text.
-    return not any(f"{kind}Type(" in described for kind in ("Custom", "Bytes", "ByteArray"))
+def return_hint_of(function: Callable[..., Any], signature: inspect.Signature) -> Hint:
+    if signature.return_annotation is signature.empty:
+        return Hint(Any)
+    return Hint(resolve(signature.return_annotation, _module_of(function)))
 
 
-def _misfit(hint: Any, value: Any) -> str | None:
-    try:
-        msgspec.convert(value, hint, strict=True)
-    except msgspec.ValidationError as error:
-        return str(error)
-    except UnicodeError:  # A lone surrogate, where msgspec has to read the text.
-        return "it is not valid Unicode"
-    return None
+def _module_of(function: Callable[..., Any]) -> str:
+    return str(inspect.unwrap(function).__module__)
 
 
-def _own_validators(hint: Any) -> list[Callable[[Any], Any]]:
-    extras = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
-    return [extra for extra in extras if callable(extra) and not inspect.isclass(extra)]
+def losses(given: Any, arrived: Any, path: str = "") -> Iterator[str]:
+    """Describe each part of a value that did not survive the way through JSON and its hint."""
+    if isinstance(given, float) and isinstance(arrived, Decimal):
+        yield f"{path}: a float is not exact. Pass a Decimal, or its text."
+    elif isinstance(given, str | int | float | bytes | None):
+        return  # Django lets these arrive as JSON, and also their subclasses such as TextChoices.
+    elif isinstance(given, Mapping):
+        yield from _losses_of_mapping(given, arrived, path)
+    elif isinstance(given, Set) and not isinstance(arrived, Set):
+        yield f"{path}: its type hint would not bring back a set. Pass a list."
+    elif isinstance(given, Sequence | Set):
+        if isinstance(arrived, Set):
+            given, arrived = payloads.in_order(given), payloads.in_order(arrived)
+        if isinstance(arrived, Sequence):  # Otherwise it is the value of an enum's member.
+            for index, pair in enumerate(zip(given, arrived, strict=False)):
+                yield from losses(*pair, f"{path}[{index}]")
+    elif not dataclasses.is_dataclass(arrived):
+        if not isinstance(given, type(arrived)):
+            yield _wrong_type(given, arrived, path)
+    elif type(given) is not type(arrived):
+        yield _wrong_type(given, arrived, path)
+    else:
+        for field in dataclasses.fields(arrived):
+            before, after = getattr(given, field.name), getattr(arrived, field.name)
+            yield from losses(before, after, f"{path}.{field.name}")
+            is_scalar = type(before) is type(after) and isinstance(
+                before, str | int | float | Decimal
+            )
+            if is_scalar and str(before) != str(after):
+                yield f"{path}.{field.name}: its class changes it each time that it is built."
 
 
-def _has_validators(hint: Any) -> bool:
-    return bool(_own_validators(hint)) or any(map(_has_validators, get_args(hint)))
+def _losses_of_mapping(given: Mapping[Any, Any], arrived: Any, path: str) -> Iterator[str]:
+    if dataclasses.is_dataclass(arrived):
+        names = {field.name for field in dataclasses.fields(arrived)}
+        for name, value in given.items():
+            if name in names:
+                yield from losses(value, getattr(arrived, name), f"{path}[{name!r}]")
+            else:
+                yield f"{path}: {type(arrived).__qualname__} has no field {name!r}."
+    elif isinstance(arrived, Mapping):
+        if len(given) != len(arrived):
+            yield f"{path}: two of its keys would arrive as one."
+        for (key, value), (new_key, new_value) in zip(given.items(), arrived.items(), strict=False):
+            if isinstance(new_key, str) and not isinstance(key, str | bytes):
+                yield _wrong_type(key, new_key, f"{path} (a key)")
+            yield from losses(key, new_key, f"{path} (a key)")
+            yield from losses(value, new_value, f"{path}[{key!r}]")
 
 
-def _validators(hint: Any, value: Any) -> Iterator[tuple[Callable[[Any], Any], Any]]:
-    """Each validator in a hint, with the part of the value that it is about."""
-    origin, members = get_origin(hint), get_args(hint)
-    if value is None or not members:
-        return
-    if origin is Annotated:
-        yield from ((validator, value) for validator in _own_validators(hint))
-        yield from _validators(members[0], value)
-    elif origin in (Union, UnionType):
-        fitting = (m for m in members if m is not NoneType)
-        yield from _validators(
-            next((m for m in fitting if not (_is_checkable(m) and _misfit(m, value))), None), value
-        )
-    elif isinstance(value, Mapping):
-        for item in value.values():
-            yield from _validators(members[-1], item)
-    elif isinstance(value, list):
-        fixed = origin is tuple and members[-1] is not Ellipsis
-        for member, item in zip(
-            members if fixed else members[:1] * len(value), value, strict=False
-        ):
-            yield from _validators(member, item)
+def _wrong_type(given: Any, arrived: Any, path: str) -> str:
+    passed, other = type(given).__qualname__, type(arrived).__qualname__
+    return (
+        f"{path}: this {passed} would arrive as {other}. Its type hint has to name {passed}, and "
+        "not in a union with a type that has the same JSON, such as str."
+    )

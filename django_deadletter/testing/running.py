@@ -49,12 +49,15 @@ def assert_enqueued(
     require_our_backend(task)
     definition = define(task)
     wanted = definition.arguments(args, kwargs).by_name()
+    # Compared as the handler gets them, so that one instant in two time zones is the same.
+    values = definition.as_hinted((), wanted)[1]
     waiting = Job.objects.filter(task=definition.name, finished_at=None).order_by("pk")
     found = {job.pk: Arguments.load(job.payload, job.secrets) for job in waiting}
     matches = [
         task.get_result(str(job_id))
         for job_id, arguments in found.items()
-        if wanted.items() <= definition.with_defaults(arguments).items()
+        if values.items()
+        <= definition.as_hinted((), definition.with_defaults(arguments))[1].items()
     ]
     if not matches:
         others = "".join(f"\n  {arguments.by_name()!r}" for arguments in found.values()) or " none"
