@@ -2,7 +2,7 @@
 
 from django.db import Error
 
-from . import code, database, history, stored
+from . import code, database, history, repeats, stored
 from .visit import SAMPLE, Finding, Visit
 
 __all__ = ["SAMPLE", "Finding", "Visit", "examine"]
@@ -14,7 +14,11 @@ _EXAMINATIONS = (
     code.short_windows,
     code.long_timeouts,
     code.closed_metrics,
-    history.unguarded_side_effects,
+    repeats.unguarded_side_effects,
+    repeats.effects_without_keys,
+    repeats.repeated_enqueues,
+    repeats.changed_keys,
+    repeats.renamed_tasks,
     history.tight_timeouts,
     history.skipping_keys,
     history.unserved_queues,

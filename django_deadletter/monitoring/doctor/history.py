@@ -6,35 +6,15 @@ from collections.abc import Iterator
 from django.db.models import Count
 from django.db.models.functions import Now
 
-from ...effects import effect
 from ...models import DeadLetter, Job
 from ...redaction import Redactor
 from ...store import stalls, tallies
-from .reach import reaches
 from .visit import Finding, Visit, duration
 
 # Past this share of its time-out, a run that is a third slower than usual is killed.
 _CLOSE = 0.75
 # A double click or a repeated webhook makes a few duplicates, and that is what keys are for.
 _MANY_DUPLICATES = 10
-
-
-def unguarded_side_effects(visit: Visit) -> Iterator[Finding]:
-    for definition in visit.definitions:
-        policy = definition.policy
-        if not policy.side_effects or policy.idempotency_key or policy.atomic:
-            continue
-        if reaches(visit.tasks[definition.name].func, effect):
-            continue
-        if not any(job.has_effects for job in visit.history_of(definition)):
-            yield Finding(
-                "warning",
-                "side_effects_unguarded",
-                definition.name,
-                f"It {' and '.join(policy.side_effects)}, but has no idempotency_key, and no call "
-                "of effect() was found. A retry, a replay or a second enqueue does it again.",
-                "Wrap each action in effect(), and give the task an idempotency_key.",
-            )
 
 
 def tight_timeouts(visit: Visit) -> Iterator[Finding]:

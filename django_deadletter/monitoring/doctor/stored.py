@@ -15,10 +15,8 @@ from ...models import DeadLetter, Job
 from ...models.deadletter import UNCLOSED
 from ...models.job import TERMINAL
 from ...policy.definitions import Definition, load_definition
-from .visit import Finding, Visit, describe
+from .visit import BATCH, Finding, Visit, describe
 
-# Small, because one payload may take megabytes.
-_BATCH = 50
 _FIXES = {
     "task_missing": "Bring the task back, or list this name in the aliases of its successor.",
     "payload_too_new": "Deploy code that has this version of the task.",
@@ -79,8 +77,8 @@ def _load(ids: list[int]) -> Iterator[Any]:
     # A job that has ended meanwhile no longer matters, and has lost its secrets.
     jobs = Job.objects.exclude(state__in=set(TERMINAL) - {"dead"}).order_by("pk")
     rows = jobs.values_list("pk", "version", "payload", "secrets", "envelope", named=True)
-    for start in range(0, len(ids), _BATCH):
-        yield from rows.filter(pk__in=ids[start : start + _BATCH])
+    for start in range(0, len(ids), BATCH):
+        yield from rows.filter(pk__in=ids[start : start + BATCH])
 
 
 def _misfit(definition: Definition, job: Any) -> tuple[str, str] | None:

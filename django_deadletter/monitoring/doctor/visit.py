@@ -15,8 +15,11 @@ from ...models.job import OWN_SOURCE
 from ...policy.definitions import Definition, define
 from ...policy.names import declared_tasks, find_task
 from ...redaction import Redactor
+from .actions import Actions, actions_of
 
 SAMPLE = 10_000
+# How many jobs are read at once. It is small, because one payload may take megabytes.
+BATCH = 50
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,15 @@ class Visit:
     @cached_property
     def definitions(self) -> list[Definition]:
         return list(map(define, self.tasks.values()))
+
+    @cached_property
+    def actions(self) -> dict[str, Actions]:
+        return {name: actions_of(task.func) for name, task in self.tasks.items()}
+
+    def has_effects(self, definition: Definition) -> bool:
+        """Whether its source or a recent job shows an effect. Either alone can miss one."""
+        in_source = self.actions[definition.name].has_effects
+        return in_source or any(job.has_effects for job in self.history_of(definition))
 
     @cached_property
     def history(self) -> dict[str, list[Any]]:
