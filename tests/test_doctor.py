@@ -75,9 +75,9 @@ def test_a_healthy_project_gets_no_finding_and_nothing_is_written(deadletter, sc
 
 
 def test_only_an_error_makes_the_command_fail(deadletter, code):
-    code("@task\ndef log_in(password): ...")
+    code("@task(timeout=3600)\ndef work(): ...")
     status, text = deadletter("doctor")
-    assert status == 0 and "WARNING secret_not_declared: clinic.log_in" in text and "Fix: " in text
+    assert status == 0 and "WARNING timeout_fills_window: clinic.work" in text and "Fix: " in text
     code("raise SystemExit('no postgres://shop:hunter2@db/shop')")
     status, text = deadletter("doctor")
     assert status == 1 and "ERROR module_broken: clinic" in text and "hunter2" not in text
@@ -102,8 +102,7 @@ def test_a_policy_that_cannot_do_what_it_says_is_found(code, options, expected, 
 @pytest.mark.parametrize(
     "source",
     [
-        "@task\ndef work(token_id, reset_password: bool, **credentials): ...",
-        "@task(secret_args=['password'])\ndef work(password): ...",
+        "@task\ndef work(password): ...",
         "@task(timeout=3600, max_attempts={'timeout': 1})\ndef work(): ...",
         "@task(max_attempts=1, retry_window=0)\ndef work(): ...",
         "@task(max_attempts=10**9)\ndef work(): ...",
@@ -137,11 +136,6 @@ def test_a_project_with_django_prometheus_is_told_of_closed_metrics_until_it_cho
 def test_a_backoff_function_that_fails_is_an_error(code):
     code("@task(backoff=lambda attempt: [1, 2][attempt])\ndef work(): ...")
     assert "IndexError" in only("backoff_broken", "error")
-
-
-def test_a_secret_looking_argument_is_found(code):
-    code("@task(secret_args=['card'])\ndef work(card, api_key): ...")
-    assert "secret_args=['card', 'api_key']" in only("secret_not_declared")
 
 
 def test_a_timeout_close_to_the_run_time_is_found_but_not_for_one_outlier():
@@ -238,9 +232,9 @@ def test_a_small_sample_still_meets_every_task():
 
 
 def test_without_its_tables_it_still_reads_the_code(code):
-    code("@task\ndef work(password): ...")
+    code("@task(timeout=3600)\ndef work(): ...")
     db.query(f"ALTER TABLE {db.JOB} RENAME TO elsewhere")
-    assert [f.code for f in findings()] == ["database_unreadable", "secret_not_declared"]
+    assert [f.code for f in findings()] == ["database_unreadable", "timeout_fills_window"]
 
 
 @pytest.mark.sqlite

@@ -10,7 +10,6 @@ __all__ = ["SAMPLE", "Finding", "Visit", "examine"]
 # Those that need no database come first.
 _EXAMINATIONS = (
     code.broken_modules,
-    code.undeclared_secrets,
     code.short_windows,
     code.long_timeouts,
     code.closed_metrics,

@@ -9,7 +9,6 @@ from django.conf import settings
 from ... import values
 from ...errors import Category
 from ...policy.names import import_task_modules
-from ...redaction import is_secret_name
 from ..metrics.access import HOW_TO_OPEN, is_closed
 from .visit import Finding, Visit, describe, duration
 
@@ -26,28 +25,6 @@ def broken_modules(visit: Visit) -> Iterator[Finding]:
                 module,
                 f"It cannot be imported, so none of its tasks can run. {describe(error)}",
                 f'See the traceback with: manage.py shell -c "import {module}"',
-            )
-
-
-def undeclared_secrets(visit: Visit) -> Iterator[Finding]:
-    for definition in visit.definitions:
-        declared = definition.policy.secret_args
-        names = [
-            name
-            for name, parameter in definition.signature.parameters.items()
-            if is_secret_name(name) and name not in declared
-            if parameter.kind is not parameter.VAR_KEYWORD
-            # A flag such as `reset_password` holds no secret.
-            if parameter.annotation not in (bool, "bool") and type(parameter.default) is not bool
-        ]
-        if names:
-            yield Finding(
-                "warning",
-                "secret_not_declared",
-                definition.name,
-                f"What is passed for {', '.join(names)} looks secret. It is masked where it is "
-                "shown, but stored in the database as plain text.",
-                f"Give the task secret_args={[*declared, *names]}, or pass an id in its place.",
             )
 
 
