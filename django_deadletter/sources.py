@@ -60,6 +60,9 @@ class Source(ABC):
     def send(self, job: Outgoing) -> None:
         """Publish it, or raise. It is called in a thread of its own, so it may hang."""
 
+    def write_spooled(self) -> None:  # noqa: B027
+        """Write what its workers left on the broker while our database was down. It may hang."""
+
 
 registered: dict[str, Source] = {}
 

@@ -18,56 +18,55 @@ A message that succeeds at once costs no query. Its row is made by `begin` if it
 gate, or else at its first effect or checkpoint, or when it fails.
 
 A brokered message (one with a `seal`) is retried by its source, and sent again by the outbox. No
-fault of ours is raised from `begin`, `succeed`, `fail`, `lose` or `abandon`. The bridge builds its
-`Delivery` inside `faults.contained`, and calls `worker.outbox.send()` when its worker boots.
+fault of ours is raised from `begin`, `succeed`, `fail`, `lose` or `abandon`: what the database
+cannot take goes to the `spool`. `call` raises in place of a task that would run unprotected. When
+its worker boots, the bridge calls `worker.outbox.send()` and `spool.watch()`.
 
 Any other message is parked for our own worker, under its task's policy. Here every fault is
 raised, so that the consumer does not commit its offset.
 """
 
-import time
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
+from django.db import connections
 from django.db.transaction import atomic
 from django.utils import timezone
-from msgspec.structs import replace
 
 from .. import context, middleware, payloads
 from ..arguments import Arguments
-from ..envelopes import Envelope
-from ..errors import ClaimLost, JobError, Skip
-from ..execution import brokered, cancelling
+from ..errors import ClaimLost, JobError, Skip, Transient
 from ..execution.atomic import run_atomically
 from ..execution.failures import describe, short_reason
-from ..execution.journal import Journal, account_for_doubt
-from ..models import Job
-from ..policy import retries
+from ..execution.journal import Journal
 from ..policy.classification import classify
 from ..records import Claim, Ending, Outcome
 from ..redaction import Redactor
 from ..sources import Ticket
 from ..store import db, jobs
-from ..worker import outbox
-from . import faults
+from . import faults, spool
 from .holding import Hold, Start
 from .message import Message
+from .reports import Report
 
 __all__ = ["Delivery", "Message", "Start"]
 
-Decide = Callable[[Claim], Outcome | None]
+# How long a report's own thread is waited for. On SQLite the task's transaction may hold it up.
+_THREAD_SECONDS = 1.0
 
 
 class Delivery:
-    def __init__(self, message: Message) -> None:
+    def __init__(self, message: Message, hold: Hold | None = None) -> None:
         self.message, self._definition = message, message.definition
-        self._hold = Hold(message)
-        self._began = time.monotonic()
-        # Whether it may have a row that it has not claimed.
-        self._is_unsure = False
-        self._committed: Outcome | None = None
+        self._hold = hold or Hold(message)
+        self._is_committed = False
+        # Whether the database or the spool has its outcome.
+        self.is_kept = False
+        # Ends a wait for the database. Only a source that will deliver it again may set it.
+        self.is_stopping: Callable[[], bool] = lambda: False
         # The retry that its source has published, which the outbox may have to stand in for.
         self.successor: Message | None = None
         self._job = context.CurrentJob(
@@ -87,42 +86,48 @@ class Delivery:
         """None while it has no row. `retries.spent(claim.budget)` counts its failed attempts."""
         return self._hold.claim
 
+    @property
+    def is_duplicate(self) -> bool:
+        return self._hold.is_duplicate
+
     def begin(self, *, look: bool = False, make: bool = False) -> Start:
         """`look` for a row, if it may have been delivered before. `make` one, to count it."""
         ticket = self.message.ticket
         make = make or self.message.needs_gate or ticket.after is not None
         if not (look or make or ticket.must_claim):
             return Start.RUN
-        start = Start.BUSY if ticket.must_claim else Start.RUN
+        start: Start | None = None
 
         def claim() -> None:
             nonlocal start
-            start, self._is_unsure = self._hold.at_start(make), False
+            start, self._hold.is_unsure = self._hold.at_start(make), False
 
-        if self.message.is_brokered:
-            self._is_unsure = True
-            with faults.contained(f"{self._name} could not be claimed"):
-                faults.twice(claim)
-        else:
+        if not self.message.is_brokered:
             faults.twice(claim)
+        elif self._joins_the_spool():
+            return Start.DROP
+        else:
+            self._hold.is_unsure = True
+            with faults.contained(f"{self.message} could not be claimed"):
+                faults.twice(claim)
         if self.claim:
-            self._began = time.monotonic()
             self._job.id, self._job.attempt = str(self.claim.id), self.claim.attempts
-        return start
+        return start or self._start_unclaimed()
+
+    def pack(self) -> str:
+        """Return encrypted text, from which `unpack` makes this delivery in another process."""
+        return spool.pack(self._hold, None)
+
+    @classmethod
+    def unpack(cls, text: str) -> "Delivery":
+        hold, *_ = spool.unpack(text)
+        return cls(hold.message, hold)
 
     def arguments(self) -> tuple[list[Any], dict[str, Any]]:
-        """The message's own, with a person's edits and the task's `upgrade`. It may raise."""
-        args, kwargs, claim = list(self.message.args), dict(self.message.kwargs), self.claim
-        if not claim or not self.message.ticket.is_sent:
-            return args, kwargs
-        sealed = Job.objects.values_list("envelope", flat=True).get(pk=claim.id)
-        envelope = Envelope.load(sealed or "")
-        given = Arguments(args, kwargs, envelope.names).by_name()
-        stored = Arguments.load(claim.payload or "", claim.secrets or "")
-        stored = self._definition.upgraded(stored, claim.version)
-        exact = {name: given[name] for name in envelope.opaque if name in stored.by_name()}
-        stored = stored.with_values(exact)
-        return stored.args, stored.kwargs
+        """Return what to call the task with. It raises if the task must not be called."""
+        if self._hold.refusal:
+            raise self._hold.refusal
+        return self._hold.arguments_for(self.claim)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -137,7 +142,8 @@ class Delivery:
 
         def handler() -> Any:
             returned.append(function(*args, **kwargs))
-            return self.claim and self._outcome(self.claim, Ending.SUCCEED)
+            claim, seconds = self.claim, self._hold.seconds
+            return claim and Outcome(claim.id, claim.token, Ending.SUCCEED, seconds=seconds)
 
         work = handler
         if self._definition.policy.atomic:
@@ -154,31 +160,32 @@ class Delivery:
         return Ticket(ticket.origin, after, must_claim=self._hold.is_replay)
 
     def succeed(self) -> None:
-        if self.claim or self._is_unsure:
-            self._end(lambda claim: self._outcome(claim, Ending.SUCCEED))
+        if self.claim or self._hold.is_unsure:
+            self._end(Report(Ending.SUCCEED, self._hold.seconds))
 
     def fail(
         self, error: BaseException, retry_in: float | None = None, known: JobError | None = None
     ) -> None:
         """`retry_in` is when a broker will deliver it again. `known` overrules its category."""
         if isinstance(error, ClaimLost):
+            self.is_kept = True
             return self._hold.release()
         if not self.message.is_brokered:
-            return self._end(self._verdict(error, known, retry_in))
-        with faults.contained(f"{self._name} could not be recorded"):
-            return self._end(self._verdict(error, known, retry_in))
+            return self._end(self._report_of(error, known, retry_in))
+        with faults.contained(f"{self.message} could not be recorded"):
+            return self._end(self._report_of(error, known, retry_in))
         return self._hold.release()
 
     def hand_back(self) -> None:
         """Its process is being stopped. If it has a row, that is queued again, uncharged."""
         if self.claim:
-            self._end(lambda claim: self._outcome(claim, Ending.HAND_BACK))
+            self._end(Report(Ending.HAND_BACK, self._hold.seconds))
 
     def lose(self, error: JobError, may_return: bool) -> None:
         """Its process is gone. `error` is a `Timeout` or a `WorkerLost`."""
         failure = describe(self._definition.name, error, error, Redactor())
-        self._is_unsure = True
-        self._end(lambda c: brokered.after_loss(c, failure, 0.0, may_return), from_lost=True)
+        self._hold.is_unsure, retry_in = True, 0.0 if may_return else None
+        self._end(Report(Ending.RETRY, failure=failure, retry_in=retry_in, is_lost=True))
 
     def let_go(self) -> None:
         """With no outcome. Its lease runs out, and a reaper takes it as lost."""
@@ -186,65 +193,67 @@ class Delivery:
 
     def abandon(self, reason: str, started: bool = False) -> None:
         """Its source has dropped it on purpose. A job is cancelled, and a replay reopens."""
+        self._hold.is_unsure = True
+        self._end(Report(Ending.CANCEL, reason=reason, is_lost=started))
 
-        def cancel(claim: Claim) -> Outcome:
-            return cancelling.ending_for(replace(claim, cancel=reason), started)
+    def _joins_the_spool(self) -> bool:
+        """Put a new ordered message behind those that still wait there after an outage."""
+        message = self.message
+        if self._definition.policy.ordering_key and message.ticket.after is None:
+            with faults.contained(f"{message} could not be put behind those that wait"):
+                return spool.is_in_use(message) and spool.put(self._hold, Report(Ending.DEFER))
+        return False
 
-        with faults.contained(f"{self._name} could not be cancelled"):
-            if self._hold.find():
-                self._is_unsure = True
-                self._end(cancel, from_lost=started)
+    def _start_unclaimed(self) -> Start:
+        """Decide about a message whose row could not be reached. One with keys has to wait."""
+        if self.message.ticket.must_claim:
+            return Start.BUSY
+        if self.message.needs_gate:
+            if spool.record(self._hold, Report(Ending.DEFER), None, self.is_stopping):
+                return Start.DROP
+            problem = "It was not run, because its keys and limits could not be checked."
+            self._hold.refusal = Transient(problem, reason="cannot_check_keys")
+        return Start.RUN
 
-    def _verdict(
+    def _report_of(
         self, error: BaseException, known: JobError | None, retry_in: float | None
-    ) -> Decide:
-        """The error is described at once, because its frames may be cleared before the write."""
-        definition, seconds = self._definition, time.monotonic() - self._began
-        known = known or classify(error, definition.policy)
+    ) -> Report:
+        known, seconds = known or classify(error, self._definition.policy), self._hold.seconds
         if isinstance(known, Skip):
-            reason = short_reason(known.reason, self._redactor())
-            return lambda claim: self._outcome(claim, Ending.SKIP, reason)
-        failure = describe(definition.name, error, known, self._redactor())
-        if self.message.is_brokered:
-            return lambda c: brokered.after_failure(c, definition, failure, seconds, retry_in)
-        return lambda claim: retries.rule(definition.policy, claim, failure, seconds)
+            return Report(Ending.SKIP, seconds, short_reason(known.reason, self._redactor()))
+        failure = describe(self._definition.name, error, known, self._redactor())
+        return Report(Ending.RETRY, seconds, failure=failure, retry_in=retry_in)
 
-    def _end(self, decide: Decide, from_lost: bool = False) -> None:
+    def _end(self, report: Report) -> None:
+        if self._is_committed:
+            report = Report(Ending.SUCCEED, report.seconds, is_recorded=True)
+
         def record() -> None:
-            claim = self._late(from_lost)
-            if claim and (outcome := self._committed or decide(claim)):
-                if claim.has_effects and not outcome.is_recorded and not from_lost:
-                    outcome = account_for_doubt(outcome, claim, self._definition)
-                outcome.limits = self._definition.policy.limits if claim.limit_digest else None
-                if self.successor and outcome.ending is Ending.RETRY:
-                    with suppress(ClaimLost), faults.contained(f"{self._name} keeps its arguments"):
-                        Hold(self.successor).follow(claim)
-                self._hold.record(outcome)
+            self.is_kept = spool.record(self._hold, report, self.successor, self.is_stopping)
 
-        def record_and_wake() -> None:
-            # While the database is away, the lease has to outlive a write that will be repeated.
+        def record_and_close() -> None:
+            record()
+            connections.close_all()
+
+        if not self.message.is_brokered:
             try:
-                record()
-            except Exception as error:
-                if not (self.message.is_brokered and db.is_outage(error)):
-                    self._hold.release()
-                raise
-            self._hold.release()
-            if self.claim and self.claim.key_scope and self.message.is_brokered:
-                with suppress(Exception):  # Those that waited for its keys. Maintenance does too.
-                    outbox.send_soon()
-
-        if self.message.is_brokered:
-            faults.write(self._name, record_and_wake)
+                faults.twice(partial(self._hold.record, report))
+            finally:
+                self._hold.release()
+        elif db.in_transaction():  # The task left it open, and a rollback would erase the report.
+            (thread := threading.Thread(target=record_and_close)).start()
+            thread.join(_THREAD_SECONDS)
         else:
-            faults.twice(record_and_wake)
-
-    def _late(self, from_lost: bool = False) -> Claim | None:
-        return self._hold.late(time.monotonic() - self._began, self._is_unsure, from_lost)
+            record()
 
     def _held(self) -> Claim:
-        if (claim := self._late()) is None:
-            raise ClaimLost(f"{self._name} belongs to another delivery.")
+        if not self.claim and db.in_transaction():
+            raise RuntimeError(
+                "An effect or a checkpoint cannot be recorded inside a transaction, where a "
+                "rollback would erase it."
+            )
+        if (claim := self._hold.late(self._hold.seconds)) is None:
+            raise ClaimLost(f"{self.message} belongs to another delivery.")
         self._job.id = str(claim.id)
         return claim
 
@@ -257,9 +266,9 @@ class Delivery:
         jobs.update_held(self._held(), checkpoint=self._stored().protect(text))
 
     def _is_final(self, error: BaseException) -> bool:
-        if self._committed or isinstance(error, ClaimLost):
+        if self._is_committed or isinstance(error, ClaimLost):
             return False
-        outcome = self._verdict(error, None, None)(self._held())
+        outcome = self._report_of(error, None, None).outcome(self._held(), self.message)
         return bool(outcome and outcome.failure and outcome.ending in (Ending.DIE, Ending.SKIP))
 
     def _stored(self) -> Arguments:
@@ -271,14 +280,5 @@ class Delivery:
         versions = self._stored(), self._hold.arguments
         return Redactor.joined(map(self._definition.redactor, versions))
 
-    def _outcome(self, claim: Claim, ending: Ending, reason: str = "") -> Outcome:
-        seconds = time.monotonic() - self._began
-        return Outcome(claim.id, claim.token, ending, reason=reason, seconds=seconds)
-
     def _commit(self, outcome: Outcome) -> None:
-        outcome.is_recorded = True
-        self._committed = outcome
-
-    @property
-    def _name(self) -> str:
-        return f"The message {self.message.origin!r} of {self._definition.name!r}"
+        self._is_committed = True

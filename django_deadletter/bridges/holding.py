@@ -5,46 +5,79 @@ import threading
 import time
 from contextlib import suppress
 from enum import Enum, auto
+from functools import cached_property
+from typing import Any
 
 from django.db import Error, connections
+from msgspec.structs import asdict
 
 from ..arguments import Arguments
 from ..conf import config
-from ..envelopes import likeness
+from ..envelopes import Envelope, likeness
+from ..errors import ClaimLost, InvalidInput, JobError
 from ..execution import cancelling
 from ..models import Job
-from ..records import Claim, Outcome
+from ..records import Claim, Ending
 from ..store import db, deliveries, gate, jobs, outcomes
 from ..store.deliveries import Row
+from ..store.jobs import NewJob
 from ..text import storable
 from ..worker import reaper
 from ..worker.connections import discard
 from ..worker.logs import log_outcome
 from ..worker.options import new_name
-from .message import Message
+from . import faults
+from .message import Message, Unreadable
+from .reports import Report
 
 State = Job.State
 # A retry with no delay can arrive before the attempt that asked for it has been recorded.
 _HANDOVER_SECONDS = 2.0
+# How long a lease is renewed after an outage, while its job's report is still in the spool.
+_BEATS_AFTER_OUTAGE = 6
 
 
 class Start(Enum):
     RUN = auto()
-    # Its row has the job from here: it has ended, or waits to be sent or run. Acknowledge it.
+    # Its row or the spool has the job from here: it has ended, or it waits. Acknowledge it.
     DROP = auto()
     # Another delivery is running it, or its row cannot be reached. It is safe to acknowledge it.
     BUSY = auto()
 
 
 class Hold:
-    def __init__(self, message: Message) -> None:
+    def __init__(self, message: Message, ago: float = 0.0) -> None:
         self.message = message
         # Now, because the task may change what it is given.
-        names = message.definition.positional_names
-        self.arguments, self._opaque = likeness(message.args, message.kwargs, names)
+        definition = message.definition
+        self.arguments, self._opaque = likeness(
+            message.args, message.kwargs, definition.positional_names
+        )
         self.claim: Claim | None = None
         self.is_replay = False
+        # Whether the gate has just skipped it, because a job with its key has succeeded.
+        self.is_duplicate = False
+        # Whether it may have a row that it has not claimed.
+        self.is_unsure = False
+        # Why its task must not be called: it would run without its policy's protection.
+        self.refusal: Exception | None = None
+        if isinstance(definition, Unreadable):
+            self.refusal = definition.refusal()
+        self._began = time.monotonic() - ago
         self._released = threading.Event()
+        self._beats_left = math.inf
+
+    @cached_property
+    def worker(self) -> str:
+        """The name of its lease. Its row keeps it, so a report is never written twice."""
+        return new_name()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def as_job(self) -> tuple[NewJob, str | None]:
+        return self.message.as_job(self.arguments, self._opaque)
 
     def find(self) -> Row | None:
         return deliveries.find(self.message.source, self.message.origin)
@@ -56,46 +89,103 @@ class Hold:
         while self._is_early(row) and time.monotonic() < deadline:
             time.sleep(0.02)
             row = self.find()
+        self._began = time.monotonic()
         if row is None and (ticket.must_claim or not make):
             return Start.DROP if ticket.must_claim else Start.RUN
         if row and row.state == State.RUNNING and not reaper.reap_if_lost(row.worker):
             return Start.BUSY
         with db.transaction():
             if claim := self._take(ago=0.0, of_any_row=True):
+                admitted: list[Claim] = []
                 if claim.cancel:
                     outcomes.record([cancelling.ending_for(claim, started=False)])
-                if claim.cancel or not gate.admit([claim])[0]:
+                else:
+                    self._add_missing_keys(claim)
+                    admitted, duplicates = gate.admit([claim])
+                    self.is_duplicate = bool(duplicates)
+                if not admitted:
                     deliveries.end_lease(claim.worker)
                     claim = None
         return Start.RUN if self._keep(claim) else Start.DROP
 
-    def late(self, ago: float, of_any_row: bool = False, from_lost: bool = False) -> Claim | None:
+    def late(self, ago: float, from_lost: bool = False) -> Claim | None:
         """
-        For an attempt that began with no row, and so is past the gate.
+        Claim the row of an attempt that began with none, and so is past the gate.
 
-        A row that has appeared since is another delivery's, unless `of_any_row`. `from_lost` also
+        A row that has appeared since is another delivery's, unless `is_unsure`. `from_lost` also
         takes over the claim of a process that has died.
         """
         if self.claim is None:
-            if db.in_transaction():
-                raise RuntimeError(
-                    "An effect or a checkpoint cannot be recorded inside a transaction, where a "
-                    "rollback would erase it."
-                )
             with db.transaction():
-                claim = self._take(ago, of_any_row, from_lost)
+                claim = self._take(ago, self.is_unsure, from_lost)
             self._keep(claim)
         return self.claim
 
-    def record(self, outcome: Outcome) -> None:
-        assert self.claim
+    def arguments_for(self, claim: Claim | None) -> tuple[list[Any], dict[str, Any]]:
+        """The message's own, with a person's edits and the task's `upgrade`. It may raise."""
+        args, kwargs = list(self.message.args), dict(self.message.kwargs)
+        if not claim or not self.message.ticket.is_sent:
+            return args, kwargs
+        sealed = Job.objects.values_list("envelope", flat=True).get(pk=claim.id)
+        envelope = Envelope.load(sealed or "")
+        given = Arguments(args, kwargs, envelope.names).by_name()
+        stored = Arguments.load(claim.payload or "", claim.secrets or "")
+        stored = self.message.definition.upgraded(stored, claim.version)
+        exact = {name: given[name] for name in envelope.opaque if name in stored.by_name()}
+        stored = stored.with_values(exact)
+        return stored.args, stored.kwargs
+
+    def record(self, report: Report, successor: Message | None = None) -> None:
+        """Write a report. `successor` is the retry that its source has published."""
+        if report.ending is Ending.DEFER:
+            with db.transaction():
+                if self.find() is None:  # A queued row is all that the outbox needs.
+                    self._add(ago=0.0)
+            return
+        if report.ending is Ending.CANCEL and not self.find():
+            return
+        claim = self.late(self.seconds, report.is_lost)
+        if not claim or not (outcome := report.outcome(claim, self.message)):
+            return
+        outcome.limits = self.message.definition.policy.limits if claim.limit_digest else None
+        if successor and outcome.ending is Ending.RETRY:
+            with suppress(ClaimLost), faults.contained(f"{self.message} keeps its arguments"):
+                Hold(successor).follow(claim)
         with db.transaction():
             recorded = outcome.is_recorded or bool(outcomes.record([outcome]))
-            deliveries.end_lease(self.claim.worker)
-        log_outcome(self.claim, outcome, recorded)
+            deliveries.end_lease(claim.worker)
+        log_outcome(claim, outcome, recorded)
 
     def release(self) -> None:
         self._released.set()
+
+    def release_after_outage(self) -> None:
+        """Keep the lease for a while, so that no reaper comes before the spooled report."""
+        self._beats_left = _BEATS_AFTER_OUTAGE
+
+    def _add_missing_keys(self, claim: Claim) -> None:
+        """
+        Make the keys that its row lacks, because its task or a key failed when it was stored.
+
+        A job that has effects stays as it is: under a new key it would not find them.
+        """
+        message = self.message
+        if claim.key_scope or claim.has_effects or not (message.is_brokered and message.needs_gate):
+            return
+        try:
+            with db.transaction():  # A key's function may run a query that fails.
+                keys = asdict(message.keys_of(*self.arguments_for(claim), claim.secrets or ""))
+        except JobError as error:
+            self.refusal = error
+        except Exception as error:
+            problem = f"It was not run, because its keys cannot be made: {error!r}"
+            self.refusal = InvalidInput(problem, reason="cannot_make_key")
+            self.refusal.__cause__ = error
+        else:
+            if columns := {name: value for name, value in keys.items() if value}:
+                jobs.update_held(claim, **columns)
+            for name in columns.keys() & claim.__struct_fields__:
+                setattr(claim, name, columns[name])
 
     def _is_early(self, row: Row | None) -> bool:
         ticket = self.message.ticket
@@ -104,10 +194,12 @@ class Hold:
         return row is None or (row.state == State.RUNNING and row.attempts == ticket.after)
 
     def _take(self, ago: float, of_any_row: bool, from_lost: bool = False) -> Claim | None:
-        message, worker, after = self.message, new_name(), self.message.ticket.after
+        message, worker, after = self.message, self.worker, self.message.ticket.after
         row = deliveries.find(message.source, message.origin, lock=True)
+        if row and row.worker == worker:  # This delivery has claimed it before.
+            return self._take_over(row) if row.state == State.RUNNING else None
         if row is None and not message.ticket.must_claim:
-            row = self._add(worker, ago)
+            row = self._add(ago)
         if row is None or not (row.worker == worker or (of_any_row and message.is_brokered)):
             return None
         self.is_replay = row.replays > 0
@@ -117,7 +209,7 @@ class Hold:
             return None  # A redelivery or a retry from before, which would undo its edits.
         if from_lost and row.state == State.RUNNING:
             is_its_own = after is None or row.attempts <= after + 1
-            return deliveries.take_over(row) if is_its_own else None
+            return self._take_over(row) if is_its_own else None
         if row.state not in (State.QUEUED, State.SCHEDULED):
             return None
         if after is not None and row.attempts > after:
@@ -128,14 +220,21 @@ class Hold:
             self.follow(claim)
         return claim
 
-    def _add(self, worker: str, ago: float) -> Row:
+    def _take_over(self, row: Row) -> Claim:
+        claim = deliveries.take_over(row)
+        jobs.load_large_parts(claim)
+        # Its row does not say whether it met an effect that another job with its key began.
+        claim.has_effects = claim.has_effects or bool(claim.key_digest)
+        return claim
+
+    def _add(self, ago: float) -> Row:
         message = self.message
-        job, envelope = message.as_job(self.arguments, self._opaque)
+        job, envelope = self.as_job()
         return deliveries.add(
             job,
             message.source,
             message.origin,
-            worker,
+            self.worker,
             ago,
             task=storable(message.definition.name, 1000),
             version=message.version,
@@ -150,7 +249,7 @@ class Hold:
         """A retry may have other arguments, such as the items that are left. Those are replayed."""
         stored = Arguments.load_what_can_be(claim.payload or "", claim.secrets or "")
         if stored.by_name() != self.arguments.by_name():
-            job, envelope = self.message.as_job(self.arguments, self._opaque)
+            job, envelope = self.as_job()
             jobs.update_held(
                 claim,
                 payload=job.payload,
@@ -172,10 +271,10 @@ class Hold:
         # Nothing can stop a consumer's handler, but its job can go on without it.
         timeout = math.inf if self.message.is_brokered else self.message.definition.policy.timeout
         deadline = time.monotonic() + timeout
-        while not self._released.wait(pause) and time.monotonic() < deadline:
+        while not self._released.wait(pause) and time.monotonic() < deadline and self._beats_left:
             try:
                 deliveries.renew(worker)
-                pause = usual
+                pause, self._beats_left = usual, self._beats_left - 1
             except Error:
                 discard(db.connection())
                 pause = usual / 20  # To be back before a reaper is.

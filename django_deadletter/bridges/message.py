@@ -1,21 +1,41 @@
 """What a bridge knows of one delivered message, and the job's row that is made from it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..arguments import Arguments
-from ..envelopes import Envelope
+from ..envelopes import Envelope, likeness
+from ..errors import UnknownTask
 from ..execution import undecoded
 from ..policy import keys
 from ..policy.definitions import Definition
+from ..policy.options import Policy
 from ..sources import Ticket
 from ..store.jobs import NewJob
 from ..text import storable
-from ..worker.logs import log_error
+from ..worker.logs import brief, log_error
 
 # An index entry has room for some 2,700 bytes.
 _LONGEST_ORIGIN = 500
+
+
+@dataclass(frozen=True)
+class Unreadable(Definition):
+    """Stands in for a definition that could not be read. Its messages die without running."""
+
+    problem: str = field(kw_only=True)
+
+    def refusal(self) -> UnknownTask:
+        problem = f"{self.name} was not run, because its policy cannot be read: {self.problem}"
+        return UnknownTask(problem, reason="cannot_read_policy")
+
+
+def read_definition(name: str, read: Callable[[], Definition]) -> Definition:
+    try:
+        return read()
+    except Exception as error:
+        return Unreadable(name, Policy(), problem=brief(error))
 
 
 @dataclass(frozen=True)
@@ -41,6 +61,9 @@ class Message:
     def __post_init__(self) -> None:
         object.__setattr__(self, "definition", guarded(self.definition, self.args, self.kwargs))
 
+    def __str__(self) -> str:
+        return f"The message {self.origin!r} of {self.definition.name!r}"
+
     @property
     def is_brokered(self) -> bool:
         return self.seal is not None
@@ -61,7 +84,11 @@ class Message:
         return origin if shown == origin else f"{shown} #{keys.digest(origin)}"
 
     def as_job(self, arguments: Arguments, opaque: list[str]) -> tuple[NewJob, str | None]:
-        """And its envelope. It is not checked against its function: it has arrived as it is."""
+        """
+        Make the job and its envelope, whether or not the arguments fit the function.
+
+        If a key or a tag fails, the job has none. `Hold` then makes the keys before it runs it.
+        """
         assert self.seal  # A stream's message brings its own.
         try:
             job = NewJob(*arguments.dump(self.definition.policy.secret_args))
@@ -69,16 +96,39 @@ class Message:
             opaque = list(arguments.by_name())
             job = NewJob(*arguments.with_values(dict.fromkeys(opaque, "(too large)")).dump())
         try:
-            undecoded.add_keys(job, self.definition, arguments)
+            _add_keys(job, self.definition, arguments, self.args, self.kwargs)
         except Exception as error:
             redactor = self.definition.redactor(arguments)
-            log_error(f"A job of {self.definition.name} goes without its keys", error, redactor)
+            log_error(f"A key or a tag of {self.definition.name} failed", error, redactor)
             job = NewJob(job.payload, job.secrets)
         return job, Envelope(self.seal(), self.deliveries, arguments.names, opaque).dump()
+
+    def keys_of(self, args: Sequence[Any], kwargs: Mapping[str, Any], secrets: str) -> NewJob:
+        """Make a job with no payload that has the keys for these arguments."""
+        definition = replace(self.definition, policy=replace(self.definition.policy, tags=()))
+        arguments, _ = likeness(args, kwargs, definition.positional_names)
+        _add_keys(job := NewJob("", secrets), definition, arguments, args, kwargs)
+        return job
+
+
+def _add_keys(
+    job: NewJob,
+    definition: Definition,
+    arguments: Arguments,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> None:
+    """Keys are made from the JSON `arguments`, or else from the objects, as "{order.pk}" needs."""
+    try:
+        undecoded.add_keys(job, definition, arguments)
+    except Exception:
+        undecoded.add_keys(job, definition, replace(arguments, args=[*args], kwargs={**kwargs}))
 
 
 def guarded(definition: Definition, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Definition:
     """Where nothing tells which position holds a secret, each that may is one."""
+    if isinstance(definition, Unreadable):
+        return replace(definition, policy=Policy(secret_args=("args", *kwargs)))
     hidden, names = definition.policy.secret_args, definition.positional_names
     if not (hidden and args):
         return definition

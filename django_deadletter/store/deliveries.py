@@ -69,6 +69,12 @@ def end_lease(worker: str) -> None:
     db.query(f"DELETE FROM {WORKER} WHERE name = %(name)s", {"name": worker})
 
 
+def lock_spools() -> None:
+    """Let one transaction at a time write a spool's entries, so that they keep their order."""
+    if db.dialect() is db.POSTGRES:  # SQLite has only one writer.
+        db.query("SELECT pg_advisory_xact_lock(hashtext('django_deadletter.spool'))")
+
+
 def _backdate(job_id: int, seconds: float, *columns: str) -> None:
     if seconds:
         times = ", ".join(f"{name} = {db.dialect().after('%(back)s')}" for name in columns)

@@ -31,35 +31,50 @@ class _Sender:
         self._source = source
         self._thread: threading.Thread | None = None
         self._sent = 0
-        self._failed_at = -math.inf
+        self._failed_at = self._spool_read_at = self._spool_failed_at = -math.inf
 
-    def run(self, patience: float) -> int:
+    def run(self, patience: float, reads_spool: bool) -> int:
         """Returns how many have been sent since the last call."""
         if self._thread and self._thread.is_alive():
             if patience > _BRIEFLY:
                 self._thread.join(patience)
             if self._thread.is_alive():
                 return 0
-        is_resting = patience <= _BRIEFLY and self._failed_within(config().LEASE / 10)
-        if not is_resting and outbox.any_due(self._source):
+        is_brief = patience <= _BRIEFLY
+        if is_brief and time.monotonic() - self._spool_read_at < config().LEASE / 3:
+            reads_spool = False
+        is_resting = is_brief and self._failed_within(config().LEASE / 10)
+        if not is_resting and (outbox.any_due(self._source) or reads_spool):
             if db.connection().in_atomic_block:  # Another thread would not see the caller's rows.
-                self._send_all()
+                self._send_all(reads_spool)
             else:
-                self._thread = threading.Thread(target=self._in_a_thread, daemon=True)
-                self._thread.start()
-                self._thread.join(patience)
+                thread = threading.Thread(target=self._in_a_thread, args=[reads_spool], daemon=True)
+                thread.start()
+                self._thread = thread
+                thread.join(patience)
         sent, self._sent = self._sent, 0
         return sent
 
-    def _in_a_thread(self) -> None:
+    def _in_a_thread(self, reads_spool: bool) -> None:
         try:
-            self._send_all()
+            self._send_all(reads_spool)
         except Exception as error:
             self._report("Jobs could not be read for", error)
         finally:
             connections.close_all()
 
-    def _send_all(self) -> None:
+    def _write_spooled(self) -> None:
+        self._spool_read_at = now = time.monotonic()
+        try:
+            sources.registered[self._source].write_spooled()
+        except Exception as error:
+            if now - self._spool_failed_at > config().STALL_AFTER:
+                self._spool_failed_at = now
+                log_error(f"The spool of {self._source} could not be written", error)
+
+    def _send_all(self, reads_spool: bool) -> None:
+        if reads_spool:
+            self._write_spooled()
         refused: list[int] = []
         untried: list[int] = []
         try:
@@ -119,12 +134,17 @@ _senders: dict[str, _Sender] = {}
 os.register_at_fork(after_in_child=_senders.clear)
 
 
-def send(patience: float = _PATIENCE) -> int:
-    """Send what is due. A bridge calls this when a worker of its system boots."""
+def send(patience: float = _PATIENCE, reads_spool: bool = True) -> int:
+    """Write what is spooled and send what is due. A bridge calls this when its worker boots."""
     senders = (_senders.setdefault(name, _Sender(name)) for name in sources.registered)
-    return sum(sender.run(patience) for sender in senders)
+    return sum(sender.run(patience, reads_spool) for sender in senders)
 
 
 def send_soon() -> int:
-    """It leaves a slow broker to its thread."""
+    """Do the same, and leave a slow broker to its thread."""
     return send(_BRIEFLY)
+
+
+def wake() -> None:
+    """Send what a bridge's own write has made due."""
+    send(_BRIEFLY, reads_spool=False)

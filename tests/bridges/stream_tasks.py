@@ -3,6 +3,8 @@
 import asyncio
 import os
 import signal
+from datetime import date
+from decimal import Decimal
 
 from django_deadletter import task
 from tests.testapp import tasks
@@ -19,6 +21,12 @@ def handle(key: str = "a", n: int = 0, card=None):
 @task
 async def handle_later(n):
     calls.append(asyncio.get_running_loop())
+    return tasks.play() if tasks.script else None
+
+
+@task
+def bill(amount: Decimal, days: list[date]):
+    calls.append((amount, days))
     return tasks.play() if tasks.script else None
 
 

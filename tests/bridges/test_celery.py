@@ -7,6 +7,7 @@ import sys
 from base64 import b64decode
 from collections import Counter
 from datetime import datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 from celery import chain, signals
@@ -35,11 +36,15 @@ pytestmark = pytest.mark.usefixtures("bridge")
 postgres = pytest.mark.postgres
 
 APPS = [*django_settings.INSTALLED_APPS, "django_deadletter.bridges.celery"]
+SPOOL = "celery-deadletter-spool"
 CARD = "a card of no known shape"
 SETTINGS = {
     "OVERRIDES": {
         "pay": {"idempotency_key": "order:{order}", "secret_args": ["card"]},
         "whole": {"atomic": True},
+        "keyed": {"idempotency_key": "{order}"},
+        "ordered": {"ordering_key": "all"},
+        "guarded": {"secret_args": ["card"]},
     },
     "POLICY": {"replay_rate": 1000},
     "REPLAY_CANARY": 100,
@@ -104,7 +109,7 @@ def fleet(shared):
     log = shared.started[0].log[before:]
     print(log[-5000:])
     assert shared.started[0].process.poll() is None
-    assert "could not be recorded" not in log
+    assert "could not be recorded:" not in log
 
 
 def letters(count=1):
@@ -291,7 +296,7 @@ def test_a_base_class_keeps_its_hooks_and_a_reused_id_is_another_job(fleet):
 
 @postgres
 def test_effects_keys_and_secrets_come_from_overrides(fleet):
-    assert not [m for m in checks.run_checks() if m.id.startswith("django_deadletter")]
+    assert not [m for m in checks.run_checks() if "deadletter" in m.id and not m.is_silenced()]
     project.pay.delay(7, CARD)
     letter = letters()
     assert letter.last_error.message == "no receipt for [redacted]"
@@ -405,7 +410,7 @@ def test_a_replay_whose_whole_worker_dies_reopens_as_outcome_unknown(workers, re
 
 
 @postgres
-def test_with_our_database_down_tasks_run_and_replays_wait(fleet, cluster):
+def test_with_our_database_down_tasks_run_and_replays_wait(fleet, cluster, redis):
     project.plain.delay("replayed")
     letters()
     replay(person())
@@ -421,7 +426,7 @@ def test_with_our_database_down_tasks_run_and_replays_wait(fleet, cluster):
         project.note.delay()
         project.plain.delay("meanwhile")
         fleet.wait_for_marks("note")
-        wait_until(lambda: "ignored" in log.log[before:] and "waits in memory" in log.log[before:])
+        wait_until(lambda: "ignored" in log.log[before:] and redis.client.llen(SPOOL))
     finally:
         cluster.start()
     assert redacted.arguments_of(letters().job, 100) == {"name": "meanwhile"}
@@ -437,7 +442,7 @@ def test_a_worker_boots_and_loses_a_child_while_our_database_is_down(workers, re
         relay.cut_off()
         worker = start(workers, redis, "outage", database={"PORT": relay.port})
         project.misbehaving.apply_async(["sleep"], queue="outage", time_limit=0.5)
-        wait_until(lambda: "waits in memory" in worker.log)
+        wait_until(lambda: "waits on the broker" in worker.log)
         project.app.send_task("next.release", queue="outage")
         project.note.apply_async(queue="outage")
         workers.wait_for_marks("note")
@@ -445,6 +450,97 @@ def test_a_worker_boots_and_loses_a_child_while_our_database_is_down(workers, re
         relay.refusing = False
         assert [letter.category for letter in letters(2)] == ["timeout", "unknown_task"]
         assert worker.process.poll() is None
+
+
+@postgres
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL], ids=["warm", "killed"])
+def test_what_an_outage_holds_up_outlives_its_worker(workers, redis, stop):
+    def send(task, *args):
+        task.apply_async(args, queue="spooled")
+
+    with Relay(connection.settings_dict["PORT"]) as relay:
+        flags = "--max-tasks-per-child=1", "-c1"
+        worker = start(workers, redis, "spooled", *flags, database={"PORT": relay.port})
+        send(project.keyed, "paid")
+        wait_until(lambda: states(Job) == ["succeeded"])
+        relay.cut_off()
+        for order in "paid", "new", "new":
+            send(project.keyed, order)
+        send(project.guarded, CARD)
+        send(project.retrying, 1)
+        wait_until(lambda: worker.log.count("waits on the broker") == 7)
+        worker.process.terminate() if stop == signal.SIGTERM else worker.signal_tree(stop)
+        worker.wait()
+    assert len(workers.marks("keyed")) == 1
+    entries = [b64decode(json.loads(each)["body"]) for each in redis.client.lrange(SPOOL, 0, -1)]
+    assert len(entries) == 7 and not any(CARD.encode() in entry for entry in entries)
+
+    if stop == signal.SIGTERM:  # Maintenance needs no worker to write them.
+        maintenance.run_once()
+        assert states(DeadLetter) == ["open"] * 2
+    start(workers, redis, "spooled")
+    ended = ["dead"] * 2 + ["skipped"] * 2 + ["succeeded"] * 2
+    wait_until(lambda: sorted(states(Job)) == ended)
+    assert [mark["order"] for mark in workers.marks("keyed")] == ["paid", "new"]
+    assert [(x.last_error.message, x.job.attempts) for x in letters(2)] == [
+        ("refused [redacted]", 1),
+        ("the provider is down", 3),
+    ]
+    assert CARD not in lifetime.stored() and not redis.client.exists(SPOOL)
+
+
+@postgres
+def test_ordered_messages_keep_their_order_across_an_outage(workers, redis):
+    with Relay(connection.settings_dict["PORT"]) as relay:
+        relay.cut_off()
+        worker = start(workers, redis, "ordered", "-c1", database={"PORT": relay.port})
+        for number in range(8):
+            project.ordered.apply_async([number], queue="ordered")
+            if number == 3:
+                wait_until(lambda: worker.log.count("waits on the broker") == 4)
+                assert not workers.marks("ordered")
+                relay.refusing = False
+        marks = workers.wait_for_marks("ordered", 8)
+        wait_until(lambda: states(Job) == ["succeeded"] * 8)
+    assert [mark["number"] for mark in marks] == list(range(8))
+
+
+@postgres
+def test_a_task_whose_policy_is_wrong_dies_unrun_and_a_wrong_setting_stops_the_worker(
+    workers, redis
+):
+    wrong = {"OVERRIDES": {"pay": {"idempotency_kye": "{order}", "secret_args": ["card"]}}}
+    worker = start(workers, redis, "wrong", deadletter=wrong)
+    stopped = start(workers, redis, "nothing", deadletter={"OVERIDES": {}})
+    project.pay.apply_async([7, CARD], queue="wrong")
+    letter = letters()
+    assert (letter.reason, workers.marks("charge")) == ("cannot_read_policy", [])
+    assert "idempotency_kye" in letter.last_error.message
+    assert CARD not in lifetime.stored() + worker.log
+    assert stopped.wait() == 1 and "cannot start" in stopped.log
+
+
+A_CHORD_WITH_A_DUPLICATE = """
+from celery import chord
+from tests.bridges.celery_project import keyed, note
+chord([keyed.s(1).set(queue="cold", task_id="duplicate")])(note.s().set(task_id="body"))
+"""
+
+
+@postgres
+def test_a_duplicate_ends_its_chord_and_a_cold_shutdown_is_a_dead_letter(workers, redis):
+    worker = start(workers, redis, "cold", results=True)
+    project.keyed.apply_async([1], queue="cold")
+    wait_until(lambda: states(Job) == ["succeeded"])
+    env = {"TEST_BROKER": redis.url, "TEST_RESULTS": redis.url}
+    assert workers.launch("shell", "-c", A_CHORD_WITH_A_DUPLICATE, env=env).wait() == 0
+    wait_until(lambda: stored_result(redis, SimpleNamespace(id="body"))["status"] == "FAILURE")
+    assert stored_result(redis, SimpleNamespace(id="duplicate"))["status"] == "REVOKED"
+
+    project.waiting.apply_async(queue="cold")
+    workers.wait_for_marks("waiting")
+    worker.process.send_signal(signal.SIGQUIT)
+    assert (letters().task, letters().reason) == ("waiting", "cold_shutdown")
 
 
 @postgres

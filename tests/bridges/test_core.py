@@ -7,8 +7,10 @@ import subprocess
 import sys
 import threading
 from base64 import b64decode, b64encode
-from datetime import date, timedelta
+from contextlib import nullcontext
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from uuid import UUID
 
 import pytest
 from django.contrib.auth.models import User
@@ -18,7 +20,9 @@ from django.db import transaction
 from django.db.models import F
 
 from django_deadletter import current_job, effect, errors, redacted, sources
+from django_deadletter.bridges import spool
 from django_deadletter.bridges.delivery import Delivery, Message, Start
+from django_deadletter.bridges.holding import Hold
 from django_deadletter.execution.dry_run import dry_run
 from django_deadletter.models import DeadLetter, Effect, Job, Key, Watch, Worker
 from django_deadletter.monitoring import health
@@ -26,7 +30,7 @@ from django_deadletter.policy.definitions import define_bridged
 from django_deadletter.replay import editing, job_controls, pausing
 from django_deadletter.replay.drafts import BadEdit
 from django_deadletter.sources import Ticket
-from django_deadletter.store import db, erasing
+from django_deadletter.store import db, deliveries, erasing
 from django_deadletter.worker import alerting, maintenance, outbox
 from tests.support import inline
 from tests.support.letters import outage, person, preview, replay, states, url
@@ -342,6 +346,87 @@ def test_a_bug_in_the_bridge_is_logged_and_the_task_still_runs(broker, monkeypat
     assert deliver(delivery(), make=True) is Start.RUN
     assert "could not be claimed" in caplog.text and "could not be recorded" in caplog.text
     assert (len(calls), Job.objects.count()) == (1, 0)
+
+
+def test_a_message_whose_key_fails_dies_unrun_and_its_replay_has_the_key(broker, override):
+    override(idempotency_key=lambda **named: named["typo"])
+    deliver(delivery(7))
+    deliver(delivery(7, ticket="m2"))
+    assert ([x.reason for x in DeadLetter.objects.all()], calls) == (["cannot_make_key"] * 2, [])
+    replayed(broker, force=True)
+    broker.run_all()
+    assert (states(DeadLetter), calls) == (["open"] * 2, [])
+    override(idempotency_key="{order}")
+    replay(person("fixer", "supervisors"), force=True)
+    maintenance.run_once()
+    broker.run_all()
+    assert (states(Job), calls) == (["succeeded", "skipped"], [(7, None)])
+
+
+def test_a_key_may_read_an_object_and_outlasts_a_tag_that_fails(broker, override):
+    override(idempotency_key="{order.pk}", tags="{typo}")
+    user = person()
+    for ticket in "m1", "m2":
+        deliver(delivery(user, ticket=ticket))
+    assert (states(Job), len(calls)) == (["succeeded", "skipped"], 1)
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (UUID(int=1), "00000000-0000-0000-0000-000000000001"),
+        (Decimal("1.50"), "1.50"),
+        (date(2030, 1, 2), "2030-01-02"),
+        (Job.State.DEAD, "dead"),
+        # These keep the text that their stored digests were made from.
+        (datetime(2030, 1, 2, 3, 4, 5, 678_900, UTC), "2030-01-02T03:04:05.678Z"),
+        (timedelta(hours=1), "P0DT01H00M00S"),
+        (Start.RUN, "<Start.RUN: 1>"),
+    ],
+    ids=str,
+)
+def test_a_key_is_the_same_for_a_value_and_its_text(broker, override, value, text):
+    override(idempotency_key="order:{order}")
+    deliver(delivery(value))
+    deliver(delivery(text, ticket="m2"))
+    assert (states(Job), calls) == (["succeeded", "skipped"], [(value, None)])
+
+
+class ListSpool(list):
+    put, size = list.append, list.__len__
+
+    def __bool__(self):
+        return True
+
+    def first(self):
+        return self[0], lambda: self.pop(0)
+
+
+class SpoolingBroker(ListBroker, spool.SpoolingSource):
+    def open_spool(self):
+        return nullcontext(self.entries)
+
+
+def test_an_entry_that_is_read_twice_or_cannot_be_read_harms_no_other(broker, monkeypatch, caplog):
+    sources.register(spooling := SpoolingBroker())
+    spooling.entries = entries = ListSpool(["!of a retired key"])
+    steps.append(outage())
+    with monkeypatch.context() as patch:
+        patch.setattr(Hold, "record", lambda *args: 1 / 0)
+        deliver(delivery(), retry_in=5)
+    entries.append(entries[-1])
+    outbox.send()
+    assert (states(Job), Job.objects.get().attempts) == (["scheduled"], 1)
+    assert entries == ["!of a retired key"] and "cannot be decrypted" in caplog.text
+
+
+def test_a_keyed_message_that_can_wait_nowhere_fails_unrun(broker, override, monkeypatch):
+    override(idempotency_key="{order}")
+    monkeypatch.setattr(deliveries, "find", lambda *args, **kwargs: 1 / 0)
+    (waiting := delivery()).begin()
+    with pytest.raises(errors.Transient, match="could not be checked"):
+        waiting.call(work)
+    assert calls == []
 
 
 def test_deliveries_that_go_unanswered_are_counted_up_to_their_bound(broker):

@@ -6,6 +6,8 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from datetime import date
+from decimal import Decimal
 from uuid import UUID
 
 import pytest
@@ -263,6 +265,27 @@ def test_middleware_wraps_the_consumers_attempt_and_the_workers(script, settings
     assert calls == ["acme", ("a", 0)] * 3
 
 
+class Watcher:
+    @contextmanager
+    def wrap(self, job):
+        try:
+            yield
+        except Exception as error:
+            calls.append(job.is_final(error))
+            raise
+
+
+@pytest.mark.parametrize(("repeat_within", "state"), [(None, "dead"), (60, "scheduled")])
+def test_middleware_is_told_whether_a_doubt_ends_the_job(script, settings, repeat_within, state):
+    def charge(key):
+        raise TimeoutError
+
+    settings.DEADLETTER = {"MIDDLEWARE": [f"{__name__}.Watcher"]}
+    script.append(lambda: effect("charge", charge, repeat_within=repeat_within))
+    send(1)
+    assert (states(Job), calls[-1]) == ([state], state == "dead")
+
+
 def test_an_async_consumer_runs_its_handler_on_its_own_loop(script):
     async def main():
         await aconsume(stream_tasks.handle_later, {"n": 1}, source="feed", offset=1)
@@ -271,6 +294,15 @@ def test_an_async_consumer_runs_its_handler_on_its_own_loop(script):
     script.append(errors.Transient())
     assert [async_to_sync(main)()] == calls
     assert states(Job) == ["scheduled"]
+
+
+def test_arguments_arrive_as_their_hints_say_in_the_consumer_and_in_the_worker(script):
+    script.append(errors.Transient())
+    send(1, task=stream_tasks.bill, amount="19.99", days=["2030-01-02"])
+    run_jobs()
+    mapping = {"amount": Decimal("19.99"), "days": [date(2030, 1, 2)]}
+    send(2, mapping, task=stream_tasks.bill)
+    assert calls == [(Decimal("19.99"), [date(2030, 1, 2)])] * 3
 
 
 def test_a_handler_can_take_a_context():

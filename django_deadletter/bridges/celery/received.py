@@ -15,6 +15,7 @@ from kombu.utils import json
 from ...policy.definitions import Definition, define_bridged
 from ...sources import Ticket
 from ..delivery import Delivery, Message
+from ..message import read_definition
 
 SOURCE = "celery"
 # The header that carries a `Ticket`.
@@ -46,9 +47,10 @@ class Received:
             route.get("exchange") or "",
             route.get("routing_key") or "",
         )
-        if HEADER in self.headers:
-            self.ticket = msgspec.convert(self.headers[HEADER], Ticket)
-        else:  # Its producer may use an id again. The digest is keyed, because an origin is shown.
+        try:
+            self.ticket = msgspec.convert(self.headers.get(HEADER), Ticket)
+        except msgspec.ValidationError:
+            # Its producer may use an id again. The digest is keyed, because an origin is shown.
             digest = salted_hmac(f"{HEADER} {name}", self.body, algorithm="sha256").hexdigest()
             self.ticket = Ticket(f"{task_id} {digest[:8]}")
         is_redelivered = bool(route.get("redelivered"))
@@ -116,4 +118,4 @@ def function_of(task: Any) -> Callable[..., Any]:
 
 
 def definition_of(task: Any) -> Definition:
-    return define_bridged(task.name, function_of(task))
+    return read_definition(task.name, lambda: define_bridged(task.name, function_of(task)))

@@ -8,11 +8,13 @@ from celery.app.trace import build_tracer
 from kombu.utils.imports import symbol_by_name
 
 from ... import errors
+from ...conf import config
 from ...policy.definitions import from_settings_alone
 from ...worker import outbox
-from .. import faults
+from .. import spool
 from ..delivery import Start
-from .received import HEADER, Received
+from ..message import read_definition
+from .received import HEADER, SOURCE, Received
 from .running import Running
 from .watching import Watching, in_main_process
 
@@ -26,7 +28,12 @@ def stamp(headers: dict[str, Any] | None = None, **kwargs: Any) -> None:
 
 @signals.worker_init.connect
 def adopt_tasks(sender: Any, **kwargs: Any) -> None:
-    _adopt(sender.app)
+    """Stop a worker that would run its tasks unprotected. Celery ignores failed system checks."""
+    try:
+        config()
+        _adopt(sender.app)
+    except Exception as error:
+        raise SystemExit(f"The django-deadletter bridge cannot start: {error}") from None
 
 
 @signals.worker_process_init.connect
@@ -41,11 +48,10 @@ def _adopt(app: Any) -> list[Any]:
     adopted = []
     for name, task in app.tasks.items():
         if not name.startswith("celery.") and not isinstance(task, Running):
-            with faults.contained(f"{name} gets no dead letters"):
-                own, request = type(task), symbol_by_name(task.Request)
-                task.__class__ = type(own.__name__, (Running, own), {"__module__": own.__module__})
-                task.Request = type(request.__name__, (Watching, request), {})
-                adopted.append(task)
+            own, request = type(task), symbol_by_name(task.Request)
+            task.__class__ = type(own.__name__, (Running, own), {"__module__": own.__module__})
+            task.Request = type(request.__name__, (Watching, request), {})
+            adopted.append(task)
     return adopted
 
 
@@ -53,6 +59,7 @@ def _adopt(app: Any) -> list[Any]:
 def send_replays(**kwargs: Any) -> None:
     with in_main_process("Replays could not be sent"):
         outbox.send()
+    spool.watch(SOURCE)
 
 
 @signals.task_revoked.connect
@@ -72,7 +79,8 @@ def keep_unknown(message: Any, name: str, id: str, **kwargs: Any) -> None:
     with in_main_process(f"A message of the unknown task {name!r} could not be recorded"):
         received, body = Received(message, id, name), message.payload
         given = (body.get("args", ()), body.get("kwargs", {})) if isinstance(body, dict) else body
-        delivery = received.deliver_as(from_settings_alone(name), given[0], given[1])
+        definition = read_definition(name, lambda: from_settings_alone(name))
+        delivery = received.deliver_as(definition, given[0], given[1])
         if delivery.begin(look=received.is_repeat) is Start.RUN:
             problem = f"The Celery worker has no task {name!r}."
             delivery.fail(errors.UnknownTask(problem, reason="not_registered"))

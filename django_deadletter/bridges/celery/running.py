@@ -5,7 +5,9 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
+from celery.backends.base import DisabledBackend
 from celery.exceptions import Ignore, MaxRetriesExceededError, Reject, Retry, SoftTimeLimitExceeded
+from celery.states import READY_STATES
 
 from ... import errors
 from ...policy.classification import cause_chain
@@ -38,14 +40,12 @@ class Running:
                 raise received.retry  # To return would commit the job as a success.
             return returned
 
-        delivery, start = None, Start.BUSY if received.ticket.must_claim else Start.RUN
-        with faults.contained(f"A message of {self.name} goes unrecorded"):
-            delivery = received.deliver(self, args, kwargs)
-            start = delivery.begin(look=received.is_repeat)
-        if start is not Start.RUN:
+        # If this fails, so does the task: without its delivery it would run unprotected.
+        delivery = received.deliver(self, args, kwargs)
+        if delivery.begin(look=received.is_repeat) is not Start.RUN:
+            if delivery.is_duplicate:
+                _revoke_duplicate(self)
             raise Ignore
-        if delivery is None:
-            return run(*args, **kwargs)
         try:
             returned = delivery.call(run)
         except errors.ClaimLost:
@@ -78,6 +78,17 @@ class Running:
             received.retry = retry
             raise
         return received.retry
+
+
+def _revoke_duplicate(task: Any) -> None:
+    """Give a dropped message a final state, or its caller and its chord would wait for ever."""
+    backend, request = task.backend, task.request
+    with faults.contained(f"A duplicate of {task.name} could not be marked as revoked"):
+        # Its caller may have used the first message's id again, whose result has to stay.
+        if isinstance(backend, DisabledBackend) or backend.get_state(request.id) in READY_STATES:
+            return
+        reason = "a task with its idempotency key has succeeded"
+        backend.mark_as_revoked(request.id, reason, request, store_result=not task.ignore_result)
 
 
 def _end(delivery: Delivery, received: Received, error: BaseException | None) -> None:

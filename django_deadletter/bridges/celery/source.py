@@ -1,7 +1,8 @@
 """Finding Celery's tasks, and sending a job's message back the way it came."""
 
 from base64 import b64decode
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -9,12 +10,16 @@ import msgspec
 from celery import current_app
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
+from django.utils.encoding import force_str
+from kombu.entity import Queue
+from kombu.messaging import Producer
 from kombu.utils import json
 
 from ...conf import cached_until_settings_change
 from ...policy.names import import_task_modules
-from ...sources import Outgoing, Source
+from ...sources import Outgoing
 from ...worker.logs import log_error
+from ..spool import SpoolingSource
 from .received import HEADER, NO_BRIDGE, SOURCE, function_of
 
 # Between the soft and the hard limit, when a person sets a replay's time-out.
@@ -23,8 +28,40 @@ _NO_APP = "Your Celery app is not loaded in this process, so replays cannot be s
 _HINT = "Import it in your project's __init__.py: `from .celery import app as celery_app`."
 
 
-class CelerySource(Source):
+class _Spool:
+    """A durable queue. An entry that is read and not removed goes back when its channel closes."""
+
+    def __init__(self, channel: Any) -> None:
+        self._channel = channel
+        self._queue = Queue(f"{current_app.conf.task_default_queue}-deadletter-spool")(channel)
+
+    def put(self, entry: str) -> None:
+        self._queue.queue_declare()
+        Producer(self._channel).publish(entry, routing_key=self._queue.name, delivery_mode=2)
+
+    def size(self) -> int:
+        return int(self._queue.queue_declare().message_count)
+
+    def first(self) -> tuple[str, Callable[[], object]] | None:
+        message = self._queue.get(no_ack=False)
+        return message and (force_str(message.body), message.ack)
+
+
+class CelerySource(SpoolingSource):
     name = SOURCE
+
+    @contextmanager
+    def open_spool(self) -> Iterator[_Spool | None]:
+        if check_app():
+            yield None
+            return
+        # Not from Celery's pool, whose connections may be stale or be copied by a fork.
+        options = {"confirm_publish": True}
+        with (
+            current_app.connection_for_write(transport_options=options) as connection,
+            connection.ensure_connection(max_retries=0).channel() as channel,
+        ):
+            yield _Spool(channel)
 
     def find(self, task: str) -> Callable[..., Any] | None:
         _import_tasks()

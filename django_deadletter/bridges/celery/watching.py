@@ -1,5 +1,6 @@
 """What the worker's main process sees of a message. It is mixed into each task's `Request`."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,7 @@ from django.db import connections
 from ... import errors
 from ...envelopes import likeness
 from .. import faults
-from ..message import guarded
+from ..message import Unreadable, guarded
 from .received import HEADER, NO_BRIDGE, Received, definition_of
 
 
@@ -42,6 +43,19 @@ class Watching:
             received = Received(message, request.id, request.type)
             # The one part of a request that reaches the task and is not passed on.
             request.request_dict["properties"] = {**message.properties, HEADER: received}
+
+    def cancel(self, *args: Any, **options: Any) -> Any:
+        """A cold shutdown ends its child. A message that has been acknowledged is then gone."""
+        request: Any = self
+        result = super().cancel(*args, **options)  # type: ignore[misc]
+        received = request.request_dict["properties"].get(HEADER)
+        # A pool of threads cannot stop a task, which then reports its own end.
+        was_stopped = request.time_start and request.worker_pid != os.getpid()
+        if received and was_stopped and not request.task.acks_late:
+            with in_main_process(f"The loss of {request.type} could not be recorded"):
+                loss = errors.WorkerLost("Its worker was shut down cold.", reason="cold_shutdown")
+                received.deliver(request.task, request.args, request.kwargs).lose(loss, False)
+        return result
 
     def on_timeout(self, soft: bool, timeout: float) -> Any:
         if not soft:
@@ -95,7 +109,8 @@ def _comes_back(request: Any, is_timeout: bool) -> bool:
 
 def _masked(task: Any, message: Any, options: dict[str, Any]) -> dict[str, str]:
     """The texts that Celery's logs and events show, if the task has `secret_args`."""
-    if not (definition := definition_of(task)).policy.secret_args:
+    definition = definition_of(task)
+    if not (definition.policy.secret_args or isinstance(definition, Unreadable)):
         return {}
     args, kwargs, _ = options["body"] if options.get("decoded") else message.payload
     definition = guarded(definition, args, kwargs)

@@ -5,22 +5,26 @@ import math
 import pickle
 import pydoc
 from base64 import b64decode, b64encode
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 from uuid import uuid4
 
 import msgspec
 from django.utils import timezone
+from django.utils.encoding import force_str
 from django_q.brokers import get_broker
+from django_q.conf import Conf
 from django_q.signing import SignedPackage
 
 from ...errors import UnknownTask
-from ...policy.definitions import define_bridged, from_settings_alone
-from ...sources import Outgoing, Source, Ticket
+from ...policy.annotations import signature_of
+from ...policy.definitions import Definition, define_bridged, from_settings_alone
+from ...sources import Outgoing, Ticket
 from ...worker.logs import brief
-from ..message import Message
+from ..message import Message, read_definition
+from ..spool import SpoolingSource
 
 SOURCE = "django-q2"
 Package = dict[str, Any]
@@ -30,8 +34,32 @@ SENT = "deadletter"
 NO_BRIDGE = f"{__package__}.is_missing_from_INSTALLED_APPS"
 
 
-class Q2Source(Source):
+class _Spool:
+    """A list in Redis. django-q2's own `dequeue` would remove an entry before it is written."""
+
+    def __init__(self, broker: Any) -> None:
+        self._redis, self._key = broker.connection, f"django_q:{Conf.PREFIX}:deadletter-spool"
+
+    def put(self, entry: str) -> None:
+        self._redis.rpush(self._key, entry)
+
+    def size(self) -> int:
+        return int(self._redis.llen(self._key))
+
+    def first(self) -> tuple[str, Callable[[], object]] | None:
+        if (entry := self._redis.lindex(self._key, 0)) is None:
+            return None
+        return force_str(entry), partial(self._redis.lrem, self._key, 1, entry)
+
+
+class Q2Source(SpoolingSource):
     name = SOURCE
+
+    @contextmanager
+    def open_spool(self) -> Iterator[_Spool | None]:
+        """Only Redis has one. The other brokers keep the message itself until it is recorded."""
+        broker = None if Conf.ORM and not Conf.BROKER_CLASS else get_broker()
+        yield _Spool(broker) if hasattr(getattr(broker, "connection", None), "lrem") else None
 
     def find(self, task: str) -> Callable[..., Any] | None:
         return _with_signature(locate(task))
@@ -113,10 +141,7 @@ def message_of(
 ) -> Message:
     # Now, because the task may change its arguments, and django-q2 takes the time-out away.
     pickled = pickle.dumps({key: value for key, value in package.items() if key != "ack_id"})
-    try:
-        definition = define_bridged(name, _with_signature(locate(name)))
-    except UnknownTask:
-        definition = from_settings_alone(name)
+    definition = read_definition(name, lambda: _definition_of(name, package["func"]))
 
     def seal() -> dict[str, str]:
         return {"pickle": b64encode(pickled).decode()}
@@ -125,10 +150,17 @@ def message_of(
     return Message(SOURCE, ticket, definition, queue, args, kwargs, seal, deliveries)
 
 
+def _definition_of(name: str, given: Any) -> Definition:
+    try:
+        return define_bridged(name, _with_signature(given if callable(given) else locate(name)))
+    except UnknownTask:
+        return from_settings_alone(name)
+
+
 def _with_signature(function: Callable[..., Any]) -> Callable[..., Any]:
     """Some functions that are written in C have none."""
     with suppress(TypeError, ValueError):
-        inspect.signature(function), hash(function)
+        signature_of(function), hash(function)
         return function
     return _anything
 

@@ -24,7 +24,7 @@ from .packages import SENT, Package
 NOTE = "django-deadletter has this as job"
 
 
-class _Call(str):
+class Call(str):
     """Takes the place of a package's function. As text it is that one's name, for the logs."""
 
     run: Callable[..., Any]
@@ -72,7 +72,7 @@ class Run:
             with suppress(Exception):  # The call meets the same error, and records it.
                 args, package["kwargs"] = self.delivery.arguments()
                 package["args"] = tuple(args)
-        self._given, call = package["func"], _Call(self.delivery.message.definition.name)
+        self._given, call = package["func"], Call(self.delivery.message.definition.name)
         try:
             self._function = self._given if callable(self._given) else packages.locate(call)
             update_wrapper(call, self._function, updated=())
@@ -122,8 +122,11 @@ class Run:
         self.delivery.fail(error, None if is_final else retry_in, known)
         if claim := self.delivery.claim:
             error.add_note(f"{NOTE} {claim.id}.")
-            if is_final or is_sent:
-                self._acknowledge()
+        if not self.delivery.is_kept:
+            # Only the broker has this failure, so the monitor must not acknowledge it either.
+            self.package["ack_id"] = None
+        elif is_final or is_sent:
+            self._acknowledge()
 
     def _acknowledge(self) -> None:
         with faults.contained(f"{self.package['name']} could not be acknowledged"):

@@ -73,7 +73,7 @@ class Screen:
 
 
 def _keep(message: str, error: UnknownTask) -> bool:
-    """Whether its row has it."""
+    """Return whether its row or the spool has it."""
     origin, name = sha256(force_bytes(message)).hexdigest()[:32], packages.name_of(send_again)
     package = {"id": origin, "name": origin, "func": name, "started": timezone.now()}
     package |= {"args": (message,), "kwargs": {}, "ack_failure": True}
@@ -81,4 +81,4 @@ def _keep(message: str, error: UnknownTask) -> bool:
     if (start := delivery.begin(make=True)) is Start.RUN:
         delivery.fail(error)
     close_old_connections()
-    return start is Start.DROP or delivery.claim is not None
+    return start is Start.DROP or delivery.is_kept

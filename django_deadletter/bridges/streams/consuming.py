@@ -94,6 +94,8 @@ def _read(message: _Message, task: "Task[Any, Any]", body: decoding.Body) -> _Me
     definition, arguments = message.definition, None
     try:
         with _connections_kept_fit(), decoding.refusals(definition.policy):
+            if not isinstance(body, bytes):  # A client's deserializer may give UUIDs or dates.
+                body = definition.as_json((), body, verify=False)[1]
             arguments = decoding.decode(definition.policy, body)
             job = undecoded.as_job(definition, arguments)
         message = replace(message, kwargs=arguments.kwargs)
@@ -121,12 +123,12 @@ def _run(task: "Task[Any, Any]", message: _Message, delivery: Delivery) -> None:
             if message.refusal:
                 decoding.kept_in(Arguments.load(job.payload, job.secrets))
                 raise message.refusal
-            definition.prepare(Arguments([], dict(message.kwargs)), message.version)
+            arguments = definition.prepare(Arguments([], dict(message.kwargs)), message.version)
             handler = task.call
             if task.takes_context and delivery.claim:
                 result = results.of_claim(delivery.claim, Arguments.load(job.payload, job.secrets))
                 handler = partial(handler, TaskContext(task_result=result))
-            delivery.call(handler)
+            delivery.call(lambda **_: handler(*arguments.args, **arguments.kwargs))
     except (Exception, ClaimLost) as error:
         delivery.fail(error)
     except BaseException:

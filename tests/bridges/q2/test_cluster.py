@@ -180,17 +180,55 @@ def test_an_outage_of_our_database_stops_no_process_of_a_cluster(q2_on_redis):
     assert (cluster.log.count("reincarnated"), len(q2.workers.marks("paid"))) == (1, 1)
 
 
-# The first worker gets the bridge. Both of the sentinel's hooks fail when it is replaced.
+@pytest.mark.postgres
+def test_what_an_outage_holds_up_outlives_a_cluster_on_redis(q2_on_redis, redis_server, settings):
+    q2, spool = q2_on_redis, "django_q:default:deadletter-spool"
+    settings.DEADLETTER = {"OVERRIDES": {"tests.bridges.q2.tasks.pay": {"secret_args": ["pin"]}}}
+    with Relay(connection.settings_dict["PORT"]) as relay:
+        q2.enqueue(tasks.greet, "alex")
+        q2.enqueue(tasks.is_slow, timeout=2)
+        cluster = q2.start(database={"PORT": relay.port}, recycle=1)
+        wait_until(lambda: sorted(states(Job)) == ["running", "succeeded"])
+        relay.cut_off()
+        for name in "alex", "sam":
+            q2.enqueue(tasks.greet, name)
+        q2.enqueue(tasks.pay, 1, pin="sesame-1234")
+        q2.enqueue(tasks.is_killed)
+        wait_until(lambda: redis_server.client.llen(spool) == 5)
+        cluster.signal_tree(signal.SIGKILL)
+        cluster.wait()
+    assert len(q2.workers.marks("greeted")) == 1
+    assert b"sesame" not in b"".join(redis_server.client.lrange(spool, 0, -1))
+
+    q2.start()
+    assert wait_for_letters(3) == {
+        "is_slow": ("timeout", "django_q.exceptions.TimeoutException", 1),
+        "pay": ("transient", "builtins.ConnectionResetError", 1),
+        "is_killed": ("worker_lost", "django_deadletter.errors.WorkerLost", 1),
+    }
+    wait_until(lambda: sorted(states(Job))[3:] == ["skipped", "succeeded", "succeeded"])
+    assert (len(q2.workers.marks("greeted")), redis_server.client.llen(spool)) == (2, 0)
+
+
+@pytest.mark.postgres
+def test_on_the_orm_broker_a_failure_waits_in_its_worker_for_the_database(q2):
+    with Relay(connection.settings_dict["PORT"]) as relay:
+        q2.enqueue(tasks.is_slow, timeout=1, ack_failure=True)
+        cluster = q2.start(database={"PORT": relay.port}, workers=1)
+        wait_until(lambda: states(Job) == ["running"])
+        relay.cut_off()
+        wait_until(lambda: "waits in its worker" in cluster.log)
+        relay.refusing = False
+        assert wait_for_letters(1)["is_slow"][::2] == ("timeout", 1)
+        wait_until(lambda: not theirs("OrmQ").exists())
+
+
 FAULTY_SENTINEL = """
 from unittest.mock import Mock
 from django.core.management import call_command
 from django_deadletter.bridges.q2 import cluster
 
-def once(*args, hook=cluster.Inbox, cluster=cluster):
-    cluster.Inbox = cluster._loss_of
-    return hook(*args)
-
-cluster.Inbox, cluster._loss_of = once, Mock(side_effect=ZeroDivisionError("a fault of ours"))
+cluster._loss_of = Mock(side_effect=ZeroDivisionError("a fault of ours"))
 call_command("qcluster")
 """
 
@@ -204,7 +242,7 @@ def test_a_fault_in_the_sentinels_hooks_leaves_the_cluster_running(q2_on_redis):
     q2.enqueue(tasks.note, "afterwards")
     q2.workers.wait_for_marks("afterwards")
     cluster.stop()
-    assert "could not be examined" in cluster.log and "goes without the bridge" in cluster.log
+    assert "could not be examined" in cluster.log
     end_leases()
     maintenance.run_once()
     assert DeadLetter.objects.get().category == "worker_lost"

@@ -66,7 +66,7 @@ def test_partials_methods_and_callable_objects_are_named_masked_and_replayed(q2,
     assert names == ["pay", "Till.pay", "Till.__call__"]
     stored = [[*Job.objects.values()], [[*x.job.history.values()] for x in letters]]
     assert "sesame" not in json.dumps(stored, default=str)
-    assert not [m for m in checks.run_checks() if m.id.startswith("django_deadletter")]
+    assert not [m for m in checks.run_checks() if "deadletter" in m.id and not m.is_silenced()]
     assert sorted(fix_and_replay(q2)) == [1, 2, 3]
 
 
@@ -235,7 +235,7 @@ def test_receivers_still_see_the_function_and_may_change_its_arguments(q2):
 
 
 @pytest.mark.parametrize("where", ["__init__", "at_start", "record"])
-def test_a_fault_in_the_bridge_stops_no_task_and_no_process(q2, monkeypatch, caplog, where):
+def test_a_fault_in_the_bridge_stops_no_process_and_loses_no_task(q2, monkeypatch, caplog, where):
     def broken(hold, *args):
         if where == "record":
             hold.release()
@@ -243,11 +243,15 @@ def test_a_fault_in_the_bridge_stops_no_task_and_no_process(q2, monkeypatch, cap
 
     monkeypatch.setattr(holding.Hold, where, broken)
     q2.enqueue(tasks.note, tasks.Parcel())
-    q2.enqueue(tasks.pay, 1)
+    q2.enqueue(tasks.pay, 1, ack_failure=where != "__init__")
     q2.enqueue(tasks.note, "ran")
     q2.work()
-    assert "the bank hung up" in theirs("Failure").get().result
-    assert (theirs("Success").count(), len(q2.workers.marks("ran"))) == (1, 1)
+    # With no delivery, a task would have neither its keys nor a record of its effects.
+    runs, error = (0, "It was not run") if where == "__init__" else (1, "the bank hung up")
+    assert error in theirs("Failure").get(func=PAY).result
+    assert (theirs("Success").count(), len(q2.workers.marks("ran"))) == (runs, runs)
+    is_queued = any(row.task.get("func") is tasks.pay for row in theirs("OrmQ").all())
+    assert is_queued != DeadLetter.objects.filter(task=PAY).exists()
     ours = "".join(r.getMessage() for r in caplog.records if r.name == "django_deadletter")
     assert ("a fault of ours" in ours, "the bank hung up" in ours) == (True, False)
 
@@ -255,7 +259,7 @@ def test_a_fault_in_the_bridge_stops_no_task_and_no_process(q2, monkeypatch, cap
 def test_a_wrong_set_up_is_named(q2, settings, monkeypatch):
     q2.configure(sync=True)
     monkeypatch.setattr("django_q.VERSION", (1, 9, 0))
-    found = [m.id for m in checks.run_checks() if m.id.startswith("django_deadletter")]
+    found = [m.id for m in checks.run_checks() if "deadletter" in m.id and not m.is_silenced()]
     assert found == ["django_deadletter.E004", "django_deadletter.W005"]
     monkeypatch.setattr(apps, "is_installed", lambda name: name != "django_q")
     with pytest.raises(ImproperlyConfigured, match='"django_q" in INSTALLED_APPS'):
