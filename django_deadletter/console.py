@@ -16,6 +16,7 @@ from . import payloads
 from .models import DeadLetter
 from .replay import (
     casework,
+    correcting,
     doubts,
     editing,
     progress,
@@ -150,10 +151,18 @@ def settle(
     reason: str,
     result: Any = None,
 ) -> list[int]:
-    """Record whether an effect in doubt happened. Returns the ids of those that it settled."""
-    found = doubts.preview(_visible(letters, user), user)
-    chosen = next((doubt.plan.selection for doubt in found if doubt.name == effect), {})
+    """
+    Record whether an effect in doubt happened. Returns the ids of those that it settled.
+
+    For a single dead letter it also corrects an earlier answer, or supplies a missing result.
+    """
+    visible = _visible(letters, user)
     text = "" if result is None else payloads.dump(result, "The result")
+    if letter := correcting.letter_to_correct(visible, effect):
+        correcting.correct(letter, effect, happened=happened, user=user, reason=reason, result=text)
+        return [letter.pk]
+    found = doubts.preview(visible, user)
+    chosen = next((doubt.plan.selection for doubt in found if doubt.name == effect), {})
     return _ids(
         settling.settle(chosen, effect, happened=happened, user=user, reason=reason, result=text)
     )

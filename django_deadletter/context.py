@@ -1,15 +1,42 @@
 """What a handler can know about the job that it runs."""
 
-from collections.abc import Callable
+import os
+import threading
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from types import CodeType
+from typing import Any, Protocol
 
 from django.utils import timezone
 
 from . import payloads
 from .redaction import Redactor
+
+# A worker's child sets this environment variable to the number of jobs that it runs at a time.
+# The processes that a handler starts inherit it, and so know that they are in a worker.
+SLOTS_VARIABLE = "DEADLETTER_WORKER_SLOTS"
+
+
+@dataclass(frozen=True)
+class EffectCall:
+    """The checked arguments of one call of `effect`."""
+
+    name: str
+    fn: Callable[[str], Any]
+    repeat_within: float | None
+    reconcile: Callable[[str], Any] | None
+    aliases: Sequence[str]
+    # The module and the code of each function that led to the call, innermost first.
+    callers: Sequence[tuple[str, CodeType]]
+
+
+class Journal(Protocol):
+    def run_effect(self, call: EffectCall) -> Any: ...
+
+    def stop(self, error: Exception) -> Exception:
+        """Make the attempt fail with this error, even if the handler catches it. Returns it."""
 
 
 @dataclass
@@ -22,7 +49,7 @@ class CurrentJob:
     metadata: dict[str, Any] = field(default_factory=dict)
     checkpoint: Any = None
     _store_checkpoint: Callable[[str], None] = field(default=lambda text: None, repr=False)
-    _effect: Callable[..., Any] | None = field(default=None, repr=False)
+    _journal: Journal | None = field(default=None, repr=False)
     _is_final: Callable[[BaseException], bool] = field(default=lambda error: True, repr=False)
     _redactor: Callable[[], Redactor] = field(default=Redactor, repr=False)
 
@@ -42,18 +69,48 @@ class CurrentJob:
 
 
 running: ContextVar[CurrentJob | None] = ContextVar("django_deadletter.running", default=None)
+# In a `threading.Thread`, the job that started it. The thread may since have served other jobs.
+started_by: ContextVar[CurrentJob | None] = ContextVar("django_deadletter.starter", default=None)
+# It has `runs_jobs` in a thread that calls handlers itself, and so does no other job's work.
+this_thread = threading.local()
 
 
 class running_as:
-    # Every job passes through here, and a generator would cost several times as much.
+    """Make a job the current one. It is a class because a generator would slow every job down."""
+
+    # Those in progress in this process, by the `id()` of their jobs.
+    active: "dict[int, running_as]" = {}
+    # How often a job has begun while another one was in progress.
+    overlaps = 0
+
     def __init__(self, job: CurrentJob) -> None:
-        self._job = job
+        self.job = job
 
     def __enter__(self) -> None:
-        self._outer = running.set(self._job)
+        self._outer = running.set(self.job)
+        this_thread.runs_jobs = True
+        self._overlaps_before = running_as.overlaps
+        self.active[id(self.job)] = self
+        if len(self.active) > 1:
+            running_as.overlaps += 1
 
     def __exit__(self, *exc_info: object) -> None:
+        self.active.pop(id(self.job), None)
         running.reset(self._outer)
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether no other job can have run in this process since this one began."""
+        has_one_slot = os.environ.get(SLOTS_VARIABLE, "1") == "1"
+        return has_one_slot and running_as.overlaps == self._overlaps_before
+
+
+def job_here() -> CurrentJob | None:
+    """The job that this thread works for, where that is certain. It may have ended."""
+    if job := running.get():
+        return job
+    starter = running_as.active.get(id(started_by.get()))
+    return starter.job if starter and starter.is_alone else None
 
 
 def current_job() -> CurrentJob:
@@ -63,4 +120,4 @@ def current_job() -> CurrentJob:
     Outside one it is a stand-in whose `id` is None, so a handler also works when it is called
     directly or under Django's immediate backend.
     """
-    return running.get() or CurrentJob(id=None, task="", attempt=1, scheduled_at=timezone.now())
+    return job_here() or CurrentJob(id=None, task="", attempt=1, scheduled_at=timezone.now())

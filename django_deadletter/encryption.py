@@ -6,6 +6,7 @@ secrets are masked. That copy needs no key, and it is what stays when the secret
 """
 
 from base64 import urlsafe_b64encode
+from string import ascii_letters, digits
 from typing import TYPE_CHECKING
 
 from django.conf import settings
@@ -46,6 +47,11 @@ def encrypt(text: str, readable: str = "") -> str:
 def readable_copy(text: str) -> str:
     """Return the masked copy that is stored with an encrypted text, or "" if it has none."""
     return text.partition(" ")[2]
+
+
+def readable_copy_sql(column: str) -> str:
+    """`readable_copy` in SQL. It leaves JSON that is not encrypted as it is, if it is an object."""
+    return f"ltrim({column}, '{PREFIX}-_= {ascii_letters}{digits}')"
 
 
 def decrypt(text: str) -> str:

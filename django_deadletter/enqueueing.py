@@ -3,22 +3,18 @@
 import logging
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
-from functools import cache
 from typing import Any, NamedTuple
 
 from . import context, middleware, results
 from .arguments import Arguments
 from .compat import BaseTaskBackend, Task, TaskResult, signals
-from .errors import UnknownTask
 from .models.base import as_aware
 from .policy import guessable, keys
 from .policy.definitions import Definition, define, find_definition
-from .policy.names import find_task
 from .redaction import Redactor, storage
-from .store import jobs
-
-logger = logging.getLogger("django_deadletter")
+from .store import jobs, key_uses
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -105,7 +101,7 @@ class _Parent(NamedTuple):
 
 def _parent() -> _Parent | None:
     """Return None outside a job, and in a job that has no secrets."""
-    if (job := context.running.get()) is None:
+    if (job := context.running.get() or context.started_by.get()) is None:
         return None
     # Kept on the job, because a handler may enqueue thousands and its payload may be large.
     if "_as_parent" not in vars(job):
@@ -135,15 +131,15 @@ def add_keys(
     computed = ((name, keys.compute(rule, named)) for name, rule in rules.items())
     made = {name: key for name, key in computed if key is not None}
     if job.secrets and (option := _guessable_option(definition, named, rules, made)):
-        _refuse_guessable(definition, option)
-        job.tags = ()
+        raise ValueError(f"The option `{option}` of {definition.name} {guessable.PROBLEM}")
     for name in made.keys() - {"unique_key"}:
         setattr(job, name, keys.label(made[name], rules[name], named, redactor))
 
     # Under its oldest name, where the jobs from before a rename are.
     oldest = definition.names[-1]
     if "idempotency_key" in made:
-        job.key_digest = keys.digest(made["idempotency_key"])
+        key = made["idempotency_key"]
+        job.key_digest = _stored_digest(key, definition, arguments) or keys.digest(key)
     if "unique_key" in made:
         job.unique_digest = keys.flow_digest("unique", oldest, made["unique_key"])
     if "ordering_key" in made:
@@ -153,6 +149,20 @@ def add_keys(
         job.limit_digest = keys.flow_digest("limit", oldest, made.get("concurrency_key", ""))
     if job.key_digest or job.order_digest or job.limit_digest:
         job.key_scope = " ".join(definition.names)
+
+
+def _stored_digest(key: str, definition: Definition, arguments: Arguments) -> str:
+    """
+    Return the digest under which release 0.1.0 stored this idempotency key, if it has another now.
+
+    That release put a default such as an enum's member into the key as it was, and not as JSON.
+    """
+    rule = definition.policy.idempotency_key
+    old = None
+    if rule and (raw := definition.with_raw_defaults(arguments)):
+        with suppress(Exception):  # A key function that only takes JSON is newer than that.
+            old = keys.compute(rule, raw)
+    return keys.digest(old) if old and old != key and key_uses.exists(keys.digest(old)) else ""
 
 
 def _guessable_option(
@@ -166,22 +176,6 @@ def _guessable_option(
         ):
             return option
     return "tags" if guessable.is_in_tags(policy.tags, named, policy.secret_args) else None
-
-
-def _refuse_guessable(definition: Definition, option: str) -> None:
-    """Raise, except for another queue's task, whose message would then run without its keys."""
-    problem = f"The option `{option}` of {definition.name} {guessable.PROBLEM}"
-    try:
-        find_task(definition.name)
-    except UnknownTask:
-        _warn_once(problem)
-    else:
-        raise ValueError(problem)
-
-
-@cache
-def _warn_once(problem: str) -> None:
-    logger.warning("%s", problem)
 
 
 def _epoch(moment: datetime) -> float:

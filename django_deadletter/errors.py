@@ -8,9 +8,11 @@ from django.utils.translation import gettext_lazy as _
 __all__ = [
     "Cancelled",
     "ClaimLost",
+    "EffectChanged",
     "EffectInDoubt",
     "InvalidInput",
     "JobError",
+    "KeyConflict",
     "NotFound",
     "OutcomeUnknown",
     "Skip",
@@ -33,6 +35,8 @@ class Category(TextChoices):
     UNAUTHORIZED = "unauthorized", _("Unauthorized")
     UNKNOWN_TASK = "unknown_task", _("Unknown task")
     EFFECT_IN_DOUBT = "effect_in_doubt", _("Effect in doubt")
+    EFFECT_CHANGED = "effect_changed", _("Effect changed")
+    KEY_CONFLICT = "key_conflict", _("Key conflict")
     OUTCOME_UNKNOWN = "outcome_unknown", _("Outcome unknown")
     UNEXPECTED = "unexpected", _("Unexpected")
 
@@ -137,6 +141,22 @@ class EffectInDoubt(JobError):
     """Recorded when an effect began and nobody knows whether it happened."""
 
     category = Category.EFFECT_IN_DOUBT
+
+
+class EffectChanged(JobError):
+    """Recorded when a new effect would start, and may be an earlier one under another name."""
+
+    category = Category.EFFECT_CHANGED
+
+
+class KeyConflict(JobError):
+    """Recorded when a job's idempotency key has already been used with other arguments."""
+
+    category = Category.KEY_CONFLICT
+
+
+class ResultMissing(JobError):
+    """Raised when a handler uses the result of an effect that has none stored."""
 
 
 class OutcomeUnknown(JobError):

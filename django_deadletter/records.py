@@ -34,11 +34,15 @@ class Claim(Struct, array_like=True, gc=False):
     limits: str
     is_unique: bool | int
     cancel: str
+    is_edited: bool | int
     # None where they are large: the child that runs the job reads them itself.
     payload: str | None
     metadata: str | None
     checkpoint: str | None
     secrets: str | None
+    # The gate sets these. Its idempotency key has a `KeyUse`, and this job has succeeded with it.
+    key_was_used: bool = False
+    duplicate_of: int | None = None
 
 
 class Limits(Struct, omit_defaults=True, gc=False):
@@ -69,6 +73,7 @@ class Ending(StrEnum):
 
     SUCCEED = "succeed"
     SKIP = "skip"
+    DUPLICATE = "duplicate"
     RETRY = "retry"
     DIE = "die"
     DEFER = "defer"
@@ -96,6 +101,10 @@ class Outcome(Struct, array_like=True, gc=False):
     limits: str | None = None
     # A person stopped it. If it was being replayed, it still ends dead.
     is_cancelled: bool = False
+    # For a success, the `KeyUse` to store with its idempotency key.
+    key_use: str = ""
+    # For a duplicate, the job that had succeeded with its key.
+    original: int | None = None
 
 
 class SlotState(Struct, gc=False):

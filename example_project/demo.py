@@ -55,7 +55,8 @@ def main() -> None:
             provider.service.switch("healthy")
             count = DeadLetter.objects.filter(state="open").count()
             # Once more, because the worker's log has pushed it off the screen.
-            print(f"{banner}\nThe provider has recovered, and {count} dead letters are open.")
+            print(f"{banner}\n{staging.story_of_the_flaky_order(provider)}")
+            print(f"The provider has recovered, and {count} dead letters are open.")
             print("Replay them in the admin. Ctrl-C stops everything.\n", flush=True)
             wait(process, until=lambda: False)
 

@@ -104,3 +104,12 @@ def provider(db, settings):
     with Provider() as running:
         settings.PROVIDER_URL, settings.PROVIDER_API_KEY = running.url, API_KEY
         yield running
+
+
+@pytest.fixture
+def lead(db, client):
+    """A supervisor, who is logged in."""
+    from tests.support.letters import person
+
+    client.force_login(user := person("lead", "supervisors"))
+    return user

@@ -1,5 +1,7 @@
 """The ACCESS hook gives the same answer in the admin, on the command line and in Python."""
 
+import re
+
 import pytest
 from django.core.exceptions import PermissionDenied
 
@@ -91,3 +93,23 @@ def test_the_list_for_someone_with_a_few_tagged_jobs_reads_no_others(client, use
     shown = client.get(url("job_changelist")).context["cl"]
     assert list(shown.result_list) == [mine.job]
     assert jobs_read() - before < 100
+
+
+def test_no_page_shows_an_audit_entry_that_the_log_hides(client, user, narrow, deadletter):
+    mine, other = dead(), dead()
+    stale = {"selection": selection.sign({mine.pk: mine.revision}, "dismiss"), "reason": "x"}
+    console.dismiss([mine.pk, other.pk], user=person("kim"), reason="about another tenant")
+    console.reopen([mine.pk], user=user, reason="only about mine")
+    console.dismiss([mine.pk, dead().pk], user=person("kai"), reason="about another tenant")
+    narrow(sees_mine, mine)
+    pages = [
+        client.get(url("job_change", mine.job_id)).text,
+        client.get(url("deadletter_change", mine.pk)).text,
+        deadletter("show", mine.pk, "--as=sam")[1],
+    ]
+    assert all("only about mine" in page for page in pages)
+    pages += [
+        client.get(url("deadletter_replay", mine.pk)).text,
+        client.post(url("deadletter_dismiss"), stale, follow=True).text,
+    ]
+    assert [page for page in pages if re.search("another tenant|by kim|by kai", page)] == []

@@ -14,31 +14,13 @@ from django_deadletter.models import DeadLetter, Effect, Job
 from django_deadletter.records import Ending, Outcome
 from django_deadletter.store import outcomes
 from django_deadletter.testing import run_jobs
+from django_deadletter.testing.running import unnoticed_savepoint
 from tests.support import inline
+from tests.support.effects import Provider, run
+from tests.support.letters import preview
 from tests.testapp import tasks
 
 pytestmark = pytest.mark.usefixtures("policy", "script")
-
-
-class Provider:
-    """Answers each call with the next of `answers`, and remembers the keys."""
-
-    def __init__(self, *answers):
-        self.answers, self.keys = list(answers), []
-
-    def __call__(self, key):
-        self.keys.append(key)
-        if isinstance(answer := self.answers.pop(0), BaseException):
-            raise answer
-        return answer
-
-
-def run(handler, declared=tasks.scripted):
-    """One job whose every attempt calls `handler`."""
-    tasks.script[:] = [handler] * 10
-    result = declared.enqueue(order_id=7)
-    run_jobs()
-    return Job.objects.get(pk=result.id)
 
 
 def caused_by(outer, cause):
@@ -72,15 +54,13 @@ class Pydantic:
             {"id": "ch", "a": {"b": 1}},
         ),
         ([Pydantic()], [{"id": "m"}]),
-        (object(), None),
     ],
-    ids=["to_dict", "model_dump", "unstorable"],
+    ids=["to_dict", "model_dump"],
 )
-def test_whatever_an_effect_returns_it_is_done(returned, stored):
+def test_an_sdks_object_is_stored_as_its_dictionary(returned, stored):
     seen = []
     run(lambda: seen.append(effect("charge", Provider(returned))))
     assert (seen, Effect.objects.get().state) == ([stored], "done")
-    assert ("result not kept" in Effect.objects.get().note) == (stored is None)
 
 
 @pytest.mark.parametrize(
@@ -249,6 +229,7 @@ def in_a_transaction():
         effect("a", Provider(1))
 
 
+@pytest.mark.parametrize("is_caught", [False, True], ids=["raised", "caught"])
 @pytest.mark.parametrize(
     ("handler", "words", "done"),
     [
@@ -259,10 +240,63 @@ def in_a_transaction():
         (lambda: effect("a", lambda key: asyncio.sleep(0)), "aeffect", 0),
     ],
 )
-def test_misuse_is_an_error_that_says_what_to_do(handler, words, done):
-    letter = run(handler).dead_letter
+def test_misuse_is_an_error_that_says_what_to_do(handler, words, done, is_caught):
+    later = Provider("sent")
+
+    def careless():
+        with suppress(Exception if is_caught else ()):
+            handler()
+        with suppress(Exception):
+            effect("later", later)
+
+    letter = run(careless).dead_letter
+    assert later.keys == []
     assert (letter.category, Effect.objects.filter(state="done").count()) == ("unexpected", done)
     assert words in letter.last_error.message
+
+
+@pytest.mark.parametrize("attempt", ["the same", "a later one"])
+def test_no_second_provider_is_tried_after_a_doubt(attempt):
+    first, second = Provider(TimeoutError()), Provider("charged again")
+
+    def handler():
+        try:
+            effect("first", first)
+        except (TimeoutError, errors.EffectInDoubt):
+            effect("second", second)
+
+    job = run(handler, tasks.keyed)
+    if attempt == "a later one":
+        job = run(handler, tasks.keyed)
+    assert (job.dead_letter.category, len(first.keys), second.keys) == ("effect_in_doubt", 1, [])
+
+
+def test_a_second_provider_may_be_tried_after_a_refusal():
+    def handler():
+        try:
+            return effect("first", Provider(errors.Transient(performed=False)))
+        except errors.Transient:
+            return effect("second", Provider("charged"))
+
+    assert run(handler).result == '"charged"'
+
+
+def test_a_job_with_the_id_of_a_pruned_one_does_not_inherit_its_effects(script):
+    send = Provider("first", "second", "third")
+    job_id = run(lambda: effect("send", send)).pk
+
+    def again_with_that_id(handler):
+        Job.objects.all().delete()
+        Job.objects.filter(pk=tasks.scripted.enqueue().id).update(id=job_id)
+        script[:] = [handler]
+        run_jobs()
+        return Job.objects.get(pk=job_id)
+
+    assert again_with_that_id(lambda: effect("send", send)).result == '"second"'
+    Effect.objects.update(state="started")
+    letter = again_with_that_id(errors.Transient(retry_after=10**6)).dead_letter
+    assert (letter.category, len(preview(letter).ready)) == ("transient", 1)
+    assert Effect.objects.values("owner").distinct().count() == 2
 
 
 def test_outside_a_job_each_call_gets_a_fresh_key():
@@ -290,3 +324,59 @@ def test_async_effects_are_recorded_too(script):
     sends_twice_over.enqueue()
     (result,) = run_jobs()
     assert (result.return_value, result.attempts) == (["A", "B"], 2)
+
+
+@pytest.mark.parametrize("declared", [tasks.scripted, tasks.keyed])
+def test_a_token_in_a_result_is_encrypted_and_then_erased_with_the_last_job(declared):
+    login, seen = Provider({"user": 7, "access_token": "opaque-value-1"}), []
+
+    def handler():
+        seen.append((effect("login", login)["access_token"], Effect.objects.get().result))
+        if len(seen) == 1:
+            raise errors.Transient
+
+    assert run(handler, declared).state == "succeeded"
+    assert [(token, token in stored) for token, stored in seen] == [("opaque-value-1", False)] * 2
+    assert Effect.objects.get().result == '{"user":7,"access_token":"[redacted]"}'
+
+
+def test_a_skipped_job_leaves_a_token_to_the_next_job_with_its_key():
+    login = Provider({"access_token": "opaque-value-1"})
+
+    def skips():
+        effect("login", login)
+        raise errors.Skip
+
+    run(skips, tasks.keyed)
+    job = run(lambda: effect("login", login)["access_token"] == "opaque-value-1", tasks.keyed)
+    assert job.result == "true"
+
+
+def test_a_name_that_would_give_a_pin_away_is_refused(script):
+    script.append(lambda card: effect(f"unlock:{card}", Provider(1)))
+    tasks.with_secret.enqueue(7, "482913")
+    run_jobs()
+    assert "can be guessed" in DeadLetter.objects.get().last_error.message
+    assert not Effect.objects.exists()
+
+
+class Authorised:
+    def capture(self, task):
+        return {"tenant": "acme", "api_key": "opaque-value-2"}
+
+
+def test_a_secret_in_the_metadata_is_erased_when_the_job_succeeds(settings):
+    settings.DEADLETTER = {"MIDDLEWARE": [f"{__name__}.Authorised"]}
+    assert run(None).metadata == '{"tenant":"acme","api_key":"[redacted]"}'
+
+
+def test_a_job_that_a_restored_backup_brings_back_sends_the_same_provider_key(script):
+    charge = Provider(*"abc")
+    script += [lambda: effect("charge", charge)] * 3
+    tasks.scripted.enqueue()
+    with unnoticed_savepoint("default"):
+        run_jobs()
+        transaction.set_rollback(True)
+    tasks.scripted.enqueue()
+    run_jobs()
+    assert charge.keys[0] == charge.keys[1] != charge.keys[2]

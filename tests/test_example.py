@@ -95,6 +95,10 @@ def test_the_demos_jobs_really_die_in_seven_ways_and_a_replay_succeeds(demo):
             ("unauthorized", "http_401", "shop.tasks.pay_order"),
         }
 
+        orders = dict(demo.rows("SELECT email, status FROM shop_order"))
+        assert orders["customer@flaky.example"] == "paid" != orders["buyer@outage.example"]
+        assert "charged once" in (demo.folder / "log").read_text()
+
         replay = "deadletter replay --all --force --now --yes --as supervisor --reason recovered"
         done = demo.run("manage.py", *replay.split())
         assert done.returncode == 0, done.stderr
@@ -104,7 +108,7 @@ def test_the_demos_jobs_really_die_in_seven_ways_and_a_replay_succeeds(demo):
 
         counts = browser.get(demo.printed(r"Provider +(\S+)")[1]).json()
         paid = demo.rows("SELECT id FROM shop_order WHERE status = 'paid'")
-        assert counts["done"]["charges"] == len(paid) == 2
+        assert counts["done"]["charges"] == len(paid) == 4
         assert counts["recipients"]["customer1@outage.example"] == 1
         assert counts["recipients"]["customer@slow.example"] == 1
 

@@ -22,6 +22,7 @@ def test_a_repeated_key_charges_once_but_mails_twice(api):
     assert api.get("/counts").json() == {
         "requests": {"charges": 2, "mail": 2},
         "done": {"charges": 1, "mail": 2},
+        "charged": {"": 1},
         "recipients": {"a@example.com": 2},
     }
 

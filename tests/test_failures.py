@@ -6,7 +6,8 @@ from django.core.exceptions import ObjectDoesNotExist
 from django.db import IntegrityError, transaction
 from django.db.models import F
 
-from django_deadletter import errors
+from django_deadletter import effect, errors
+from django_deadletter.execution.journal import Journal
 from django_deadletter.models import Attempt, DeadLetter, Job
 from django_deadletter.store import letters
 from tests.support import inline
@@ -237,6 +238,19 @@ def test_the_fingerprint_ignores_the_message_but_not_the_type_or_the_place():
     prints = [fail_with(step)[0].dead_letter.fingerprint for step in steps]
     assert prints[0] == prints[1]
     assert len(set(prints)) == 3
+
+
+def test_the_fingerprint_has_none_of_this_packages_frames(monkeypatch):
+    def refuse(key):
+        raise errors.InvalidInput(performed=False)
+
+    def handler():
+        effect("charge", refuse)
+
+    before = fail_with(handler)[0].dead_letter.fingerprint
+    moved = Journal.run_effect.__code__.replace(co_qualname="Moved.elsewhere")
+    monkeypatch.setattr(Journal.run_effect, "__code__", moved)
+    assert fail_with(handler)[0].dead_letter.fingerprint == before
 
 
 class Awkward(Exception):

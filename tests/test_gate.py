@@ -16,7 +16,7 @@ def test_a_job_whose_key_has_succeeded_is_skipped_and_counts_as_successful(scrip
     script.append("receipt")
     tasks.keyed.enqueue(7)
     inline.drain()
-    again = tasks.keyed.enqueue(order_id=7, note="again")
+    again = tasks.keyed.enqueue(order_id=7)
     inline.drain()
 
     again.refresh()

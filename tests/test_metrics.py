@@ -7,6 +7,7 @@ from django.contrib.admin.views.decorators import staff_member_required
 from django.core.checks import run_checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db import OperationalError, connection, connections
+from django.db.models import F
 from django.db.models.functions import Now
 from django.test.utils import CaptureQueriesContext
 from django.urls import include, path
@@ -306,3 +307,12 @@ def test_stats_gives_the_same_numbers_to_people_and_to_programs(script, deadlett
     assert data["attempts"] == [
         {"task": TASK, "outcome": "dead", "category": "transient", "count": 1}
     ]
+
+
+def test_an_attempt_that_ends_in_a_retry_records_its_wait(script):
+    script.append(errors.Transient())
+    tasks.scripted.enqueue()
+    Job.objects.update(run_at=F("run_at") - timedelta(seconds=100))
+    inline.run_once()
+    assert Job.objects.get().state == "scheduled"
+    assert scrape()["wait_seconds_sum", "default"] >= 100

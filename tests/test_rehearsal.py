@@ -1,7 +1,12 @@
+from contextlib import contextmanager
+
 import pytest
 from django.contrib.auth.models import User
 
+from django_deadletter import errors
+from django_deadletter.execution.dry_run import dry_run
 from django_deadletter.models import DeadLetter, Job
+from tests.support import inline
 from tests.support.doubts import in_doubt
 from tests.support.letters import dead, states
 from tests.testapp import tasks
@@ -34,3 +39,31 @@ def test_a_dry_run_calls_no_handler_and_keeps_no_write(deadletter, policy, scrip
     assert deadletter("replay", "--all", "--dry-run", "--yes")[0] == 0
     assert (len(made), script, states(DeadLetter)) == (1, ["not taken"], ["open"])
     assert not User.objects.filter(username="stray").exists()
+
+
+class Watching:
+    seen = []
+
+    @contextmanager
+    def wrap(self, job):
+        try:
+            yield
+        except Exception as error:
+            self.seen.append((job.redact(str(error)), job.is_final(error)))
+            raise
+
+
+@pytest.mark.parametrize(("kind", "is_final"), [(errors.Transient, False), (KeyError, True)])
+def test_middleware_sees_a_dry_run_as_it_would_an_attempt(settings, script, kind, is_final):
+    def refuse(card, **others):
+        raise kind(f"{card} was refused")
+
+    script.append(refuse)
+    job = Job.objects.get(pk=tasks.with_secret.enqueue(1, "opaque-card-7").id)
+    settings.DEADLETTER = {"POLICY": {"max_attempts": 1}}
+    inline.run_once()
+    settings.DEADLETTER = {"MIDDLEWARE": [f"{__name__}.Watching"], "POLICY": {"precheck": refuse}}
+    job.refresh_from_db()
+    assert dry_run(job)
+    text, found = Watching.seen.pop()
+    assert ("opaque-card-7" in text, "was refused" in text, found) == (False, True, is_final)

@@ -119,7 +119,7 @@ def test_a_preview_only_reads_and_its_queries_do_not_grow_with_the_rows():
             preview()
         return [query["sql"].split()[0] for query in queries]
 
-    dead(0, task=tasks.keyed)
+    dead(0, task=tasks.keyed), dead(0, task=tasks.keyed)
     few = statements()
     for order in range(30):
         dead(order // 2, task=tasks.keyed)

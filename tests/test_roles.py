@@ -10,8 +10,8 @@ from django.db import transaction
 from django.urls import get_resolver
 from django.utils import timezone
 
-from django_deadletter import encryption
-from django_deadletter.models import AuditEvent, DeadLetter, Key, Replay
+from django_deadletter import effect, encryption
+from django_deadletter.models import AuditEvent, DeadLetter, Effect, Key, Replay
 from django_deadletter.replay import pausing, roles, service
 from tests.support import docs, doubts
 from tests.support.letters import dead, person, preview, replay, selection_in, url
@@ -44,6 +44,8 @@ RULES = {
     "deadletter/*/assign/": OPERATE,
     "deadletter/*/note/": OPERATE,
     "deadletter/*/edit/": SUPERVISE,
+    "deadletter/*/correct/": SUPERVISE,
+    "deadletter/*/renamed/": SUPERVISE,
     "deadletter/*/reveal/": (("supervisors", 200), ("supervisors", 200)),
     "pause/": READ,
     "pause/new/": OPERATE,
@@ -105,12 +107,22 @@ def requests(script, admin_client, admin_user):
     def signed(action, one):
         return {"selection": selection_in(admin_client.get(url(f"deadletter_{action}", one.pk)))}
 
+    lacking = doubts.run(lambda: effect("charge", lambda key: object())["id"])
+    correction = {"effect": Effect.objects.latest("pk").pk, "happened": "yes", "result": "{}"}
+    renamed = doubts.in_doubt(name="old")
+    DeadLetter.objects.filter(pk=renamed.pk).update(category="effect_changed")
+    Effect.objects.filter(name="old").update(
+        named_by=json.dumps({"literal": ["old"], "site": "gone:gone"}),
+        successor=json.dumps({"name": "new", "name_digest": "new", "named_by": ""}),
+    )
     edit = {"letter": letter.pk, "revision": letter.revision, "arguments": {"n": 2}}
     acts = {
         **{action: signed(action, letter) for action in ("replay", "dismiss", "resolve")},
         "reopen": signed("reopen", closed),
         "settle": signed("settle", doubted) | {"happened": "yes"},
         "edit": {"edit": encryption.encrypt(json.dumps(edit))},
+        "correct": correction | {"revision": lacking.revision},
+        "renamed": signed("renamed", renamed) | {"answer": "new"},
         "assign": {"owner": "billing"},
         "note": {"note": "looking"},
         "new": {"what": "queue:default"},
@@ -119,7 +131,11 @@ def requests(script, admin_client, admin_user):
     for route in set(routes()):
         model, last = route.split("/")[0], route.split("/")[-2]
         pk = ids.get(last if model == "replay" else model, ids.get(model))
-        pk = paused if model == "pause" else pk
+        pk = (
+            paused
+            if model == "pause"
+            else {"correct": lacking.pk, "renamed": renamed.pk}.get(last, pk)
+        )
         fields = {"reason": "because", "post": "yes", **acts.get(last, {})}
         found[route] = ROOT + route.replace("*", str(pk)), fields
     return found

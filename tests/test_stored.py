@@ -15,9 +15,17 @@ from django.core.management import call_command
 from django.db import connection
 from django.db.migrations.recorder import MigrationRecorder
 
-from django_deadletter import console, sources
+from django_deadletter import console, errors, sources
 from django_deadletter.bridges.streams import consume
-from django_deadletter.models import AuditEvent, DeadLetter, Delivery, Job, Replay, Schedule
+from django_deadletter.models import (
+    AuditEvent,
+    DeadLetter,
+    Delivery,
+    FailureGroup,
+    Job,
+    Replay,
+    Schedule,
+)
 from django_deadletter.signals import job_dead
 from django_deadletter.testing import run_jobs
 from django_deadletter.worker import outbox
@@ -100,6 +108,7 @@ def test_a_released_database_is_whole_after_migrate(jobs, client, caplog, monkey
     messages_go_back(jobs, user, monkeypatch)
     dead_letters_replay(jobs, user)
     keys_still_count(jobs)
+    effects_and_groups_go_on(jobs, user)
 
 
 def result_of(job):
@@ -204,7 +213,8 @@ def dead_letters_replay(jobs, user):
     tasks.steps.clear()
     preview = console.preview(DeadLetter.objects.filter(state="open"), user=user)
     assert preview.blocked == {jobs["in_doubt"].dead_letter.pk: "effect_in_doubt"}
-    console.replay(preview, user=user, reason="after the upgrade", now=True)
+    assert preview.needs_choice == [jobs["edited"].dead_letter.pk]
+    console.replay(preview, user=user, reason="after the upgrade", now=True, force=True)
     run_jobs()
     outbox.send()
     assert ("sent", "message-1", {"body": "as it came"}) in tasks.steps
@@ -222,6 +232,29 @@ def dead_letters_replay(jobs, user):
 
 def keys_still_count(jobs):
     tasks.steps.clear()
-    again = Job.objects.get(pk=tasks.pay.enqueue(1, "another card").id)
+    again = Job.objects.get(pk=tasks.pay.enqueue(1, "another card", note="another").id)
     run_jobs()
     assert (state_of(again), again.duplicate_of, tasks.steps) == ("skipped", jobs["paid"].pk, [])
+
+
+def effects_and_groups_go_on(jobs, user):
+    """The same failures join the stored groups, whether or not they pass through an effect."""
+    groups = FailureGroup.objects.count()
+    failures = {
+        "in_doubt": ("charge", TimeoutError()),
+        "edited": ("between", errors.InvalidInput()),
+    }
+    for order, (part, (step, error)) in enumerate(failures.items(), 100):
+        tasks.errors[step] = error
+        job_id = tasks.pay.enqueue(order, "a card").id
+        run_jobs()
+        assert DeadLetter.objects.get(job=job_id).fingerprint == jobs[part].dead_letter.fingerprint
+    assert FailureGroup.objects.count() == groups
+
+    tasks.steps.clear()
+    letter, by = jobs["in_doubt"].dead_letter.pk, {"user": user, "reason": "after the upgrade"}
+    console.settle([letter], "charge", happened=False, **by)
+    console.replay(console.preview([letter], user=user), **by)
+    run_jobs()
+    assert tasks.steps[0] == ("charge", 3, "card-of-order-3")
+    assert state_of(jobs["in_doubt"]) == "succeeded"

@@ -124,6 +124,7 @@ def test_a_safe_task_passes_and_leaves_nothing_behind(post):
         (lambda post: [tasks.echo.enqueue], "jobs: 2, not 1"),
         (lambda post: [lambda: effect(uuid4().hex, str)], "effects: 2, not 1"),
         (lambda post: [lambda: effect("a", lambda k: post(), repeat_within=9)], r"inside.*observe"),
+        (lambda post: [lambda: effect("a", lambda k: [post(), post()])], "half done.*/v1/charges"),
         (lambda post: [lambda: 1 / 0], "fails even undisturbed"),
     ],
 )
@@ -138,3 +139,11 @@ def test_an_atomic_task_may_write_and_enqueue(settings, db):
     todo[:] = [lambda: Entry.objects.create(label=uuid4().hex), tasks.echo.enqueue]
     assert_replay_safe(does)
     assert not Entry.objects.exists()
+
+
+def test_a_key_that_was_used_with_other_arguments_fails_the_trial(script):
+    script.append(None)
+    tasks.keyed.enqueue(7, note="first")
+    run_jobs()
+    with pytest.raises(AssertionError, match="its key was used with another note"):
+        assert_replay_safe(tasks.keyed, 7, note="second")

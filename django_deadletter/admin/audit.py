@@ -55,6 +55,7 @@ class AuditEventAdmin(ReadOnlyAdmin):
         return {
             "event": obj,
             "changes": timeline.changes_of(obj),
+            "answer": timeline.answer_of(obj),
             "until": (until := obj.details.get("until")) and moment(until),
             "subjects": subjects,
             "more": max(0, obj.count - _SUBJECTS_SHOWN),

@@ -21,8 +21,8 @@ from django.views.decorators.debug import sensitive_post_parameters, sensitive_v
 from ..models.base import database
 from ..redaction import MASK
 from ..replay import roles, service
+from ..replay.visibility import visible
 from . import lists
-from .access import visible
 
 if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Any]

@@ -19,6 +19,7 @@ from .base import ReadOnlyAdmin, Unlogged
 from .cases import CasePage
 from .decisions import Dismissal
 from .editing import Editing
+from .effect_pages import Correcting, Renaming
 
 
 class Resolving(Dismissal):
@@ -91,7 +92,8 @@ class Revealing(CasePage):
 
 
 def urls(admin: ReadOnlyAdmin) -> list[URLPattern]:
-    return [url for page in (Editing, Revealing, Assigning, Noting) for url in page.urls(admin)]
+    pages = Editing, Revealing, Assigning, Noting, Correcting, Renaming
+    return [url for page in pages for url in page.urls(admin)]
 
 
 def offered(request: HttpRequest, letter: DeadLetter) -> dict[str, bool]:

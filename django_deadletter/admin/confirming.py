@@ -7,12 +7,14 @@ from django.core.signing import BadSignature
 from django.http import HttpResponse
 from django.utils.translation import gettext
 
+from ..finding import next_steps
 from ..models import DeadLetter, Job
 from ..replay import selection, service
 from ..replay.plans import Plan
 from ..replay.selection import Selection
 from ..replay.service import Receipt
 from ..replay.verdicts import Letters
+from ..replay.visibility import hide_entries
 from .deciding import EXAMPLES, Decision
 from .jobs import shown_effects, shown_values
 
@@ -43,6 +45,7 @@ class PlannedDecision(Decision):
         return self._render(self.plan(letters))
 
     def _render(self, plan: Plan, error: str = "", **extra: Any) -> HttpResponse:
+        hide_entries(self.user, plan.verdicts)
         groups = [group for group in (plan.ready, *plan.by_cause.values()) if group]
         # A long list of those that are fine would only push the form out of sight.
         examples = [
@@ -72,6 +75,7 @@ class PlannedDecision(Decision):
             parents.append((self.admin.title_of(letter), back))
             job = Job.objects.get(pk=letter.job_id)
             context |= {"back_url": back, "values": shown_values(job), **shown_effects(job)}
+            context["later_jobs"] = next_steps.later_jobs(plan.verdicts[0])
         template = f"confirm_{self.name}.html"
         return self.admin.page(
             self.request, template, self.title, context | self.context(plan), parents
@@ -94,7 +98,7 @@ class PlannedDecision(Decision):
     def conclude(self, chosen: Selection, receipt: Receipt) -> HttpResponse:
         left_out = Plan(receipt.left_out)
         if not receipt.done and left_out.needs_choice:
-            problem = gettext("Nothing was replayed. Tick the box to replay in spite of the error.")
+            problem = gettext("Nothing was replayed. Tick the box to replay in spite of that.")
             return self._render(left_out, problem)
 
         if receipt.done:

@@ -15,6 +15,7 @@ from ..replay.plans import Plan
 from ..replay.selection import Selection
 from ..replay.service import Receipt
 from ..replay.verdicts import Letters
+from ..replay.visibility import hide_entries
 from ..store import replays
 from . import lists
 from .base import ReadOnlyAdmin
@@ -80,7 +81,7 @@ class Decision:
 
     def leave(self, chosen: Selection, receipt: Receipt, onward: str = "") -> HttpResponse:
         """Say what was not done, and go `onward` or back to where the person came from."""
-        warnings = explain(Plan(receipt.left_out))
+        warnings = explain(Plan(receipt.left_out), self.user)
         if gone := len(chosen) - len(receipt.done) - len(receipt.left_out):
             text = ngettext(
                 "%(count)s dead letter no longer exists.",
@@ -105,7 +106,8 @@ class Decision:
         return HttpResponseRedirect(self.list_url())
 
 
-def explain(left_out: Plan) -> list[str]:
+def explain(left_out: Plan, user: Any) -> list[str]:
+    hide_entries(user, left_out.verdicts)
     warnings = []
     for cause, group in left_out.by_cause.items():
         text = ngettext(

@@ -11,16 +11,16 @@ from django.utils.translation import gettext_lazy as _
 
 from .. import redacted
 from ..finding import next_steps, search, timeline, tracebacks
-from ..models import Attempt, AuditEvent, DeadLetter, Effect, Job, Key, Replay, Tag
+from ..models import Attempt, DeadLetter, Effect, Job, Key, Replay, Tag
 from ..monitoring import waits
 from ..policy.definitions import find_definition
 from ..replay import pausing, roles
 from ..replay.plans import TaskShare
+from ..replay.visibility import visible
 from ..store import effects, tags
 from ..store.sets import one_of
 from ..templatetags.deadletter_figures import number
 from . import filters, lists
-from .access import visible
 from .base import ReadOnlyAdmin, badge, task_name, time_cell
 from .controls import CONTROLS
 
@@ -64,15 +64,10 @@ def job_context(request: HttpRequest, job: Job) -> dict[str, Any]:
     """What the pages of a job and of its dead letter both show."""
     history = Attempt.objects.filter(job=job)
     first, last = history.first(), history.last()
-    entries = timeline.of(job, with_audit=roles.may(request.user, "view_auditevent"))
-
-    def readable(model: Any, ids: set[int | None]) -> set[int]:
-        if not roles.may(request.user, f"view_{model._meta.model_name}"):
-            return set()
-        return set(
-            visible(request.user, model.objects.filter(pk__in=ids)).values_list("pk", flat=True)
-        )
-
+    entries = timeline.of(job, request.user)
+    replays = Replay.objects.filter(pk__in={entry.replay for entry in entries if entry.replay})
+    if not roles.may(request.user, "view_replay"):
+        replays = replays.none()
     return {
         "job": job,
         "tags": Tag.objects.filter(job=job).order_by("name").values_list("name", flat=True),
@@ -83,8 +78,7 @@ def job_context(request: HttpRequest, job: Job) -> dict[str, Any]:
         "first_error": None if first == last else first,
         "first_traceback": first and tracebacks.parts(first.traceback, job.task),
         "timeline": entries,
-        "readable_entries": readable(AuditEvent, {entry.audit_entry for entry in entries}),
-        "readable_replays": readable(Replay, {entry.replay for entry in entries}),
+        "readable_replays": set(visible(request.user, replays).values_list("pk", flat=True)),
     }
 
 

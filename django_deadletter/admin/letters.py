@@ -10,11 +10,12 @@ from django.urls import URLPattern, path
 from django.utils.translation import gettext_lazy as _
 
 from .. import results
-from ..errors import Category
+from ..errors import Category, ResultMissing
 from ..finding import next_steps, search
 from ..models import DeadLetter, Job
-from ..replay import roles, service
+from ..replay import correcting, roles, service
 from ..replay.verdicts import Cause
+from ..replay.visibility import hide_entries
 from ..store import db, replays
 from . import casework, exporting, filters, searching
 from .base import ReadOnlyAdmin, badge, task_name, time_cell
@@ -118,6 +119,7 @@ class DeadLetterAdmin(ReadOnlyAdmin):
     def detail_context(self, request: HttpRequest, obj: DeadLetter) -> dict[str, Any]:
         row = replays.letters([obj.pk])
         (verdict,) = service.preview_replay(row).verdicts
+        hide_entries(request.user, [verdict])
         needs = {"replay": roles.REPLAY, "dismiss": roles.DISMISS, "settle": roles.SETTLE}
         offered = casework.offered(request, obj)
         bad_data = obj.category == Category.INVALID_INPUT and verdict.cause is Cause.NOT_RETRYABLE
@@ -133,6 +135,10 @@ class DeadLetterAdmin(ReadOnlyAdmin):
             .filter(fingerprint=obj.fingerprint, state=DeadLetter.State.OPEN)
             .count(),
             "in_doubt": any(effect.in_doubt for effect in verdict.effects),
+            "needs_person": any(effect.needs_person for effect in verdict.effects),
+            "is_correctable": correcting.correctable(obj).exists(),
+            "lacks_result": obj.error_type.endswith(ResultMissing.__name__) and verdict.cause,
+            "differences": next_steps.differences(obj),
             "may": {name: roles.covers(request.user, needs[name], row) for name in needs},
         }
 

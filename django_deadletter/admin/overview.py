@@ -16,10 +16,10 @@ from ..monitoring import figures, trends
 from ..monitoring.groups import describe, ranked
 from ..replay import roles
 from ..replay.verdicts import Letters
+from ..replay.visibility import visible
 from ..store import db
 from ..store.sets import ids_of, one_of
 from . import charts, groups, pauses, tiles
-from .access import visible
 from .base import ReadOnlyAdmin
 from .decisions import DECISIONS
 

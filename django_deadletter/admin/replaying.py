@@ -17,8 +17,8 @@ from ..replay import rehearsal, roles, service
 from ..replay.plans import Plan
 from ..replay.selection import Selection
 from ..replay.service import Receipt
-from ..replay.verdicts import Letters
-from .access import visible
+from ..replay.verdicts import Cause, Letters
+from ..replay.visibility import visible
 from .base import Unlogged
 from .confirming import PlannedDecision
 from .deciding import EXAMPLES, explain
@@ -83,7 +83,7 @@ class Replaying(PlannedDecision):
         return self.admin.url("replay_change", rival.pk) if rival else ""
 
     def context(self, plan: Plan) -> dict[str, Any]:
-        is_fixable = len(plan.verdicts) == len(plan.needs_choice) == 1
+        is_fixable = [verdict.cause for verdict in plan.verdicts] == [Cause.NOT_RETRYABLE]
         return {
             "fixable": is_fixable and roles.may(self.user, roles.EDIT) and plan.verdicts[0].letter,
             "effect_shares": plan.effects[:_EFFECTS_SHOWN],
@@ -103,7 +103,7 @@ class Replaying(PlannedDecision):
         context = {
             **self.form_context(error),
             "plan": runs,
-            "left_out": explain(Plan(plan.left_out(force))),
+            "left_out": explain(Plan(plan.left_out(force)), self.user),
             "carried": [(name, Unlogged(posted.get(name, ""))) for name in _CARRIED],
             "confirmation": self._signer().sign(runs.digest),
             "reason": Unlogged(reason),

@@ -10,7 +10,7 @@ from django.utils.translation import gettext as _
 from ..conf import config
 from ..models import Job, Schedule
 from ..monitoring import trends
-from .access import visible
+from ..replay.visibility import visible
 from .base import ReadOnlyAdmin, task_name
 
 

@@ -10,9 +10,9 @@ from .. import redacted
 from ..finding import search
 from ..models import DeadLetter, Effect, Job, Tag
 from ..replay import roles
+from ..replay.visibility import visible
 from ..store import db
 from ..store.sets import ids_of
-from .access import visible
 from .base import ReadOnlyAdmin
 
 _SHOWN = 25

@@ -29,7 +29,7 @@ raised, so that the consumer does not commit its offset.
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from django.db import connections
@@ -38,7 +38,7 @@ from django.utils import timezone
 
 from .. import context, middleware, payloads
 from ..arguments import Arguments
-from ..errors import ClaimLost, JobError, Skip, Transient
+from ..errors import ClaimLost, JobError, KeyConflict, Skip, Transient
 from ..execution.atomic import run_atomically
 from ..execution.failures import describe, short_reason
 from ..execution.journal import Journal
@@ -46,7 +46,7 @@ from ..policy.classification import classify
 from ..records import Claim, Ending, Outcome
 from ..redaction import Redactor
 from ..sources import Ticket
-from ..store import db, jobs
+from ..store import db, gate, jobs
 from . import faults, spool
 from .holding import Hold, Start
 from .message import Message
@@ -63,12 +63,16 @@ class Delivery:
         self.message, self._definition = message, message.definition
         self._hold = hold or Hold(message)
         self._is_committed = False
+        self._key_use = ""
         # Whether the database or the spool has its outcome.
         self.is_kept = False
         # Ends a wait for the database. Only a source that will deliver it again may set it.
         self.is_stopping: Callable[[], bool] = lambda: False
         # The retry that its source has published, which the outbox may have to stand in for.
         self.successor: Message | None = None
+        # The task's threads may each be the first to need its row.
+        self._holding = threading.Lock()
+        self._journal = Journal(self._held, self._definition)
         self._job = context.CurrentJob(
             id=None,
             task=message.definition.name,
@@ -76,7 +80,7 @@ class Delivery:
             scheduled_at=timezone.now(),
             metadata=payloads.load(message.metadata) or {},
             _store_checkpoint=self._store_checkpoint,
-            _effect=lambda *effect: self._journal.meet(*effect),
+            _journal=self._journal,
             _is_final=self._is_final,
             _redactor=self._redactor,
         )
@@ -100,7 +104,8 @@ class Delivery:
 
         def claim() -> None:
             nonlocal start
-            start, self._hold.is_unsure = self._hold.at_start(make), False
+            found = self._hold.at_start(make)
+            start, self._hold.is_unsure = self._check_key() if self.claim else found, False
 
         if not self.message.is_brokered:
             faults.twice(claim)
@@ -141,9 +146,14 @@ class Delivery:
         returned = []
 
         def handler() -> Any:
-            returned.append(function(*args, **kwargs))
-            claim, seconds = self.claim, self._hold.seconds
-            return claim and Outcome(claim.id, claim.token, Ending.SUCCEED, seconds=seconds)
+            with self._journal:
+                returned.append(function(*args, **kwargs))
+            if not (claim := self.claim):
+                return None
+            self._key_use, seconds = self._journal.key_use(), self._hold.seconds
+            return Outcome(
+                claim.id, claim.token, Ending.SUCCEED, seconds=seconds, key_use=self._key_use
+            )
 
         work = handler
         if self._definition.policy.atomic:
@@ -161,7 +171,7 @@ class Delivery:
 
     def succeed(self) -> None:
         if self.claim or self._hold.is_unsure:
-            self._end(Report(Ending.SUCCEED, self._hold.seconds))
+            self._end(Report(Ending.SUCCEED, self._hold.seconds, key_use=self._key_use))
 
     def fail(
         self, error: BaseException, retry_in: float | None = None, known: JobError | None = None
@@ -195,6 +205,19 @@ class Delivery:
         """Its source has dropped it on purpose. A job is cancelled, and a replay reopens."""
         self._hold.is_unsure = True
         self._end(Report(Ending.CANCEL, reason=reason, is_lost=started))
+
+    def _check_key(self) -> Start:
+        """Compare a claimed message with its key's earlier use. A conflict fails in `call`."""
+        assert self.claim
+        try:
+            self._journal.check_key()
+        except KeyConflict as conflict:
+            self._hold.refusal = conflict
+            return Start.RUN
+        if original := self.claim.duplicate_of:
+            self._hold.is_duplicate = True
+            self._end(Report(Ending.DUPLICATE, reason=gate.DUPLICATE, original=original))
+        return Start.DROP if original else Start.RUN
 
     def _joins_the_spool(self) -> bool:
         """Put a new ordered message behind those that still wait there after an outage."""
@@ -252,15 +275,12 @@ class Delivery:
                 "An effect or a checkpoint cannot be recorded inside a transaction, where a "
                 "rollback would erase it."
             )
-        if (claim := self._hold.late(self._hold.seconds)) is None:
+        with self._holding:
+            claim = self._hold.late(self._hold.seconds)
+        if claim is None:
             raise ClaimLost(f"{self.message} belongs to another delivery.")
         self._job.id = str(claim.id)
         return claim
-
-    @cached_property
-    def _journal(self) -> Journal:
-        claim = self._held()
-        return Journal(claim, self._definition, self._stored())
 
     def _store_checkpoint(self, text: str) -> None:
         jobs.update_held(self._held(), checkpoint=self._stored().protect(text))

@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..execution import brokered, cancelling
-from ..execution.journal import account_for_doubt
+from ..execution.doubts import account_for_doubt
 from ..policy import retries
 from ..records import Claim, Ending, Failure, Outcome
 from .message import Message
@@ -22,6 +22,9 @@ class Report(Struct, omit_defaults=True):
     is_lost: bool = False
     # An atomic job has written its own success.
     is_recorded: bool = False
+    # As in `Outcome`.
+    key_use: str = ""
+    original: int | None = None
 
     def outcome(self, claim: Claim, message: Message) -> Outcome | None:
         definition, failure, seconds = message.definition, self.failure, self.seconds
@@ -32,6 +35,7 @@ class Report(Struct, omit_defaults=True):
         if not failure:
             outcome = Outcome(claim.id, claim.token, self.ending, reason=self.reason)
             outcome.seconds, outcome.is_recorded = seconds, self.is_recorded
+            outcome.key_use, outcome.original = self.key_use, self.original
         elif message.is_brokered:
             outcome = brokered.after_failure(claim, definition, failure, seconds, self.retry_in)
         else:

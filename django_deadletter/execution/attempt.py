@@ -24,17 +24,20 @@ from ..policy.options import Policy, for_one_run
 from ..policy.retries import rule
 from ..records import Claim, Ending, Failure, Outcome
 from ..redaction import Redactor
-from ..store import jobs
+from ..store import gate, jobs
 from . import cancelling, undecoded
 from .atomic import run_atomically
+from .doubts import account_for_doubt
 from .failures import describe, short_reason
-from .journal import Journal, account_for_doubt
+from .journal import Journal
 
 _FINAL = (Ending.SUCCEED, Ending.SKIP, Ending.DIE, Ending.CANCEL, Ending.CANCEL_UNSTARTED)
 
 
 class Host:
     """The process around an attempt. This one, for tests and tools, enforces nothing."""
+
+    journal = Journal
 
     def allow(self, seconds: float) -> None:
         """The attempt has this much time from now."""
@@ -115,6 +118,16 @@ class Run:
         if task.takes_context or signals.task_started.receivers:
             self._result = results.of_claim(claim, stored)
         arguments = definition.prepare(stored, claim.version)
+        journal = self.host.journal(lambda: claim, definition)
+        journal.check_key()
+        if claim.duplicate_of:
+            return Outcome(
+                claim.id,
+                claim.token,
+                Ending.DUPLICATE,
+                reason=gate.DUPLICATE,
+                original=claim.duplicate_of,
+            )
         job = context.CurrentJob(
             id=str(claim.id),
             task=claim.task,
@@ -123,7 +136,7 @@ class Run:
             metadata=payloads.load(claim.metadata) if claim.metadata else {},
             checkpoint=payloads.load(claim.checkpoint) if claim.checkpoint else None,
             _store_checkpoint=lambda text: jobs.update_held(claim, checkpoint=stored.protect(text)),
-            _effect=Journal(claim, definition, stored).meet,
+            _journal=journal,
             _is_final=self._is_final,
             _redactor=self._redactor,
         )
@@ -131,7 +144,7 @@ class Run:
             first: Any = TaskContext(task_result=self._result)
             arguments = replace(arguments, args=[first, *arguments.args])
         handler = partial(
-            self._call, task.call if definition.is_async else task.func, arguments, stored
+            self._call, task.call if definition.is_async else task.func, arguments, stored, journal
         )
         if definition.policy.atomic:
             handler = partial(run_atomically, handler, self._commit)
@@ -141,21 +154,28 @@ class Run:
             return middleware.wrap(job, handler)
 
     def _call(
-        self, function: Callable[..., Any], arguments: Arguments, stored: Arguments
+        self,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        stored: Arguments,
+        journal: Journal,
     ) -> Outcome:
         pid = os.getpid()
         try:
-            returned = function(*arguments.args, **arguments.kwargs)
+            with journal:
+                returned = function(*arguments.args, **arguments.kwargs)
         finally:
             if os.getpid() != pid:  # A copy that the handler forked must not decide the job.
                 os._exit(int(not isinstance(sys.exception(), SystemExit | None)))
+        outcome = self._outcome(Ending.SUCCEED)
+        outcome.key_use = journal.key_use()
         try:
-            text = "" if returned is None else payloads.dump(returned, "The result")
+            if returned is not None:
+                outcome.result = stored.protect(payloads.dump(returned, payloads.RESULT))
         except Exception as error:
             # The work is done, so running it again would be the worse mistake.
-            reason = short_reason(f"result not kept: {error}", self._redactor())
-            return self._outcome(Ending.SUCCEED, reason=reason)
-        return self._outcome(Ending.SUCCEED, result=text and stored.protect(text))
+            outcome.reason = short_reason(f"{payloads.NOT_KEPT}: {error}", self._redactor())
+        return outcome
 
     def _commit(self, outcome: Outcome) -> None:
         outcome.is_recorded = True

@@ -10,8 +10,8 @@ from ..policy import retries
 from ..policy.definitions import Definition, find_definition
 from ..records import Claim, Ending, Failure, Outcome
 from ..store.outbox import STALE_LEASES
+from .doubts import account_for_doubt
 from .failures import describe_loss
-from .journal import account_for_doubt
 
 
 def after_failure(

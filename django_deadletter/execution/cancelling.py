@@ -7,8 +7,8 @@ from ..models import DeadLetter, Job
 from ..policy.definitions import find_definition
 from ..records import Claim, Ending, Outcome
 from ..store import db, outcomes, transitions, wakeups
+from .doubts import account_for_doubt
 from .failures import describe_loss
-from .journal import account_for_doubt
 
 
 def cancel(job_id: int, reason: str) -> str | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from inspect import iscoroutinefunction
+from typing import NoReturn
 
 from asgiref.sync import async_to_sync
 from django.db import DEFAULT_DB_ALIAS, transaction
@@ -11,13 +12,18 @@ from django.db import DEFAULT_DB_ALIAS, transaction
 from .. import context, middleware, payloads
 from ..arguments import Arguments
 from ..envelopes import Envelope
-from ..errors import InvalidInput
+from ..errors import InvalidInput, Skip
 from ..models import Job
 from ..models.base import database
 from ..policy.classification import classify
 from ..policy.definitions import find_definition, load_definition
-from ..records import Failure
+from ..policy.options import for_one_run
+from ..policy.retries import rule
+from ..records import Ending, Failure
+from ..store import claims, effects
+from . import renames
 from .failures import describe
+from .journal import Journal
 
 
 def dry_run(job: Job) -> Failure | None:
@@ -42,29 +48,46 @@ def rolled_back() -> Iterator[None]:
 
 
 def _rehearse(job: Job) -> None:
-    definition = load_definition(job.task)
+    definition, claim = load_definition(job.task), claims.as_if_replayed(job)
     if job.envelope:
         Envelope.load(job.envelope)
-    arguments = definition.prepare(Arguments.load(job.payload, job.secrets), job.version)
+    stored = Arguments.load(job.payload, job.secrets)
+    arguments = definition.prepare(stored, job.version)
+    journal = _ReadOnlyJournal(lambda: claim, definition)
+    journal.check_key()
+    renames.foresee(list(effects.of_job(job, definition.names).defer("result")), definition)
     if (precheck := definition.policy.precheck) is None:
         return
     if iscoroutinefunction(precheck):
         precheck = async_to_sync(precheck)
+    redactor = definition.redactor(Arguments.load(job.payload, job.secrets))
+
+    def is_final(error: BaseException) -> bool:
+        policy = for_one_run(definition.policy, job.overrides)
+        if isinstance(known := classify(error, policy), Skip):
+            return False
+        outcome = rule(policy, claim, describe(job.task, error, known, redactor), 0.0)
+        return outcome.ending in (Ending.DIE, Ending.SKIP)
+
     # With the middleware, so that a precheck sees the job's tenant.
     current = context.CurrentJob(
         id=str(job.pk),
         task=job.task,
-        attempt=job.attempts + 1,
+        attempt=claim.attempts,
         scheduled_at=job.scheduled_at,
         metadata=payloads.load(job.metadata) or {},
         checkpoint=payloads.load(job.checkpoint),
-        _effect=_refuse_effect,
+        _journal=journal,
+        _is_final=is_final,
+        _redactor=lambda: redactor,
     )
-    with context.running_as(current):
+    with context.running_as(current), journal:
         passed = middleware.wrap(current, partial(precheck, **definition.with_defaults(arguments)))
     if passed is False:
         raise InvalidInput("The task's precheck returned False.", reason="precheck_failed")
 
 
-def _refuse_effect(name: str, *args: object) -> None:
-    raise RuntimeError(f"A precheck only reads, so it cannot have the effect {name!r}.")
+class _ReadOnlyJournal(Journal):
+    def run_effect(self, call: context.EffectCall) -> NoReturn:
+        problem = f"A precheck only reads, so it cannot have the effect {call.name!r}."
+        raise self.stop(RuntimeError(problem))

@@ -1,14 +1,14 @@
 """From a live exception to a `Failure`: plain text, scrubbed, and fit to store."""
 
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterator
 from datetime import timedelta
 from hashlib import sha256
 from itertools import islice
 from types import TracebackType
 from typing import Any
 
-from .. import values
+from .. import effects, values
 from ..conf import config
 from ..errors import Category, JobError
 from ..policy.classification import cause_chain
@@ -21,6 +21,8 @@ from .tracebacks import message_of
 _MESSAGE_BYTES = 2000
 _MOST_CAUSES = 10
 _CATEGORIES = frozenset(Category.values)
+# The modules through which `aeffect` calls its function.
+_ASYNC_PLUMBING = ("asgiref.", "asyncio.", "concurrent.futures.")
 
 
 def describe(task: str, error: BaseException, known: JobError, redactor: Redactor) -> Failure:
@@ -42,7 +44,7 @@ def describe(task: str, error: BaseException, known: JobError, redactor: Redacto
         error_type=error_type,
         # The category is in it because one raise_for_status() raises both a 503 and a 401, and
         # those need different remedies.
-        fingerprint=fingerprint(task, category, error_type, *_places(frames)),
+        fingerprint=fingerprint(task, category, error_type, *dict.fromkeys(_places(frames))),
         code_version=config().CODE_VERSION,
         message=storable(message, most),
         causes="\n".join(causes),
@@ -80,12 +82,20 @@ def _without_our_frames(frames: TracebackType | None) -> TracebackType | None:
     return frames
 
 
-def _places(frames: TracebackType | None) -> Iterable[str]:
-    """Without line numbers, so that a deploy keeps its failure groups."""
-    return dict.fromkeys(
-        f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
-        for frame, _ in traceback.walk_tb(frames)
-    )
+def _places(frames: TracebackType | None) -> Iterator[str]:
+    """
+    Name the functions on a stack that are outside this package.
+
+    Line numbers and our own frames are left out, so that neither a deploy nor an upgrade splits
+    a failure group.
+    """
+    is_in_aeffect = False
+    for frame, _ in traceback.walk_tb(frames):
+        module = str(frame.f_globals.get("__name__"))
+        is_plumbing = is_in_aeffect and module.startswith(_ASYNC_PLUMBING)
+        is_in_aeffect = is_plumbing or module == effects.__name__
+        if not (is_plumbing or module.startswith("django_deadletter.")):
+            yield f"{module}.{frame.f_code.co_qualname}"
 
 
 def fingerprint(*parts: str) -> str:

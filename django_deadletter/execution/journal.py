@@ -1,114 +1,265 @@
-"""One attempt's effects: what to do on meeting each, and what unsettled ones do to its outcome."""
+"""One attempt's effects: whether each may run, and the record of what became of it."""
 
 import inspect
-from collections.abc import Callable
-from functools import partial
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any
 
-from msgspec.structs import replace
+import msgspec
 
-from .. import payloads
+from .. import context, payloads
 from ..arguments import Arguments
-from ..errors import Category, EffectInDoubt
+from ..context import EffectCall
+from ..effects import MissingResult, dump_result
+from ..errors import RETRYABLE, ClaimLost
 from ..models import Effect
-from ..policy import keys
+from ..policy import guessable, keys
+from ..policy.classification import classify
 from ..policy.definitions import Definition
-from ..records import Claim, Ending, Outcome
+from ..records import Claim
+from ..redaction import Redactor
 from ..store import db, effects
-from . import traffic
-from .failures import describe_loss, fingerprint, short_reason
+from . import renames, threads, traffic
+from .conflicts import KeyCheck
+from .doubts import in_doubt
+from .failures import short_reason
 
 State = Effect.State
-Action = Callable[[str], Any]
+
+# After a task's rename there may be a row for each of its names. The most that is known decides.
+_MOST_KNOWN_FIRST = [State.DONE, State.STARTED, State.NOT_PERFORMED]
+# It guards every journal's own fields. One for each would cost jobs that have no effects.
+_changed = threading.Condition()
 
 
 class Journal:
-    def __init__(self, claim: Claim, definition: Definition, arguments: Arguments) -> None:
-        self._claim = claim
+    """
+    Use it as a context manager around the handler, whose threads may all call `run_effect`.
+
+    `hold` returns the job's claim. A bridge makes the job's row only when that is first called.
+    """
+
+    def __init__(self, hold: Callable[[], Claim], definition: Definition) -> None:
+        self._hold = hold
         self._definition = definition
-        self._arguments = arguments
-        self._used: set[str] = set()
+        # The digests of the names that this attempt has used, and how many of those still run.
+        self._met: set[str] = set()
+        self._running = 0
+        self._stopped_by: BaseException | None = None
+        # The name of an effect that this attempt has left in doubt.
+        self._doubted = ""
+        # The stored effects by the digest of their name, once the handler has called one.
+        self._recorded: dict[str, Effect] | None = None
+        # Those from before this attempt, until they have been checked for a rename.
+        self._earlier: list[Effect] = []
+        self._needs_key_use = True
+        self._pid = os.getpid()
 
-    def meet(
-        self, name: str, fn: Action, repeat_within: float | None, reconcile: Action | None
-    ) -> Any:
-        digest = keys.digest(name)
-        if (shown := self._definition.redactor(self._arguments).text(name)) != name:
-            name = f"{shown} #{digest[:6]}"
-        if db.in_transaction():
-            raise RuntimeError(
-                f"The effect {name!r} cannot run inside a transaction, where a rollback would "
-                "erase its record. From an atomic job, enqueue another job to do it."
+    def __enter__(self) -> None:
+        threads.carry_jobs()
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
+        if self._running:
+            with _changed:
+                _changed.wait_for(lambda: not self._running)
+        if self._stopped_by and self._stopped_by is not error and not isinstance(error, ClaimLost):
+            raise self._stopped_by
+
+    def stop(self, error: Exception) -> Exception:
+        self._stopped_by = self._stopped_by or error
+        return error
+
+    def check_key(self) -> None:
+        """Before the handler: raise `KeyConflict` if the key was used with other arguments."""
+        if self._hold().key_was_used:
+            self._key.check()
+
+    def key_use(self) -> str:
+        """What to store with the job's key now, at its success or its first effect."""
+        return self._key.to_store() if self._needs_key_use and self._hold().key_digest else ""
+
+    def run_effect(self, call: EffectCall) -> Any:
+        digests = [keys.digest(name) for name in (call.name, *call.aliases)]
+        with self._counted(), _own_connection():
+            name = self._admit(call, digests)
+            while True:
+                found = self._find(digests)
+                if found and found.state == State.DONE:
+                    return self._value(found, found.result, found.note)
+                effect = found or Effect(name=name, name_digest=digests[0])
+                effect.can_settle_itself = bool(call.repeat_within or call.reconcile)
+                effect.settles_within = None if call.reconcile else call.repeat_within
+                is_in_doubt = effect.state == State.STARTED
+                if is_in_doubt and (confirmed := self._settle(effect, call)) is not None:
+                    return self._finish(effect, confirmed)
+                if began := self._begin(effect, call):
+                    return self._perform(began, call, is_in_doubt)
+                self._read()
+
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
+        """Make the attempt wait for this effect, which is no doubt while it still runs."""
+        with _changed:
+            self._running += 1
+        try:
+            yield
+        except ClaimLost as lost:
+            self._stopped_by = lost  # Its thread may drop it.
+            raise
+        finally:
+            with _changed:
+                self._running -= 1
+                _changed.notify_all()
+
+    def _admit(self, call: EffectCall, digests: list[str]) -> str:
+        """Refuse a call that cannot be recorded. Returns the name as people may see it."""
+        if os.getpid() != self._pid:
+            raise RuntimeError("An effect cannot run in a process that its handler has forked.")
+        if self._definition.policy.atomic or db.in_transaction():
+            problem = (
+                "An effect cannot run inside a transaction, where a rollback would erase its "
+                "record. From an atomic job, enqueue another job to do it."
             )
-        if digest in self._used:
-            raise RuntimeError(
-                f"The effect {name!r} was used twice. Give each action its own name."
-            )
-        self._used.add(digest)
+            raise self.stop(RuntimeError(problem))
+        name = call.name
+        if (shown := self._redactor.text(name)) != name:
+            name = f"{shown} #{digests[0][:6]}"
+        with _changed:
+            if not self._met.isdisjoint(digests):
+                problem = f"The effect {name!r} was used twice. Give each action its own name."
+                raise self.stop(RuntimeError(problem))
+            self._met.update(digests)
+        return name
 
-        began = None
-        while began is None:
-            found = db.patiently(partial(effects.find, self._claim, self._definition.names, digest))
-            if found and found.state == State.DONE:
-                return payloads.load(found.result)
-            if found and found.state == State.STARTED:
-                self._claim.has_effects = True  # Another job with its key may have begun it.
-                if reconcile and (confirmed := reconcile(found.key)) is not None:
-                    return self._finish(found, confirmed)
-                if repeat_within is None or effects.age(found) > repeat_within:
-                    raise _doubt(name)
-            settles_itself = bool(repeat_within or reconcile)
-            began = effects.begin(self._claim, name, digest, found, settles_itself)
+    def _find(self, digests: list[str]) -> Effect | None:
+        def look(recorded: dict[str, Effect]) -> Effect | None:
+            found = (recorded[digest] for digest in digests if digest in recorded)
+            return min(found, key=_how_little_is_known, default=None)
 
+        if self._recorded is None:
+            return look(self._read())
+        found = look(self._recorded)
+        # A worker that lost the job may have finished it since.
+        return look(self._read()) if found and found.state == State.STARTED else found
+
+    def _read(self) -> dict[str, Effect]:
+        stored = effects.of_job(self._hold(), self._definition.names)
+        rows = sorted(db.patiently(lambda: list(stored.all())), key=_how_little_is_known)
+        with _changed:
+            is_first, recorded = self._recorded is None, {e.name_digest: e for e in reversed(rows)}
+            if is_first:
+                self._earlier = rows
+            self._recorded = recorded
+        has_begun = is_first and any(row.state != State.NOT_PERFORMED for row in rows)
+        if has_begun and not self._key.earlier:
+            # Nothing tells what those effects were done with, so no later job may be compared.
+            self._needs_key_use = False
+        return recorded
+
+    def _settle(self, effect: Effect, call: EffectCall) -> Any:
+        """Return the result of an effect in doubt, or None if it may be repeated, or raise."""
+        self._hold().has_effects = True  # Another job with its key may have begun it.
+        try:
+            if call.reconcile and (confirmed := call.reconcile(effect.key)) is not None:
+                return confirmed
+            if call.repeat_within is None or effects.age(effect) > call.repeat_within:
+                effects.note_terms(effect)
+                raise in_doubt(effect.name)
+        except BaseException:
+            self._doubted = effect.name
+            raise
+        return None
+
+    def _begin(self, effect: Effect, call: EffectCall) -> Effect | None:
+        if self._stopped_by:
+            raise self._stopped_by
+        if self._doubted:
+            raise in_doubt(self._doubted)
+        if not effect.pk and (secret_args := self._definition.policy.secret_args):
+            secrets = map(self._arguments.by_name().get, secret_args)
+            if guessable.is_in_text(call.name, secrets):
+                raise self.stop(ValueError(f"An effect's name {guessable.PROBLEM}"))
+        if effect.state != State.STARTED:
+            effect.named_by = renames.naming(call.name, self._definition, call.callers)
+            self._check_for_rename(effect, call)
+        began = effects.begin(self._hold(), effect, self.key_use())
+        self._needs_key_use = False
+        return began
+
+    def _check_for_rename(self, new: Effect, call: EffectCall) -> None:
+        # One that was refused is not new to the effects before it. It is to those after it, which
+        # another release may have begun in its place.
+        later = [effect for effect in self._earlier if effect.pk > (new.pk or 0)]
+        unmet = [effect for effect in later if effect.name_digest not in self._met]
+        if lost := renames.lost_by_deploy(unmet, self._definition, call.callers):
+            successor = renames.NewEffect(new.name, new.name_digest, new.named_by)
+            rows = Effect.objects.filter(pk__in=[effect.pk for effect in lost])
+            rows.update(successor=msgspec.json.encode(successor).decode())
+            raise self.stop(renames.error(lost, [new.name]))
+        # The code cannot change within an attempt, so each is checked once.
+        self._earlier = [effect for effect in self._earlier if effect.pk <= (new.pk or 0)]
+
+    def _perform(self, effect: Effect, call: EffectCall, was_in_doubt: bool) -> Any:
+        policy, withdraw = self._definition.policy, partial(effects.withdraw, effect, self._hold())
         try:
             with traffic.watch() as seen:
-                result = fn(began.key)
+                result = call.fn(effect.key)
             seen.raise_for_result(result)
-        except Exception as error:
-            was_in_doubt = found is not None and found.state == State.STARTED
-            if not was_in_doubt and seen.proves_not_performed(error, self._definition.policy):
-                db.patiently(partial(effects.withdraw, began, self._claim))
+        except BaseException as error:
+            if was_in_doubt or not seen.proves_not_performed(error, policy):
+                self._doubted = effect.name
+            else:
+                # A provider answers a key that it has refused with the same refusal.
+                category = classify(error, policy).category
+                is_retried = category in RETRYABLE or category in policy.max_attempts
+                db.patiently(partial(withdraw, not (is_retried or effect.was_in_doubt)))
             raise
         if inspect.iscoroutine(result):
             result.close()
-            effects.withdraw(began, self._claim)
-            raise TypeError(f"The effect {name!r} returned a coroutine. Use `await aeffect(...)`.")
-        return self._finish(began, result, seen.note)
+            if not was_in_doubt:
+                db.patiently(withdraw)
+            problem = f"The effect {effect.name!r} returned a coroutine. Use `await aeffect(...)`."
+            raise self.stop(TypeError(problem))
+        return self._finish(effect, result, seen.note)
 
     def _finish(self, effect: Effect, result: Any, note: str = "") -> Any:
-        text, problem = payloads.dump_effect_result(result)
+        text, problem = dump_result(result)
         note = "; ".join(filter(None, [note, problem]))
-        note = note and short_reason(note, self._definition.redactor(self._arguments))
+        note = note and short_reason(note, self._redactor)
         db.patiently(partial(effects.finish, effect, self._arguments.protect(text), note))
-        return payloads.load(text)
+        return self._value(effect, text, note)
+
+    def _value(self, effect: Effect, result: str, note: str) -> Any:
+        return payloads.load(result) if result else MissingResult(effect.name, note, self)
+
+    @cached_property
+    def _key(self) -> KeyCheck:
+        return KeyCheck(self._hold(), self._definition)
+
+    @cached_property
+    def _arguments(self) -> Arguments:
+        claim = self._hold()
+        return Arguments.load_what_can_be(claim.payload or "", claim.secrets or "")
+
+    @cached_property
+    def _redactor(self) -> Redactor:
+        return self._definition.redactor(self._arguments)
 
 
-def _doubt(name: str) -> EffectInDoubt:
-    message = f"The effect {name!r} began, and nobody knows whether it happened."
-    return EffectInDoubt(message, reason=f"effect {name!r} in doubt")
+def _how_little_is_known(effect: Effect) -> int:
+    return _MOST_KNOWN_FIRST.index(State(effect.state))
 
 
-def account_for_doubt(outcome: Outcome, claim: Claim, definition: Definition) -> Outcome:
-    """A job with an unsettled effect may only go on if a later attempt could settle it."""
-    if outcome.ending in (Ending.HAND_BACK, Ending.DEFER):
-        return outcome
-    unsettled = effects.of_job(claim, definition.names).filter(state=State.STARTED)
-    if outcome.ending is Ending.CANCEL_UNSTARTED:  # Another job with its key may be at work.
-        unsettled = unsettled.filter(job_id=claim.id)
-    if outcome.ending is Ending.RETRY:
-        unsettled = unsettled.filter(can_settle_itself=False)
-    if not (names := db.patiently(lambda: list(unsettled.values_list("name", flat=True)[:1]))):
-        return outcome
-
-    failure = describe_loss(claim.task, _doubt(names[0]))
-    if cause := outcome.failure:
-        # What went wrong stays the error on record, because it tells a person where to look.
-        reason = failure.reason
-        if cause.category != Category.EFFECT_IN_DOUBT:
-            reason = f"{reason} after {cause.reason}"
-        group = fingerprint(failure.fingerprint, cause.fingerprint)
-        failure = replace(cause, category=failure.category, reason=reason, fingerprint=group)
-    owner = definition.policy.owner
-    return replace(
-        outcome, ending=Ending.DIE, reason=failure.reason, owner=owner, failure=failure, delay=0.0
-    )
+@contextmanager
+def _own_connection() -> Iterator[None]:
+    """Close the connection that an effect opens in another thread, where nothing else would."""
+    connection = db.connection()
+    is_new = connection.connection is None and not hasattr(context.this_thread, "runs_jobs")
+    try:
+        yield
+    finally:
+        if is_new:
+            connection.close()

@@ -5,11 +5,14 @@ from typing import Any
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
-from ..errors import Category
+from ..errors import Category, ResultMissing
+from ..execution.conflicts import Difference, KeyCheck
 from ..models import DeadLetter, Job, Key
 from ..monitoring import waits
 from ..monitoring.groups import ADVICE, SETTLED
+from ..policy.definitions import find_definition
 from ..replay.verdicts import Cause, Verdict
+from ..store import claims
 from ..store.gate import rules
 
 _IF_BLOCKED = {
@@ -17,7 +20,19 @@ _IF_BLOCKED = {
     Cause.KEY_SUCCEEDED: _("Its work is done, so it can be dismissed."),
     Cause.KEY_IN_USE: _("Wait for that job. If it succeeds, dismiss this one."),
     Cause.EFFECT_IN_DOUBT: ADVICE[Category.EFFECT_IN_DOUBT],
+    Cause.EFFECT_CHANGED: ADVICE[Category.EFFECT_CHANGED],
 }
+_IF_RISKY = {
+    Cause.EDITED_AFTER_EFFECT: _(
+        "It was edited after one of its effects began with the old arguments. That effect is not "
+        "done again with the new ones, so a replay asks for an explicit choice."
+    ),
+    Cause.OVERTAKEN: _(
+        "Later jobs with its ordering key have run. A replay may overwrite what they wrote, so it "
+        "asks for an explicit choice."
+    ),
+}
+_LATER_JOBS_SHOWN = 10
 _BY_LETTER_STATE = {
     "replaying": _("A replay has it. If it fails again, it is reopened."),
     "resolved": _("Nothing is left to do."),
@@ -51,8 +66,28 @@ def for_letter(letter: DeadLetter, verdict: Verdict) -> list[str]:
             _("It cannot be replayed. %(cause)s.") % {"cause": cause},
             _IF_BLOCKED.get(verdict.cause),
         ]
-    elif letter.category == Category.EFFECT_IN_DOUBT and not verdict.cause:
+        if (letter.category, verdict.cause) == (Category.KEY_CONFLICT, Cause.KEY_SUCCEEDED):
+            steps[1] = _(
+                "That job had other arguments, so what this one asks for has not been done. If it "
+                "is wanted, enqueue it with another key. Then dismiss this one."
+            )
+    elif verdict.cause in _IF_RISKY:
+        steps = [_IF_RISKY[verdict.cause]]
+    elif any(effect.in_doubt for effect in verdict.effects):
+        steps = [
+            _(
+                "An effect is in doubt, but the task can settle that by asking the provider again. "
+                "It is safe to replay when the provider is back."
+            )
+        ]
+    elif (
+        letter.category in (Category.EFFECT_IN_DOUBT, Category.EFFECT_CHANGED) and not verdict.cause
+    ):
         steps = [SETTLED]
+    elif letter.corrected_at and letter.corrected_at > letter.died_at:
+        steps = [_("One of its effects has been corrected, so it is ready to be replayed.")]
+    elif letter.error_type.endswith(f".{ResultMissing.__name__}"):
+        steps = [_("It needs the result of an effect that happened. Supply that, then replay.")]
     elif letter.reason == "cannot_decode":
         steps = [_("Fix the task's decoder or what else refused the message, and then replay it.")]
     elif letter.is_fixed and not verdict.cause:
@@ -61,6 +96,26 @@ def for_letter(letter: DeadLetter, verdict: Verdict) -> list[str]:
         choice = _("Its error does not pass by itself, so a replay asks for an explicit choice.")
         steps = [ADVICE[Category(letter.category)], verdict.cause and choice]
     return [str(step) for step in (*steps, _about_order(letter)) if step]
+
+
+def differences(letter: DeadLetter) -> list[Difference]:
+    """For a key conflict, the arguments in which its job differs from the key's earlier one."""
+    if letter.category != Category.KEY_CONFLICT or letter.state != DeadLetter.State.OPEN:
+        return []
+    claim = claims.as_if_replayed(Job.objects.get(pk=letter.job_id))
+    return KeyCheck(claim, find_definition(letter.task)).differences()
+
+
+def later_jobs(verdict: Verdict) -> list[int]:
+    """For a job that was overtaken, the latest jobs with its ordering key that have run."""
+    if verdict.cause is not Cause.OVERTAKEN:
+        return []
+    later = Job.objects.filter(
+        pk__range=(verdict.job + 1, verdict.other_job),
+        order_digest__in=Job.objects.filter(pk=verdict.job).values("order_digest"),
+        started_at__isnull=False,
+    )
+    return list(later.order_by("-pk").values_list("pk", flat=True)[:_LATER_JOBS_SHOWN])[::-1]
 
 
 def _about_order(letter: DeadLetter) -> str:

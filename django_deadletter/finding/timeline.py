@@ -14,6 +14,8 @@ from ..models import Attempt, AuditEvent, Job, ReplayItem
 from ..models.base import M
 from ..policy.definitions import find_definition
 from ..redaction import Redactor
+from ..replay import roles
+from ..replay.visibility import visible
 
 # A throttled job can have thousands of attempts.
 _FIRST, _LAST = 10, 40
@@ -38,17 +40,20 @@ class Entry:
     audit_entry: int | None = None
 
 
-def of(job: Job, with_audit: bool = True) -> list[Entry]:
+def of(job: Job, user: Any = None) -> list[Entry]:
+    """With a user, it has only the audit entries that the log shows them."""
     history = Attempt.objects.filter(job=job).defer("message", "causes", "traceback")
     entries = [Entry(job.enqueued_at, "enqueued", _("Enqueued")), *_both_ends(history, _failed)]
     # An attempt that has not failed has no row of its own.
     if job.attempted_at and job.attempts and not history.filter(number=job.attempts).exists():
         entries.append(_current(job, job.finished_at or job.attempted_at))
-    if with_audit:
+    if user is None or roles.may(user, "view_auditevent"):
         items = {item.replay_id: item for item in ReplayItem.objects.filter(letter__job=job)}
-        events = AuditEvent.objects.filter(subjects__job_id=job.pk).order_by("pk")
-        for some in events, _pauses_during(job):
-            entries += _both_ends(some, lambda event: _decided(event, items))
+        # Not those of an earlier job with its id, which a moved database may give out again.
+        events = AuditEvent.objects.filter(subjects__job_id=job.pk, at__gte=job.enqueued_at)
+        for some in events.order_by("pk"), _pauses_during(job):
+            shown = some if user is None else visible(user, some)
+            entries += _both_ends(shown, lambda event: _decided(event, items))
     return sorted(entries, key=attrgetter("at"))
 
 
@@ -106,6 +111,21 @@ def _decided(event: AuditEvent, items: dict[Any, ReplayItem]) -> Entry:
     if event.action == AuditEvent.Action.REPLAY and (item := items.get(entry.replay)):
         entry.outcome, entry.outcome_label = item.state, item.get_state_display()
     elif event.action == AuditEvent.Action.SETTLE:
-        answer = _("It happened") if event.details.get("happened") else _("It did not happen")
-        entry.outcome_label = f"{event.details.get('effect')}: {answer}"
+        entry.outcome_label = f"{event.details.get('effect')}: {answer_of(event)}"
     return entry
+
+
+def answer_of(event: AuditEvent) -> str:
+    """What a person said of an effect, in an entry about settling."""
+    details = event.details
+    if "same_as" in details:
+        same = _("It is %(name)s, renamed") % {"name": details["same_as"]}
+        return same if details["same_as"] else _("It is a new effect")
+    answer = _("It happened") if details.get("happened") else _("It did not happen")
+    if details.get("with_result"):
+        answer = _("It happened, and a result was given")
+    return (
+        _("%(answer)s (a correction)") % {"answer": answer}
+        if "is_correction" in details
+        else answer
+    )

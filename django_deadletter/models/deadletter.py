@@ -1,3 +1,6 @@
+import re
+from hashlib import sha256
+
 from django.db import models
 from django.db.models import Q
 from django.db.models.functions import Now
@@ -49,6 +52,8 @@ class DeadLetter(Model):
     state_changed_at = InstantField(_("state changed"), db_default=Now())
     # When a person last changed its job's arguments.
     edited_at = InstantField(_("edited"), null=True)
+    # When a person last gave one of its job's effects a result.
+    corrected_at = InstantField(null=True)
 
     class Meta(Model.Meta):
         verbose_name = _("dead letter")
@@ -98,6 +103,20 @@ class DeadLetter(Model):
         return Attempt.objects.filter(job_id=self.job_id).last()
 
 
+_FRAME = re.compile(r'(?m)^  File "(.*)", line \d+, in (.*)$')
+_PLUMBING = re.compile("/(django_deadletter|asgiref|asyncio|concurrent/futures)/")
+
+
+def stack_signature(task: str, category: str, error_type: str, traceback: str) -> str | None:
+    """Identify a failure by its stored traceback. None if no frame of it is in this package."""
+    frames = _FRAME.findall(traceback.rpartition("Traceback (most recent call last):")[2])
+    if not any("/django_deadletter/" in path for path, _name in frames):
+        return None
+    places = (f"{p.rpartition('/')[2]} {name}" for p, name in frames if not _PLUMBING.search(p))
+    parts = task, category, error_type, *dict.fromkeys(places)
+    return sha256("\n".join(parts).encode(errors="replace")).hexdigest()[:16]
+
+
 class FailureGroup(Model):
     """The dead letters with one fingerprint. It remembers those that are gone."""
 
@@ -115,10 +134,20 @@ class FailureGroup(Model):
     last_seen_at = InstantField(_("last seen"), db_default=Now())
     # When it last came back after all its dead letters had been closed.
     regressed_at = InstantField(_("came back"), null=True)
+    # The `stack_signature` of a group that release 0.1.0 stored, whose fingerprint included this
+    # package's frames. A death with that signature joins the group.
+    signature = models.CharField(max_length=16, null=True)  # noqa: DJ001
 
     class Meta(Model.Meta):
         verbose_name = _("failure group")
         verbose_name_plural = _("failure groups")
+        indexes = [
+            models.Index(
+                name="deadletter_group_signature",
+                fields=["signature"],
+                condition=Q(signature__isnull=False),
+            )
+        ]
 
     def __str__(self) -> str:
         return self.fingerprint

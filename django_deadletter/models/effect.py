@@ -22,13 +22,23 @@ class Effect(Model):
     name = models.TextField(_("name"))
     name_digest = models.CharField(max_length=64)
     state = models.CharField(_("state"), max_length=16, choices=State)
-    # Handed to the provider. It is random, so two sites on one account never share one.
+    # Handed to the provider, as its idempotency key.
     key = models.CharField(_("provider key"), max_length=36)
+    # Whether the next start gets a new provider key, if the effect is not performed by then.
+    renews_key = models.BooleanField(db_default=False)
+    # Whether a person had to settle a start under this provider key. No refusal renews that key.
+    was_in_doubt = models.BooleanField(db_default=False)
+    # The `Naming` of the code that gave it its name, as JSON. Empty where that is not known.
+    named_by = models.TextField(db_default="")
+    # The `NewEffect` that a job was stopped at because it may be this one renamed, as JSON.
+    successor = models.TextField(db_default="")
 
     # The claim that started it last, and whether a later attempt could settle it by itself.
     job_id = models.BigIntegerField(_("job"))
     token = models.BigIntegerField()
     can_settle_itself = models.BooleanField()
+    # For how many seconds after `started_at` it could. Null is with no limit.
+    settles_within = models.FloatField(null=True)
     # Lets a preview tell that it has been started again since.
     starts = models.IntegerField(db_default=1)
     # Whether a job that it belongs to has died. Previews look only at those, and at doubts.
@@ -36,8 +46,11 @@ class Effect(Model):
     # The first start whose outcome is not known to be "not performed".
     started_at = InstantField(_("started"), db_default=Now())
     state_changed_at = InstantField(_("state changed"), db_default=Now())
-    # Why its result was not kept, or who settled it.
+    # When a person gave its state or its result. Null once a worker has written either.
+    settled_at = InstantField(_("settled"), null=True)
+    # Why its result was not kept, which recipients were refused, or who settled it.
     note = models.TextField(_("note"), db_default="")
+    # JSON. Empty is no result at all, which is not the same as "null".
     result = models.TextField(db_default="")
 
     class Meta(Model.Meta):

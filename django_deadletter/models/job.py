@@ -116,6 +116,7 @@ class Job(Model):
     # A brokered job's own message, encrypted, and kept as long as the secrets.
     envelope = models.TextField(null=True)  # noqa: DJ001
     # What was enqueued, once a person has edited the arguments.
+    original_version = models.IntegerField(null=True)
     original_secrets = models.TextField(db_default="")
     original_payload = models.TextField(db_default="")
     payload = models.TextField()

@@ -27,6 +27,10 @@ class Key(Model):
     task = models.TextField()
     holders = models.JSONField(default=list)
     succeeded_by = models.BigIntegerField(null=True)
+    # For an idempotency key, the arguments that it was used with: a `KeyUse`, encrypted.
+    arguments = models.TextField(db_default="")
+    # For an ordering key, the highest id of the jobs that it has let through.
+    last_job = models.BigIntegerField(null=True)
 
     # `records.Limits` as JSON, and when the code that they came from was running.
     limits = models.TextField(db_default="")

@@ -78,7 +78,8 @@ class ReplayItem(Model):
     released_at = InstantField(null=True)
     # Its first attempt failed, however it ends.
     was_retried = models.BooleanField(db_default=False)
-    # Why it was blocked when its turn came: a verdict's cause, and the job that it names.
+    # Why it was blocked when its turn came: a verdict's cause, and the job that it names. Until
+    # then, the cause that a person accepted.
     cause = models.CharField(max_length=32, db_default="")
     other_job = models.BigIntegerField(null=True)
 

@@ -26,9 +26,18 @@ ADVICE = {
     Category.UNKNOWN_TASK: _("Deploy the code or the encryption key that it needs. Then replay."),
     Category.OUTCOME_UNKNOWN: _("Its replay may have done its work. Check before you replay it."),
     Category.EFFECT_IN_DOUBT: _("Ask the provider whether it happened, settle that, then replay."),
+    Category.EFFECT_CHANGED: _(
+        "If the effect was renamed, give it its old name as an alias. Or say whether "
+        "it is the same one. Then replay."
+    ),
+    Category.KEY_CONFLICT: _(
+        "Its key was used with other arguments. If it is new work, enqueue it with "
+        "another key and dismiss this one. If not, dismiss it, edit it to match, or add "
+        "the argument to idempotency_ignores."
+    ),
     Category.UNEXPECTED: _("Probably a bug. Read the traceback and deploy a fix, then replay."),
 }
-SETTLED = _("Nothing is in doubt any more. It is ready to be replayed.")
+SETTLED = _("Nothing has to be settled by hand. It is ready to be replayed.")
 _OPEN = Q(state=DeadLetter.State.OPEN)
 
 
@@ -85,7 +94,9 @@ def describe(letters: QuerySet[DeadLetter], rows: Sequence[Any], now: datetime) 
     records = {record.pk: record for record in FailureGroup.objects.filter(pk__in=fingerprints)}
     letters = letters.filter(fingerprint__in=fingerprints)
     hourly = trends.by_group(letters, trends.hours(now))
-    doubted = letter_effects.in_doubt(letters.filter(_OPEN, category=Category.EFFECT_IN_DOUBT))
+    doubted = letter_effects.needing_a_person(
+        letters.filter(_OPEN, category=Category.EFFECT_IN_DOUBT)
+    )
     in_doubt = dict(doubted.values_list("fingerprint").annotate(Count("pk")))
     return [
         Group(

@@ -28,11 +28,11 @@ _WORD = re.compile(r"""(?<![\w.@+-])[\w.@+-]{3,}+(?!["']?[:=])""")
 _MOST_TEXT = 100_000
 
 
-def decode(policy: Policy, body: Body) -> Arguments:
+def decode(policy: Policy, body: Body) -> Mapping[str, Any]:
     named = policy.decode(body) if isinstance(body, bytes) else body
     if not isinstance(named, Mapping):
         raise TypeError(f"expected a dictionary of keyword arguments, got {type(named)}")
-    return Arguments([], payloads.normalize(named, "The message"))
+    return named
 
 
 @contextmanager

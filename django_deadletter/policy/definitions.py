@@ -46,6 +46,7 @@ class Definition:
     # Another decorator may add or consume arguments, and still show the inner signature.
     is_wrapped: bool = False
     is_async: bool = False
+    function: Callable[..., Any] | None = None
     # The shapes of call that are known to fit the signature. Binding is slow.
     _fitting: set[tuple[Any, ...]] = field(default_factory=set, compare=False, init=False)
 
@@ -105,6 +106,11 @@ class Definition:
         """Return all arguments by name. Defaults are JSON too, unless `prepare` gave the rest."""
         is_converted = isinstance(arguments, _Converted)
         return (self._defaults if is_converted else self._json_defaults) | arguments.by_name()
+
+    def with_raw_defaults(self, arguments: Arguments) -> dict[str, Any] | None:
+        """`with_defaults` as release 0.1.0 made keys from it, or None if that is the same."""
+        raw, named = self._defaults | arguments.by_name(), self.with_defaults(arguments)
+        return None if all(raw[name] is named[name] for name in raw) else raw
 
     @cached_property
     def _defaults(self) -> dict[str, Any]:
@@ -175,7 +181,7 @@ class Definition:
         if version == decoding.UNDECODED:
             body = decoding.kept_in(stored)
             with decoding.refusals(self.policy):
-                return decoding.decode(self.policy, body)
+                return self.decode(body)
         if version > self.policy.version:
             raise UnknownTask(
                 f"The job has version {version} of {self.name}, and this code only knows "
@@ -186,8 +192,14 @@ class Definition:
             stored = replace(
                 self.from_names(self.policy.upgrade(stored.by_name(), version)),
                 secret=stored.secret,
+                inherited=stored.inherited,
             )
         return stored
+
+    def decode(self, body: decoding.Body) -> Arguments:
+        """Return the JSON arguments of a stream's message, whose decoder may give typed values."""
+        named = self.as_json((), decoding.decode(self.policy, body), verify=False)[1]
+        return Arguments([], payloads.normalize(named, "The message"))
 
     def from_names(self, named: Any) -> Arguments:
         if not isinstance(named, Mapping):
@@ -255,6 +267,7 @@ def _define(function: Callable[..., Any], takes_context: bool, name: str = "") -
         return_hint=Hint(Any) if declared is None else return_hint_of(function, whole),
         is_wrapped=hasattr(function, "__wrapped__"),
         is_async=iscoroutinefunction(function),
+        function=function,
     )
 
 

@@ -22,7 +22,13 @@ LONGEST_BACKOFF = 30 * 60.0
 # because only the window bounds it.
 _DEFAULT_ATTEMPTS = {"transient": 5, "timeout": 3, "worker_lost": 3}
 _RATE = re.compile(r"(\d+) */ *(\d*) *(s|m|h|d|sec|min|second|minute|hour|day)s?")
-_NEVER_COUNTED = (Category.UNKNOWN_TASK, Category.EFFECT_IN_DOUBT, Category.OUTCOME_UNKNOWN)
+_NEVER_COUNTED = (
+    Category.UNKNOWN_TASK,
+    Category.EFFECT_IN_DOUBT,
+    Category.EFFECT_CHANGED,
+    Category.KEY_CONFLICT,
+    Category.OUTCOME_UNKNOWN,
+)
 
 
 def _attempts(value: object) -> dict[str, int]:

@@ -28,7 +28,7 @@ def preview(letters: Letters, user: roles.User | None = None) -> list[Doubt]:
     """The commonest first. Dead letters with nothing in doubt are in none of them."""
     by_name = defaultdict(list)
     letters = letter_effects.in_doubt(letters)
-    for verdict in service.narrowed(_read(letters), letters, user, roles.SETTLE).verdicts:
+    for verdict in service.narrowed(judge(letters), letters, user, roles.SETTLE).verdicts:
         for name in dict.fromkeys(effect.name for effect in verdict.effects if effect.in_doubt):
             by_name[name].append(_about(name, verdict))
     found = (Doubt(name, Plan(group)) for name, group in by_name.items())
@@ -37,7 +37,7 @@ def preview(letters: Letters, user: roles.User | None = None) -> list[Doubt]:
 
 def review(selection: Selection, name: str) -> Doubt:
     """What has become of an earlier preview."""
-    judged = [_about(name, verdict) for verdict in _read(replays.letters(selection))]
+    judged = [_about(name, verdict) for verdict in judge(replays.letters(selection))]
     for verdict in judged:
         if not verdict.effects:
             verdict.cause = Cause.NOT_IN_DOUBT
@@ -55,7 +55,8 @@ def evidence(chosen: Sequence[Verdict]) -> Iterator[tuple[Verdict, DeadLetter, E
 
 
 @db.for_large_joins()
-def _read(letters: Letters) -> list[Verdict]:
+def judge(letters: Letters) -> list[Verdict]:
+    """Whether a person may change the effects of each now."""
     judged, recorded = verdicts.for_dismissal(letters), letter_effects.read(letters)
     # A job that only waits for its first turn is no obstacle: it needs the answer too.
     at_work = Q(state=Job.State.RUNNING) | Q(has_effects=True)

@@ -89,7 +89,7 @@ class Draft:
         flow = policy.ordering_key, policy.concurrency_key
         if any(isinstance(rule, str) and name in keys.fields_of(rule) for rule in flow):
             return _("An ordering or concurrency key is made from it.")
-        return _("It is a secret.") if self.redactor.hides(name) else ""
+        return _("It is a secret.") if name in {*policy.secret_args, *self.arguments.secret} else ""
 
     def edited(self, typed: Mapping[str, Any]) -> Self:
         """`typed` has values as a person left them, masks included. ABSENT takes one away."""
@@ -141,7 +141,8 @@ class Draft:
         if not any(value is ABSENT for value in changed.values()):
             return self.arguments.with_values(changed)
         named = {k: v for k, v in {**self.values, **changed}.items() if v is not ABSENT}
-        return replace(self.definition.from_names(named), secret=self.arguments.secret)
+        secret, inherited = self.arguments.secret, self.arguments.inherited
+        return replace(self.definition.from_names(named), secret=secret, inherited=inherited)
 
     def _check(self, changed: Mapping[str, Any]) -> None:
         try:

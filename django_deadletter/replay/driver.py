@@ -95,14 +95,16 @@ def _release(replay_id: int, task: str, limit: int) -> int:
         return 0
     since, allowed = _allowance(pace, rate)
     items = replays.waiting(replay_id).filter(task=task).order_by("pk")
-    letter_ids = list(items.values_list("letter", flat=True)[: min(allowed, limit)])
-    if not letter_ids:
+    accepted = dict(items.values_list("letter", "cause")[: min(allowed, limit)])
+    if not (letter_ids := list(accepted)):
         return 0
 
     released = []
     letters = replays.letters(letter_ids)
     for verdict in verdicts.for_replay(letters, state=DeadLetter.State.REPLAYING):
-        if verdict.is_blocked:
+        # Later jobs with its ordering key may have run since the preview.
+        is_news = verdict.cause is verdicts.Cause.OVERTAKEN and not accepted[verdict.letter]
+        if verdict.is_blocked or is_news:
             replays.block(verdict.letter, str(verdict.cause), verdict.other_job)
         else:
             released.append(verdict.letter)

@@ -11,6 +11,7 @@ from django.views.decorators.debug import sensitive_variables
 from .. import redacted
 from ..compat import task_backends
 from ..models import AuditEvent, DeadLetter, Job
+from ..policy.definitions import find_definition
 from ..policy.options import check_options
 from ..redaction import Redactor
 from ..store import audit, casework, db, replays
@@ -19,6 +20,7 @@ from . import changes, roles, service
 from .casework import record
 from .changes import ABSENT, Change
 from .drafts import BadEdit, Draft
+from .visibility import visible
 
 RUN_OPTIONS = ("timeout", "max_attempts")
 
@@ -69,40 +71,43 @@ def overrides_of(job: Job) -> dict[str, Any]:
 def preview(wanted: Edit, *, user: roles.User) -> list[Change]:
     """The redacted diff. It needs the permission, because a refusal tells of the values."""
     roles.require(user, roles.EDIT, [wanted.letter])
-    return _check(wanted).changes
+    return _check(wanted, user).changes
 
 
 def edit(wanted: Edit, *, user: roles.User, reason: str) -> AuditEvent:
     roles.require(user, roles.EDIT, [wanted.letter])
     reason = service.checked_reason(reason)
     # The project's own code runs before the lock. The revision tells that nothing moved since.
-    checked = _check(wanted)
+    checked = _check(wanted, user)
     reason = checked.redactor.text(reason)
     with db.transaction():
         replays.lock_open([wanted.letter])
-        letter = _unchanged(wanted)
+        letter = _unchanged(wanted, user)
         casework.set_run(
             letter, checked.queue, json.dumps(checked.overrides) if checked.overrides else ""
         )
         if checked.stored:
             payload, secrets, tags = checked.stored
-            casework.set_arguments(letter, payload, secrets, checked.version, tags)
+            casework.set_arguments(
+                letter, payload, secrets, checked.version, tags, find_definition(letter.task).names
+            )
         return record(AuditEvent.Action.EDIT, letter, user, reason, changes=checked.changes)
 
 
-def _unchanged(wanted: Edit) -> DeadLetter:
+def _unchanged(wanted: Edit, user: roles.User) -> DeadLetter:
     letter = DeadLetter.objects.get(pk=wanted.letter)
     if letter.revision != wanted.revision:
         problem = _("It has changed since you opened it, so nothing was saved.")
-        if event := audit.latest([letter.pk]).get(letter.pk):
+        event = audit.latest([letter.pk]).get(letter.pk)
+        if event and visible(user, AuditEvent.objects.filter(pk=event.pk)).exists():
             problem += f" {event.summary}."
         raise BadEdit(problem)
     return letter
 
 
 @sensitive_variables()
-def _check(wanted: Edit) -> _Checked:
-    letter = _unchanged(wanted)
+def _check(wanted: Edit, user: roles.User) -> _Checked:
+    letter = _unchanged(wanted, user)
     before = draft(letter)
     job = before.job
     after = before.edited({**wanted.arguments, **dict.fromkeys(wanted.removed, ABSENT)})

@@ -11,7 +11,7 @@ from django.utils.translation import gettext as _
 from ..policy.definitions import find_definition
 from ..policy.options import Policy
 from .selection import Selection
-from .verdicts import UNBLOCKED, Cause, Verdict
+from .verdicts import CHOICES, UNBLOCKED, Cause, Verdict
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Plan:
 
     @cached_property
     def needs_choice(self) -> list[Verdict]:
-        return self.by_cause.get(Cause.NOT_RETRYABLE, [])
+        return [verdict for verdict in self.verdicts if verdict.cause in CHOICES]
 
     @cached_property
     def blocked(self) -> list[Verdict]:
@@ -126,7 +126,8 @@ class Plan:
             for task in self.tasks
         ]
         letters = [verdict.letter for verdict in self.offered]
-        return hashlib.sha256(msgspec.json.encode((letters, repr(tasks)))).hexdigest()
+        risks = [(v.letter, v.cause) for v in self.needs_choice if v.cause != Cause.NOT_RETRYABLE]
+        return hashlib.sha256(msgspec.json.encode((letters, repr(tasks), repr(risks)))).hexdigest()
 
     @property
     def needs_approval(self) -> bool:

@@ -24,7 +24,7 @@ from ..redaction import Redactor
 from ..store import audit, db, replays
 from ..store.sets import ids_of
 from ..text import one_line, storable
-from . import roles, verdicts
+from . import roles, verdicts, visibility
 from .plans import Plan
 from .selection import Selection
 from .verdicts import Cause, Letters, Verdict
@@ -76,6 +76,7 @@ def narrowed(
     judged: list[Verdict], letters: Letters, user: roles.User | None, permission: str
 ) -> Plan:
     if user and config().ACCESS:
+        visibility.hide_entries(user, judged)
         with db.for_large_joins():
             outside = set(ids_of(roles.outside(user, permission, letters)))
         for verdict in judged:
@@ -104,7 +105,7 @@ def replay(
     shown: str | None = None,
 ) -> Receipt:
     """
-    `force` includes errors that are not retryable. `now` skips the delay of a bulk replay.
+    `force` includes those that need a choice. `now` skips the delay of a bulk replay.
 
     `shown` is the digest of what the user agreed to. With it, either all of that runs or none.
     """
@@ -133,6 +134,7 @@ def replay(
             reason=reason,
             start_at=as_local(as_aware(at, timezone.get_current_timezone())) if at else after_delay,
         )
+        replays.note_choice([v.letter for v in done if v.cause is Cause.OVERTAKEN], Cause.OVERTAKEN)
         if not (bulk or delay or chosen.needs_approval):
             replays.release(ids)
         details = {"replay": made.pk, "forced": len(done) - len(plan.ready)}

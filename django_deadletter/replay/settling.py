@@ -1,6 +1,7 @@
 """A person's word on whether an effect in doubt happened. `doubts` has the preview."""
 
 import json
+from collections.abc import Sequence
 from typing import NoReturn
 
 from django.utils.translation import gettext as _
@@ -15,7 +16,7 @@ from .selection import Selection
 from .service import Receipt
 
 
-class BadAnswer(ValueError):
+class BadAnswer(service.Refused):
     """The answer is missing, or its result cannot be kept. Nothing was written."""
 
 
@@ -30,12 +31,9 @@ def settle(
 ) -> Receipt:
     """`result` is the JSON text of what `effect()` will return. It replays nothing."""
     roles.require(user, roles.SETTLE, selection)
-    if not isinstance(happened, bool):
-        raise BadAnswer(_("Say whether it happened."))
+    jobs = replays.letters(selection).values_list("job_id", flat=True)
+    result = checked_answer(happened, result, list(jobs[:2]))
     reason = service.checked_reason(reason, selection)
-    if (result := result.strip()) and not (happened and len(selection) <= 1):
-        raise BadAnswer(_("A result can only be given for one job, whose effect happened."))
-    result = result and _checked_result(result)
     with db.transaction():
         replays.lock_open(selection)
         letter_effects.lock(replays.letters(selection), name)
@@ -45,13 +43,22 @@ def settle(
         letter_effects.settle(
             {effect.id for verdict in ready for effect in verdict.effects},
             Effect.State.DONE if happened else Effect.State.NOT_PERFORMED,
-            result and _protected(result, ready[0].job),
+            result,
             f"settled by {service.actor_name(user)}",
         )
         # Not the result itself: the log is kept for years, and cannot be corrected.
         details = {"effect": name, "happened": happened, "with_result": bool(result)}
         event = service.record(AuditEvent.Action.SETTLE, ready, user, reason, details)
     return Receipt(ready, doubt.plan.blocked, event)
+
+
+def checked_answer(happened: bool | None, result: str, job_ids: Sequence[int]) -> str:
+    """The text to store for a result that a person has typed, or nothing if they gave none."""
+    if not isinstance(happened, bool):
+        raise BadAnswer(_("Say whether it happened."))
+    if (result := result.strip()) and not (happened and len(job_ids) <= 1):
+        raise BadAnswer(_("A result can only be given for one job, whose effect happened."))
+    return _protected(_checked_result(result), job_ids[0]) if result and job_ids else ""
 
 
 def _checked_result(text: str) -> str:

@@ -1,7 +1,7 @@
 """Whether each dead letter may run again, and if not, why. The queries do not grow with rows."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import reduce
+from functools import cache, reduce
 from itertools import repeat
 from operator import attrgetter, or_
 from typing import Any
@@ -24,19 +24,22 @@ from django.utils.translation import gettext_lazy as _
 from msgspec import Struct
 
 from ..errors import RETRYABLE, Category, UnknownTask
-from ..models import AuditEvent, DeadLetter, Job, Key
+from ..execution import renames
+from ..models import AuditEvent, DeadLetter, Effect, Job, Key
 from ..models.deadletter import CLOSED, LetterState
 from ..models.job import TERMINAL, JobState
-from ..policy.definitions import load_definition
+from ..policy.definitions import find_definition, load_definition
 from ..store import audit, db, letter_effects, replays
 from ..store.letter_effects import Recorded
-from ..store.sets import grouped, id_set
+from ..store.sets import grouped, id_set, ids_of
 
 
 class Cause(TextChoices):
-    """All but the first are blocks, which no choice lifts."""
+    """Those in CHOICES ask for a person's choice. The rest are blocks, which no choice lifts."""
 
     NOT_RETRYABLE = "not_retryable", _("Its error is not retryable")
+    EDITED_AFTER_EFFECT = "edited_after_effect", _("It was edited after one of its effects began")
+    OVERTAKEN = "overtaken", _("Later jobs with its ordering key have run")
     CHANGED = "changed", _("It has changed since the preview")
     NOT_OPEN = "not_open", _("It is not open")
     NOT_PERMITTED = "not_permitted", _("Your permission does not cover it")
@@ -44,6 +47,7 @@ class Cause(TextChoices):
     KEY_SUCCEEDED = "key_succeeded", _("Another job has succeeded with its key")
     KEY_IN_USE = "key_in_use", _("An unfinished job has its key")
     EFFECT_IN_DOUBT = "effect_in_doubt", _("One of its effects is in doubt")
+    EFFECT_CHANGED = "effect_changed", _("One of its effects may have been renamed")
     KEY_REPEATED = "key_repeated", _("Another dead letter in this replay has its key")
     # These stand in the way of settling an effect.
     NOT_IN_DOUBT = "not_in_doubt", _("Its effect is no longer in doubt")
@@ -55,7 +59,8 @@ class Cause(TextChoices):
     ERASED = "erased", _("Its job was erased")
 
 
-UNBLOCKED = (None, Cause.NOT_RETRYABLE)
+CHOICES = (Cause.NOT_RETRYABLE, Cause.EDITED_AFTER_EFFECT, Cause.OVERTAKEN)
+UNBLOCKED = (None, *CHOICES)
 
 
 class Verdict(Struct, gc=False):
@@ -65,6 +70,7 @@ class Verdict(Struct, gc=False):
     task: str
     # None is "ready".
     cause: Cause | None = None
+    # The job that stands in its way, or the latest that has overtaken it.
     other_job: int | None = None
     # The last thing that a person did to it, where that explains the cause.
     event: AuditEvent | None = None
@@ -145,11 +151,38 @@ def unfinished_with_key(letters: Letters, *conditions: Q) -> Iterable[tuple[int,
 
 
 def _effect_in_doubt(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, None]]:
-    return [(v.letter, None) for v in verdicts for e in v.effects if e.state == "started"]
+    return [(v.letter, None) for v in verdicts for e in v.effects if e.needs_person]
+
+
+def _effect_changed(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, None]]:
+    return [(letter, None) for letter in unanswered_renames(letters)]
+
+
+def unanswered_renames(letters: Letters) -> dict[int, list[Effect]]:
+    """By dead letter, the effects that stopped its job and that the running code still lacks."""
+    found = letter_effects.with_successor(letters)
+
+    @cache
+    def is_gone(task: str, named_by: str) -> bool:
+        return bool(renames.gone([named_by], find_definition(task)))
+
+    lost = {pk: [e for e in some if is_gone(e.task, e.named_by)] for pk, some in found.items()}
+    return {letter: effects for letter, effects in lost.items() if effects}
+
+
+def _overtaken(letters: Letters) -> dict[int, int]:
+    """By dead letter, the latest job with its ordering key, where that came after its own."""
+    ordering = Key.objects.filter(kind=Key.Kind.ORDERING, last_job__isnull=False)
+    # A dead job stops its ordering key, so only one that was closed and reopened can be overtaken.
+    revised = letters.filter(revision__gt=0, job__order_digest__gt="")
+    later = ordering.filter(digest=OuterRef("job__order_digest"), last_job__gt=OuterRef("job_id"))
+    return dict(
+        revised.filter(Exists(later)).values_list("pk", Subquery(later.values("last_job")[:1]))
+    )
 
 
 def _key_repeated(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, int]]:
-    """Of those with one key, a ready one goes before the others, and then the newest."""
+    """Of those with one key, a conflict goes last, a ready one first, and then the newest."""
     # Not a join of the dead letters with themselves, which stale statistics make quadratic.
     died_again = Key.objects.filter(failures__gt=1).values("digest")
     keyed = letters.filter(Exists(died_again), key_digest__in=died_again).values("id", "key_digest")
@@ -159,9 +192,12 @@ def _key_repeated(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tup
         letter: [(digest, task) for task in scope.split()]
         for letter, digest, scope in rivals.values_list("pk", "key_digest", "key_scope")
     }
+    conflicts = set(ids_of(rivals.filter(category=Category.KEY_CONFLICT))) if keys else set()
     taken: dict[tuple[str, str], int] = {}
     contenders = (verdict for verdict in verdicts if verdict.letter in keys) if keys else ()
-    for verdict in sorted(contenders, key=lambda v: (v.cause is not None, -v.job)):
+    for verdict in sorted(
+        contenders, key=lambda v: (v.letter in conflicts, v.cause is not None, -v.job)
+    ):
         if winner := next((taken[key] for key in keys[verdict.letter] if key in taken), None):
             yield verdict.letter, winner
         else:
@@ -173,6 +209,7 @@ BLOCKS: dict[Cause, Check] = {
     Cause.TASK_GONE: _task_gone,
     Cause.KEY_SUCCEEDED: _key_succeeded,
     Cause.KEY_IN_USE: _key_in_use,
+    Cause.EFFECT_CHANGED: _effect_changed,
     Cause.EFFECT_IN_DOUBT: _effect_in_doubt,
     Cause.KEY_REPEATED: _key_repeated,
 }
@@ -183,15 +220,25 @@ def for_replay(
     letters: Letters, revisions: Revisions | None = None, state: LetterState = LetterState.OPEN
 ) -> list[Verdict]:
     """With `revisions`, only those are judged. `state` is the one that they should be in."""
-    recorded = letter_effects.read(letters)
+    recorded, overtaken = letter_effects.read(letters), _overtaken(letters.order_by())
 
-    def needs_choice(group: list[Verdict], category: str, is_fixed: bool) -> list[Verdict]:
-        # A doubt that remains is a block. With no record at all, nothing shows that it is settled.
-        if category == Category.EFFECT_IN_DOUBT:
-            return [verdict for verdict in group if verdict.letter not in recorded]
-        return [] if category in RETRYABLE or is_fixed else group
+    def mark_choices(
+        group: list[Verdict], category: str, is_edited: bool, is_corrected: bool
+    ) -> None:
+        # A doubt or a changed effect is a block for as long as it lasts, and needs no choice after.
+        if category in (Category.EFFECT_IN_DOUBT, Category.EFFECT_CHANGED):
+            # With no record at all, nothing shows that it is settled.
+            _mark([v for v in group if v.letter not in recorded], Cause.NOT_RETRYABLE)
+        elif not (category in RETRYABLE or is_edited or is_corrected):
+            _mark(group, Cause.NOT_RETRYABLE)
+        for verdict in group if is_edited or overtaken else ():
+            states = {effect.state for effect in recorded.get(verdict.letter, ())}
+            if verdict.letter in overtaken:
+                verdict.cause, verdict.other_job = Cause.OVERTAKEN, overtaken[verdict.letter]
+            elif is_edited and states - {Effect.State.NOT_PERFORMED}:
+                verdict.cause = Cause.EDITED_AFTER_EFFECT
 
-    verdicts = _read(letters, revisions, [state], Cause.NOT_OPEN, needs_choice)
+    verdicts = _read(letters, revisions, [state], Cause.NOT_OPEN, mark_choices)
     for verdict in verdicts:
         verdict.effects = recorded.get(verdict.letter, ())
     left = [verdict for verdict in verdicts if verdict.cause in UNBLOCKED]
@@ -228,23 +275,24 @@ def _read(
     revisions: Revisions | None,
     expected: Collection[str],
     otherwise: Cause,
-    needs_choice: Callable[[list[Verdict], str, bool], list[Verdict]] = lambda *_: [],
+    mark_choices: Callable[[list[Verdict], str, bool, bool], None] = lambda *_: None,
 ) -> list[Verdict]:
     """The verdicts that follow from the dead letters' own columns, in the order of their ids."""
     verdicts = []
     shared = ("revision", "task", "state", "category")
-    rows = letters.values(
-        "id", "job_id", *shared, is_fixed=GreaterThan(F("edited_at"), F("died_at"))
-    )
-    for revision, task, state, category, is_fixed, ids, jobs in grouped(
-        rows, by=[*shared, "is_fixed"], numbers=["id", "job_id"]
+    since_death = {
+        f"is_{what}": GreaterThan(F(f"{what}_at"), F("died_at")) for what in ("edited", "corrected")
+    }
+    rows = letters.values("id", "job_id", *shared, **since_death)
+    for revision, task, state, category, is_edited, is_corrected, ids, jobs in grouped(
+        rows, by=[*shared, *since_death], numbers=["id", "job_id"]
     ):
         group = list(map(Verdict, ids, jobs, repeat(revision), repeat(task)))
         if revisions is not None:
             group = [verdict for verdict in group if verdict.letter in revisions]
         verdicts += group
         if state in expected:
-            _mark(needs_choice(group, category, is_fixed), Cause.NOT_RETRYABLE)
+            mark_choices(group, category, is_edited, is_corrected)
         else:
             _mark(group, otherwise)
         if revisions is not None:

@@ -1,14 +1,13 @@
 """The writes behind an edit, and behind the rest of a dead letter's casework."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from django.db.models import F
 from django.db.models.functions import Now
 
 from ..models import DeadLetter, Job, Tag
 from ..models.deadletter import CLOSED
-from . import replays, tallies
+from . import effects, replays, tallies
 
 
 def lock_closed(letter_ids: Collection[int]) -> None:
@@ -32,12 +31,20 @@ def set_run(letter: DeadLetter, queue: str, overrides: str) -> None:
 
 
 def set_arguments(
-    letter: DeadLetter, payload: str, secrets: str, version: int, tags: Sequence[str]
+    letter: DeadLetter,
+    payload: str,
+    secrets: str,
+    version: int,
+    tags: Sequence[str],
+    names: Collection[str],
 ) -> None:
+    """`names` are those that its task has in the running code."""
     job = Job.objects.filter(pk=letter.job_id)
-    original: dict[str, Any] = {"original_payload": F("payload"), "original_secrets": F("secrets")}
+    original = {f"original_{name}": F(name) for name in ("payload", "secrets", "version")}
     job.filter(original_payload="").update(**original)
     job.update(payload=payload, secrets=secrets, version=version)
+    # A provider refuses a key that it has seen with other parameters.
+    effects.of_job(job.only("task", "key_digest", "key_scope").get(), names).update(renews_key=True)
     Tag.objects.filter(job_id=letter.job_id).delete()
     Tag.objects.bulk_create(Tag(job_id=letter.job_id, name=name) for name in tags)
     DeadLetter.objects.filter(pk=letter.pk).update(edited_at=Now(), revision=F("revision") + 1)

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Collection
 
-from ..models import Job
+from django.db.models import Max
+
+from ..models import Job, Key
 from ..records import Claim
-from . import db, gate, transitions, wakeups
+from . import db, gate, jobs, transitions, wakeups
 from .db import JOB
 from .sessions import Often
 
@@ -93,12 +95,25 @@ def held_by(worker: str, lock: bool = False) -> list[Claim]:
     return [Claim(*row) for row in rows]
 
 
+def as_if_replayed(job: Job) -> Claim:
+    """The claim that a worker would get for a dead job's replay. It takes nothing."""
+    statement = f"SELECT {transitions.claim_columns(db.dialect())} FROM {JOB} WHERE id = %(id)s"
+    claim = Claim(*db.query(statement, {"id": job.pk})[0])
+    claim.attempts, claim.budget, claim.window_used = job.attempts + 1, "", 0.0
+    jobs.load_large_parts(claim)
+    if job.key_digest:
+        keys = Key.objects.filter(digest=job.key_digest, task__in=job.key_scope.split())
+        claim.key_was_used = True
+        claim.duplicate_of = keys.aggregate(job=Max("succeeded_by"))["job"]
+    return claim
+
+
 def succeeded(claims: Collection[tuple[int, int]]) -> set[tuple[int, int]]:
     """Which of these ids and tokens ended in success."""
     if not claims:
         return set()
-    jobs = Job.objects.filter(pk__in=[job_id for job_id, _ in claims], state=Job.State.SUCCEEDED)
-    return {claim for claim in jobs.values_list("pk", "token") if claim in claims}  # type: ignore[misc]
+    done = Job.objects.filter(pk__in=[job_id for job_id, _ in claims], state=Job.State.SUCCEEDED)
+    return {claim for claim in done.values_list("pk", "token") if claim in claims}  # type: ignore[misc]
 
 
 def begin_judging(claim: Claim) -> float | None:
@@ -109,11 +124,13 @@ def begin_judging(claim: Claim) -> float | None:
     """
     sql = db.dialect()
     job = f"id = {claim.id:d} AND token = {claim.token:d} AND state = 'running'"
-    # `run_at` has no other use while a job is running.
-    mark = f"UPDATE {JOB} SET reason = '{_JUDGING}', run_at = {sql.now} WHERE {job} AND reason = ''"
+    since = "state_changed_at"
+    mark = (
+        f"UPDATE {JOB} SET reason = '{_JUDGING}', {since} = {sql.now} WHERE {job} AND reason = ''"
+    )
     if db.query(f"{mark} RETURNING id"):
         return None
-    rows = db.query(f"SELECT {sql.age('run_at')} FROM {JOB} WHERE {job}")
+    rows = db.query(f"SELECT {sql.age(since)} FROM {JOB} WHERE {job}")
     return float(rows[0][0]) if rows else 0.0
 
 

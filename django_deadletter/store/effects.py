@@ -1,14 +1,17 @@
 """The record of effects. Each write commits by itself, before or after the action."""
 
-from collections.abc import Collection
-from uuid import uuid4
+from collections.abc import Collection, Sequence
+from typing import Any
+from uuid import UUID, uuid4
 
-from django.db.models import F, QuerySet
-from django.db.models.functions import Now
+from django.db.models import CharField, Exists, F, OuterRef, QuerySet, Value
+from django.db.models.functions import Concat, Now
+from django.utils.crypto import salted_hmac
 
+from .. import encryption
 from ..models import Effect, Job
 from ..records import Claim
-from . import db, jobs
+from . import db, jobs, key_uses
 from .transitions import Moved
 
 State = Effect.State
@@ -21,14 +24,23 @@ def owner_of(job: Job | Claim | Moved) -> str:
 def of_job(job: Job | Claim, names: Collection[str] = ()) -> QuerySet[Effect]:
     """`names` are those that its task has in the running code."""
     tasks = {job.task, *job.key_scope.split(), *names}
-    return Effect.objects.filter(owner=owner_of(job), task__in=tasks).order_by("pk")
+    found = Effect.objects.filter(owner=owner_of(job), task__in=tasks).order_by("pk")
+    if job.key_digest:
+        return found
+    # Until the job has begun an effect, any under its id are those of an earlier job.
+    return found.filter(Exists(Job.objects.filter(pk=job.id, has_effects=True)))
 
 
-def find(claim: Claim, names: Collection[str], digest: str) -> Effect | None:
-    # After a rename there may be one for each name of the task. The most that is known decides.
-    order = [State.DONE, State.STARTED, State.NOT_PERFORMED]
-    found = of_job(claim, names).filter(name_digest=digest)
-    return min(found, key=lambda effect: order.index(State(effect.state)), default=None)
+def disown(job_ids: Collection[int]) -> None:
+    """
+    Take from jobs that have begun no effect those that are stored under their ids.
+
+    An effect outlives its job, and a database that was moved or restored gives out ids again.
+    """
+    if job_ids:
+        new = Job.objects.filter(pk=OuterRef("job_id"), has_effects=False)
+        stale = Effect.objects.filter(Exists(new), owner__in=[f"job:{pk}" for pk in job_ids])
+        stale.update(owner=Concat("owner", Value(f":{uuid4().hex}"), output_field=CharField()))
 
 
 def age(effect: Effect) -> float:
@@ -37,50 +49,112 @@ def age(effect: Effect) -> float:
     return float(db.query(statement, {"id": effect.pk})[0][0])
 
 
-def begin(
-    claim: Claim, name: str, digest: str, found: Effect | None, can_settle_itself: bool
-) -> Effect | None:
-    """Commit "started", if the claim holds. None means that `found` has changed meanwhile."""
-    start = {"job_id": claim.id, "token": claim.token, "can_settle_itself": can_settle_itself}
+def begin(claim: Claim, effect: Effect, key_use: str) -> Effect | None:
+    """
+    Commit "started" for a new or a stored effect, if the claim holds.
+
+    Returns None if the effect has changed meanwhile. A `key_use` is stored with the start.
+    """
     with db.transaction():
+        if not (claim.has_effects or claim.key_digest):
+            disown([claim.id])
         jobs.update_held(claim, has_effects=True)
-        claim.has_effects = True
-        if found is None:
-            job = Job.objects.filter(pk=claim.id).values_list("idempotency_key", flat=True)
-            new = {
-                **start,
-                "state": State.STARTED,
-                "key": str(uuid4()),
-                "name": name,
-                "idempotency_key": job.get(),
-            }
-            effect, created = Effect.objects.get_or_create(
-                new, owner=owner_of(claim), task=claim.task, name_digest=digest
-            )
-            return effect if created else None
-        unchanged = Effect.objects.filter(pk=found.pk, state=found.state, token=found.token)
+        if key_use:
+            key_uses.write_for(claim, key_use)
+        began = _start_again(claim, effect) if effect.pk else _start_new(claim, effect)
+    claim.has_effects = True
+    return began
+
+
+def _start_new(claim: Claim, effect: Effect) -> Effect | None:
+    label = Job.objects.values_list("idempotency_key", flat=True).get(pk=claim.id)
+    new = {**_start(claim, effect), "key": _provider_key(claim, effect), "name": effect.name}
+    new |= {"named_by": effect.named_by, "idempotency_key": label}
+    stored, is_new = Effect.objects.get_or_create(
+        new, owner=owner_of(claim), task=claim.task, name_digest=effect.name_digest
+    )
+    return stored if is_new else None
+
+
+def _start_again(claim: Claim, effect: Effect) -> Effect | None:
+    changes = _start(claim, effect) | {"starts": F("starts") + 1, "renews_key": False}
+    changes |= {
+        "state_changed_at": Now(),
+        "settled_at": None,
+        "note": "",
+        "named_by": effect.named_by,
+    }
+    if effect.state == State.NOT_PERFORMED:
         # A start that certainly did nothing does not count towards `repeat_within`.
-        started_at = F("started_at") if found.state == State.STARTED else Now()
-        changed = unchanged.update(
-            **start,
-            state=State.STARTED,
-            starts=F("starts") + 1,
-            started_at=started_at,
-            state_changed_at=Now(),
-            note="",
-        )
-        return found if changed else None
+        changes["started_at"] = Now()
+        if effect.renews_key:
+            effect.key, effect.was_in_doubt = _provider_key(claim, effect), False
+            changes |= {"key": effect.key, "was_in_doubt": False}
+    unchanged = Effect.objects.filter(pk=effect.pk, state=effect.state, token=effect.token)
+    return effect if unchanged.update(**changes) else None
+
+
+def _provider_key(claim: Claim, effect: Effect) -> str:
+    """
+    Make a UUID that nobody can predict, and that no other site or start has.
+
+    It is derived and not random, so that a job which a restored backup brings back asks the
+    provider with the key that it used before.
+    """
+    start = claim.id, round(claim.enqueued_at, 3), effect.name_digest, effect.key
+    digest = salted_hmac("django_deadletter.provider_key", repr(start), algorithm="sha256").digest()
+    return str(UUID(bytes=digest[:16], version=4))
+
+
+def _start(claim: Claim, effect: Effect) -> dict[str, Any]:
+    return {"state": State.STARTED, "job_id": claim.id, "token": claim.token, **_terms(effect)}
+
+
+def _terms(effect: Effect) -> dict[str, Any]:
+    return {"can_settle_itself": effect.can_settle_itself, "settles_within": effect.settles_within}
+
+
+def note_terms(effect: Effect) -> None:
+    """Store whether, and for how long, the running code could settle this doubt by itself."""
+    Effect.objects.filter(pk=effect.pk).update(**_terms(effect))
 
 
 def finish(effect: Effect, result: str, note: str) -> None:
-    """Not fenced: that it happened is true even if the job now belongs to someone else."""
-    Effect.objects.filter(pk=effect.pk).exclude(state=State.DONE).update(
-        state=State.DONE, result=result, note=note, state_changed_at=Now()
+    """
+    Record that it happened, over whatever a person has said of it.
+
+    The claim does not fence this, because it is true even if the job is now another worker's.
+    """
+    Effect.objects.filter(pk=effect.pk).exclude(state=State.DONE, settled_at=None).update(
+        state=State.DONE,
+        result=result,
+        note=note,
+        state_changed_at=Now(),
+        settled_at=None,
+        was_in_doubt=False,
     )
 
 
-def withdraw(effect: Effect, claim: Claim) -> None:
-    """This claim's start certainly did nothing. A later claim's start is left as it is."""
+def withdraw(effect: Effect, claim: Claim, renews_key: bool = False) -> None:
+    """Record that this claim's start did nothing. A later claim's start is left as it is."""
     Effect.objects.filter(pk=effect.pk, state=State.STARTED, token=claim.token).update(
-        state=State.NOT_PERFORMED, state_changed_at=Now()
+        state=State.NOT_PERFORMED, renews_key=renews_key, state_changed_at=Now()
     )
+
+
+def erase_secrets(succeeded: Sequence[Moved], given_up: Sequence[Moved]) -> None:
+    """
+    Erase the secrets in the results that no job can need again.
+
+    A job that was skipped or cancelled leaves its effects to the next one with its key.
+    """
+    done = [job for job in succeeded if job.has_effects or job.key_digest]
+    done += (job for job in given_up if job.has_effects and not job.key_digest)
+    if done:
+        db.query(
+            f"""UPDATE {Effect._meta.db_table} SET result = {encryption.readable_copy_sql("result")}
+                FROM {db.dialect().rows(job_owner="text", job_task="text")}
+                WHERE owner = job_owner AND task = job_task
+                    AND substr(result, 1, 1) = '{encryption.PREFIX}'""",
+            rows=[{"job_owner": owner_of(job), "job_task": job.task} for job in done],
+        )

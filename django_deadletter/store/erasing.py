@@ -43,6 +43,10 @@ def erase(job: Job) -> None:
     reasons, fingerprints = history.values("reason"), history.values("fingerprint")
     # These quote the latest failure, which may be another job's.
     Key.objects.filter(digest=job.limit_digest, note__in=reasons).update(note=ERASED)
+    if job.key_digest:
+        Key.objects.filter(digest=job.key_digest, task__in=job.key_scope.split()).update(
+            arguments=""
+        )
     FailureGroup.objects.filter(pk__in=fingerprints, reason__in=reasons).update(reason=ERASED)
     _forget_labels(job, {*history.values_list("reason", flat=True), job.reason})
     history.update(reason=ERASED, message="", causes="", traceback="")

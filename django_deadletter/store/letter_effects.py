@@ -4,13 +4,16 @@ from collections.abc import Collection
 from itertools import repeat
 from operator import attrgetter
 
-from django.db.models import CharField, QuerySet, Value
+from django.db.models import BooleanField, CharField, QuerySet, Value
+from django.db.models.expressions import RawSQL
 from django.db.models.functions import Cast, Coalesce, Concat, Now, NullIf
 from msgspec import Struct
 
+from ..errors import Category
 from ..models import DeadLetter, Effect
 from ..policy.definitions import find_definition
-from .sets import grouped, id_set, one_of
+from . import db
+from .sets import grouped, id_set, ids_of, one_of
 
 # `effects.owner_of`, in SQL.
 _OWNER = Coalesce(
@@ -24,19 +27,46 @@ class Recorded(Struct, gc=False):
     name: str
     state: str
     starts: int
+    # For one in doubt: whether a replay could settle it, by `repeat_within` or `reconcile`.
+    settles_itself: bool = False
 
     @property
     def in_doubt(self) -> bool:
         return self.state == Effect.State.STARTED
 
+    @property
+    def needs_person(self) -> bool:
+        return self.in_doubt and not self.settles_itself
+
 
 def read(letters: QuerySet[DeadLetter]) -> dict[int, tuple[Recorded, ...]]:
-    """By dead letter, oldest first, in one query. Dead letters with one key share its effects."""
-    return _read(letters, "has_dead_job OR state = 'started'")
+    """By dead letter, oldest first. Dead letters with one key share its effects."""
+    found = _read(letters, "has_dead_job OR state = 'started'")
+    if doubts := [effect for some in found.values() for effect in some if effect.in_doubt]:
+        rows = Effect.objects.filter(_settles_itself(), state=Effect.State.STARTED)
+        settling = set(ids_of(rows))
+        for effect in doubts:
+            effect.settles_itself = effect.id in settling
+    return found
 
 
 def in_doubt(letters: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
     return DeadLetter.objects.filter(one_of("pk", _read(letters, "state = 'started'")))
+
+
+def needing_a_person(letters: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
+    """Those with an effect in doubt that no replay could settle."""
+    found = _read(letters, f"state = 'started' AND NOT ({_settles_itself_sql()})")
+    return DeadLetter.objects.filter(one_of("pk", found))
+
+
+def _settles_itself() -> RawSQL:
+    return RawSQL(_settles_itself_sql(), (), BooleanField())
+
+
+def _settles_itself_sql() -> str:
+    age = db.dialect().age("started_at")
+    return f"can_settle_itself AND (settles_within IS NULL OR {age} < settles_within)"
 
 
 def _read(letters: QuerySet[DeadLetter], which: str) -> dict[int, tuple[Recorded, ...]]:
@@ -64,9 +94,35 @@ def lock(letters: QuerySet[DeadLetter], name: str) -> None:
 
 
 def settle(effect_ids: Collection[int], state: Effect.State, result: str, note: str) -> None:
-    Effect.objects.filter(pk__in=id_set(effect_ids), state=Effect.State.STARTED).update(
-        state=state, has_dead_job=True, result=result, note=note, state_changed_at=Now()
+    """Store a person's answer, or their correction of one. The caller has locked the effects."""
+    rows = Effect.objects.filter(pk__in=id_set(effect_ids))
+    rows.filter(state=Effect.State.STARTED).update(was_in_doubt=True)
+    rows.update(
+        state=state,
+        has_dead_job=True,
+        result=result,
+        note=note,
+        state_changed_at=Now(),
+        settled_at=Now(),
     )
+
+
+def rename(effect: Effect, *, name: str, name_digest: str, named_by: str) -> None:
+    """It takes the place of a start under the new name that did nothing, if there is one."""
+    same_owner = Effect.objects.filter(owner=effect.owner, task=effect.task)
+    same_owner.filter(name_digest=name_digest, state=Effect.State.NOT_PERFORMED).delete()
+    same_owner.filter(pk=effect.pk).update(name=name, name_digest=name_digest, named_by=named_by)
+
+
+def with_successor(letters: QuerySet[DeadLetter]) -> dict[int, list[Effect]]:
+    """By dead letter, the effects that stopped its job because they may have been renamed."""
+    stopped = letters.filter(category=Category.EFFECT_CHANGED)
+    found = _read(stopped, "successor <> '' AND state <> 'not_performed'")
+    ids = id_set(effect.id for some in found.values() for effect in some)
+    rows = (
+        {row.pk: row for row in Effect.objects.filter(pk__in=ids).defer("result")} if found else {}
+    )
+    return {letter: [rows[effect.id] for effect in some] for letter, some in found.items()}
 
 
 def _owned(letters: QuerySet[DeadLetter]) -> QuerySet[Effect]:

@@ -1,7 +1,7 @@
 """What a job's ending does to its history, its dead letter and the replay that released it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 
 from ..conf import config
 from ..models import Attempt, DeadLetter, Effect, FailureGroup, ReplayItem
+from ..models.deadletter import stack_signature
 from ..records import Ending, Outcome
 from . import alerts, db, effects, tallies
 from .db import ATTEMPT, JOB, LETTER
@@ -28,6 +29,23 @@ _COPIED = ("task", "queue", "source", "idempotency_key", "key_digest", "key_scop
 _SUMMARY = ("category", "reason", "error_type", "fingerprint", "code_version")
 _DETAIL = ("message", "causes", "traceback")
 _summary = attrgetter(*_SUMMARY)
+
+
+def join_stored_groups(deaths: Sequence[Outcome], jobs: Mapping[int, Moved]) -> None:
+    """Give each death the fingerprint of the group that has its stack's signature, if one has."""
+    signed = [
+        (f, signature)
+        for death in deaths
+        if (f := death.failure)
+        if (
+            signature := stack_signature(jobs[death.id].task, f.category, f.error_type, f.traceback)
+        )
+    ]
+    if signed:
+        groups = FailureGroup.objects.filter(signature__in={signature for _, signature in signed})
+        stored = dict(groups.order_by("last_seen_at").values_list("signature", "fingerprint"))
+        for failure, signature in signed:
+            failure.fingerprint = stored.get(signature, failure.fingerprint)
 
 
 def add_history(outcomes: Sequence[Outcome]) -> None:
@@ -69,6 +87,7 @@ def open_for(deaths: Sequence[Outcome], moved: Sequence[Moved]) -> None:
     sql = db.dialect()
     given = dict.fromkeys(("owner", *_SUMMARY), "text")
     _add_to_groups(rows, given)
+    effects.disown([job.id for job in moved if not (job.has_effects or job.key_digest)])
     if owners := [effects.owner_of(job) for job in moved if job.has_effects or job.key_digest]:
         Effect.objects.filter(owner__in=owners, has_dead_job=False).update(has_dead_job=True)
     alerts.add_deaths([(job.id, job.attempts) for job in moved])

@@ -6,11 +6,12 @@ from operator import attrgetter
 
 from ..models.job import TERMINAL
 from ..records import Ending, Outcome
-from . import db, gate, letters, tallies, transitions, wakeups
+from . import db, effects, gate, letters, tallies, transitions, wakeups
 
 _TRANSITIONS = {
     Ending.SUCCEED: transitions.SUCCEED,
     Ending.SKIP: transitions.SKIP,
+    Ending.DUPLICATE: transitions.SKIP_DUPLICATE,
     Ending.RETRY: transitions.RETRY,
     Ending.DIE: transitions.DIE,
     Ending.DEFER: transitions.DEFER,
@@ -47,19 +48,26 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
     recorded: list[Outcome] = []
     counts = tallies.Counts()
     with db.transaction(lock_timeout):
+        # A retry overwrites the time at which the attempt was due.
+        waits = transitions.waits([outcome.id for outcome in by_ending[Ending.RETRY]])
         for ending, some in by_ending.items():
             moved[ending] = transitions.apply(_TRANSITIONS[ending], _rows(ending, some))
             held = {job.id: job for job in moved[ending]}
             if len(held) < len(some):
                 some[:] = [outcome for outcome in some if outcome.id in held]
+            for job in moved[ending] if ending is Ending.RETRY else ():
+                job.waited = waits[job.id]
             jobs |= held
             recorded += some
             _count(counts, ending, some, held)
 
         gate.release(recorded, jobs)
+        given_up = moved[Ending.SKIP] + moved[Ending.CANCEL] + moved[Ending.CANCEL_UNSTARTED]
+        effects.erase_secrets(moved[Ending.SUCCEED], given_up)
+        letters.join_stored_groups(by_ending[Ending.DIE], jobs)
         letters.add_history(recorded)
         letters.open_for(by_ending[Ending.DIE], moved[Ending.DIE])
-        letters.resolve(moved[Ending.SUCCEED] + moved[Ending.SKIP])
+        letters.resolve(moved[Ending.SUCCEED] + moved[Ending.SKIP] + moved[Ending.DUPLICATE])
         letters.note_retries(moved[Ending.RETRY])
         tallies.add(counts)
         # A retry that is already due does not wait for maintenance.
@@ -91,6 +99,9 @@ def _count(
     for (task, queue), some in alike.items():
         if ending is Ending.CANCEL_UNSTARTED:
             counts["finished", queue, "cancelled"] += len(some)
+        if ending is Ending.DUPLICATE:
+            counts["finished", queue, "skipped"] += len(some)
+            counts["skipped", task, gate.DUPLICATE] += len(some)
         if (name := _ATTEMPTS.get(ending)) is None:
             continue
         categories = Counter([o.failure.category if o.failure else "" for o in some])

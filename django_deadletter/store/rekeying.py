@@ -9,7 +9,7 @@ from django.db.models import Model, QuerySet
 from .. import encryption, payloads
 from ..arguments import Arguments, without_secrets
 from ..errors import UnknownTask
-from ..models import Effect, Job
+from ..models import Effect, Job, Key
 from ..policy.decoding import UNDECODED
 from ..policy.definitions import find_definition
 from . import effects
@@ -22,6 +22,7 @@ _ENCRYPTED: list[tuple[type[Model], str]] = [
     (Job, "checkpoint"),
     (Job, "result"),
     (Effect, "result"),
+    (Key, "arguments"),
 ]
 _ARGUMENTS = (("payload", "secrets"), ("original_payload", "original_secrets"))
 _VALUES = ("metadata", "checkpoint", "result")

@@ -49,6 +49,12 @@ def create(letter_ids: Collection[int], **fields: Any) -> Replay:
     return replay
 
 
+def note_choice(letter_ids: Collection[int], cause: str) -> None:
+    """Remember that a person chose to replay these waiting items in spite of a cause."""
+    if letter_ids:
+        _waiting(letter_ids).update(cause=cause)
+
+
 def waiting(replay_id: int) -> QuerySet[ReplayItem]:
     return ReplayItem.objects.filter(replay=replay_id, state=ReplayItem.State.WAITING)
 

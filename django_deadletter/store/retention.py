@@ -14,6 +14,7 @@ from .db import ATTEMPT, JOB, KEY, LETTER
 # Small enough that SQLite's write lock is held for some milliseconds.
 BATCH = 500
 
+_EFFECT = Effect._meta.db_table
 _ITEM, _REPLAY = ReplayItem._meta.db_table, Replay._meta.db_table
 # A dead job counts while it is there, because even a closed dead letter can be reopened.
 _MAY_RUN = "(job.finished_at IS NULL OR job.state = 'dead')"
@@ -87,13 +88,21 @@ def _key_is_used() -> str:
     unfinished = (f"state = '{state}'" for state in JobState.values if state not in TERMINAL)
     unclosed = f"id IN (SELECT job_id FROM {LETTER} WHERE state IN {UNCLOSED})"
     limits = (f"SELECT limit_digest FROM {JOB} WHERE {some}" for some in (*unfinished, unclosed))
+    # Its effects go together, and only after it: one that stayed behind would let the rest repeat.
+    kept_effects = f"""EXISTS (SELECT 1 FROM {_EFFECT} WHERE owner = old.digest
+        AND (state = 'started' OR state_changed_at >= {{cutoff}}))"""
     return f"""({_jobs(f"key_digest = old.digest AND key_digest > '' AND {_MAY_RUN}")}
         OR {_jobs("order_digest = old.digest AND order_digest > '' AND finished_at IS NULL")}
+        OR {kept_effects}
+        OR old.kind = '{Key.Kind.ORDERING}'
+            AND old.digest IN (SELECT order_digest FROM {JOB} WHERE {unclosed})
         OR old.kind = '{Key.Kind.LIMIT}' AND old.digest IN ({" UNION ".join(limits)}))"""
 
 
 _EFFECT_IS_USED = f"""({_jobs(f"job.id = old.job_id AND {_MAY_RUN}")}
-    OR {_jobs(f"key_digest = old.owner AND key_digest > '' AND {_MAY_RUN}")})"""
+    OR {_jobs(f"key_digest = old.owner AND key_digest > '' AND {_MAY_RUN}")}
+    OR EXISTS (SELECT 1 FROM {_EFFECT} WHERE owner = old.owner AND state = 'started')
+    OR EXISTS (SELECT 1 FROM {KEY} WHERE digest = old.owner AND task = old.task))"""
 # A replay that has not finished still judges itself by its items.
 _NO_REPLAY_NEEDS_IT = f"""NOT EXISTS (
     SELECT 1 FROM {_ITEM} JOIN {_REPLAY} AS replay ON replay.id = replay_id
@@ -141,7 +150,7 @@ RULES = (
         pk="fingerprint",
     ),
     Rule("keys", "keys", KEY, "used_at", f"{_key_is_idle()} AND NOT {_key_is_used()}"),
-    Rule("effects", "keys", Effect._meta.db_table, "state_changed_at", f"NOT {_EFFECT_IS_USED}"),
+    Rule("effects", "keys", _EFFECT, "state_changed_at", f"NOT {_EFFECT_IS_USED}"),
     Rule("audit_entries", "audit_entries", AuditEvent._meta.db_table, "at", first=_subjects),
 )
 

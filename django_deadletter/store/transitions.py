@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from ..encryption import readable_copy_sql
 from ..models.job import TERMINAL, JobState
 from ..records import Claim
 from . import db
@@ -175,9 +176,24 @@ def _statement(transition: Transition, sql: Dialect) -> str:
             {f"AND {JOB}.token = v.token" if fenced else ""}
         RETURNING {JOB}.id, key_digest, order_digest, limit_digest, attempts, replays,
             has_effects, task, queue,
-            {sql.epoch("attempted_at")} - {sql.epoch("run_at")},
+            {_waited(sql)},
             {sql.age("enqueued_at") if transition.target == S.DEAD else 0}
     """
+
+
+def waits(job_ids: Sequence[int]) -> dict[int, float]:
+    """For each of these running jobs, the seconds from when it was due to its claim."""
+    if not job_ids:
+        return {}
+    sql = db.dialect()
+    statement = (
+        f"SELECT v.id, {_waited(sql)} FROM {sql.rows(id='bigint')}, {JOB} WHERE {db.by_id(JOB)}"
+    )
+    return dict(db.query(statement, rows=[{"id": job_id} for job_id in job_ids]))
+
+
+def _waited(sql: Dialect) -> str:
+    return f"{sql.epoch('attempted_at')} - {sql.epoch('run_at')}"
 
 
 def _assignments(transition: Transition, sql: Dialect) -> str:
@@ -189,6 +205,7 @@ def _assignments(transition: Transition, sql: Dialect) -> str:
                 "secrets = ''",
                 "original_secrets = ''",
                 "checkpoint = ''",
+                f"metadata = {readable_copy_sql('metadata')}",
                 "envelope = NULL",
             ]
     return ", ".join(changes).format(
@@ -285,6 +302,7 @@ def claim_columns(sql: Dialect) -> str:
             *map(sql.epoch, times),
             "key_digest, key_scope, version, has_effects, overrides",
             "order_digest, limit_digest, limits, unique_digest IS NOT NULL, cancel",
+            "original_payload <> ''",
             *(f"CASE WHEN {size} <= {INLINE_BYTES} THEN {name} END" for name in large),
         ]
     )

@@ -3,9 +3,10 @@
 import re
 import socket
 import ssl
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 from unittest import mock
 
@@ -24,7 +25,11 @@ from . import running
 
 _WRITING_REQUEST = re.compile(rb"(POST|PATCH) (\S+) HTTP/1\.")
 _IDEMPOTENCY_HEADER = re.compile(rb"(?im)^[\w-]*idempotency[\w-]*:(.*)$")
+# Asking for an access token is a POST that changes nothing.
+_LOGIN = re.compile(rb"(?i)oauth|/token\b")
 _AT_THE_END = "after the handler has returned"
+
+_effect_name = ContextVar("django_deadletter.testing.effect", default="")
 
 
 def assert_replay_safe(
@@ -34,13 +39,20 @@ def assert_replay_safe(
     Fail if running a job of `task` again, from any point where it can be lost, repeats something.
 
     It counts effects, emails, POST and PATCH requests outside effects, new rows and new jobs, and
-    whatever `observe()` counts. The database is rolled back afterwards.
+    whatever `observe()` counts. It also fails for an effect that could be left half done. The
+    database is rolled back afterwards.
     """
     running.require_our_backend(task)
     clean = _Trial(None)
     once = clean.count(task, args, kwargs, observe)
     if clean.problem:
         raise AssertionError(f"{task.module_path} fails even undisturbed: {clean.problem}")
+    if halves := clean.requests_of_a_divisible_effect():
+        raise AssertionError(
+            f"{task.module_path} is not safe to replay. One of its effects makes several requests, "
+            "so it can be left half done, and a replay must then repeat one or skip another. Give "
+            "each its own effect:\n  " + "\n  ".join(halves)
+        )
     for point in [*clean.points, _AT_THE_END]:
         counts = _Trial(point).count(task, args, kwargs, observe)
         repeats = [f"{what}: {n}, not {once[what]}" for what, n in counts.items() if n > once[what]]
@@ -59,7 +71,10 @@ class _Trial:
         self.points: list[str] = []
         self.problem = ""
         self._effect_keys: set[str] = set()
-        self._in_effect = False
+        # For each call of an effect, its writing requests and whether each had an idempotency key.
+        self._within: dict[object, list[tuple[str, bool]]] = defaultdict(list)
+        # The calls of effects that are running, by the name of each.
+        self._running: dict[str, object] = {}
         self._requests: Counter[str] = Counter()
         self._request_keys: set[bytes] = set()
 
@@ -82,12 +97,18 @@ class _Trial:
         counts.update({"effects": len(self._effect_keys), **self._requests})
         return counts
 
+    def requests_of_a_divisible_effect(self) -> list[str]:
+        for requests in self._within.values():
+            if len(requests) > 1 and not all(has_key for _, has_key in requests):
+                return [line for line, _ in requests]
+        return []
+
     def _run_to_its_end(self, job_id: int) -> None:
         for _ in range(100):
             admitted = claims.take("test", ["(on trial)"], 1, range(1))[0]
             if not admitted:
                 break
-            self._in_effect = False
+            self._running.clear()
             outcome = Run(admitted[0], running.InlineHost()).execute()
             if self._stop_at == _AT_THE_END and outcome.ending is not Ending.RETRY:
                 self._stop_at = None
@@ -102,24 +123,31 @@ class _Trial:
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
-        begin, finish = effects.begin, effects.finish
+        begin, finish, withdraw = effects.begin, effects.finish, effects.withdraw
 
-        def watched_begin(claim: Any, name: str, *args: Any) -> Any:
-            self._reach(f"before the effect {name!r}")
-            if effect := begin(claim, name, *args):
+        def watched_begin(claim: Any, wanted: Any, *args: Any) -> Any:
+            self._reach(f"before the effect {wanted.name!r}")
+            if effect := begin(claim, wanted, *args):
                 self._effect_keys.add(effect.key)
-                self._in_effect = True
+                self._running[effect.name] = object()
+                _effect_name.set(effect.name)
             return effect
 
         def watched_finish(effect: Any, *args: Any) -> None:
-            self._in_effect = False
+            self._running.pop(effect.name, None)
             self._reach(f"inside the effect {effect.name!r}")
             finish(effect, *args)
             self._reach(f"after the effect {effect.name!r}")
 
+        def watched_withdraw(effect: Any, *args: Any) -> None:
+            self._running.pop(effect.name, None)
+            withdraw(effect, *args)
+
         with ExitStack() as stack:
             stack.enter_context(
-                mock.patch.multiple(effects, begin=watched_begin, finish=watched_finish)
+                mock.patch.multiple(
+                    effects, begin=watched_begin, finish=watched_finish, withdraw=watched_withdraw
+                )
             )
             # SSLSocket.sendall() goes through its send().
             for kind, method in (
@@ -142,10 +170,16 @@ class _Trial:
     def _overhearing(self, send: Callable[..., Any]) -> Callable[..., Any]:
         def overhear(sock: socket.socket, data: Any, *args: Any) -> Any:
             head = bytes(data[:16384])
-            if not self._in_effect and (request := _WRITING_REQUEST.match(head)):
+            if request := _WRITING_REQUEST.match(head):
                 header = _IDEMPOTENCY_HEADER.search(head)
                 key = header and request[2] + header[1]
-                if key not in self._request_keys:
+                # A thread that an effect's function has started does not have its name.
+                latest = next(reversed(self._running.values()), None)
+                if within := self._running.get(_effect_name.get(), latest):
+                    if not _LOGIN.search(request[2]):
+                        path = request[2].partition(b"?")[0].decode(errors="replace")
+                        self._within[within].append((f"{request[1].decode()} {path}", bool(key)))
+                elif key not in self._request_keys:
                     self._requests[f"{request[1].decode()} requests outside an effect"] += 1
                 if key:
                     self._request_keys.add(key)

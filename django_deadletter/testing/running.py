@@ -19,6 +19,7 @@ from ..policy.definitions import define
 from ..records import Claim, Ending, Outcome
 from ..replay import driver
 from ..store import claims, db, gate, outcomes
+from .shared_connection import SharedConnectionJournal
 
 _ANY_JOB = range(2**15)
 
@@ -114,6 +115,8 @@ def unnoticed_savepoint(alias: str) -> Iterator[None]:
 
 class InlineHost(Host):
     """Inside a test's transaction, it makes the handler's work behave as if it committed."""
+
+    journal = SharedConnectionJournal
 
     @contextmanager
     def around_handler(self) -> Iterator[None]:

@@ -16,6 +16,7 @@ from django.db import Error, connections
 from django.urls import set_script_prefix
 
 from ..conf import MIB, config
+from ..context import SLOTS_VARIABLE
 from ..execution.attempt import Host, Run
 from ..policy.definitions import find_definition
 from ..store import db, outcomes
@@ -51,6 +52,7 @@ class HandlerChild:
         self._grown_mib = 0.0
 
     def run(self) -> None:
+        os.environ[SLOTS_VARIABLE] = str(self._threads)
         self.board.record_stacks()
         if self._threads > 1:
             threading.Thread(target=self._pulse, daemon=True).start()

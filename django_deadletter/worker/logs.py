@@ -17,6 +17,7 @@ logger = logging.getLogger("django_deadletter")
 _LINES = {
     Ending.SUCCEED: (logging.DEBUG, "succeeded"),
     Ending.SKIP: (logging.INFO, "skipped"),
+    Ending.DUPLICATE: (logging.INFO, "skipped"),
     Ending.RETRY: (logging.WARNING, "will be retried"),
     Ending.DIE: (logging.ERROR, "is dead"),
     Ending.DEFER: (logging.WARNING, "waits for a worker that can run it"),

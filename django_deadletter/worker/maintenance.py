@@ -81,9 +81,11 @@ def run_once() -> dict[str, int]:
     with db.transaction():
         gate.check_soon()
         stalls.note_reap()
-    counts = {}
+    # A bridge's spool may have the real outcome of a job that would otherwise be reaped as lost.
+    counts = {"sent": outbox.send()} if sources.registered else {}
     for step in steps():
-        counts[step.name], again_in = step.run()
+        again_in = 0.0
+        counts.setdefault(step.name, 0)
         while not again_in:
             moved, again_in = step.run()
             counts[step.name] += moved

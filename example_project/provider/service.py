@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 API_KEY = "sk_test_example"
-MODES = ("healthy", "outage", "throttled", "expired_key", "slow", "corrupt")
+MODES = ("healthy", "outage", "flaky", "throttled", "expired_key", "slow", "corrupt")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,9 @@ class Service:
         self._faults: dict[str, Fault] = {}
         self._charges: dict[str, tuple[dict[str, Any], Answer]] = {}
         self._requests: Counter[str] = Counter()
+        self._lost_answers: Counter[str] = Counter()
         self._done: Counter[str] = Counter()
+        self._charged: Counter[str] = Counter()
         self._recipients: Counter[str] = Counter()
 
     def switch(self, mode: str, only: str = "", retry_after: str = "", delay: float = 30) -> None:
@@ -50,11 +52,12 @@ class Service:
             self._faults[str(only)] = Fault(mode, retry_after, float(delay))
 
     def counts(self) -> dict[str, dict[str, int]]:
-        """What was asked for, what was really done, and how much mail each address got."""
+        """What was asked for, what was really done, and each address's charges and mail."""
         with self._lock:
             return {
                 "requests": dict(self._requests),
                 "done": dict(self._done),
+                "charged": dict(self._charged),
                 "recipients": dict(self._recipients),
             }
 
@@ -80,6 +83,10 @@ class Service:
                     answer = self._create("invoices", document=document)
                 case _:
                     answer = refusal(404, "resource_missing")
+            # The work is done, but the first two answers for each key are lost on the way.
+            if fault.mode == "flaky" and key and self._lost_answers[key] < 2:
+                self._lost_answers[key] += 1
+                return refusal(503, "service_unavailable")
         # The work is done and only its answer is late, which is what makes a time-out dangerous.
         delay = fault.delay if fault.mode == "slow" else 0
         return Answer(answer.status, answer.body, delay=delay)
@@ -93,6 +100,7 @@ class Service:
         if data["source"] == "tok_declined":
             answer = refusal(402, "card_declined")
         else:
+            self._charged[str(data.get("receipt_email", ""))] += 1
             answer = self._create("charges", object="charge")
         if key:
             self._charges[key] = data, answer

@@ -6,6 +6,7 @@ from provider import Provider
 from . import services, tasks
 from .models import Order
 
+FLAKY = "customer@flaky.example"
 PASSWORD = "demo"
 LOGINS = {
     "admin": None,
@@ -28,7 +29,7 @@ def create_logins() -> None:
 
 def start_incidents(provider: Provider) -> None:
     """Each fault hits one mail domain only, so they can all happen at once."""
-    for mode in ["outage", "throttled", "expired_key", "slow", "corrupt"]:
+    for mode in ["outage", "flaky", "throttled", "expired_key", "slow", "corrupt"]:
         provider.service.switch(mode, only=f"@{mode.replace('_', '-')}.example", retry_after="3")
 
     # One invoice times out, and the other crashes its process.
@@ -37,6 +38,8 @@ def start_incidents(provider: Provider) -> None:
     # The mail goes out, but the answer comes too late: an effect in doubt.
     services.sign_up("customer@slow.example")
     services.place_order("customer@expired-key.example", "tok_visa")
+    # Nobody knows whether it was charged, but the provider honours its key: it is ready to replay.
+    tasks.pay_order.enqueue(Order.objects.create(email="buyer@outage.example").pk, "tok_visa")
     services.sign_up("customer@throttled.example")
     services.sign_up("alex@@example.com")
     for number in range(1, 6):
@@ -45,4 +48,13 @@ def start_incidents(provider: Provider) -> None:
     # These make no dead letter.
     services.sign_up("customer@example.com")
     services.place_order("customer@example.com", "tok_visa")
+    # The card is charged and the answer is a 503, twice. The order is paid, with one charge.
+    services.place_order(FLAKY, "tok_visa")
     services.place_order("customer@example.com", "tok_declined")
+
+
+def story_of_the_flaky_order(provider: Provider) -> str:
+    order = Order.objects.filter(email=FLAKY).latest("pk")
+    charges = provider.service.counts()["charged"].get(FLAKY, 0)
+    times = "once" if charges == 1 else f"{charges} times"
+    return f"Order {order.pk} met two 503s. It is {order.status}, and was charged {times}."

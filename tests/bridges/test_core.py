@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from base64 import b64decode, b64encode
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -543,3 +544,25 @@ print(sorted({"celery", "kombu", "django_q", "redis"} & sys.modules.keys()))
         [sys.executable, "-c", script], env=workers.environment(), cwd=ROOT, text=True
     )
     assert found == "[]\n"
+
+
+def test_a_key_is_tied_to_its_arguments(broker, settings):
+    policy = {"idempotency_key": "{order}", "idempotency_ignores": ["pin"]}
+    settings.DEADLETTER = {"OVERRIDES": {"their-task": policy}}
+    deliver(delivery(1, when="today", pin=1, ticket="first"))
+    deliver(duplicate := delivery(1, when="today", pin=2, ticket="same"))
+    deliver(delivery(1, when="tomorrow", ticket="other"))
+    assert (calls, duplicate.is_duplicate) == ([(1, "today")], True)
+    assert states(Job) == ["succeeded", "skipped", "dead"]
+    assert DeadLetter.objects.get().category == "key_conflict"
+    assert not Worker.objects.exists()
+
+
+def test_a_misuse_that_a_thread_drops_fails_the_message(broker):
+    def careless():
+        with ThreadPoolExecutor() as pool:
+            pool.submit(effect, "", str)
+
+    steps.append(careless)
+    deliver(delivery())
+    assert "one line" in DeadLetter.objects.get().last_error.message

@@ -1,21 +1,18 @@
 """A message whose key is made from a guessable secret never runs without that key."""
 
-from django_deadletter.bridges.delivery import Start
 from django_deadletter.bridges.streams import consume
 from django_deadletter.models import DeadLetter, Job
 from tests.bridges.stream_tasks import calls, handle
 from tests.bridges.test_core import broker, deliver, delivery  # noqa: F401
+from tests.bridges.test_core import calls as their_calls
 
 
-def test_another_queues_message_keeps_its_key_and_the_log_says_why_it_is_weak(
-    broker,  # noqa: F811
-    settings,
-    caplog,
-):
+def test_another_queues_message_dies_unrun_with_no_digest(broker, settings):  # noqa: F811
     policy = {"secret_args": ["pin"], "idempotency_key": "{pin}"}
     settings.DEADLETTER = {"OVERRIDES": {"their-task": policy}}
-    starts = [deliver(delivery(pin="482913", ticket=ticket)) for ticket in "ab"]
-    assert (starts, caplog.text.count("can be guessed")) == ([Start.RUN, Start.DROP], 1)
+    deliver(delivery(pin="482913"))
+    assert (their_calls, Job.objects.get().key_digest) == ([], "")
+    assert "can be guessed" in DeadLetter.objects.get().last_error.message
 
 
 def test_a_streams_message_is_parked_with_no_digest(db, settings):

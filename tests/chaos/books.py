@@ -7,10 +7,10 @@ from provider.service import Answer, refusal
 
 
 class Books:
-    """Charges honour their key. Mail and parcels are sent as often as they are asked for."""
+    """Charges honour their key. All else is done as often as it is asked for."""
 
     def __init__(self):
-        # The resource and the `ref` of everything that it has done.
+        # The resource, the `ref` and any amount of everything that it has done.
         self.done = []
         self._lock = threading.Lock()
         self._keys = set()
@@ -23,13 +23,16 @@ class Books:
                 return Answer(200, {"id": key} if key in self._keys else {})
             if data["began"] <= self._voided_at.get(key, 0):
                 return refusal(409, "voided")
-            flaw = "" if data["ref"] in self._asked else data["flaw"]
-            self._asked.add(data["ref"])
+            flaw = "" if (resource, data["ref"]) in self._asked else data["flaw"]
+            self._asked.add((resource, data["ref"]))
+            if resource == "confirmation":
+                return refusal(429, flaw) if flaw == "second_refused" else Answer(200, {})
+            flaw = flaw.replace("second_refused", "")
             if flaw == "refused":
                 return refusal(429, flaw)
             if flaw != "request_lost" and not (resource == "charge" and key in self._keys):
                 self._keys.add(key)
-                self.done.append((resource, data["ref"]))
+                self.done.append((resource, data["ref"], data.get("amount")))
             return refusal(500, flaw) if flaw else Answer(200, {"id": key})
 
     def happened(self, key):

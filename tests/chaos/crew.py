@@ -14,6 +14,8 @@ class Post:
     threads: int
     port: int
     skew_minutes: int = 0
+    # Whether its next worker has the code from before the deploy.
+    has_old_release: bool = False
     worker: Worker | None = None
     # A fault that lasts has it, so no other of those picks it.
     is_taken: bool = False
@@ -21,7 +23,11 @@ class Post:
 
 class Crew:
     def __init__(self, fleet, port, relay_port, **settings):
-        self.posts = [Post(2, 1, port), Post(1, 4, port), Post(2, 2, relay_port)]
+        self.posts = [
+            Post(2, 1, port, has_old_release=True),
+            Post(1, 4, port),
+            Post(2, 2, relay_port),
+        ]
         self._fleet = fleet
         self._settings = settings
         self._lock = threading.Lock()
@@ -33,6 +39,7 @@ class Crew:
                     *("--processes", post.processes, "--threads", post.threads, "--grace", 1),
                     env={
                         "DJANGO_SETTINGS_MODULE": "tests.chaos.settings",
+                        "CHAOS_OLD_RELEASE": "yes" if post.has_old_release else "",
                         "TEST_CLOCK_SKEW_MINUTES": str(post.skew_minutes or ""),
                     },
                     database={"PORT": post.port},

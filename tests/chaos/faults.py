@@ -103,10 +103,22 @@ class Faults:
         with self._crew.taking(self._at_work(dice)) as post:
             if not post:
                 return False
-            old, post.skew_minutes = post.worker, dice.choice([-600, -7, 7, 600])
-            self.drained.append((old.process.pid, time.time()))
-            old.process.terminate()
-            return self._soon(lambda: post.worker is not old and self._has_lease(post.worker))
+            post.skew_minutes = dice.choice([-600, -7, 7, 600])
+            return self._replace_worker(post)
+
+    def finish_deploy(self):
+        """Until now, one worker has had the old release and the others the new one."""
+        for post in self._crew.posts:
+            if post.has_old_release:
+                post.has_old_release = False
+                self._soon(lambda post=post: self._has_lease(post.worker))
+                self._replace_worker(post)
+
+    def _replace_worker(self, post):
+        old = post.worker
+        self.drained.append((old.process.pid, time.time()))
+        old.process.terminate()
+        return self._soon(lambda: post.worker is not old and self._has_lease(post.worker))
 
     def _at_work(self, dice, posts=None):
         """The posts whose workers are up, and first those that hold jobs."""

@@ -8,7 +8,7 @@ from django.db.models import Q
 
 from django_deadletter import enqueue_many
 from django_deadletter.models import DeadLetter, Replay
-from django_deadletter.replay import doubts, service, settling, steering
+from django_deadletter.replay import doubts, renaming, service, settling, steering
 from django_deadletter.replay.verdicts import Cause
 from django_deadletter.store.db import is_outage
 
@@ -17,8 +17,10 @@ from . import tasks
 _LONGEST_OUTAGE = 120
 _POISON = [task.module_path for task in (tasks.hangs, tasks.kills_child)]
 # A person tries these once more, but for the one that takes workers down.
-_LOST_CAUSE = Q(task=tasks.kills_worker.module_path) | (
-    Q(job__replays__gt=0) & (Q(reason="hopeless") | Q(task__in=_POISON))
+_LOST_CAUSE = (
+    Q(task=tasks.kills_worker.module_path)
+    | Q(category="key_conflict")
+    | (Q(job__replays__gt=0) & (Q(reason="hopeless") | Q(task__in=_POISON)))
 )
 
 
@@ -59,6 +61,8 @@ def attend(user, books, dice):
     signed = {"user": user, "reason": "chaos"}
     letters = DeadLetter.objects.filter(state="open")
     _settle(letters, books, signed)
+    for question in renaming.preview(letters):
+        renaming.answer(question.plan.selection, question.new, same_as=question.gone[0], **signed)
     if lost_causes := service.preview_dismissal(letters.filter(_LOST_CAUSE)).selection:
         service.dismiss(lost_causes, **signed)
 

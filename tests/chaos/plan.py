@@ -16,9 +16,12 @@ _OWN_FLAWS = {
 }
 # What becomes of the first request to the provider.
 _PROVIDER_FLAWS = {"": 88, "refused": 4, "answer_lost": 4, "request_lost": 4}
+_TWO_REQUEST_FLAWS = {"": 50, "refused": 15, "second_refused": 35}
+# It fails after its effect, so that another release may get its next attempt.
+_LATE_FLAWS = {"": 10, "flaky": 40, "broken": 35, "refused": 5, "answer_lost": 5, "request_lost": 5}
 # For each task: its share of the jobs, how many come together with one key, and its flaws.
 _MIX = {
-    "plain": (850, 1, _OWN_FLAWS),
+    "plain": (820, 1, _OWN_FLAWS),
     "atomic": (40, 1, _OWN_FLAWS),
     "ordered": (35, 10, _OWN_FLAWS),
     "limited": (25, 12, _OWN_FLAWS),
@@ -26,6 +29,10 @@ _MIX = {
     "charge": (15, 2, _PROVIDER_FLAWS),
     "mail": (12, 2, _PROVIDER_FLAWS),
     "parcel": (8, 1, _PROVIDER_FLAWS),
+    "payout": (6, 1, _PROVIDER_FLAWS),
+    "booking": (6, 1, _TWO_REQUEST_FLAWS),
+    "transfer": (10, 1, _LATE_FLAWS),
+    "bill": (8, 2, _PROVIDER_FLAWS),
 }
 # One in so many jobs, and at least one. Each costs several processes, or several leases.
 _POISON = {"kills_child": 2500, "hangs": 5000, "kills_worker": 25_000}
@@ -52,6 +59,10 @@ def make(seed, size):
         if task in _DUPLICATED:
             item = Item(task, key, key, _pick(dice, flaws), _seconds(dice, task))
             items += [item] * dice.randint(1, 2 * together - 1)
+        elif task == "bill":
+            # Jobs with one idempotency key, whose `key` is the amount.
+            item = Item(task, key, 0, _pick(dice, flaws), _seconds(dice, task))
+            items += [item._replace(key=dice.choice([100, 500])) for _ in range(dice.randint(1, 3))]
         else:
             refs = range(key, key + together)
             items += [Item(task, n, key, _pick(dice, flaws), _seconds(dice, task)) for n in refs]

@@ -18,7 +18,7 @@ _TABLES = """
     -- Kept outside the database until the run is over.
     CREATE TABLE chaos.plan (job_id bigint PRIMARY KEY, task text, ref int, key int, flaw text);
     CREATE TABLE chaos.mark (job_id bigint, attempt int, skew int, began float8, ended float8);
-    CREATE TABLE chaos.done (task text, ref int);
+    CREATE TABLE chaos.done (task text, ref int, amount int);
     CREATE TABLE chaos.killed (supervisor int, began float8, ended float8);
     CREATE TABLE chaos.drained (supervisor int, began float8);
 """

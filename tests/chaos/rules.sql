@@ -45,9 +45,17 @@ WHERE finished IS NOT NULL AND (coalesce(failures, 0), coalesce(last, 0)) <> (ex
 
 -- rule: every effect once
 SELECT task, ref, coalesce(times, 0) AS times
-FROM (SELECT DISTINCT task, ref FROM chaos.plan WHERE task IN ('charge', 'mail', 'parcel')) p
+FROM (
+    SELECT task, ref FROM chaos.plan WHERE task IN (SELECT task FROM with_effects)
+    UNION SELECT 'fee', ref FROM chaos.plan WHERE task = 'payout'
+) p
 FULL JOIN (SELECT task, ref, count(*) AS times FROM chaos.done GROUP BY 1, 2) d USING (task, ref)
 WHERE times IS DISTINCT FROM 1 OR p.ref IS NULL;
+
+-- rule: no success for another amount
+-- The `key` of a bill is its amount.
+SELECT id, state, key, amount FROM job JOIN chaos.done USING (task, ref)
+WHERE task = 'bill' AND state IN ('succeeded', 'skipped') AND amount IS DISTINCT FROM key;
 
 -- rule: every atomic write once
 SELECT id, state, writes, follow_ups FROM (SELECT * FROM job WHERE task = 'atomic') job
@@ -105,11 +113,11 @@ SELECT job_id, number, worker FROM failure f WHERE cause = 'lease_ended' AND NOT
 -- A job may pay for its own flaw, for a database that it could not reach, for a child that was
 -- killed under it, and for a worker that was lost while it held no other job.
 SELECT id, task, flaw, number, outcome, category, cause FROM failure f JOIN job ON id = job_id
-WHERE outcome <> 'suspect' AND NOT CASE cause
+WHERE outcome <> 'suspect' AND NOT is_stopped AND NOT CASE cause
     WHEN 'database_unavailable' THEN true
     WHEN 'exited with code 66' THEN flaw = 'kills_child'
     WHEN 'timed_out' THEN flaw = 'hangs'
-    WHEN 'voided' THEN task IN ('charge', 'mail', 'parcel')
+    WHEN 'voided' THEN task IN (SELECT task FROM with_effects)
     WHEN 'killed by SIGKILL' THEN EXISTS (
         SELECT FROM chaos.killed k WHERE k.supervisor::text = split_part(f.worker, ':', 2)
         AND k.began < f.finished AND k.ended > f.claimed
@@ -129,10 +137,10 @@ END;
 -- rule: no innocent job dead
 -- Without a deadly flaw, it takes an effect that cannot be repeated, or a whole budget of charges.
 SELECT id, task, flaw, number, category, cause FROM failure f JOIN job ON id = job_id
-WHERE outcome = 'dead'
+WHERE outcome = 'dead' AND NOT is_stopped
     AND flaw NOT IN ('hangs', 'kills_child', 'kills_worker')
     AND NOT (flaw IN ('broken', 'hopeless') AND cause = flaw)
-    AND NOT (task IN ('mail', 'parcel') AND category = 'effect_in_doubt')
+    AND NOT (task IN (SELECT task FROM with_effects WHERE task <> 'charge') AND category = 'effect_in_doubt')
     AND {MAX_ATTEMPTS} > (
         SELECT count(*) FROM failure charge
         WHERE charge.job_id = id AND charge.outcome <> 'suspect' AND charge.number <= f.number
@@ -141,6 +149,13 @@ WHERE outcome = 'dead'
             WHERE job_id = id AND outcome = 'dead' AND number < f.number
         )
     );
+
+-- rule: no job stopped without a change
+SELECT id, task, number, category FROM failure f JOIN job ON id = job_id
+WHERE is_stopped AND NOT CASE category
+    WHEN 'effect_changed' THEN task = 'transfer' AND number > 1
+    ELSE task = 'bill' AND EXISTS (SELECT FROM job o WHERE o.ref = job.ref AND o.key <> job.key)
+END;
 
 -- rule: an audit entry for every replay
 WITH item AS (

@@ -42,6 +42,10 @@ _SEEN = {
     "workers killed by a job": "chaos.mark JOIN job ON id = job_id WHERE task = 'kills_worker'",
     "effects": "chaos.done",
     "deaths with an effect in doubt": "failure WHERE category = 'effect_in_doubt'",
+    "effects in threads": "chaos.done WHERE task IN ('payout', 'fee')",
+    "second requests refused": "failure WHERE cause = 'second_refused'",
+    "jobs stopped at a renamed effect": "failure WHERE category = 'effect_changed'",
+    "jobs stopped for other arguments": "failure WHERE category = 'key_conflict'",
     "duplicates skipped": "job WHERE duplicate_of IS NOT NULL",
     "jobs replayed": "job WHERE replays > 0",
 }
@@ -123,6 +127,7 @@ class Run:
                 for future in under_way:
                     future.result()
                 self._enqueue(reserve)
+                faults.finish_deploy()
                 self._wait_for_calm(lasting)
             finally:
                 self._is_over.set()

@@ -4,9 +4,12 @@ import json
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
 
 from django.conf import settings
 from django.db import connection
@@ -18,6 +21,7 @@ from django_deadletter.models import Job
 from . import plan
 
 _POLICY = {"max_attempts": plan.MAX_ATTEMPTS, "backoff": [0.05, 0.5], "replay_rate": 500}
+_opener = build_opener(ProxyHandler({}))
 
 
 def _true_time():
@@ -104,15 +108,20 @@ def _ask(resource, key, **data):
     return answer or None
 
 
-def _act(name, ref, flaw, seconds, **options):
+def _sender(resource, ref, flaw, seconds, **data):
     began = _true_time()
 
     def send(key):
         time.sleep(seconds / 2)
-        answer = _ask(name, key, ref=ref, flaw=flaw, began=began)
+        answer = _ask(resource, key, ref=ref, flaw=flaw, began=began, **data)
         time.sleep(seconds / 2)
         return answer
 
+    return send
+
+
+def _act(name, ref, flaw, seconds, **options):
+    send = _sender(name, ref, flaw, seconds)
     with _witnessed(ref) as result:
         effect(name, send, **options)
         return result
@@ -131,6 +140,67 @@ def mail(ref, key, flaw, seconds):
 @task(**_POLICY)
 def parcel(ref, key, flaw, seconds):
     return _act("parcel", ref, flaw, seconds, reconcile=lambda key: _ask("search", key))
+
+
+@task(**_POLICY)
+def payout(ref, key, flaw, seconds):
+    """Two effects side by side, in threads."""
+    sends = {name: _sender(name, ref, flaw, seconds) for name in ("payout", "fee")}
+    with _witnessed(ref) as result:
+        with ThreadPoolExecutor() as pool:
+            futures = [pool.submit(effect, name, send) for name, send in sends.items()]
+        # What went wrong goes before the refusal to start an effect after it.
+        for future in sorted(futures, key=lambda f: type(f.exception()) is errors.EffectInDoubt):
+            future.result()
+        return result
+
+
+@task(**_POLICY)
+def booking(ref, key, flaw, seconds):
+    """One effect with two requests. It says nothing of `performed`, so that is observed."""
+    body = json.dumps({"ref": ref, "flaw": flaw, "began": _true_time()}).encode()
+
+    def book(key):
+        for resource in "booking", "confirmation":
+            address = f"http://127.0.0.1:{settings.CHAOS_PROVIDER_PORT}/v1/{resource}"
+            try:
+                _opener.open(Request(address, body, {"Idempotency-Key": key})).close()
+            except HTTPError as error:
+                raise errors.Transient(reason=json.load(error)["error"]["code"]) from error
+            time.sleep(seconds)
+
+    with _witnessed(ref) as result:
+        effect("booking", book)
+        return result
+
+
+if os.environ.get("CHAOS_OLD_RELEASE"):
+
+    def _transfer(send):
+        effect("transfer", send)
+
+else:
+
+    def _transfer(send):
+        effect("bank-transfer", send)
+
+
+@task(**_POLICY)
+def transfer(ref, key, flaw, seconds):
+    """Its effect has another name in each release."""
+    send = _sender("transfer", ref, "" if flaw in ("flaky", "broken") else flaw, seconds)
+    with _witnessed(ref) as result:
+        _transfer(send)
+        _work(flaw, 0)
+        return result
+
+
+@task(idempotency_key="{ref}", **_POLICY)
+def bill(ref, key, flaw, seconds):
+    send = _sender("bill", ref, flaw, seconds, amount=key)
+    with _witnessed(ref) as result:
+        effect("bill", send)
+        return result
 
 
 @task(**_POLICY | {"max_attempts": 2})

@@ -1,6 +1,10 @@
 -- The words that rules.sql uses. Times are seconds on the machine's true clock.
 SET jit = off;
-DROP TABLE IF EXISTS pg_temp.job, pg_temp.failure, pg_temp.run, pg_temp.lapse, pg_temp.tally;
+DROP TABLE IF EXISTS pg_temp.job, pg_temp.failure, pg_temp.run, pg_temp.lapse, pg_temp.tally,
+    pg_temp.with_effects;
+
+CREATE TEMP TABLE with_effects AS
+SELECT unnest(ARRAY['charge', 'mail', 'parcel', 'payout', 'booking', 'transfer', 'bill']) AS task;
 
 -- A job with what was planned for it. Follow-ups, which atomic jobs enqueue, have no plan.
 CREATE TEMP TABLE job AS
@@ -15,6 +19,7 @@ LEFT JOIN django_deadletter_deadletter l ON l.job_id = j.id;
 -- An attempt that did not succeed. `cause` is what went wrong, also where that left a doubt.
 CREATE TEMP TABLE failure AS
 SELECT job_id, number, outcome, category, worker,
+    category IN ('effect_changed', 'key_conflict') AS is_stopped,
     regexp_replace(reason, '^effect \S+ in doubt( after )?', '') AS cause,
     date_part('epoch', started_at) AS claimed, date_part('epoch', finished_at) AS finished
 FROM django_deadletter_attempt;

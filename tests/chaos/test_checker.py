@@ -24,6 +24,9 @@ ITEMS = [
     Item("atomic", 4, 4),
     Item("mail", 5, 5, "answer_lost"),
     *[Item("charge", 6, 6)] * 2,
+    Item("booking", 7, 7, "second_refused"),
+    Item("transfer", 8, 8, "flaky"),
+    *[Item("bill", 9, amount) for amount in (100, 500)],
     *[Item("ordered", ref, 10) for ref in (10, 11)],
     *[Item("limited", ref, 20) for ref in (20, 21, 22)],
     # With a key each, so that none has to wait.
@@ -76,6 +79,18 @@ DOCTORED = {
         "INSERT INTO chaos.done VALUES ('mail', 5)",
         "DELETE FROM chaos.done WHERE ref = 6",
         "INSERT INTO chaos.done VALUES ('mail', 99)",
+        "INSERT INTO chaos.done VALUES ('booking', 7)",
+        "INSERT INTO chaos.done VALUES ('transfer', 8)",
+        "UPDATE chaos.plan SET task = 'payout' WHERE ref = 1",
+    ],
+    "no success for another amount": [
+        "UPDATE chaos.done SET amount = 500",
+        f"UPDATE {JOB} SET state = 'skipped' WHERE state = 'dead'",
+    ],
+    "no job stopped without a change": [
+        blame(2, "category = 'effect_changed'"),
+        blame(8, "category = 'effect_changed'"),
+        "UPDATE chaos.plan SET key = 100 WHERE task = 'bill'",
     ],
     "every atomic write once": [
         "INSERT INTO chaos.write VALUES (4)",
@@ -128,7 +143,7 @@ def honest_record(check, settings, tmp_path):
         settings.CHAOS_FOLDER, settings.CHAOS_PROVIDER_PORT = tmp_path, provider.server_port
         enqueued = people.enqueue(0, ITEMS)
         inline.drain()
-        while DeadLetter.objects.exclude(state="resolved").exists():
+        while DeadLetter.objects.filter(state__in=["open", "replaying"]).exists():
             people.attend(user, books, random.Random(0))
             inline.drain()
             driver.drive()

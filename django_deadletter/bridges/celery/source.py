@@ -52,6 +52,9 @@ class CelerySource(SpoolingSource):
 
     @contextmanager
     def open_spool(self) -> Iterator[_Spool | None]:
+        # Before `current_app` is read: Celery's stand-in could replace an app that another thread
+        # is importing.
+        import_task_modules()
         if check_app():
             yield None
             return

@@ -94,9 +94,7 @@ def _read(message: _Message, task: "Task[Any, Any]", body: decoding.Body) -> _Me
     definition, arguments = message.definition, None
     try:
         with _connections_kept_fit(), decoding.refusals(definition.policy):
-            if not isinstance(body, bytes):  # A client's deserializer may give UUIDs or dates.
-                body = definition.as_json((), body, verify=False)[1]
-            arguments = decoding.decode(definition.policy, body)
+            arguments = definition.decode(body)
             job = undecoded.as_job(definition, arguments)
         message = replace(message, kwargs=arguments.kwargs)
     except Exception as error:

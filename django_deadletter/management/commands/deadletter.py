@@ -12,7 +12,6 @@ from django.core.serializers.json import DjangoJSONEncoder
 
 from ... import checks
 from ...replay.service import Refused
-from ...replay.settling import BadAnswer
 from ...text import one_line
 from .. import subcommands
 from ..subcommands import Exit, Report
@@ -47,7 +46,7 @@ class Command(BaseCommand):
     def handle(self, *args: Any, **options: Any) -> None:
         try:
             report = SUBCOMMANDS[options["subcommand"]].run(Namespace(**options))
-        except (BadAnswer, Refused, CommandError, PermissionDenied) as error:
+        except (Refused, CommandError, PermissionDenied) as error:
             code = Exit(getattr(error, "returncode", Exit.REFUSED))
             report = Report({"error": str(error)}, [], code, str(error))
         if report.stream is not None:

@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     start = parser.add_mutually_exclusive_group().add_argument
     start("--now", action="store_true", help="skip the delay before a bulk replay")
     start("--at", type=iso_time, metavar="TIME", help="start then, such as 2030-01-31T06:00")
-    add("--force", action="store_true", help="include errors that are not retryable")
+    add("--force", action="store_true", help="include those that need a choice")
     add(
         "--dry-run",
         action="store_true",

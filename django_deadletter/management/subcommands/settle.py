@@ -1,4 +1,4 @@
-"""List the effects in doubt, and with --yes record whether one of them happened."""
+"""List the effects in doubt, and with --yes record or correct whether one of them happened."""
 
 from argparse import ArgumentParser, Namespace
 from collections import Counter
@@ -6,7 +6,7 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from ...replay import doubts, roles, settling
+from ...replay import correcting, doubts, roles, settling
 from ...replay.doubts import Doubt
 from ...replay.plans import Plan
 from . import Exit, Report, _choosing
@@ -37,6 +37,12 @@ def run(options: Namespace) -> Report:
         _choosing.require_who_and_why(options)
         if options.effect is None or options.happened is None:
             raise CommandError(f"--yes needs {_HOW}.", returncode=Exit.USAGE)
+        # Only by its id, so that no filter can overturn an answer by accident.
+        letter = correcting.letter_to_correct(_choosing.chosen(options), options.effect)
+        if letter and options.ids:
+            correcting.correct(letter, options.effect, **_answer(options))
+            line = f"Corrected the effect of dead letter {letter.pk}. Nothing was replayed."
+            return Report({"settled": 1, "left_out": []}, [line])
     previewed = doubts.preview(_choosing.chosen(options), _choosing.user(options))
     found = [doubt for doubt in previewed if options.effect in (None, doubt.name)]
     if options.yes:
@@ -51,15 +57,18 @@ def run(options: Namespace) -> Report:
     return Report({"effects": effects, "settled": 0}, lines)
 
 
+def _answer(options: Namespace) -> dict[str, Any]:
+    user = roles.find_user(options.username)
+    return {
+        "happened": options.happened,
+        "result": options.result,
+        "user": user,
+        "reason": options.reason,
+    }
+
+
 def _confirm(previewed: Plan, options: Namespace) -> Report:
-    receipt = settling.settle(
-        previewed.selection,
-        options.effect,
-        happened=options.happened,
-        result=options.result,
-        user=roles.find_user(options.username),
-        reason=options.reason,
-    )
+    receipt = settling.settle(previewed.selection, options.effect, **_answer(options))
     done, left_out = len(receipt.done), Plan(receipt.left_out + previewed.blocked)
     data = {
         "settled": done,

@@ -10,9 +10,9 @@ from ... import redacted
 from ...finding import export, next_steps, timeline
 from ...models import Attempt, Job
 from ...policy.definitions import find_definition
-from ...replay import roles, service
+from ...replay import service
 from ...store import effects, replays
-from . import Report, _listing
+from . import Report, _choosing, _listing
 from ._choosing import number
 from ._terminal import cell, table
 
@@ -29,13 +29,11 @@ def run(options: Namespace) -> Report:
         raise CommandError(f"There is no dead letter {options.id}.")
     job = Job.objects.get(pk=letter.job_id)
     (summary,) = export.summaries([letter.pk])
+    user = _choosing.user(options)
     (verdict,) = service.preview_replay(replays.letters([letter.pk])).verdicts
     values = redacted.values_of(job, redacted.SHOWN)
     recorded = effects.of_job(job, find_definition(job.task).names)
     errors = Attempt.objects.filter(job=job).values(*_ERROR)
-    with_audit = not options.username or roles.may(
-        roles.find_user(options.username), "view_auditevent"
-    )
     data = {
         **summary,
         "origin": job.origin,
@@ -43,13 +41,18 @@ def run(options: Namespace) -> Report:
         "cause": verdict.cause,
         "next_steps": next_steps.for_letter(letter, verdict),
         **values,
+        "differences": [each._asdict() for each in next_steps.differences(letter)],
         "effects": redacted.effects_of(job, recorded, 1000),
         "first_error": errors.first(),
         "last_error": errors.last(),
-        "timeline": [asdict(entry) for entry in timeline.of(job, with_audit)],
+        "timeline": [asdict(entry) for entry in timeline.of(job, user)],
     }
     sections = {
         "What to do next": data["next_steps"],
+        "Arguments that differ": [
+            f"{each['name']}: {each['earlier']} then, {each['own']} now"
+            for each in data["differences"]
+        ],
         "Details": _facts(summary | {"origin": job.origin}),
         **{_title(name): redacted.as_json(v, indent=2).split("\n") for name, v in values.items()},
         "Effects": _effects(data["effects"]),

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...models import Job, Key
 from ...records import Claim
-from .. import db, letters, tallies, transitions
+from .. import db, key_uses, letters, tallies, transitions
 from ..db import JOB
 from ..sessions import Often
 from . import rows, rules, waking
@@ -67,6 +67,11 @@ def _pass(claims: Sequence[Claim], gated: dict[int, list[Name]]) -> tuple[list[C
         now, turns = db.now(), rows.next_in_order(keys)
         by_name = {(key.digest, key.task): key for key in keys}
 
+        used = Key.objects.filter(
+            pk__in=[k.pk for k in keys if k.succeeded_by and rows.was_used(k)]
+        )
+        uses = dict(used.values_list("pk", "arguments"))
+
         def refuses(key: Key, claim: Claim) -> bool:
             if key.kind == Kind.ORDERING:
                 return turns[key.digest] != claim.id
@@ -77,7 +82,11 @@ def _pass(claims: Sequence[Claim], gated: dict[int, list[Name]]) -> tuple[list[C
         for claim in claims:
             mine = [by_name[digest, task] for digest, task, _ in gated.get(claim.id, ())]
             row = {"id": claim.id, "token": claim.token}
-            if done := next((key for key in mine if key.succeeded_by), None):
+            done = next((key for key in mine if key.succeeded_by), None)
+            claim.key_was_used = any(map(rows.was_used, mine))
+            claim.duplicate_of = done.succeeded_by if done else None
+            # Any other duplicate goes to a child, which compares by the task's own rules.
+            if done and key_uses.is_plain_duplicate(claim, uses.get(done.pk, "")):
                 duplicates.append(claim)
                 skips.append({**row, "reason": DUPLICATE, "original": done.succeeded_by})
                 for key in mine:

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from ...models import Job, Key
 from ...records import Ending, Outcome
-from .. import db
+from .. import db, key_uses
 from ..transitions import Moved
 from . import rows, rules, waking
 from .rules import Kind
 
-_FOR_GOOD = (Ending.SUCCEED, Ending.SKIP, Ending.CANCEL, Ending.CANCEL_UNSTARTED)
+_FOR_GOOD = (Ending.SUCCEED, Ending.SKIP, Ending.DUPLICATE, Ending.CANCEL, Ending.CANCEL_UNSTARTED)
 # The endings that free each kind. A dead job stops its ordering key until a person acts.
 _FREED_BY = {
     Kind.IDEMPOTENCY: (*_FOR_GOOD, Ending.DIE),
@@ -32,13 +32,16 @@ def release(recorded: Sequence[Outcome], jobs: Mapping[int, Moved]) -> None:
     if not freed:
         return
     with rows.locked(freed) as keys:
-        now = db.now()
+        now, uses = db.now(), {}
         for key in keys:
             for outcome in freed[key.digest]:
                 if key.kind == Kind.IDEMPOTENCY and outcome.ending is Ending.DIE:
                     key.failures += 1
                 if outcome.id in key.holders:
                     _free(key, outcome, now)
+                    if key.kind == Kind.IDEMPOTENCY and outcome.key_use:
+                        uses[key.pk] = outcome.key_use
+        key_uses.write(uses)
         waking.wake([key for key in keys if key.check_at is not None], now)
 
 

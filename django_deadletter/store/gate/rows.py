@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import msgspec
+from django.db.models import Q
 
 from ...models import Key
 from .. import db
@@ -13,6 +14,7 @@ from ..db import JOB, KEY
 _COLUMNS = {
     "holders": "text",
     "succeeded_by": "bigint",
+    "last_job": "bigint",
     "limits": "text",
     "limits_at": "float8",
     "starts": "text",
@@ -34,7 +36,8 @@ def create(wanted: Iterable[tuple[str, str, str]]) -> None:
 @contextmanager
 def locked(digests: Collection[str]) -> Iterator[list[Key]]:
     """Those that have changed are saved at the end. An update would disturb atomic handlers."""
-    keys = list(Key.objects.filter(digest__in=digests).order_by("id").select_for_update())
+    found = Key.objects.filter(digest__in=digests).defer("arguments").order_by("id")
+    keys: list[Key] = list(found.annotate(has_arguments=~Q(arguments="")).select_for_update())
     before = list(map(_row, keys))
     yield keys
     if not (
@@ -51,6 +54,11 @@ def locked(digests: Collection[str]) -> Iterator[list[Key]]:
             FROM {sql.rows(id="bigint", **_COLUMNS)} WHERE {db.by_id(KEY)}""",
         rows=changed,
     )
+
+
+def was_used(key: Key) -> bool:
+    """Whether a locked key has `arguments`, which may be large and so are not read with it."""
+    return bool(vars(key)["has_arguments"])
 
 
 def _row(key: Key) -> dict[str, Any]:

@@ -54,6 +54,8 @@ def take(key: Key, job_id: int, now: float) -> None:
         return
     if job_id not in key.holders:
         key.holders = [*key.holders, job_id]
+    if key.kind == Kind.ORDERING:
+        key.last_job = max(key.last_job or 0, job_id)
     limits = limits_of(key.limits)
     if limits.rate:
         # A job starts a little after it is admitted, so its start counts a little longer. Rounding

@@ -1,5 +1,6 @@
 """The rows of each of the console's lists that the project's ACCESS hook leaves to a viewer."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from django.db.models import Exists, OuterRef, QuerySet, Subquery
@@ -7,7 +8,8 @@ from django.db.models.lookups import IsNull
 
 from ..models import AuditEvent, AuditSubject, Job, Replay, ReplayItem
 from ..models.base import M
-from ..replay import roles
+from . import roles
+from .verdicts import Verdict
 
 
 def visible(user: Any, rows: QuerySet[M]) -> QuerySet[M]:
@@ -16,6 +18,18 @@ def visible(user: Any, rows: QuerySet[M]) -> QuerySet[M]:
     if rows.model is AuditEvent:
         return _wholly(user, rows, AuditSubject.objects.all(), "event", "job_id")
     return roles.within(user, roles.VIEW, rows, "pk" if rows.model is Job else "job_id")
+
+
+def hide_entries(user: Any, verdicts: Sequence[Verdict]) -> None:
+    """Take from verdicts the audit entries that the log would not show this user."""
+    if roles.whole_tasks(user, roles.VIEW) is None:
+        return
+    explained = [(verdict, verdict.event.pk) for verdict in verdicts if verdict.event]
+    entries = AuditEvent.objects.filter(pk__in={pk for _, pk in explained})
+    shown = set(visible(user, entries).values_list("pk", flat=True))
+    for verdict, pk in explained:
+        if pk not in shown:
+            verdict.event = None
 
 
 def _wholly(user: Any, rows: QuerySet[M], parts: QuerySet[Any], of: str, job: str) -> QuerySet[M]:

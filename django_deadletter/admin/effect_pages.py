@@ -1,0 +1,105 @@
+"""The pages on which a person corrects an effect, or says whether it was renamed."""
+
+from django.contrib import messages
+from django.core.signing import BadSignature
+from django.http import HttpResponse
+from django.utils.translation import gettext, ngettext
+from django.utils.translation import gettext_lazy as _
+
+from ..models import DeadLetter, Job
+from ..replay import correcting, renaming, roles, selection
+from ..replay.plans import Plan
+from ..replay.service import Refused
+from ..replay.visibility import visible
+from ..store import replays
+from .cases import CasePage
+from .deciding import explain
+from .jobs import shown_effects
+
+_OFFERED = 50
+
+
+class Correcting(CasePage):
+    name = "correct"
+    title = _("Correct an effect")
+    permission = roles.SETTLE
+
+    def get(self, error: str = "") -> HttpResponse:
+        # Those that lack a result come first, because one of them may have stopped the job.
+        offered = correcting.correctable(self.letter).order_by("state", "result", "pk")[:_OFFERED]
+        job = Job.objects.get(pk=self.letter.job_id)
+        return self.render("correct.html", error=error, offered=offered, **shown_effects(job))
+
+    def post(self) -> HttpResponse:
+        names = {
+            str(pk): name
+            for pk, name in correcting.correctable(self.letter).values_list("pk", "name")
+        }
+        correcting.correct(
+            self.letter,
+            names.get(self.posted("effect"), ""),
+            happened={"yes": True, "no": False}.get(self.posted("happened")),
+            result=self.posted("result"),
+            user=self.user,
+            reason=self.posted("reason"),
+            revision=int(seen) if (seen := self.posted("revision")).isdecimal() else -1,
+        )
+        return self.leave(gettext("The effect was corrected. Nothing runs until you replay it."))
+
+
+class Renaming(CasePage):
+    name = "renamed"
+    title = _("Was the effect renamed?")
+    permission = roles.SETTLE
+
+    def get(self, error: str = "") -> HttpResponse:
+        if (question := self._question()) is None:
+            return self._nothing_to_answer()
+        group = visible(self.user, DeadLetter.objects.filter(fingerprint=self.letter.fingerprint))
+        asked = renaming.preview(group.filter(state=DeadLetter.State.OPEN), self.user)
+        alike = [q.plan for q in asked if (q.new, q.gone) == (question.new, question.gone)]
+        scopes = {
+            len(plan.offered): self._signed(plan, question) for plan in (question.plan, *alike)
+        }
+        job = Job.objects.get(pk=self.letter.job_id)
+        return self.render(
+            "renamed.html", error=error, question=question, scopes=scopes, **shown_effects(job)
+        )
+
+    def post(self) -> HttpResponse:
+        if (question := self._question()) is None:
+            return self._nothing_to_answer()
+        try:
+            chosen = selection.unsign(self.posted("selection"), self._action(question))
+        except BadSignature:
+            raise Refused(gettext("That preview is not valid, so nothing was done.")) from None
+        # By their places, because a browser might not send a name back as it is.
+        answers = {"new": None, **{str(n): name for n, name in enumerate(question.gone)}}
+        if self.posted("answer") not in answers:
+            raise Refused(gettext("Say which it is."))
+        same_as, reason = answers[self.posted("answer")], self.posted("reason")
+        receipt = renaming.answer(
+            chosen, question.new, same_as=same_as, user=self.user, reason=reason
+        )
+        for warning in explain(Plan(receipt.left_out), self.user):
+            self.admin.message_user(self.request, warning, messages.WARNING)
+        text = ngettext(
+            "Answered for %(count)s dead letter. Nothing runs until you replay it.",
+            "Answered for %(count)s dead letters. Nothing runs until you replay them.",
+            len(receipt.done),
+        )
+        return self.leave(text % {"count": len(receipt.done)})
+
+    def _question(self) -> renaming.Question | None:
+        return next(iter(renaming.preview(replays.letters([self.letter.pk]), self.user)), None)
+
+    def _signed(self, plan: Plan, question: renaming.Question) -> str:
+        return selection.sign(plan.selection, self._action(question))
+
+    def _action(self, question: renaming.Question) -> str:
+        return f"{self.name}.{[question.new, *question.gone]!a}"
+
+    def _nothing_to_answer(self) -> HttpResponse:
+        return self.leave(
+            gettext("No changed effect is waiting for an answer."), level=messages.INFO
+        )

@@ -1,0 +1,75 @@
+"""Noticing that a deploy may have renamed an effect which has already begun."""
+
+from collections.abc import Iterable, Sequence
+from types import CodeType
+
+import msgspec
+from msgspec import Struct
+
+from ..errors import EffectChanged
+from ..models import Effect
+from ..policy import literals
+from ..policy.definitions import Definition
+from ..policy.literals import Naming
+
+_NAMES_SHOWN = 5
+
+
+class NewEffect(Struct):
+    """The effect that a job was stopped at, as its row would have had it."""
+
+    name: str
+    name_digest: str
+    named_by: str
+
+
+def naming(name: str, definition: Definition, callers: Sequence[tuple[str, CodeType]]) -> str:
+    """The text for `Effect.named_by`."""
+    found = literals.naming_of(name, definition.function, callers)
+    return msgspec.json.encode(found).decode() if found else ""
+
+
+def gone(
+    named_by: Iterable[str], definition: Definition, callers: Sequence[tuple[str, CodeType]] = ()
+) -> set[str]:
+    """Those of these `Effect.named_by` whose literal the running code no longer has."""
+    return {
+        text
+        for text, naming in _decoded(named_by).items()
+        if not literals.scan(definition.function, [naming.site], callers).has(naming.literal)
+    }
+
+
+def lost_by_deploy(
+    recorded: Iterable[Effect], definition: Definition, callers: Sequence[tuple[str, CodeType]] = ()
+) -> list[Effect]:
+    """The effects, done or in doubt, that the running code can no longer name."""
+    begun = [effect for effect in recorded if effect.state != Effect.State.NOT_PERFORMED]
+    lost = gone({effect.named_by for effect in begun}, definition, callers)
+    return [effect for effect in begun if effect.named_by in lost]
+
+
+def foresee(recorded: Sequence[Effect], definition: Definition) -> None:
+    """For a dry run: raise `EffectChanged` if an effect is gone and the code has a new one."""
+    if lost := lost_by_deploy(recorded, definition):
+        namings = _decoded(effect.named_by for effect in recorded).values()
+        code = literals.scan(definition.function, [naming.site for naming in namings])
+        new = sorted(code.direct.keys() - {naming.literal for naming in namings})
+        if new or code.has_indirect_calls or not code.direct:
+            raise error(lost, ["…".join(literal) for literal in new])
+
+
+def error(lost: Sequence[Effect], new_names: Sequence[str]) -> EffectChanged:
+    old = ", ".join(repr(effect.name) for effect in lost[:_NAMES_SHOWN])
+    new = " or ".join(map(repr, new_names[:_NAMES_SHOWN])) or "another effect"
+    return EffectChanged(
+        f"The code no longer has the effect {old}, which has already begun for this job. "
+        f"{new} may be the same action under a new name, so the job stops before that starts. "
+        f"If it is, give it aliases=[{lost[0].name!r}]. "
+        "Or say which it is on the dead letter's page.",
+        reason=f"effect {lost[0].name!r} is gone from the code",
+    )
+
+
+def _decoded(named_by: Iterable[str]) -> dict[str, Naming]:
+    return {text: msgspec.json.decode(text, type=Naming) for text in named_by if text}

@@ -1,0 +1,45 @@
+"""Carrying a job into the threads that its handler uses, which Python does not do by itself."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import cache, partial, wraps
+from typing import Any
+
+from ..context import running, started_by
+from .traffic import watched
+
+_Values = dict[ContextVar[Any], Any]
+
+
+@cache
+def carry_jobs() -> None:
+    """Wrap `ThreadPoolExecutor.submit` and `Thread.start` in this process, once."""
+    submit: Any = ThreadPoolExecutor.submit
+    start = threading.Thread.start
+
+    @wraps(submit)
+    def submit_for_job(pool: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A pool may serve many jobs, so each piece of work takes its own along.
+        values: _Values = {variable: variable.get() for variable in (running, started_by, watched)}
+        return submit(pool, partial(_call_with, values, fn), *args, **kwargs)
+
+    @wraps(start)
+    def start_for_job(thread: Any) -> None:
+        if job := running.get() or started_by.get():
+            values: _Values = {started_by: job, watched: watched.get()}
+            thread.run = partial(_call_with, values, thread.run)
+        start(thread)
+
+    ThreadPoolExecutor.submit = submit_for_job  # type: ignore[method-assign]
+    threading.Thread.start = start_for_job  # type: ignore[method-assign, assignment]
+
+
+def _call_with(values: _Values, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    tokens = [variable.set(value) for variable, value in values.items()]
+    try:
+        return fn(*args, **kwargs)
+    finally:
+        for token in tokens:
+            token.var.reset(token)

@@ -1,0 +1,91 @@
+"""The arguments that an idempotency key was used with. They outlive the job, encrypted."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+import msgspec
+from msgspec import Struct
+
+from .. import encryption, payloads
+from ..arguments import Arguments
+from ..errors import UnknownTask
+from ..models import Job, Key
+from ..records import Claim
+from ..redaction import MASK
+from . import db
+from .db import KEY
+
+
+class Call(Struct):
+    """One set of arguments by name, as JSON. A declared secret has only a mask."""
+
+    version: int
+    passed: dict[str, Any]
+    secret: list[str]
+    # The parameters that were left out, as the task's code had them.
+    defaults: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, arguments: Arguments, version: int, secret_args: tuple[str, ...] = ()) -> Self:
+        passed = arguments.by_name()
+        secret = sorted(passed.keys() & {*arguments.secret, *secret_args})
+        return cls(version, passed | dict.fromkeys(secret, MASK), secret)
+
+
+class KeyUse(Struct):
+    """The job that used a key, with its arguments before and after any edit."""
+
+    job: int
+    # It tells the job from a later one that has its id.
+    enqueued_at: float
+    calls: list[Call]
+
+    def dump(self) -> str:
+        calls = list(map(msgspec.structs.asdict, self.calls))
+        return encryption.encrypt(payloads.to_json([self.job, self.enqueued_at, calls]))
+
+    @classmethod
+    def load(cls, text: str) -> Self | None:
+        """None if there is none, or if its encryption key is gone."""
+        with suppress(UnknownTask):
+            if stored := payloads.load(text):
+                return cls(stored[0], stored[1], [Call(**call) for call in stored[2]])
+        return None
+
+
+def read(claim: Claim) -> KeyUse | None:
+    keys = Key.objects.filter(digest=claim.key_digest, task__in=claim.key_scope.split())
+    stored = keys.exclude(arguments="").order_by("-used_at").values_list("arguments", flat=True)
+    return KeyUse.load(stored.first() or "")
+
+
+def exists(digest: str) -> bool:
+    """Whether a stored key or a stored job has this digest."""
+    jobs = Job.objects.filter(key_digest=digest, key_digest__gt="")
+    return Key.objects.filter(digest=digest).exists() or jobs.exists()
+
+
+def write_for(claim: Claim, text: str) -> None:
+    keys = Key.objects.filter(digest=claim.key_digest, task__in=claim.key_scope.split())
+    keys.update(arguments=text)
+
+
+def write(texts: Mapping[int, str]) -> None:
+    """By the ids of keys that the caller has locked."""
+    if texts:
+        db.query(
+            f"""UPDATE {KEY} SET arguments = v.arguments
+                FROM {db.dialect().rows(id="bigint", arguments="text")} WHERE {db.by_id(KEY)}""",
+            rows=[{"id": pk, "arguments": text} for pk, text in texts.items()],
+        )
+
+
+def is_plain_duplicate(claim: Claim, stored: str) -> bool:
+    """Whether a job is known to match its key's use, without running any of its task's code."""
+    if (use := KeyUse.load(stored)) is None:
+        return True
+    arguments = Arguments.load_what_can_be(claim.payload or "", claim.secrets or "")
+    own = Call.of(arguments, claim.version)
+    is_same = ((call.version, call.passed) == (own.version, own.passed) for call in use.calls)
+    return claim.payload is not None and any(is_same)

@@ -1,0 +1,49 @@
+"""Letting effects in other threads see a job that exists only in a test's transaction."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from django.db import connections
+
+from ..context import EffectCall
+from ..execution.journal import Journal
+from ..policy.definitions import Definition
+from ..records import Claim
+from ..store import db
+
+
+class SharedConnectionJournal(Journal):
+    """Its effects take turns on the test's own connection, whichever thread calls them."""
+
+    def __init__(self, hold: Callable[[], Claim], definition: Definition) -> None:
+        super().__init__(hold, definition)
+        self._connection = db.connection()
+        self._is_in_test_transaction = self._connection.in_atomic_block
+        self._turn = threading.Lock()
+
+    def run_effect(self, call: EffectCall) -> Any:
+        if not self._is_in_test_transaction:
+            return super().run_effect(call)
+        shared, own = self._connection, db.connection()
+        reconcile = call.reconcile and self._without_turn(call.reconcile)
+        call = replace(call, fn=self._without_turn(call.fn), reconcile=reconcile)
+        with self._turn:
+            shared.inc_thread_sharing()
+            connections[shared.alias] = shared
+            try:
+                return super().run_effect(call)
+            finally:
+                connections[shared.alias] = own
+                shared.dec_thread_sharing()
+
+    def _without_turn(self, fn: Callable[[str], Any]) -> Callable[[str], Any]:
+        def call(key: str) -> Any:
+            self._turn.release()
+            try:
+                return fn(key)
+            finally:
+                self._turn.acquire()
+
+        return call
