@@ -8,6 +8,7 @@ from django.db import DEFAULT_DB_ALIAS, transaction
 from ..errors import ClaimLost
 from ..records import Outcome
 from ..store import db, outcomes
+from ..store.baseline import in_usual_scope
 
 
 def run_atomically(handler: Callable[[], Outcome], committed: Callable[[Outcome], None]) -> Outcome:
@@ -23,8 +24,9 @@ def run_atomically(handler: Callable[[], Outcome], committed: Callable[[Outcome]
             # It commits first, so a crash between the two repeats its writes and loses none.
             stack.enter_context(transaction.atomic(DEFAULT_DB_ALIAS))
         done.append(handler())
-        db.limit_idling()
-        if not outcomes.record(done):
-            raise ClaimLost(f"Job {done[0].id} now belongs to another worker.")
+        with in_usual_scope(db.connection()):
+            db.limit_idling()
+            if not outcomes.record(done):
+                raise ClaimLost(f"Job {done[0].id} now belongs to another worker.")
     committed(done[0])
     return done[0]

@@ -1,7 +1,8 @@
 """What a connection was like before a job, so that nothing the job leaves reaches the next one."""
 
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from django.db import Error
@@ -26,6 +27,15 @@ _VOLATILE_FUNCTIONS = """
     WHERE lower(proname) = ANY(%s) AND provolatile = 'v' AND lanname NOT IN ('c', 'internal')
         AND pronamespace <> 'pg_catalog'::regnamespace
 """
+# A scope is a role and a search path, which decide what a table's name means and who may use it.
+_READ_SCOPE = "SELECT current_setting('role'), current_setting('search_path')"
+_SET_SCOPE = "SELECT set_config('role', %s, true), set_config('search_path', %s, true)"
+
+
+def in_usual_scope(db: Any) -> AbstractContextManager[None]:
+    """Within a job's transaction, set aside the role, search path and tenant that the job chose."""
+    baseline = getattr(db, "_deadletter_baseline", None)
+    return baseline.in_usual_scope() if baseline and db.vendor == "postgresql" else nullcontext()
 
 
 class Baseline:
@@ -49,7 +59,10 @@ class Baseline:
         self._has_tenants = hasattr(db, "set_tenant") and hasattr(db, "include_public_schema")
         self._usual_path = self._last_path = ""
         self._left_usual_path = False
+        self._usual_scope: tuple[str, str] | None = None
+        self._changed_scope = False
 
+        db._deadletter_baseline = self
         self._connect, db.connect = db.connect, self._connect_and_watch
         if db.vendor == "sqlite":
             self._open, db.get_new_connection = db.get_new_connection, self._open_sqlite
@@ -60,6 +73,34 @@ class Baseline:
         """Take the wrapper as it is now for the baseline."""
         self._attributes = vars(self.db).copy()
         self._execute_wrappers = self.db.execute_wrappers.copy()
+        self._changed_scope = False
+
+    @contextmanager
+    def in_usual_scope(self) -> Iterator[None]:
+        """The job's own scope comes back afterwards, for its deferred triggers and commit hooks."""
+        db, usual = self.db, self._attributes
+        with ExitStack() as stack:
+            jobs_scope = None
+            # Any function may have changed it, until the server has said that it is harmless.
+            if self._changed_scope or self._session_changed or self.needs_server:
+                jobs_scope = self._ask(_READ_SCOPE)
+            if self._has_tenants and db.tenant is not usual["tenant"]:
+                jobs_scope = jobs_scope or self._ask(_READ_SCOPE)
+                stack.callback(db.set_tenant, db.tenant, db.include_public_schema)
+                db.set_tenant(usual["tenant"], usual["include_public_schema"])
+            if jobs_scope:
+                self._ask(_SET_SCOPE, self._usual_scope)
+                if self._has_tenants:
+                    db.search_path_set_schemas = None  # It sends the usual path itself.
+            yield
+            if jobs_scope:
+                self._ask(_SET_SCOPE, jobs_scope)
+
+    def _ask(self, sql: str, params: Any = None) -> Any:
+        """Use the driver's cursor, which the project's wrappers and django-tenants do not see."""
+        with self.db.wrap_database_errors, self.db.connection.cursor() as cursor:
+            cursor.execute(sql, params)
+            return cursor.fetchone()
 
     def restore_wrapper(self) -> None:
         db, usual = self.db, self._attributes
@@ -129,16 +170,20 @@ class Baseline:
         self._session_changed, self._left_usual_path = leads_elsewhere, self._has_tenants
         self._driver_options = _options_of(db.connection)
         if db.vendor == "postgresql":
+            self._usual_scope = self._ask(_READ_SCOPE)
             usual = db.connection.cursor_factory or db.Database.extensions.cursor
             db.connection.cursor_factory = _reporting_cursor(usual, self._see_statement)
 
     def _see_statement(self, sql: str) -> None:
+        if sql in (_READ_SCOPE, _SET_SCOPE):
+            return
         if self._has_tenants and sql.startswith("SET search_path = ") and ";" not in sql:
             self._last_path = sql
             self._left_usual_path |= sql != self._usual_path
         elif statements.changes_session(sql):
             self._session_changed = True
         else:
+            self._changed_scope |= statements.changes_scope(sql)
             for name in statements.functions_called(sql):
                 if name not in self._is_volatile:
                     self._called.add(name)

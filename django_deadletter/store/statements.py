@@ -22,6 +22,7 @@ _ANYWHERE = [
     re.compile(r"into\s+temp(?:orary)?\s"),
     re.compile(r"pg_temp"),
 ]
+_LOCAL_SCOPE = re.compile(r"set_config|set\s+local\s+(?:role|search_path|schema|session)\b")
 _QUOTED_TABLE = re.compile(r'from (?:"[^"]+"\.)?+"[^"]+"(?!\()')
 _FUNCTION = re.compile(r'\b(\w+)"?\s*\(')
 
@@ -30,6 +31,11 @@ def changes_session(sql: str) -> bool:
     """Whether it may. A wrong yes costs only a new connection, so `DO` and `CALL` count too."""
     text = sql.lower()
     return bool(_FIRST_COMMAND.match(text)) or any(each.search(text) for each in _ANYWHERE)
+
+
+def changes_scope(sql: str) -> bool:
+    """Whether it may change the role or the search path, if only until its transaction ends."""
+    return bool(_LOCAL_SCOPE.search(sql.lower()))
 
 
 def functions_called(sql: str) -> list[str]:

@@ -275,3 +275,24 @@ def test_a_worker_records_such_a_job_and_runs_the_next_one_clean(workers, kind):
     looked.refresh()
     assert (job_of(left).state, job_of(failed).state) == ("succeeded", "dead")
     assert looked.return_value == [False, 0]
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("schema", [None, pytest.param("acme", marks=with_tenants)])
+def test_an_atomic_job_s_success_is_recorded_whatever_role_and_path_it_chose(workers, schema):
+    results = [
+        session_tasks.leaves_atomically.enqueue(statement, schema)
+        for statement in (
+            "SET search_path = acme",
+            "SET LOCAL search_path = acme",
+            "SET LOCAL ROLE pg_monitor",
+            "SELECT set_config('role', 'pg_monitor', true)",
+            "SET ROLE pg_monitor",
+        )
+    ]
+
+    workers.burst("--processes", 1, database={"ENGINE": TENANTS} if schema else {})
+
+    assert [job_of(result).state for result in results] == ["succeeded"] * 5
+    paths = [mark["path"] for mark in workers.marks("committed")]
+    assert paths == ["acme", *[schema or '"$user", public'] * 4]
