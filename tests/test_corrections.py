@@ -34,6 +34,7 @@ def test_a_doubt_is_ready_for_as_long_as_the_provider_honours_its_key(lead, clie
     assert (job.dead_letter.category, verdict(job, lead)) == ("effect_in_doubt", "ready")
     assert "Replay…" in client.get(url("deadletter_group", job.dead_letter.fingerprint)).text
     assert "safe to replay" in client.get(url("deadletter_change", job.dead_letter.pk)).text
+    assert "asks the provider again" in client.get(url("deadletter_replay")).text
     age_effects(24)
     assert verdict(job, lead) == "effect_in_doubt"
     age_effects(-24)

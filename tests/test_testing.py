@@ -145,5 +145,5 @@ def test_a_key_that_was_used_with_other_arguments_fails_the_trial(script):
     script.append(None)
     tasks.keyed.enqueue(7, note="first")
     run_jobs()
-    with pytest.raises(AssertionError, match="its key was used with another note"):
+    with pytest.raises(AssertionError, match="its key was used with other arguments: note"):
         assert_replay_safe(tasks.keyed, 7, note="second")

@@ -46,7 +46,7 @@ class KeyCheck:
             raise KeyConflict(
                 f"Job {self.earlier.job} used this idempotency key with other arguments, so "
                 f"nothing ran. {'; '.join(lines)}.",
-                reason=f"its key was used with another {', '.join(d.name for d in found)}",
+                reason=f"its key was used with other arguments: {', '.join(d.name for d in found)}",
             )
 
     def differences(self) -> list[Difference]:

@@ -108,6 +108,11 @@ class Plan:
         return [EffectShare(task, name, **states) for (task, name), states in counts.items()]
 
     @property
+    def asks_again(self) -> bool:
+        """Whether a job that would run has an effect in doubt, which it can settle itself."""
+        return any(effect.in_doubt for verdict in self.offered for effect in verdict.effects)
+
+    @property
     def selection(self) -> Selection:
         return {verdict.letter: verdict.revision for verdict in self.offered}
 
