@@ -30,9 +30,14 @@ class EffectCall:
     aliases: Sequence[str]
     # The module and the code of each function that led to the call, innermost first.
     callers: Sequence[tuple[str, CodeType]]
+    # The exception that the caller is handling, if the call is in an `except` block.
+    handling: BaseException | None
 
 
 class Journal(Protocol):
+    # The recognised secrets in the results that its effects have given so far.
+    secrets: set[str]
+
     def run_effect(self, call: EffectCall) -> Any: ...
 
     def stop(self, error: Exception) -> Exception:

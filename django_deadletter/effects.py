@@ -120,12 +120,14 @@ def _find_journal() -> Journal | None:
     if not (job or starter or active or context.SLOTS_VARIABLE in os.environ):
         return None
 
-    # A thread that is no daemon has an end, and so is taken to work for the job that started it.
-    if owner := job or (None if threading.current_thread().daemon else starter):
-        if id(owner) in active and owner._journal:
-            raise owner._journal.stop(RuntimeError(_NO_JOB))
-        logger.error("Job %s (%s): %s", owner.id, one_line(owner.task), _TOO_LATE)
+    if job:
+        logger.error("Job %s (%s): %s", job.id, one_line(job.task), _TOO_LATE)
         raise RuntimeError(_TOO_LATE)
+    if starter and starter._journal and id(starter) in active:
+        starter._journal.stop(RuntimeError(_NO_JOB))
+        # A thread that is no daemon has an end, and so is taken to work for that job alone.
+        if not threading.current_thread().daemon:
+            raise RuntimeError(_NO_JOB)
 
     # Any running job may be waiting for this thread. Those that were not succeed on their retry.
     logger.error(_NO_JOB)
@@ -161,7 +163,7 @@ def _checked(
         seconds = None if repeat_within is None else values.seconds(repeat_within)
     except (TypeError, ValueError) as misuse:
         raise (journal.stop(misuse) if journal else misuse) from None
-    return EffectCall(name, fn, seconds, reconcile, aliases, _callers())
+    return EffectCall(name, fn, seconds, reconcile, aliases, _callers(), sys.exception())
 
 
 def _callers() -> list[tuple[str, CodeType]]:

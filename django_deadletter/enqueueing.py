@@ -104,7 +104,8 @@ def _parent() -> _Parent | None:
     if (job := context.running.get() or context.started_by.get()) is None:
         return None
     # Kept on the job, because a handler may enqueue thousands and its payload may be large.
-    if "_as_parent" not in vars(job):
+    learned = len(job._journal.secrets) if job._journal else 0
+    if vars(job).get("_as_parent", [None])[0] != learned:
         redactor, parent = job._redactor(), None
         declared = storage.followed(value for _, value in redactor.declared)
         recognised = storage.followed(redactor.recognised)
@@ -112,8 +113,8 @@ def _parent() -> _Parent | None:
             own = find_definition(job.task).policy.secret_args
             values = [value for name, value in redactor.declared if name in own]
             parent = _Parent(Redactor(declared), Redactor(recognised), values)
-        vars(job)["_as_parent"] = parent
-    return vars(job)["_as_parent"]  # type: ignore[no-any-return]
+        vars(job)["_as_parent"] = learned, parent
+    return vars(job)["_as_parent"][1]  # type: ignore[no-any-return]
 
 
 def add_metadata(job: jobs.NewJob, metadata: str) -> None:
@@ -171,8 +172,11 @@ def _guessable_option(
     """Return the option whose stored value would let a reader find a secret by guessing."""
     policy, parent = definition.policy, _parent()
     for option, key in made.items():
-        if guessable.is_in_key(rules[option], named, policy.secret_args) or (
-            parent and guessable.is_in_text(key, parent.secret_values)
+        rule = rules[option]
+        # A secret may equal a word of the key's own template by chance.
+        handed_on = [v for v in parent.secret_values if str(v) not in str(rule)] if parent else []
+        if guessable.is_in_key(rule, named, policy.secret_args) or guessable.is_in_text(
+            key, handed_on
         ):
             return option
     return "tags" if guessable.is_in_tags(policy.tags, named, policy.secret_args) else None

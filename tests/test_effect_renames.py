@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from django_deadletter import conf, console, errors
+from django_deadletter import conf, console, effect, errors
 from django_deadletter.models import AuditEvent, Effect
 from tests.support.effects import ended, replayed, verdict
 from tests.support.letters import hidden_in, url
@@ -33,6 +33,10 @@ def charge(key):
     return {"id": "ch_1"}
 
 
+def take():
+    effect("charge", charge)
+
+
 def is_first():
     return bool(failing)
 
@@ -49,12 +53,14 @@ def deploy(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     charges.clear()
 
-    def replace(code):
+    def replace(code, parameter="order"):
         failing[:] = [] if sys.modules.pop("deployed", None) else [True]
         body, _, rest = code.partition("\n---\n")
         body = textwrap.indent(f"{body}\nmaybe_fail()", "    ")
         start = "async def" if "await " in body else "def"
-        (tmp_path / "deployed.py").write_text(f"{HEAD}\n{rest}\n@task\n{start} pay(order):\n{body}")
+        (tmp_path / "deployed.py").write_text(
+            f"{HEAD}\n{rest}\n@task\n{start} pay({parameter}):\n{body}"
+        )
         importlib.invalidate_caches()
         conf.forget()
         return importlib.import_module("deployed").pay
@@ -77,6 +83,12 @@ RENAMES = {
     "constant": "effect(WHAT, charge)\n---\nWHAT = 'NAME'",
     "enum": "effect(What.IT.value, charge)\n---\nclass What(enum.Enum):\n    IT = 'NAME'",
     "wrapper": "once('NAME')\n---\ndef once(name):\n    effect(name, charge)",
+    "wrapper beside a key": "x = {'charge': once('NAME')}\n---\n"
+    "def once(n):\n    effect(n, charge)",
+    "beside another's alias": "x = {'charge': effect('NAME', charge)}\n"
+    "if not order:\n    effect('email', charge, aliases=['mail'])",
+    "through a variable": "name = f'{order}:NAME'\neffect(name, charge)",
+    "a sum": "effect('order:' + str(order) + ':NAME', charge)",
     "method": METHOD,
     "async": "await aeffect('NAME', charge)",
     "gathered": "await asyncio.gather(aeffect('NAME', charge))",
@@ -96,6 +108,9 @@ def test_a_renamed_effect_stops_the_job_before_it_starts(deploy, lead, code):
 
 GUARDED = "if is_first():\n    effect('charge', charge)\nmaybe_fail()\neffect('receipt', charge)"
 HELPER = "\n---\ndef take():\n    effect('charge', charge)"
+INSTANCE = GUARDED.replace("effect('charge', charge)", "billing.take()") + (
+    "\n---\nclass CLASS:\n    def take(self):\n        effect('charge', charge)\nbilling = CLASS()"
+)
 HARMLESS = {
     "a guard": (GUARDED, GUARDED),
     "a new effect before it": ("effect('a', charge)", "effect('b', charge)\neffect('a', charge)"),
@@ -105,6 +120,15 @@ HARMLESS = {
     "moved to a constant": (
         GUARDED,
         GUARDED.replace("'charge'", "WHAT") + "\n---\nWHAT = 'charge'",
+    ),
+    "an instance's class renamed": (INSTANCE.replace("CLASS", "A"), INSTANCE.replace("CLASS", "B")),
+    "moved to a module that is imported inside": (
+        GUARDED,
+        GUARDED.replace("effect('charge', charge)", f"from {__name__} import take; take()"),
+    ),
+    "an alias with a variable part": (
+        "effect(f'to:{order}', charge)",
+        "effect('first', charge)\neffect(f'mail:{order}', charge, aliases=[f'to:{order}'])",
     ),
     "another way to format": (
         "effect('to:{}'.format(1), charge)",
@@ -141,6 +165,18 @@ def test_an_effect_whose_naming_is_not_known_stops_nothing(deploy, lead):
     Effect.objects.update(named_by="")
     deploy("effect('receipt', charge)")
     assert replayed(job, lead).state == "succeeded"
+
+
+@pytest.mark.parametrize(
+    ("hint", "value"), [("datetime.datetime", "2027-01-01T12:00:00+00:00"), ("Way", "sms")]
+)
+def test_a_name_from_an_argument_survives_its_conversion(deploy, lead, hint, value):
+    code = "effect(f'book:{order}', charge)\n---\nimport datetime\n"
+    code += "Way = enum.Enum('Way', {'A': 'sms'})"
+    job = ended(deploy(code).enqueue(value))
+    Effect.objects.update(named_by="")
+    deploy(code, f"order: {hint}")
+    assert (replayed(job, lead).state, len(charges)) == ("succeeded", 1)
 
 
 def test_a_rollback_is_a_rename_too(deploy, lead, deadletter):

@@ -121,7 +121,8 @@ def test_a_bare_thread_is_refused_where_several_jobs_share_a_process(monkeypatch
     assert run(lambda: in_a_pool(lambda: effect("payout", pay))).state == "succeeded"
 
 
-def test_work_handed_to_an_earlier_jobs_thread_fails_its_job():
+@pytest.mark.parametrize("daemon", [True, False])
+def test_work_handed_to_an_earlier_jobs_thread_fails_its_job(daemon):
     work, pay = queue.Queue(), Provider("paid")
 
     def serve():
@@ -133,15 +134,28 @@ def test_work_handed_to_an_earlier_jobs_thread_fails_its_job():
         work.put(dropping_errors(lambda: effect("payout", pay)))
         work.join()
 
-    server = threading.Thread(target=serve, daemon=True)
+    server = threading.Thread(target=serve, daemon=daemon)
     run(server.start)
     job = run(hand_over)
     work.put(None)
     assert (job.dead_letter.reason, pay.keys) == ("effect without a job", [])
 
 
-@pytest.mark.parametrize("way", ["thread", "pool"])
-def test_an_effect_that_comes_after_its_job_never_gets_the_next_one(way, caplog):
+def test_a_callback_in_a_shared_pool_has_the_job_that_added_it():
+    def handler():
+        go, called = threading.Event(), threading.Event()
+        future = pool.submit(go.wait)
+        future.add_done_callback(lambda _: (effect("payout", Provider(1)), called.set()))
+        go.set()
+        called.wait(30)
+
+    with ThreadPoolExecutor(1) as pool:
+        jobs = [run(handler).pk for _ in "12"]
+    assert list(Effect.objects.order_by("pk").values_list("job_id", flat=True)) == jobs
+
+
+@pytest.mark.parametrize(("way", "attempts"), [("thread", 2), ("pool", 1)])
+def test_an_effect_that_comes_after_its_job_never_gets_the_next_one(way, attempts, caplog):
     go, tried, pay = threading.Event(), threading.Event(), Provider("paid")
 
     def late():
@@ -153,10 +167,10 @@ def test_an_effect_that_comes_after_its_job_never_gets_the_next_one(way, caplog)
         pool.submit(late) if way == "pool" else threading.Thread(target=late).start()
 
     with ThreadPoolExecutor(1) as pool:
-        first = run(leave_behind)
+        run(leave_behind)
         second = run(lambda: go.set() or tried.wait())
-    assert (second.state, second.attempts, pay.keys) == ("succeeded", 1, [])
-    assert f"Job {first.pk} " in caplog.text and "after its job had ended" in caplog.text
+    assert (second.state, second.attempts, pay.keys) == ("succeeded", attempts, [])
+    assert "so it did not run" in caplog.text
 
 
 def test_a_process_that_a_worker_started_runs_no_effect(monkeypatch):

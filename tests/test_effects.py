@@ -3,14 +3,16 @@ from contextlib import suppress
 from datetime import date, timedelta
 from decimal import Decimal
 
+import httpx
 import pytest
 import stripe
 from django.db import transaction
 from django.db.models import F
+from django.utils import timezone
 
 from django_deadletter import aeffect, effect, errors, task
 from django_deadletter.execution.attempt import Host, Run
-from django_deadletter.models import DeadLetter, Effect, Job
+from django_deadletter.models import Attempt, DeadLetter, Effect, Job
 from django_deadletter.records import Ending, Outcome
 from django_deadletter.store import outcomes
 from django_deadletter.testing import run_jobs
@@ -21,6 +23,9 @@ from tests.support.letters import preview
 from tests.testapp import tasks
 
 pytestmark = pytest.mark.usefixtures("policy", "script")
+
+
+NOT_FOUND = [None, False, [], {}, httpx.Response(404)]
 
 
 def caused_by(outer, cause):
@@ -128,7 +133,8 @@ def test_a_clean_failure_never_clears_earlier_doubt():
 
 
 @pytest.mark.parametrize(
-    ("answers", "state"), [([ConnectionError(), {"id": 1}], "succeeded"), ([None], "dead")]
+    ("answers", "state"),
+    [([ConnectionError(), {"id": 1}], "succeeded"), *(([no], "dead") for no in NOT_FOUND)],
 )
 def test_reconcile_may_confirm_an_effect_in_doubt(answers, state):
     send, look_up = Provider(TimeoutError()), Provider(*answers)
@@ -238,6 +244,7 @@ def in_a_transaction():
         (lambda: effect("a\nb", Provider(1)), "one line", 0),
         (lambda: effect("a", "already called"), "function of the key", 0),
         (lambda: effect("a", lambda key: asyncio.sleep(0)), "aeffect", 0),
+        (lambda: effect("a", lambda key: map(str, "12")), "lazy", 0),
     ],
 )
 def test_misuse_is_an_error_that_says_what_to_do(handler, words, done, is_caught):
@@ -279,6 +286,90 @@ def test_a_second_provider_may_be_tried_after_a_refusal():
             return effect("second", Provider("charged"))
 
     assert run(handler).result == '"charged"'
+
+
+def refusal():
+    return errors.Throttled(performed=False)
+
+
+def test_a_retry_takes_the_same_fallback_and_leaves_the_refused_provider_alone():
+    first, second = Provider(refusal(), "charged twice"), Provider("charged")
+    receipt = Provider(refusal(), "sent")
+
+    def handler():
+        try:
+            effect("first", first)
+        except errors.Throttled:
+            effect("second", second)
+            effect("receipt", receipt)
+
+    job = run(handler)
+    assert (job.state, job.attempts, len(first.keys), len(second.keys)) == ("succeeded", 2, 1, 1)
+
+
+@pytest.mark.parametrize("raises", ["the same", "another"])
+def test_a_refusal_that_is_reported_and_then_ends_the_attempt_is_tried_again(raises):
+    charge = Provider(refusal(), "charged")
+
+    def handler():
+        try:
+            return effect("charge", charge)
+        except errors.Throttled:
+            effect("tell the team", Provider(None))
+            if raises == "another":
+                raise errors.Transient  # noqa: B904
+            raise
+
+    assert run(handler).result == '"charged"'
+
+
+def test_a_refused_recipient_of_a_loop_is_tried_again():
+    send = Provider(refusal(), "second", "first")
+
+    def handler():
+        failed = []
+        for number in 1, 2:
+            try:
+                effect(f"mail:{number}", send)
+            except errors.Throttled as error:
+                failed.append(error)
+        if failed:
+            raise errors.Transient
+
+    assert (run(handler).state, len(send.keys)) == ("succeeded", 3)
+
+
+def test_a_handler_may_try_a_refused_effect_again_itself():
+    charge = Provider(refusal(), refusal(), "charged")
+
+    def handler():
+        for _ in range(3):
+            with suppress(errors.Throttled):
+                return effect("charge", charge)
+        return None
+
+    job = run(handler)
+    assert (job.result, job.attempts, len(set(charge.keys))) == ('"charged"', 1, 1)
+
+
+def test_a_token_that_an_effect_returned_stays_secret_wherever_it_goes():
+    def handler():
+        token = effect("login", Provider({"access_token": "opaque-value-1"}))["access_token"]
+        effect("echo", Provider(f"with {token}"))
+        tasks.echo.using(run_after=timezone.now() + timedelta(days=1)).enqueue(token)
+        raise ValueError(f"refused {token}")
+
+    tasks.script[:] = [handler]
+    tasks.scripted.enqueue()
+    inline.run_once()
+    stored = [list(model.objects.values()) for model in (Job, Attempt, DeadLetter, Effect)]
+    assert (len(stored[0]), "opaque-value-1" in str(stored)) == (2, False)
+
+
+def test_a_secret_that_is_a_word_of_a_constant_name_stops_nothing(script):
+    script.append(lambda card: effect("welcome-mail", Provider(1)))
+    tasks.with_secret.enqueue(7, "welcome")
+    assert run_jobs()[0].return_value == 1
 
 
 def test_a_job_with_the_id_of_a_pruned_one_does_not_inherit_its_effects(script):

@@ -230,6 +230,13 @@ def test_one_value_in_two_texts_is_no_conflict(db):
     ]
 
 
+def test_an_edit_is_refused_what_enqueue_would_refuse(db, lead):
+    ended(bill.enqueue(1, "5"))
+    letter = ended(bill.enqueue(1, "6")).dead_letter
+    with pytest.raises(ValueError, match="a float is not exact"):
+        console.edit(letter.pk, user=lead, reason="a typo", arguments={"amount": 5.1})
+
+
 def test_a_key_that_was_stored_with_a_default_as_it_was_still_counts(db):
     ended(bill.enqueue(1, "5"))
     Job.objects.all().delete()

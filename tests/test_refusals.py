@@ -15,9 +15,10 @@ import requests
 from django.core.cache import cache
 from django.db import connections
 
-from django_deadletter import effect, errors
+from django_deadletter import console, effect, errors
 from django_deadletter.execution.traffic import hooks
 from django_deadletter.models import Effect
+from tests.support.effects import replayed, run
 from tests.support.failures import failing, state_after
 from tests.support.ports import free_port
 from tests.support.stand_ins import WebServer
@@ -247,3 +248,22 @@ def test_a_write_counts_once_under_another_librarys_patch(refusing, monkeypatch)
     sendall = socket.socket.sendall
     monkeypatch.setattr(socket.socket, "sendall", lambda *args: sendall(*args))
     assert state_after(lambda: post(refusing)) == "not_performed"
+
+
+@pytest.mark.parametrize(("status", "state"), [(503, "started"), (429, "not_performed")])
+def test_an_error_that_passes_counts_although_only_its_body_is_returned(status, state):
+    with WebServer(status) as server:
+        assert state_after(lambda: {"body": requests.post(server.url).text}) == state
+
+
+def test_a_function_that_returns_the_status_has_accepted_it():
+    with WebServer(503) as server:
+        assert state_after(lambda: {"status": requests.post(server.url).status_code}) == "done"
+
+
+def test_an_effect_that_returned_the_body_of_a_refusal_can_be_corrected(lead):
+    with WebServer((400, {}, b"{}"), (200, {}, b'{"id": 1}')) as server:
+        job = run(lambda: effect("charge", lambda key: requests.post(server.url).json())["id"])
+        assert "http_400" in Effect.objects.get().note
+        console.settle([job.dead_letter.pk], "charge", happened=False, user=lead, reason="refused")
+        assert replayed(job, lead).result == "1"

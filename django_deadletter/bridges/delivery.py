@@ -283,7 +283,7 @@ class Delivery:
         return claim
 
     def _store_checkpoint(self, text: str) -> None:
-        jobs.update_held(self._held(), checkpoint=self._stored().protect(text))
+        jobs.update_held(self._held(), checkpoint=self._journal.protect(text))
 
     def _is_final(self, error: BaseException) -> bool:
         if self._is_committed or isinstance(error, ClaimLost):
@@ -298,7 +298,9 @@ class Delivery:
 
     def _redactor(self) -> Redactor:
         versions = self._stored(), self._hold.arguments
-        return Redactor.joined(map(self._definition.redactor, versions))
+        return Redactor.joined(
+            [*map(self._definition.redactor, versions), Redactor(self._journal.secrets)]
+        )
 
     def _commit(self, outcome: Outcome) -> None:
         self._is_committed = True

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -58,6 +58,7 @@ class Run:
         self._committed: Outcome | None = None
         self._foreseen: tuple[BaseException, Outcome] | None = None
         self._limits: str | None = None
+        self._effects_secrets: Collection[str] = ()
 
     def execute(self) -> Outcome:
         if self.claim.cancel:
@@ -119,6 +120,7 @@ class Run:
             self._result = results.of_claim(claim, stored)
         arguments = definition.prepare(stored, claim.version)
         journal = self.host.journal(lambda: claim, definition)
+        self._effects_secrets = journal.secrets
         journal.check_key()
         if claim.duplicate_of:
             return Outcome(
@@ -135,7 +137,9 @@ class Run:
             scheduled_at=results.moment(claim.scheduled_at),
             metadata=payloads.load(claim.metadata) if claim.metadata else {},
             checkpoint=payloads.load(claim.checkpoint) if claim.checkpoint else None,
-            _store_checkpoint=lambda text: jobs.update_held(claim, checkpoint=stored.protect(text)),
+            _store_checkpoint=lambda text: jobs.update_held(
+                claim, checkpoint=journal.protect(text)
+            ),
             _journal=journal,
             _is_final=self._is_final,
             _redactor=self._redactor,
@@ -144,7 +148,7 @@ class Run:
             first: Any = TaskContext(task_result=self._result)
             arguments = replace(arguments, args=[first, *arguments.args])
         handler = partial(
-            self._call, task.call if definition.is_async else task.func, arguments, stored, journal
+            self._call, task.call if definition.is_async else task.func, arguments, journal
         )
         if definition.policy.atomic:
             handler = partial(run_atomically, handler, self._commit)
@@ -157,7 +161,6 @@ class Run:
         self,
         function: Callable[..., Any],
         arguments: Arguments,
-        stored: Arguments,
         journal: Journal,
     ) -> Outcome:
         pid = os.getpid()
@@ -171,7 +174,7 @@ class Run:
         outcome.key_use = journal.key_use()
         try:
             if returned is not None:
-                outcome.result = stored.protect(payloads.dump(returned, payloads.RESULT))
+                outcome.result = journal.protect(payloads.dump(returned, payloads.RESULT))
         except Exception as error:
             # The work is done, so running it again would be the worse mistake.
             outcome.reason = short_reason(f"{payloads.NOT_KEPT}: {error}", self._redactor())
@@ -213,7 +216,8 @@ class Run:
 
     def _redactor(self) -> Redactor:
         # From the stored payload, because the handler may have changed the arguments it was given.
-        return find_definition(self.claim.task).redactor(self._stored_arguments())
+        own = find_definition(self.claim.task).redactor(self._stored_arguments())
+        return Redactor.joined([own, Redactor(self._effects_secrets)])
 
     def _outcome(self, ending: Ending, *, result: str = "", reason: str = "") -> Outcome:
         seconds = time.monotonic() - self._began

@@ -5,7 +5,9 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
+from types import GeneratorType
 from typing import Any
 
 import msgspec
@@ -19,13 +21,15 @@ from ..models import Effect
 from ..policy import guessable, keys
 from ..policy.classification import classify
 from ..policy.definitions import Definition
+from ..policy.recognise import read_response, recognise_status
 from ..records import Claim
-from ..redaction import Redactor
+from ..redaction import Redactor, storage
 from ..store import db, effects
 from . import renames, threads, traffic
 from .conflicts import KeyCheck
 from .doubts import in_doubt
 from .failures import short_reason
+from .fallbacks import Fallbacks, refusal_to_repeat
 
 State = Effect.State
 
@@ -45,8 +49,11 @@ class Journal:
     def __init__(self, hold: Callable[[], Claim], definition: Definition) -> None:
         self._hold = hold
         self._definition = definition
-        # The digests of the names that this attempt has used, and how many of those still run.
+        self.secrets: set[str] = set()
+        # The digests of the names that this attempt has used, of those that were refused and so
+        # may be tried again, and how many effects still run.
         self._met: set[str] = set()
+        self._refused: set[str] = set()
         self._running = 0
         self._stopped_by: BaseException | None = None
         # The name of an effect that this attempt has left in doubt.
@@ -65,6 +72,8 @@ class Journal:
         if self._running:
             with _changed:
                 _changed.wait_for(lambda: not self._running)
+        if error and self._met:
+            self._fallbacks.end(error)
         if self._stopped_by and self._stopped_by is not error and not isinstance(error, ClaimLost):
             raise self._stopped_by
 
@@ -86,7 +95,10 @@ class Journal:
         with self._counted(), _own_connection():
             name = self._admit(call, digests)
             while True:
-                found = self._find(digests)
+                found = self._find(digests) or self._find_from_before_hints(call.name)
+                if found and (refusal := refusal_to_repeat(found, self._recorded or {})):
+                    self._fallbacks.add(refusal, None)
+                    raise refusal
                 if found and found.state == State.DONE:
                     return self._value(found, found.result, found.note)
                 effect = found or Effect(name=name, name_digest=digests[0])
@@ -96,7 +108,7 @@ class Journal:
                 if is_in_doubt and (confirmed := self._settle(effect, call)) is not None:
                     return self._finish(effect, confirmed)
                 if began := self._begin(effect, call):
-                    return self._perform(began, call, is_in_doubt)
+                    return self._perform(began, call, digests, is_in_doubt)
                 self._read()
 
     @contextmanager
@@ -128,10 +140,11 @@ class Journal:
         if (shown := self._redactor.text(name)) != name:
             name = f"{shown} #{digests[0][:6]}"
         with _changed:
-            if not self._met.isdisjoint(digests):
+            if any(d in self._met and d not in self._refused for d in digests):
                 problem = f"The effect {name!r} was used twice. Give each action its own name."
                 raise self.stop(RuntimeError(problem))
             self._met.update(digests)
+            self._refused.difference_update(digests)
         return name
 
     def _find(self, digests: list[str]) -> Effect | None:
@@ -144,6 +157,15 @@ class Journal:
         found = look(self._recorded)
         # A worker that lost the job may have finished it since.
         return look(self._read()) if found and found.state == State.STARTED else found
+
+    def _find_from_before_hints(self, name: str) -> Effect | None:
+        if not self._earlier:
+            return None
+        names = renames.names_before_hints(name, self._definition, self._arguments)
+        digests = [digest for digest in map(keys.digest, names) if digest not in self._met]
+        if found := self._find(digests):
+            self._met.add(found.name_digest)
+        return found
 
     def _read(self) -> dict[str, Effect]:
         stored = effects.of_job(self._hold(), self._definition.names)
@@ -163,7 +185,9 @@ class Journal:
         """Return the result of an effect in doubt, or None if it may be repeated, or raise."""
         self._hold().has_effects = True  # Another job with its key may have begun it.
         try:
-            if call.reconcile and (confirmed := call.reconcile(effect.key)) is not None:
+            # An empty answer or an error response is how a look-up says that it found nothing.
+            confirmed = call.reconcile and call.reconcile(effect.key)
+            if confirmed and not recognise_status(*read_response(confirmed)):
                 return confirmed
             if call.repeat_within is None or effects.age(effect) > call.repeat_within:
                 effects.note_terms(effect)
@@ -178,16 +202,20 @@ class Journal:
             raise self._stopped_by
         if self._doubted:
             raise in_doubt(self._doubted)
-        if not effect.pk and (secret_args := self._definition.policy.secret_args):
-            secrets = map(self._arguments.by_name().get, secret_args)
-            if guessable.is_in_text(call.name, secrets):
-                raise self.stop(ValueError(f"An effect's name {guessable.PROBLEM}"))
         if effect.state != State.STARTED:
             effect.named_by = renames.naming(call.name, self._definition, call.callers)
+            self._check_for_secret(effect, call)
             self._check_for_rename(effect, call)
+        self._fallbacks.begin(effect, call.handling)
         began = effects.begin(self._hold(), effect, self.key_use())
         self._needs_key_use = False
         return began
+
+    def _check_for_secret(self, effect: Effect, call: EffectCall) -> None:
+        if not effect.pk and (secret_args := self._definition.policy.secret_args):
+            secrets = map(self._arguments.by_name().get, secret_args)
+            if guessable.is_in_text(renames.variable_part(call.name, effect.named_by), secrets):
+                raise self.stop(ValueError(f"An effect's name {guessable.PROBLEM}"))
 
     def _check_for_rename(self, new: Effect, call: EffectCall) -> None:
         # One that was refused is not new to the effects before it. It is to those after it, which
@@ -202,38 +230,61 @@ class Journal:
         # The code cannot change within an attempt, so each is checked once.
         self._earlier = [effect for effect in self._earlier if effect.pk <= (new.pk or 0)]
 
-    def _perform(self, effect: Effect, call: EffectCall, was_in_doubt: bool) -> Any:
+    def _perform(
+        self, effect: Effect, call: EffectCall, digests: list[str], was_in_doubt: bool
+    ) -> Any:
         policy, withdraw = self._definition.policy, partial(effects.withdraw, effect, self._hold())
         try:
             with traffic.watch() as seen:
                 result = call.fn(effect.key)
-            seen.raise_for_result(result)
+            if not isinstance(result, MissingResult):
+                seen.raise_for_result(result)
         except BaseException as error:
             if was_in_doubt or not seen.proves_not_performed(error, policy):
                 self._doubted = effect.name
+                self._fallbacks.add(error, None)
             else:
                 # A provider answers a key that it has refused with the same refusal.
                 category = classify(error, policy).category
                 is_retried = category in RETRYABLE or category in policy.max_attempts
                 db.patiently(partial(withdraw, not (is_retried or effect.was_in_doubt)))
+                self._fallbacks.add(error, effect)
+                self._refused.update(digests)
             raise
-        if inspect.iscoroutine(result):
-            result.close()
+        if inspect.iscoroutine(result) or isinstance(result, GeneratorType | map):
+            if not isinstance(result, map):
+                result.close()
             if not was_in_doubt:
                 db.patiently(withdraw)
-            problem = f"The effect {effect.name!r} returned a coroutine. Use `await aeffect(...)`."
+            problem = (
+                f"The effect {effect.name!r} returned a {type(result).__name__} whose work has not "
+                "run. Make a list of a lazy result, or use `await aeffect(...)` for a coroutine."
+            )
             raise self.stop(TypeError(problem))
-        return self._finish(effect, result, seen.note)
+        return self._finish(effect, result, seen.note, seen.was_all_refused)
 
-    def _finish(self, effect: Effect, result: Any, note: str = "") -> Any:
+    def _finish(self, effect: Effect, result: Any, note: str = "", is_suspect: bool = False) -> Any:
         text, problem = dump_result(result)
         note = "; ".join(filter(None, [note, problem]))
         note = note and short_reason(note, self._redactor)
-        db.patiently(partial(effects.finish, effect, self._arguments.protect(text), note))
+        db.patiently(partial(effects.finish, effect, self.protect(text), note, is_suspect))
         return self._value(effect, text, note)
 
     def _value(self, effect: Effect, result: str, note: str) -> Any:
-        return payloads.load(result) if result else MissingResult(effect.name, note, self)
+        if not result:
+            return MissingResult(effect.name, note, self)
+        value = payloads.load(result)
+        self.secrets |= storage.named_secrets({"": [value]})
+        return value
+
+    def protect(self, text: str) -> str:
+        """Return JSON for storing, encrypted if it has a secret of the job or of its effects."""
+        known = {*self._arguments.inherited, *self.secrets}
+        return replace(self._arguments, inherited=known).protect(text)
+
+    @cached_property
+    def _fallbacks(self) -> Fallbacks:
+        return Fallbacks()
 
     @cached_property
     def _key(self) -> KeyCheck:

@@ -1,11 +1,13 @@
 """Noticing that a deploy may have renamed an effect which has already begun."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from ..arguments import Arguments
 from ..errors import EffectChanged
 from ..models import Effect
 from ..policy import literals
@@ -27,6 +29,37 @@ def naming(name: str, definition: Definition, callers: Sequence[tuple[str, CodeT
     """The text for `Effect.named_by`."""
     found = literals.naming_of(name, definition.function, callers)
     return msgspec.json.encode(found).decode() if found else ""
+
+
+def variable_part(name: str, named_by: str) -> str:
+    """What is left of an effect's name without the literal that gave it."""
+    for found in _decoded([named_by]).values():
+        for part in found.literal:
+            name = name.replace(part, " ", 1)
+    return name
+
+
+def names_before_hints(name: str, definition: Definition, stored: Arguments) -> list[str]:
+    """
+    Return the name that an effect had while its task's arguments still arrived as JSON.
+
+    f"book:{at}" gives another text for a datetime than for the text that it was stored as.
+    """
+    named = stored.by_name()
+    texts = dict(_texts(definition.as_hinted((), named)[1], named)) if definition.converts else {}
+    for text in sorted(texts, key=len, reverse=True):
+        name = name.replace(text, texts[text])
+    return [name] if texts else []
+
+
+def _texts(value: Any, stored: Any) -> Iterator[tuple[str, str]]:
+    """Yield each converted value's text with that of its JSON, where the two differ."""
+    if isinstance(value, dict | list | tuple) and isinstance(stored, dict | list):
+        members = (each.values() if isinstance(each, dict) else each for each in (value, stored))
+        for pair in zip(*members, strict=False):
+            yield from _texts(*pair)
+    elif f"{value}" != f"{stored}":
+        yield f"{value}", f"{stored}"
 
 
 def gone(
@@ -55,7 +88,7 @@ def foresee(recorded: Sequence[Effect], definition: Definition) -> None:
         namings = _decoded(effect.named_by for effect in recorded).values()
         code = literals.scan(definition.function, [naming.site for naming in namings])
         new = sorted(code.direct.keys() - {naming.literal for naming in namings})
-        if new or code.has_indirect_calls or not code.direct:
+        if new or code.may_name_indirectly:
             raise error(lost, ["…".join(literal) for literal in new])
 
 

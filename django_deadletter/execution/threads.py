@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import cache, partial, wraps
 from typing import Any
@@ -15,15 +15,17 @@ _Values = dict[ContextVar[Any], Any]
 
 @cache
 def carry_jobs() -> None:
-    """Wrap `ThreadPoolExecutor.submit` and `Thread.start` in this process, once."""
+    """Wrap the ways in which work reaches another thread in this process, once."""
     submit: Any = ThreadPoolExecutor.submit
-    start = threading.Thread.start
+    add_callback, start = Future.add_done_callback, threading.Thread.start
 
     @wraps(submit)
     def submit_for_job(pool: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # A pool may serve many jobs, so each piece of work takes its own along.
-        values: _Values = {variable: variable.get() for variable in (running, started_by, watched)}
-        return submit(pool, partial(_call_with, values, fn), *args, **kwargs)
+        return submit(pool, _for_this_job(fn), *args, **kwargs)
+
+    @wraps(add_callback)
+    def add_callback_for_job(future: Any, fn: Any) -> None:
+        add_callback(future, _for_this_job(fn))
 
     @wraps(start)
     def start_for_job(thread: Any) -> None:
@@ -33,7 +35,14 @@ def carry_jobs() -> None:
         start(thread)
 
     ThreadPoolExecutor.submit = submit_for_job  # type: ignore[method-assign]
+    Future.add_done_callback = add_callback_for_job  # type: ignore[method-assign, assignment]
     threading.Thread.start = start_for_job  # type: ignore[method-assign, assignment]
+
+
+def _for_this_job(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A pool may serve many jobs, so each piece of work takes its own along."""
+    values: _Values = {variable: variable.get() for variable in (running, started_by, watched)}
+    return partial(_call_with, values, fn)
 
 
 def _call_with(values: _Values, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -75,6 +75,11 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="effect",
+            name="refusal",
+            field=models.TextField(db_default=""),
+        ),
+        migrations.AddField(
+            model_name="effect",
             name="renews_key",
             field=models.BooleanField(db_default=False),
         ),

@@ -104,7 +104,9 @@ class DeadLetter(Model):
 
 
 _FRAME = re.compile(r'(?m)^  File "(.*)", line \d+, in (.*)$')
-_PLUMBING = re.compile("/(django_deadletter|asgiref|asyncio|concurrent/futures)/")
+_PLUMBING = re.compile(
+    "/(django_deadletter|django/tasks|django_tasks|asgiref|asyncio|concurrent/futures)/"
+)
 
 
 def stack_signature(task: str, category: str, error_type: str, traceback: str) -> str | None:

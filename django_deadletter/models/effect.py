@@ -26,10 +26,13 @@ class Effect(Model):
     key = models.CharField(_("provider key"), max_length=36)
     # Whether the next start gets a new provider key, if the effect is not performed by then.
     renews_key = models.BooleanField(db_default=False)
-    # Whether a person had to settle a start under this provider key. No refusal renews that key.
+    # Whether a start under this provider key had an outcome that only a person can tell. They may
+    # correct it, and no refusal renews that key.
     was_in_doubt = models.BooleanField(db_default=False)
     # The `Naming` of the code that gave it its name, as JSON. Empty where that is not known.
     named_by = models.TextField(db_default="")
+    # For one that was refused, a `Refusal` as JSON if another effect began in its place.
+    refusal = models.TextField(db_default="")
     # The `NewEffect` that a job was stopped at because it may be this one renamed, as JSON.
     successor = models.TextField(db_default="")
 

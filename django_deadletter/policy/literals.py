@@ -1,10 +1,5 @@
-"""
-Which string literals in a project's code name its effects.
+"""Which string literals name effects, in a task's function and in the code that it leads to."""
 
-This reads bytecode and not source, because a deploy may replace the files under a running worker.
-"""
-
-import dis
 import re
 import sys
 import sysconfig
@@ -14,22 +9,18 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import lru_cache, partial
 from importlib import import_module
-from itertools import accumulate
+from importlib.util import find_spec, resolve_name
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from msgspec import Struct
 
 from ..compat import Task
+from .bytecode import Literal, parts_of, read_code
 
-# The fixed parts of a name: ("order:", ":charge") for f"order:{pk}:charge".
-Literal = tuple[str, ...]
-
-_CALLED = ("effect", "aeffect")
-_PLACEHOLDER = re.compile(r"\{[^{}]*\}|%(?:\(\w+\))?[sdr]")
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-# A shorter prefix could begin a name by chance.
-_SHORTEST_PREFIX = 3
+# A shorter literal could begin or end a name by chance.
+_SHORTEST_PART = 3
 
 
 class Naming(Struct, frozen=True):
@@ -45,29 +36,27 @@ class Literals:
 
     # The literals that are the first argument of `effect`, each with its site.
     direct: dict[Literal, str] = field(default_factory=dict)
-    # Every string in the code, which matters where a name comes through a variable.
-    strings: dict[str, str] = field(default_factory=dict)
-    # Those of the functions that pass `aliases`.
-    aliases: set[str] = field(default_factory=set)
+    # Those that may reach `effect` through a variable or a parameter.
+    indirect: dict[Literal, str] = field(default_factory=dict)
+    aliases: set[Literal] = field(default_factory=set)
     has_indirect_calls: bool = False
 
+    @property
+    def may_name_indirectly(self) -> bool:
+        """It is true too where no call was found, as when `effect` is imported under a name."""
+        return self.has_indirect_calls or not self.direct
+
     def has(self, literal: Literal) -> bool:
-        if literal in self.direct or self.aliases.issuperset(literal):
-            return True
-        could_be_passed = self.has_indirect_calls or not self.direct
-        return could_be_passed and all(part in self.strings for part in literal)
+        is_passed = self.may_name_indirectly and literal in self.indirect
+        return is_passed or literal in self.direct or literal in self.aliases
 
 
 def naming_of(name: str, handler: Any, callers: Iterable[tuple[str, CodeType]]) -> Naming | None:
     """Find the literal that gave an effect its name. None if the name is all data."""
     found = _scan_once(handler, _sites(callers))
     fitting = [Naming(parts, site) for parts, site in found.direct.items() if _fits(parts, name)]
-    if found.has_indirect_calls or not found.direct:
-        fitting += (
-            Naming((text,), site)
-            for text, site in found.strings.items()
-            if text == name or (len(text) >= _SHORTEST_PREFIX and name.startswith(text))
-        )
+    if found.may_name_indirectly:
+        fitting += (Naming(p, site) for p, site in found.indirect.items() if _spans(p, name))
     best = max(fitting, key=lambda naming: len("".join(naming.literal)), default=None)
     # Only a literal that a later run would find again, so that unchanged code is never stopped.
     return best if best and _scan_once(handler, (best.site,)).has(best.literal) else None
@@ -123,6 +112,13 @@ def _fits(literal: Literal, name: str) -> bool:
     return bool(re.search(".*".join(map(re.escape, literal)), name))
 
 
+def _spans(literal: Literal, name: str) -> bool:
+    """Whether a literal that is not known to name an effect is this name, or one end of it."""
+    is_at_an_end = name.startswith(literal[0]) or name.endswith(literal[-1])
+    is_long = len("".join(literal)) >= _SHORTEST_PART
+    return literal == (name,) or (is_long and is_at_an_end and _fits(literal, name))
+
+
 def _held_by(function: FunctionType) -> Iterator[Any]:
     """What a decorator has wrapped."""
     yield vars(function).get("__wrapped__")
@@ -143,93 +139,47 @@ def _functions_in(item: Any) -> Iterable[Any]:
 
 def _read(function: FunctionType, found: Literals) -> Iterator[Any]:
     """Add one function's literals, and yield what it refers to."""
-    site, code = _site(function.__module__, function.__code__), _read_code(function.__code__)
-    named = [*_referred_to(function.__globals__, code.names), *_held_by(function)]
-    defaults = [function.__defaults__, function.__kwdefaults__]
-    strings = code.strings.union(*map(_strings_in, (*named, *defaults)))
+    site, code = _site(function.__module__, function.__code__), read_code(function.__code__)
+    modules = [vars(module) for name in code.imports if (module := _import(name, function))]
+    spaces = function.__globals__, *modules
+    named = [item for space in spaces for item in _referred_to(space, code.names)]
+    named += _held_by(function)
+    held = {*_literals_in([*named, function.__defaults__, function.__kwdefaults__], depth=3)}
     found.direct = dict.fromkeys(code.direct, site) | found.direct
-    found.strings = dict.fromkeys(strings, site) | found.strings
-    found.aliases |= strings if "aliases" in code.strings else set()
+    found.indirect = dict.fromkeys(code.indirect | held, site) | found.indirect
+    found.aliases |= code.listed | held if code.passes_aliases else set()
     found.has_indirect_calls |= code.has_indirect_calls
     yield from named
 
 
+def _import(name: str, function: FunctionType) -> ModuleType | None:
+    """Import a module that a function imports in its body, unless it is a library's."""
+    with suppress(Exception):
+        name = resolve_name(name, function.__globals__.get("__package__"))
+        top = find_spec(name.partition(".")[0])
+        if top and not (top.origin or "").startswith(_LIBRARIES):
+            return import_module(name)
+    return None
+
+
 def _referred_to(namespace: Any, names: frozenset[str], depth: int = 3) -> Iterator[Any]:
+    """Yield what has one of these names, also in the modules, classes and instances that do."""
     for name in names & namespace.keys():
         item = namespace[name]
-        if not issubclass(type(item), ModuleType | type):
+        is_namespace = issubclass(type(item), ModuleType | type)
+        if not is_namespace:
             yield item
-        elif depth:
-            yield from _referred_to(vars(item), names | {"__init__"}, depth - 1)
+        if depth and type(item) is not FunctionType:
+            members = vars(item if is_namespace else type(item))
+            yield from _referred_to(members, names | {"__init__"}, depth - 1)
 
 
-def _strings_in(value: Any, depth: int = 2) -> Iterator[str]:
+def _literals_in(value: Any, depth: int) -> Iterator[Literal]:
     kind = type(value)
     if issubclass(kind, Enum):
-        yield from _strings_in(value.value, depth)
-    elif kind is str:
-        yield from _parts(value)
+        yield from _literals_in(value.value, depth)
+    elif kind is str and (literal := parts_of(value)):
+        yield literal
     elif depth and kind in (tuple, list, set, frozenset, dict):
         for item in (*value, *value.values()) if kind is dict else tuple(value):
-            yield from _strings_in(item, depth - 1)
-
-
-def _parts(template: str) -> Literal:
-    return tuple(filter(None, _PLACEHOLDER.split(template)))
-
-
-class _Code(Struct):
-    """The facts of one function's bytecode, with that of the functions inside it."""
-
-    names: frozenset[str]
-    strings: frozenset[str]
-    direct: frozenset[Literal]
-    has_indirect_calls: bool
-
-
-@lru_cache(10_000)
-def _read_code(code: CodeType) -> _Code:
-    inner = [_read_code(constant) for constant in code.co_consts if type(constant) is CodeType]
-    steps = [s for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG"]
-    first_arguments = [
-        _literal_at(steps[index + 1 :])
-        for index, step in enumerate(steps)
-        if step.opname.startswith("LOAD_") and step.opname != "LOAD_CONST"
-        if step.argval in _CALLED
-    ]
-    return _Code(
-        frozenset(code.co_names).union(*(each.names for each in inner)),
-        frozenset(_strings_in(code.co_consts, 3)).union(*(each.strings for each in inner)),
-        frozenset(filter(None, first_arguments)).union(*(each.direct for each in inner)),
-        () in first_arguments or any(each.has_indirect_calls for each in inner),
-    )
-
-
-def _literal_at(steps: list[dis.Instruction]) -> Literal:
-    """The fixed parts of the expression that these instructions begin with, if it has words."""
-    steps = steps[steps[0].opname == "PUSH_NULL" :]
-    end = next(
-        (
-            n
-            for n, step in enumerate(steps)
-            if step.opname == "BUILD_STRING" and _covers(step, steps[0])
-        ),
-        1,
-    )
-    changes = (dis.stack_effect(step.opcode, step.arg, jump=False) for step in steps[:end])
-    depths = list(accumulate(changes))
-    parts = tuple(
-        part
-        for index, step in enumerate(steps[:end])
-        # A constant that something inside a placeholder takes off the stack is no fixed part.
-        if step.opname == "LOAD_CONST" and type(step.argval) is str
-        if min(depths[index:]) == depths[index]
-        for part in _parts(step.argval)
-    )
-    return parts if any(map(str.isalnum, "".join(parts))) else ()
-
-
-def _covers(outer: dis.Instruction, inner: dis.Instruction) -> bool:
-    """Whether the source of an instruction begins no later than that of an earlier one."""
-    starts = [(p.lineno, p.col_offset) for step in (outer, inner) if (p := step.positions)]
-    return None not in (*starts[0], *starts[1]) and starts[0] <= starts[1]
+            yield from _literals_in(item, depth - 1)

@@ -14,10 +14,11 @@ from .verdicts import Letters
 
 
 def correctable(letter: DeadLetter) -> QuerySet[Effect]:
-    """Its effects that a person has settled, and those that are done and have no result."""
+    """Its effects that a person has settled, that lack a result, or that only met refusals."""
     job = Job.objects.only("task", "key_digest", "key_scope").get(pk=letter.job_id)
     recorded = effects.of_job(job, find_definition(job.task).names)
-    return recorded.filter(Q(settled_at__isnull=False) | Q(state=Effect.State.DONE, result=""))
+    done = Q(state=Effect.State.DONE) & (Q(result="") | Q(was_in_doubt=True))
+    return recorded.filter(Q(settled_at__isnull=False) | done | ~Q(refusal=""))
 
 
 def letter_to_correct(letters: Letters, name: str) -> DeadLetter | None:
@@ -54,9 +55,9 @@ def correct(
             raise Refused(_("Nothing was corrected. %(cause)s.") % {"cause": cause})
         if not (found := list(correctable(letter).filter(name=name))):
             raise Refused(_("Only a person's answer or a missing result can be corrected."))
-        if not happened and not all(effect.was_in_doubt for effect in found):
+        if not happened and not all(e.was_in_doubt or e.refusal for e in found):
             raise BadAnswer(_("A worker saw it happen. Only its result can be given."))
-        if not result and all(effect.state == state for effect in found):
+        if not result and all(effect.state == state and not effect.refusal for effect in found):
             raise BadAnswer(_("That is what is recorded already."))
         note = f"corrected by {service.actor_name(user)}"
         letter_effects.settle([effect.pk for effect in found], state, result, note)

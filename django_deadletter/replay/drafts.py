@@ -146,6 +146,8 @@ class Draft:
 
     def _check(self, changed: Mapping[str, Any]) -> None:
         try:
+            # As `enqueue` would, so that a mistyped field or a float is not lost on the way.
+            self.definition.as_json((), {k: v for k, v in changed.items() if v is not ABSENT})
             self.definition.check(self.arguments)
         except Exception as error:  # A validator may raise anything.
             problem = self._words(error)

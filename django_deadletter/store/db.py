@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
+from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, connections
 from django.db.transaction import atomic
@@ -107,6 +108,13 @@ def query(
 
 def keep_session(lock_timeout: float) -> None:
     sessions.keep(connection(), _limits(lock_timeout))
+
+
+def require_migrations() -> None:
+    """Raise the database's own error unless each of our tables has all its columns."""
+    for model in apps.get_app_config("django_deadletter").get_models():
+        columns = (f'"{model._meta.db_table}"."{field.column}"' for field in model._meta.fields)
+        query(f"SELECT {', '.join(columns)} FROM {model._meta.db_table} WHERE false")
 
 
 def by_id(table: str) -> str:

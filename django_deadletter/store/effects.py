@@ -82,6 +82,7 @@ def _start_again(claim: Claim, effect: Effect) -> Effect | None:
         "state_changed_at": Now(),
         "settled_at": None,
         "note": "",
+        "refusal": "",
         "named_by": effect.named_by,
     }
     if effect.state == State.NOT_PERFORMED:
@@ -119,11 +120,12 @@ def note_terms(effect: Effect) -> None:
     Effect.objects.filter(pk=effect.pk).update(**_terms(effect))
 
 
-def finish(effect: Effect, result: str, note: str) -> None:
+def finish(effect: Effect, result: str, note: str, is_suspect: bool) -> None:
     """
     Record that it happened, over whatever a person has said of it.
 
     The claim does not fence this, because it is true even if the job is now another worker's.
+    It `is_suspect` if its function returned although every request was refused.
     """
     Effect.objects.filter(pk=effect.pk).exclude(state=State.DONE, settled_at=None).update(
         state=State.DONE,
@@ -131,7 +133,7 @@ def finish(effect: Effect, result: str, note: str) -> None:
         note=note,
         state_changed_at=Now(),
         settled_at=None,
-        was_in_doubt=False,
+        was_in_doubt=is_suspect,
     )
 
 

@@ -102,6 +102,7 @@ def settle(effect_ids: Collection[int], state: Effect.State, result: str, note: 
         has_dead_job=True,
         result=result,
         note=note,
+        refusal="",
         state_changed_at=Now(),
         settled_at=Now(),
     )

@@ -117,6 +117,8 @@ class Ledger:
 
     def _steps(self, exchange: Exchange) -> None:
         name, queues = self._options.name, self._options.queues
+        if not self._started:
+            db.require_migrations()
         if (listener := self._listener) is None:
             db.keep_session(lock_timeout=patience() / 5)
             listener = self._listener = Listener()

@@ -56,7 +56,9 @@ def limited(key): ...
 TASKS = {"free": free, "limited": limited}
 WORKERS = st.sampled_from("ab")
 # Deaths more often, because half of the rules need one.
-ENDINGS = st.sampled_from([Ending.DIE, Ending.HAND_BACK, *Ending, Ending.DIE])
+# Only the gate makes a claim a duplicate.
+_ANY = [ending for ending in Ending if ending is not Ending.DUPLICATE]
+ENDINGS = st.sampled_from([Ending.DIE, Ending.HAND_BACK, *_ANY, Ending.DIE])
 PICKS = st.integers(0, 11)
 
 

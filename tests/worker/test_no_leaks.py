@@ -53,6 +53,7 @@ READINGS = {
     "replay": ["--all", "--all --force --dry-run", "LETTER --dry-run"],
     "replays": ["list"],
     "stats": [""],
+    "renamed": ["--all"],
     "settle": ["--all", "LETTER"],
 }
 

@@ -43,6 +43,8 @@ class Traffic:
         self._saw_network = False
         # How many requests, connections and programs may have done something.
         self._doubts = 0
+        # How many of those were HTTP requests that got an error which is no refusal.
+        self._failures = 0
         # The file descriptors of new connections whose use has not been seen yet.
         self._unexplained: set[int] = set()
         # Such as "http_429" and "smtp_450", which are also the reasons of recognised errors.
@@ -65,6 +67,11 @@ class Traffic:
 
     def refused(self) -> None:
         self.used_network(-1)
+
+    def failed(self) -> None:
+        with self._lock:
+            for traffic in self._and_outer():
+                traffic._failures += 1
 
     def answered(self, answer: str) -> None:
         for traffic in self._and_outer():
@@ -114,13 +121,21 @@ class Traffic:
         """What a person should know about a call that returned, such as refused recipients."""
         with self._lock:
             refused = [f"{address} ({why})" for address, why in self._recipients.items()]
+        if self.was_all_refused and not refused:
+            return f"every request was refused: {', '.join(sorted(self._answers))}"
         return f"recipients refused: {', '.join(refused)}" if refused else ""
+
+    @property
+    def was_all_refused(self) -> bool:
+        """Whether the function was answered, and only with refusals."""
+        return bool(self._answers) and not self._doubts
 
     def raise_for_result(self, result: object) -> None:
         """Raise the error that a returned response stands for, also from a list of responses."""
         try:
             for item in result if isinstance(result, list | tuple) else [result]:
                 self._raise_for_response(item)
+            self._raise_for_unread_status(result)
         except Exception as error:
             self.label(error)
             raise
@@ -139,6 +154,31 @@ class Traffic:
             reason=error.reason,
             retry_after=error.retry_after,
         )
+
+    def _raise_for_unread_status(self, result: object) -> None:
+        """
+        Raise if every request got an error that passes, as in `return post(...).json()` on a 503.
+
+        A result that has the status shows that the function has read it. A 404 or a 402 may be
+        the answer that the handler wants, so those are left to it.
+        """
+        if not self._answers or self._doubts != self._failures or self._inner_failures:
+            return
+        statuses = [
+            int(answer.removeprefix("http_")) for answer in self._answers if "http" in answer
+        ]
+        found = [recognise_status(status, None) for status in statuses]
+        if not found or not all(error and error.category in errors.RETRYABLE for error in found):
+            return
+        members = [*result.values()] if isinstance(result, dict) else result
+        values = members if isinstance(members, list | tuple) else [members]
+        if not any(type(value) is int and value in statuses for value in values):
+            error = recognise_status(status := max(statuses), None)
+            assert error
+            raise type(error)(
+                f"The effect's function returned, although its request got status {status}.",
+                reason=error.reason,
+            )
 
     def proves_not_performed(self, error: BaseException, policy: Policy) -> bool:
         """

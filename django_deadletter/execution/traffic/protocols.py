@@ -82,6 +82,8 @@ class Conversation:
         self.traffic.answered(f"http_{status}")
         if is_refusal(status):
             self.traffic.refused()
+        elif status >= 400:
+            self.traffic.failed()
 
     def _command_answered(self, recipient: bytes | None, code: int) -> None:
         self._smtp_prompt = code
