@@ -6,7 +6,7 @@ import sys
 import time
 from functools import partial
 
-from django_deadletter.conf import Config
+from django_deadletter.core.conf import Config
 
 from .peers import deadletter
 from .support import databases, flags, marks, report

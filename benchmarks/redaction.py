@@ -6,7 +6,7 @@ from functools import partial
 
 from django.conf import settings
 
-from django_deadletter.redaction import Redactor
+from django_deadletter.payloads.redaction import Redactor
 
 FRAME = """\
   File "/srv/shop/.venv/lib/python3.13/site-packages/shop/gateway.py", line 214, in charge

@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import errors
     from .backend import enqueue_many
-    from .context import current_job
-    from .decorator import task
-    from .effects import aeffect, effect
+    from .client.context import current_job
+    from .client.decorator import task
+    from .client.effects import aeffect, effect
 
 __all__ = ["aeffect", "current_job", "effect", "enqueue_many", "errors", "task"]
 
 # Django imports this package before models may be loaded, so the exports are lazy.
 _HOMES = {
-    "aeffect": "effects",
-    "current_job": "context",
-    "effect": "effects",
+    "aeffect": "client.effects",
+    "current_job": "client.context",
+    "effect": "client.effects",
     "enqueue_many": "backend",
-    "task": "decorator",
+    "task": "client.decorator",
 }
 
 

@@ -9,8 +9,8 @@ class DeadLetterConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from . import checks  # noqa: F401
-        from .replay.roles import create_groups
+        from .monitoring import checks  # noqa: F401
+        from .services.roles import create_groups
 
         post_migrate.connect(create_groups, sender=self)
         if apps.is_installed("django_prometheus"):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
-from .compat import BaseTaskBackend, Task, TaskResult, TaskResultDoesNotExist
+from .core.compat import BaseTaskBackend, Task, TaskResult, TaskResultDoesNotExist
 from .policy.names import check_runs_as_declared
 
 
@@ -19,13 +19,13 @@ class DeadLetterBackend(BaseTaskBackend):
     def enqueue(
         self, task: "Task[Any, Any]", args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> "TaskResult[Any, Any]":
-        from . import enqueueing
+        from .client import enqueueing
 
         check_runs_as_declared(task)
         return enqueueing.enqueue(self, task, (args, kwargs))
 
     def get_result(self, result_id: str) -> "TaskResult[Any, Any]":
-        from . import results
+        from .client import results
         from .models import Job
 
         try:
@@ -37,7 +37,7 @@ class DeadLetterBackend(BaseTaskBackend):
 
 def enqueue_many(task: "Task[Any, Any]", arguments: Iterable[Mapping[str, Any]]) -> list[str]:
     """Enqueue one job for each mapping of keyword arguments, all or none. Returns their ids."""
-    from . import enqueueing
+    from .client import enqueueing
 
     calls: list[enqueueing.Call] = []
     for index, kwargs in enumerate(arguments):

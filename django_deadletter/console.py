@@ -12,21 +12,14 @@ from typing import Any
 from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
-from . import payloads
 from .models import DeadLetter
-from .replay import (
-    casework,
-    correcting,
-    doubts,
-    editing,
-    progress,
-    rehearsal,
-    roles,
-    service,
-    settling,
-    steering,
-)
-from .replay.plans import Plan
+from .payloads import encoding
+from .services import casework, decisions, roles
+from .services.edit import editing
+from .services.plans import Plan
+from .services.replay import progress, steering
+from .services.replay.dry_run import dry_run as _dry_run
+from .services.settle import answers, corrections, doubts
 from .store import replays
 from .store.sets import can_be_id
 
@@ -60,7 +53,7 @@ class _Preview:
 
 def preview(letters: _Letters, *, user: roles.User) -> _Preview:
     """Judge dead letters, given as a queryset or as ids. It only reads."""
-    plan = service.preview_replay(_visible(letters, user), user)
+    plan = decisions.preview_replay(_visible(letters, user), user)
     return _Preview(
         [verdict.letter for verdict in plan.ready],
         [verdict.letter for verdict in plan.needs_choice],
@@ -74,7 +67,7 @@ def dry_run(letters: _Letters, *, user: roles.User) -> dict[int, str]:
     """Do all that a replay does before the handler. Returns why some could not run, by id."""
     visible = _visible(letters, user)
     roles.require(user, roles.to_replay(bulk=visible.count() > 1))
-    found = rehearsal.dry_run(visible, user)
+    found = _dry_run(visible, user)
     failed = {letter: failure.reason for letter, failure in found.failures.items()}
     return failed | {verdict.letter: str(verdict.cause) for verdict in found.plan.blocked}
 
@@ -90,7 +83,7 @@ def replay(
 ) -> int:
     """Confirm exactly what `preview` returned. Returns the id of the replay."""
     plan = previewed._plan
-    receipt = service.replay(
+    receipt = decisions.replay(
         plan.selection,
         user=user,
         reason=reason,
@@ -101,19 +94,19 @@ def replay(
     )
     if receipt.replay is None:
         causes = "".join(f" {cause.label}." for cause in Plan(receipt.left_out).by_cause)
-        raise service.Refused(_("There is nothing to replay.") + causes)
+        raise decisions.Refused(_("There is nothing to replay.") + causes)
     return receipt.replay.pk
 
 
 def dismiss(letters: _Letters, *, user: roles.User, reason: str) -> list[int]:
     """Close dead letters without running them. Returns the ids of those that it closed."""
-    plan = service.preview_dismissal(_visible(letters, user), user)
-    return _ids(service.dismiss(plan.selection, user=user, reason=reason))
+    plan = decisions.preview_dismissal(_visible(letters, user), user)
+    return _ids(decisions.dismiss(plan.selection, user=user, reason=reason))
 
 
 def resolve(letters: _Letters, *, user: roles.User, reason: str) -> list[int]:
     """Like `dismiss`, for work that was done some other way."""
-    plan = service.preview_dismissal(_visible(letters, user), user)
+    plan = decisions.preview_dismissal(_visible(letters, user), user)
     return _ids(casework.resolve(plan.selection, user=user, reason=reason))
 
 
@@ -135,7 +128,7 @@ def edit(
 ) -> None:
     """Change a dead job before its replay. What is left out stays as it is."""
     if (letter := _visible([letter_id], user).first()) is None:
-        raise service.Refused(_("There is no dead letter %(id)s.") % {"id": letter_id})
+        raise decisions.Refused(_("There is no dead letter %(id)s.") % {"id": letter_id})
     options = {"timeout": timeout, "max_attempts": max_attempts}
     given = {name: value for name, value in options.items() if value is not None}
     wanted = editing.Edit(letter.pk, letter.revision, arguments or {}, queue=queue, overrides=given)
@@ -157,14 +150,16 @@ def settle(
     For a single dead letter it also corrects an earlier answer, or supplies a missing result.
     """
     visible = _visible(letters, user)
-    text = "" if result is None else payloads.dump(result, "The result")
-    if letter := correcting.letter_to_correct(visible, effect):
-        correcting.correct(letter, effect, happened=happened, user=user, reason=reason, result=text)
+    text = "" if result is None else encoding.dump(result, "The result")
+    if letter := corrections.letter_to_correct(visible, effect):
+        corrections.correct(
+            letter, effect, happened=happened, user=user, reason=reason, result=text
+        )
         return [letter.pk]
     found = doubts.preview(visible, user)
     chosen = next((doubt.plan.selection for doubt in found if doubt.name == effect), {})
     return _ids(
-        settling.settle(chosen, effect, happened=happened, user=user, reason=reason, result=text)
+        answers.settle(chosen, effect, happened=happened, user=user, reason=reason, result=text)
     )
 
 
@@ -196,7 +191,7 @@ def cancel(replay_id: int, *, user: roles.User, reason: str = "") -> None:
     steering.steer(replay_id, "cancel", user=user, reason=reason)
 
 
-def _ids(receipt: service.Receipt) -> list[int]:
+def _ids(receipt: decisions.Receipt) -> list[int]:
     return [verdict.letter for verdict in receipt.done]
 
 

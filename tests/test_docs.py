@@ -12,7 +12,7 @@ from shop.models import Order
 
 from django_deadletter.execution.dry_run import dry_run
 from django_deadletter.models import DeadLetter, Job
-from django_deadletter.redaction import Redactor
+from django_deadletter.payloads.redaction import Redactor
 from django_deadletter.testing import assert_replay_safe, run_jobs
 from tests.support import docs
 from tests.support.letters import dead, person, states

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import django_deadletter
 from django_deadletter import console, current_job, models
-from django_deadletter.conf import Config, Retention
+from django_deadletter.core.conf import Config, Retention
 from django_deadletter.errors import Category
 from django_deadletter.monitoring.alerts.alert import Alert
 from django_deadletter.policy.options import Policy

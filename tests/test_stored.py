@@ -15,8 +15,9 @@ from django.core.management import call_command
 from django.db import connection
 from django.db.migrations.recorder import MigrationRecorder
 
-from django_deadletter import console, errors, sources
+from django_deadletter import console, errors
 from django_deadletter.bridges.streams import consume
+from django_deadletter.maintenance import outbox
 from django_deadletter.models import (
     AuditEvent,
     DeadLetter,
@@ -26,9 +27,9 @@ from django_deadletter.models import (
     Replay,
     Schedule,
 )
+from django_deadletter.policy import sources
 from django_deadletter.signals import job_dead
 from django_deadletter.testing import run_jobs
-from django_deadletter.worker import outbox
 from tests.stored import bridged, tasks
 from tests.stored.make import APP, address
 from tests.support.letters import url

@@ -7,9 +7,9 @@ from django.utils.text import Truncator
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
-from ..finding import search, timeline
+from ..client.results import moment
 from ..models import AuditEvent, AuditSubject
-from ..results import moment
+from ..monitoring import search, timeline
 from .base import ReadOnlyAdmin, time_cell
 
 _SUBJECTS_SHOWN = 100

@@ -19,9 +19,9 @@ from django.utils.translation import gettext as _
 from django.views.decorators.debug import sensitive_post_parameters, sensitive_variables
 
 from ..models.base import database
-from ..redaction import MASK
-from ..replay import roles, service
-from ..replay.visibility import visible
+from ..payloads.redaction import MASK
+from ..services import decisions, roles
+from ..services.visibility import visible
 from . import lists
 
 if TYPE_CHECKING:
@@ -182,7 +182,7 @@ class ReadOnlyAdmin(_ModelAdmin):
             "opts": self.opts,
             "navigation": self._navigation(request),
             "posted": {name: Unlogged(text) for name, text in request.POST.items()},
-            "reason_limit": service.REASON_LIMIT,
+            "reason_limit": decisions.REASON_LIMIT,
             "breadcrumbs": breadcrumbs,
             "breadcrumbs_are_a_list": django.VERSION >= (6, 1),
         }

@@ -8,7 +8,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, path
 
 from ..models import DeadLetter
-from ..replay import roles, service
+from ..services import decisions, roles
 from .base import ReadOnlyAdmin
 
 
@@ -35,7 +35,7 @@ class CasePage:
             roles.require(page.user, cls.permission, [page.letter.pk])
             try:
                 return page.post() if request.method == "POST" else page.get()
-            except service.Refused as error:
+            except decisions.Refused as error:
                 return page.get(str(error))
 
         name = f"django_deadletter_deadletter_{cls.name}"

@@ -7,13 +7,13 @@ from django.urls import URLPattern
 from django.utils.translation import gettext, ngettext_lazy
 from django.utils.translation import gettext_lazy as _
 
+from ..core.text import as_json
 from ..models import DeadLetter
-from ..redacted import as_json
-from ..replay import casework, roles
-from ..replay.plans import Plan
-from ..replay.selection import Selection
-from ..replay.service import Receipt
-from ..replay.verdicts import Letters
+from ..services import casework, roles
+from ..services.decisions import Receipt
+from ..services.plans import Plan
+from ..services.selection import Selection
+from ..services.verdicts import Letters
 from ..store import replays
 from .base import ReadOnlyAdmin, Unlogged
 from .cases import CasePage

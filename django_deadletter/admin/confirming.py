@@ -7,14 +7,14 @@ from django.core.signing import BadSignature
 from django.http import HttpResponse
 from django.utils.translation import gettext
 
-from ..finding import next_steps
 from ..models import DeadLetter, Job
-from ..replay import selection, service
-from ..replay.plans import Plan
-from ..replay.selection import Selection
-from ..replay.service import Receipt
-from ..replay.verdicts import Letters
-from ..replay.visibility import hide_entries
+from ..monitoring import next_steps
+from ..services import decisions, selection
+from ..services.decisions import Receipt
+from ..services.plans import Plan
+from ..services.selection import Selection
+from ..services.verdicts import Letters
+from ..services.visibility import hide_entries
 from .deciding import EXAMPLES, Decision
 from .jobs import shown_effects, shown_values
 
@@ -88,7 +88,7 @@ class PlannedDecision(Decision):
             return self.refuse_preview()
         try:
             return self.answer(chosen)
-        except service.Refused as error:
+        except decisions.Refused as error:
             return self._render(self.review(chosen), str(error))
 
     def answer(self, chosen: Selection) -> HttpResponse:

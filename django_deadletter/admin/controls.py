@@ -12,7 +12,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..models import Job
-from ..replay import job_controls, roles, service
+from ..services import decisions, job_controls, roles
 from .base import ReadOnlyAdmin
 
 
@@ -39,9 +39,9 @@ class _Control:
                 after = self.act(job, user=user, reason=request.POST.get("reason", ""))
                 admin.message_user(request, _outcome(after), messages.SUCCESS)
                 return HttpResponseRedirect(back)
-        except service.BadReason as refusal:
+        except decisions.BadReason as refusal:
             error = str(refusal)
-        except service.Refused as refusal:
+        except decisions.Refused as refusal:
             admin.message_user(request, str(refusal), messages.WARNING)
             return HttpResponseRedirect(back)
         context = {"job": job, "told": told, "error": error, "back_url": back}

@@ -10,12 +10,12 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, path
 from django.utils.translation import gettext, ngettext
 
-from ..replay import roles
-from ..replay.plans import Plan
-from ..replay.selection import Selection
-from ..replay.service import Receipt
-from ..replay.verdicts import Letters
-from ..replay.visibility import hide_entries
+from ..services import roles
+from ..services.decisions import Receipt
+from ..services.plans import Plan
+from ..services.selection import Selection
+from ..services.verdicts import Letters
+from ..services.visibility import hide_entries
 from ..store import replays
 from . import lists
 from .base import ReadOnlyAdmin

@@ -5,11 +5,11 @@ from typing import Any
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext_lazy
 
-from ..replay import roles, service
-from ..replay.plans import Plan
-from ..replay.selection import Selection
-from ..replay.service import Receipt
-from ..replay.verdicts import Letters
+from ..services import decisions, roles
+from ..services.decisions import Receipt
+from ..services.plans import Plan
+from ..services.selection import Selection
+from ..services.verdicts import Letters
 from .confirming import PlannedDecision
 from .replaying import Replaying
 from .settling import Settling
@@ -24,13 +24,13 @@ class Dismissal(PlannedDecision):
     permissions = (roles.DISMISS,)
 
     def plan(self, letters: Letters) -> Plan:
-        return service.preview_dismissal(letters, self.user)
+        return decisions.preview_dismissal(letters, self.user)
 
     def review(self, chosen: Selection) -> Plan:
-        return service.review_dismissal(chosen)
+        return decisions.review_dismissal(chosen)
 
     def decide(self, chosen: Selection, user: Any, reason: str) -> Receipt:
-        return service.dismiss(chosen, user=user, reason=reason)
+        return decisions.dismiss(chosen, user=user, reason=reason)
 
 
 DECISIONS = (Replaying, Dismissal, Settling)

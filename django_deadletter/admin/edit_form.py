@@ -8,12 +8,11 @@ from django import forms
 from django.http import QueryDict
 from django.utils.translation import gettext as _
 
-from ..redacted import as_json
-from ..redaction import MASK
-from ..replay import editing, masks
-from ..replay.changes import ABSENT
-from ..replay.drafts import Draft
-from ..text import one_line
+from ..core.text import as_json, one_line
+from ..payloads.redaction import MASK
+from ..services.edit import editing, masks
+from ..services.edit.changes import ABSENT
+from ..services.edit.drafts import Draft
 
 # Each takes two fields, and Django refuses a request with more than 1,000.
 _MOST_ARGUMENTS = 200

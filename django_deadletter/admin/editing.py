@@ -8,13 +8,14 @@ from django.http import HttpResponse
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from .. import encryption
+from ..core.text import as_json
 from ..errors import UnknownTask
 from ..models import Effect
-from ..redacted import as_json
-from ..replay import editing, roles, service
-from ..replay.drafts import BadEdit
-from ..replay.editing import Edit
+from ..payloads import encryption
+from ..services import decisions, roles
+from ..services.edit import editing
+from ..services.edit.drafts import BadEdit
+from ..services.edit.editing import Edit
 from ..store import effects
 from .cases import CasePage
 from .edit_form import EditForm
@@ -59,7 +60,7 @@ class Editing(CasePage):
             raise BadEdit(gettext("That preview is not valid, so nothing was done."))
         try:
             editing.edit(wanted, user=self.user, reason=self.posted("reason"))
-        except service.BadReason as error:
+        except decisions.BadReason as error:
             return self._diff(wanted, str(error))
         replays = Replaying(self.admin, self.request).is_allowed()
         onward = self.admin.url("deadletter_replay", self.letter.pk) if replays else ""

@@ -7,10 +7,11 @@ from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from ..models import DeadLetter, Job
-from ..replay import correcting, renaming, roles, selection
-from ..replay.plans import Plan
-from ..replay.service import Refused
-from ..replay.visibility import visible
+from ..services import roles, selection
+from ..services.decisions import Refused
+from ..services.plans import Plan
+from ..services.settle import corrections, renames
+from ..services.visibility import visible
 from ..store import replays
 from .cases import CasePage
 from .deciding import explain
@@ -26,16 +27,16 @@ class Correcting(CasePage):
 
     def get(self, error: str = "") -> HttpResponse:
         # Those that lack a result come first, because one of them may have stopped the job.
-        offered = correcting.correctable(self.letter).order_by("state", "result", "pk")[:_OFFERED]
+        offered = corrections.correctable(self.letter).order_by("state", "result", "pk")[:_OFFERED]
         job = Job.objects.get(pk=self.letter.job_id)
         return self.render("correct.html", error=error, offered=offered, **shown_effects(job))
 
     def post(self) -> HttpResponse:
         names = {
             str(pk): name
-            for pk, name in correcting.correctable(self.letter).values_list("pk", "name")
+            for pk, name in corrections.correctable(self.letter).values_list("pk", "name")
         }
-        correcting.correct(
+        corrections.correct(
             self.letter,
             names.get(self.posted("effect"), ""),
             happened={"yes": True, "no": False}.get(self.posted("happened")),
@@ -56,7 +57,7 @@ class Renaming(CasePage):
         if (question := self._question()) is None:
             return self._nothing_to_answer()
         group = visible(self.user, DeadLetter.objects.filter(fingerprint=self.letter.fingerprint))
-        asked = renaming.preview(group.filter(state=DeadLetter.State.OPEN), self.user)
+        asked = renames.preview(group.filter(state=DeadLetter.State.OPEN), self.user)
         alike = [q.plan for q in asked if (q.new, q.gone) == (question.new, question.gone)]
         scopes = {
             len(plan.offered): self._signed(plan, question) for plan in (question.plan, *alike)
@@ -78,7 +79,7 @@ class Renaming(CasePage):
         if self.posted("answer") not in answers:
             raise Refused(gettext("Say which it is."))
         same_as, reason = answers[self.posted("answer")], self.posted("reason")
-        receipt = renaming.answer(
+        receipt = renames.answer(
             chosen, question.new, same_as=same_as, user=self.user, reason=reason
         )
         for warning in explain(Plan(receipt.left_out), self.user):
@@ -90,13 +91,13 @@ class Renaming(CasePage):
         )
         return self.leave(text % {"count": len(receipt.done)})
 
-    def _question(self) -> renaming.Question | None:
-        return next(iter(renaming.preview(replays.letters([self.letter.pk]), self.user)), None)
+    def _question(self) -> renames.Question | None:
+        return next(iter(renames.preview(replays.letters([self.letter.pk]), self.user)), None)
 
-    def _signed(self, plan: Plan, question: renaming.Question) -> str:
+    def _signed(self, plan: Plan, question: renames.Question) -> str:
         return selection.sign(plan.selection, self._action(question))
 
-    def _action(self, question: renaming.Question) -> str:
+    def _action(self, question: renames.Question) -> str:
         return f"{self.name}.{[question.new, *question.gone]!a}"
 
     def _nothing_to_answer(self) -> HttpResponse:

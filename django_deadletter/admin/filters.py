@@ -13,11 +13,11 @@ from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
+from ..core.text import one_line
 from ..errors import Category
-from ..finding.search import read_time
 from ..models import DeadLetter, Job
+from ..monitoring.search import read_time
 from ..store import tags
-from ..text import one_line
 from .base import moment
 
 _OFFERED = 6

@@ -7,10 +7,9 @@ from typing import Any
 from django.http import Http404
 from django.utils.translation import gettext_lazy as _
 
-from ..finding import tracebacks
 from ..models import DeadLetter
-from ..monitoring import groups
-from ..replay.verdicts import Letters
+from ..monitoring import groups, tracebacks
+from ..services.verdicts import Letters
 from . import charts
 from .base import task_name
 from .charts import Link

@@ -9,17 +9,16 @@ from django.urls import URLPattern
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from .. import redacted
-from ..finding import next_steps, search, timeline, tracebacks
+from ..core.figures import number
+from ..core.text import as_json
 from ..models import Attempt, DeadLetter, Effect, Job, Key, Replay, Tag
-from ..monitoring import waits
+from ..monitoring import next_steps, search, timeline, tracebacks, waits
 from ..policy.definitions import find_definition
-from ..replay import pausing, roles
-from ..replay.plans import TaskShare
-from ..replay.visibility import visible
+from ..services import pausing, redacted, roles
+from ..services.plans import TaskShare
+from ..services.visibility import visible
 from ..store import effects, tags
 from ..store.sets import one_of
-from ..templatetags.deadletter_figures import number
 from . import filters, lists
 from .base import ReadOnlyAdmin, badge, task_name, time_cell
 from .controls import CONTROLS
@@ -37,7 +36,7 @@ _LABELS = {
 
 def shown_values(job: Job) -> list[tuple[Any, str]]:
     return [
-        (_LABELS[name], redacted.as_json(value, indent=2))
+        (_LABELS[name], as_json(value, indent=2))
         for name, value in redacted.values_of(job, redacted.SHOWN).items()
     ]
 
@@ -52,7 +51,7 @@ def shown_effects(job: Job) -> dict[str, Any]:
     rows = redacted.effects_of(job, sorted(first, key=attrgetter("pk")), _EFFECT_RESULT_SHOWN)
     for row in rows:
         if row["result"] is not None:
-            row["result"] = redacted.as_json(row["result"])
+            row["result"] = as_json(row["result"])
     return {
         "effects": rows,
         "more_effects": recorded.count() - len(rows),

@@ -9,13 +9,14 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 from django.utils.translation import gettext_lazy as _
 
-from .. import results
+from ..client import results
 from ..errors import Category, ResultMissing
-from ..finding import next_steps, search
 from ..models import DeadLetter, Job
-from ..replay import correcting, roles, service
-from ..replay.verdicts import Cause
-from ..replay.visibility import hide_entries
+from ..monitoring import next_steps, search
+from ..services import decisions, roles
+from ..services.settle import corrections
+from ..services.verdicts import Cause
+from ..services.visibility import hide_entries
 from ..store import db, replays
 from . import casework, exporting, filters, searching
 from .base import ReadOnlyAdmin, badge, task_name, time_cell
@@ -118,7 +119,7 @@ class DeadLetterAdmin(ReadOnlyAdmin):
 
     def detail_context(self, request: HttpRequest, obj: DeadLetter) -> dict[str, Any]:
         row = replays.letters([obj.pk])
-        (verdict,) = service.preview_replay(row).verdicts
+        (verdict,) = decisions.preview_replay(row).verdicts
         hide_entries(request.user, [verdict])
         needs = {"replay": roles.REPLAY, "dismiss": roles.DISMISS, "settle": roles.SETTLE}
         offered = casework.offered(request, obj)
@@ -136,7 +137,7 @@ class DeadLetterAdmin(ReadOnlyAdmin):
             .count(),
             "in_doubt": any(effect.in_doubt for effect in verdict.effects),
             "needs_person": any(effect.needs_person for effect in verdict.effects),
-            "is_correctable": correcting.correctable(obj).exists(),
+            "is_correctable": corrections.correctable(obj).exists(),
             "lacks_result": obj.error_type.endswith(ResultMissing.__name__) and verdict.cause,
             "differences": next_steps.differences(obj),
             "may": {name: roles.covers(request.user, needs[name], row) for name in needs},

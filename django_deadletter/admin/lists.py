@@ -9,9 +9,9 @@ from django.core.paginator import Paginator
 from django.db.models import DateTimeField, QuerySet
 from django.http import HttpRequest
 
-from ..finding import search
+from ..core.text import storable
+from ..monitoring import search
 from ..store import db
-from ..text import storable
 
 # By parameter of the address, a function that raises `ValueError` for a bad value.
 Lookups = dict[str, Callable[[str], object]]

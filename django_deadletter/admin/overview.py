@@ -14,9 +14,9 @@ from ..models import DeadLetter, Job, Replay, ReplayItem
 from ..models.base import as_local
 from ..monitoring import figures, trends
 from ..monitoring.groups import describe, ranked
-from ..replay import roles
-from ..replay.verdicts import Letters
-from ..replay.visibility import visible
+from ..services import roles
+from ..services.verdicts import Letters
+from ..services.visibility import visible
 from ..store import db
 from ..store.sets import ids_of, one_of
 from . import charts, groups, pauses, tiles

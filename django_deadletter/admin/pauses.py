@@ -14,8 +14,8 @@ from django.utils.translation import gettext as _
 
 from ..models import DeadLetter, Key
 from ..monitoring import trends, waits
-from ..replay import pausing, roles
-from ..replay.service import Refused
+from ..services import pausing, roles
+from ..services.decisions import Refused
 from .base import ReadOnlyAdmin
 
 _KINDS = {"queue": Key.Kind.QUEUE_PAUSE, "task": Key.Kind.TASK_PAUSE}

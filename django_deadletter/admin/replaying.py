@@ -11,14 +11,15 @@ from django.utils import timezone
 from django.utils.translation import gettext, ngettext_lazy
 from django.utils.translation import gettext_lazy as _
 
-from ..conf import config
+from ..core.conf import config
 from ..models import Replay
-from ..replay import rehearsal, roles, service
-from ..replay.plans import Plan
-from ..replay.selection import Selection
-from ..replay.service import Receipt
-from ..replay.verdicts import Cause, Letters
-from ..replay.visibility import visible
+from ..services import decisions, roles
+from ..services.decisions import Receipt
+from ..services.plans import Plan
+from ..services.replay import dry_run
+from ..services.selection import Selection
+from ..services.verdicts import Cause, Letters
+from ..services.visibility import visible
 from .base import Unlogged
 from .confirming import PlannedDecision
 from .deciding import EXAMPLES, explain
@@ -37,16 +38,16 @@ class Replaying(PlannedDecision):
     permissions = (roles.REPLAY, roles.BULK_REPLAY)
 
     def plan(self, letters: Letters) -> Plan:
-        return service.preview_replay(letters, self.user)
+        return decisions.preview_replay(letters, self.user)
 
     def review(self, chosen: Selection) -> Plan:
-        return service.review_replay(chosen)
+        return decisions.review_replay(chosen)
 
     def answer(self, chosen: Selection) -> HttpResponse:
         posted = self.request.POST
         roles.require(self.user, roles.to_replay(len(chosen) > 1), chosen)
         if "dry_run" in posted:
-            found = rehearsal.sample(chosen, self.user)
+            found = dry_run.sample(chosen, self.user)
             failures = list(found.failures.items())[:EXAMPLES]
             return self._render(found.plan, rehearsal=found, failures=failures)
         if "back" in posted:
@@ -55,12 +56,12 @@ class Replaying(PlannedDecision):
             return self._ask_again(chosen)
         try:
             return super().answer(chosen)
-        except service.StalePlan as error:
+        except decisions.StalePlan as error:
             return self._ask_again(chosen, str(error))
 
     def decide(self, chosen: Selection, user: Any, reason: str) -> Receipt:
         force, shown = bool(self.request.POST.get("force")), self._agreed_to()
-        return service.replay(
+        return decisions.replay(
             chosen, user=user, reason=reason, force=force, shown=shown, **self._start()
         )
 
@@ -95,8 +96,8 @@ class Replaying(PlannedDecision):
 
     def _ask_again(self, chosen: Selection, error: str = "") -> HttpResponse:
         posted, start = self.request.POST, self._start()
-        reason = service.checked_reason(posted.get("reason", ""), chosen)
-        delay = service.checked_delay(bulk=True, **start)
+        reason = decisions.checked_reason(posted.get("reason", ""), chosen)
+        delay = decisions.checked_delay(bulk=True, **start)
         plan, force = self.review(chosen), bool(posted.get("force"))
         if not (runs := plan.chosen(force)).verdicts:
             return self.conclude(chosen, Receipt([], plan.left_out(force)))
@@ -129,10 +130,10 @@ class Replaying(PlannedDecision):
         start, text = self.request.POST.get("start"), self.request.POST.get("at", "")
         if start != "at":
             if text:
-                raise service.Refused(gettext("Choose “At” for that time, or clear it."))
+                raise decisions.Refused(gettext("Choose “At” for that time, or clear it."))
             return {"now": start == "now", "at": None}
         try:
             at: datetime = forms.DateTimeField().clean(text)
         except ValidationError:
-            raise service.Refused(gettext("Give a valid date and time to start at.")) from None
+            raise decisions.Refused(gettext("Give a valid date and time to start at.")) from None
         return {"now": False, "at": at}

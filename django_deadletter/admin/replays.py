@@ -10,10 +10,11 @@ from django.utils.text import Truncator
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ..conf import config
+from ..core.conf import config
 from ..models import Attempt, AuditEvent, DeadLetter, Replay, ReplayItem
-from ..replay import progress, roles, service, steering
-from ..replay.verdicts import Cause
+from ..services import decisions, roles
+from ..services.replay import progress, steering
+from ..services.verdicts import Cause
 from .base import ReadOnlyAdmin, badge, time_cell
 from .deciding import EXAMPLES
 
@@ -82,7 +83,7 @@ class ReplayAdmin(ReadOnlyAdmin):
             try:
                 steering.steer(replay.pk, move, user=user, reason=request.POST.get("reason", ""))
                 self.message_user(request, _DONE[move], messages.SUCCESS)
-            except service.Refused as error:
+            except decisions.Refused as error:
                 self.message_user(request, str(error), messages.ERROR)
         return HttpResponseRedirect(self.url("replay_change", replay.pk))
 

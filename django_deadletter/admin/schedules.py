@@ -7,10 +7,10 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 from django.utils.translation import gettext as _
 
-from ..conf import config
+from ..core.timings import timings
 from ..models import Job, Schedule
 from ..monitoring import trends
-from ..replay.visibility import visible
+from ..services.visibility import visible
 from .base import ReadOnlyAdmin, task_name
 
 
@@ -31,7 +31,7 @@ class ScheduleAdmin(ReadOnlyAdmin):
 
 
 def _row(schedule: Schedule, job: Job | None, now: datetime) -> dict[str, Any]:
-    long_ago = now.timestamp() - config().LEASE
+    long_ago = now.timestamp() - timings().schedule_unseen
     return {
         "schedule": schedule,
         "name": task_name(schedule.task),

@@ -6,11 +6,10 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 
-from .. import redacted
-from ..finding import search
 from ..models import DeadLetter, Effect, Job, Tag
-from ..replay import roles
-from ..replay.visibility import visible
+from ..monitoring import search
+from ..services import redacted, roles
+from ..services.visibility import visible
 from ..store import db
 from ..store.sets import ids_of
 from .base import ReadOnlyAdmin

@@ -10,9 +10,10 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
 from ..models import Effect, Job
-from ..replay import doubts, roles, selection, service, settling
-from ..replay.doubts import Doubt
-from ..replay.verdicts import Letters
+from ..services import decisions, roles, selection
+from ..services.settle import answers, doubts
+from ..services.settle.doubts import Doubt
+from ..services.verdicts import Letters
 from .deciding import EXAMPLES, Decision
 from .jobs import job_context
 
@@ -37,7 +38,7 @@ class Settling(Decision):
         except (BadSignature, Effect.DoesNotExist, ValueError):
             return self.refuse_preview()
         try:
-            receipt = settling.settle(
+            receipt = answers.settle(
                 chosen,
                 name,
                 happened={"yes": True, "no": False}.get(posted.get("happened", "")),
@@ -45,7 +46,7 @@ class Settling(Decision):
                 user=self.request.user,
                 reason=posted.get("reason", ""),
             )
-        except (service.BadReason, settling.BadAnswer) as error:
+        except (decisions.BadReason, answers.BadAnswer) as error:
             return self._render([doubts.review(chosen, name)], str(error))
 
         if count := len(receipt.done):

@@ -8,8 +8,8 @@ from django.utils.translation import gettext as _
 
 from ..models import Job
 from ..monitoring import figures, health, trends
-from ..replay import roles
-from ..replay.visibility import visible
+from ..services import roles
+from ..services.visibility import visible
 from ..store.sets import id_set
 from .base import ReadOnlyAdmin
 

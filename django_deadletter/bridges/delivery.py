@@ -36,16 +36,17 @@ from django.db import connections
 from django.db.transaction import atomic
 from django.utils import timezone
 
-from .. import context, middleware, payloads
-from ..arguments import Arguments
+from ..client import context, middleware
+from ..core.records import Claim, Ending, Outcome
 from ..errors import ClaimLost, JobError, KeyConflict, Skip, Transient
 from ..execution.atomic import run_atomically
 from ..execution.failures import describe, short_reason
 from ..execution.journal import Journal
+from ..payloads import encoding
+from ..payloads.arguments import Arguments
+from ..payloads.redaction import Redactor
 from ..policy.classification import classify
-from ..records import Claim, Ending, Outcome
-from ..redaction import Redactor
-from ..sources import Ticket
+from ..policy.sources import Ticket
 from ..store import db, gate, jobs
 from . import faults, spool
 from .holding import Hold, Start
@@ -78,7 +79,7 @@ class Delivery:
             task=message.definition.name,
             attempt=1,
             scheduled_at=timezone.now(),
-            metadata=payloads.load(message.metadata) or {},
+            metadata=encoding.load(message.metadata) or {},
             _store_checkpoint=self._store_checkpoint,
             _journal=self._journal,
             _is_final=self._is_final,
@@ -137,7 +138,7 @@ class Delivery:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Where `effect` and `current_job` work. They raise `ClaimLost` if the job is another's."""
-        self._job.checkpoint = payloads.load((self.claim and self.claim.checkpoint) or "")
+        self._job.checkpoint = encoding.load((self.claim and self.claim.checkpoint) or "")
         with context.running_as(self._job):
             yield
 

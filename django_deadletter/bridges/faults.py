@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 from django.db import Error, OperationalError, ProgrammingError
 
+from ..execution.logs import brief, log_error, logger
 from ..store import db
-from ..worker.connections import discard
-from ..worker.logs import brief, log_error, logger
+from ..store.connections import discard
 
 
 @contextmanager

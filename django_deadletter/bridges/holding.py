@@ -11,21 +11,21 @@ from typing import Any
 from django.db import Error, connections
 from msgspec.structs import asdict
 
-from ..arguments import Arguments
-from ..conf import config
-from ..envelopes import Envelope, likeness
+from ..core.processes import new_worker_name
+from ..core.records import Claim, Ending
+from ..core.text import storable
+from ..core.timings import timings
 from ..errors import ClaimLost, InvalidInput, JobError
 from ..execution import cancelling
+from ..execution.logs import log_outcome
+from ..maintenance import reaper
 from ..models import Job
-from ..records import Claim, Ending
+from ..payloads.arguments import Arguments
+from ..payloads.envelopes import Envelope, likeness
 from ..store import db, deliveries, gate, jobs, outcomes
+from ..store.connections import discard
 from ..store.deliveries import Row
 from ..store.jobs import NewJob
-from ..text import storable
-from ..worker import reaper
-from ..worker.connections import discard
-from ..worker.logs import log_outcome
-from ..worker.options import new_name
 from . import faults
 from .message import Message, Unreadable
 from .reports import Report
@@ -70,7 +70,7 @@ class Hold:
     @cached_property
     def worker(self) -> str:
         """The name of its lease. Its row keeps it, so a report is never written twice."""
-        return new_name()
+        return new_worker_name()
 
     @property
     def seconds(self) -> float:
@@ -267,7 +267,7 @@ class Hold:
 
     def _beat(self, worker: str) -> None:
         """A job that is over within a third of a lease never opens this thread's connection."""
-        pause = usual = config().LEASE / 3
+        pause = usual = timings().bridge_heartbeat
         # Nothing can stop a consumer's handler, but its job can go on without it.
         timeout = math.inf if self.message.is_brokered else self.message.definition.policy.timeout
         deadline = time.monotonic() + timeout

@@ -4,17 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..arguments import Arguments
-from ..envelopes import Envelope, likeness
+from ..core.text import storable
 from ..errors import UnknownTask
 from ..execution import undecoded
+from ..execution.logs import brief, log_error
+from ..payloads.arguments import Arguments
+from ..payloads.envelopes import Envelope, likeness
 from ..policy import keys
 from ..policy.definitions import Definition
 from ..policy.options import Policy
-from ..sources import Ticket
+from ..policy.sources import Ticket
 from ..store.jobs import NewJob
-from ..text import storable
-from ..worker.logs import brief, log_error
 
 # An index entry has room for some 2,700 bytes.
 _LONGEST_ORIGIN = 500

@@ -3,10 +3,10 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ..core.records import Claim, Ending, Failure, Outcome
 from ..execution import brokered, cancelling
 from ..execution.doubts import account_for_doubt
 from ..policy import retries
-from ..records import Claim, Ending, Failure, Outcome
 from .message import Message
 
 

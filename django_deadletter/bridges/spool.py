@@ -19,16 +19,17 @@ from typing import Any, Protocol
 import msgspec
 from django.db import connections
 
-from .. import encryption, payloads, sources
-from ..arguments import Arguments
-from ..conf import config
+from ..core.timings import timings
+from ..execution.logs import logger
+from ..maintenance import outbox
+from ..payloads import encoding, encryption
+from ..payloads.arguments import Arguments
+from ..policy import sources
 from ..policy.definitions import find_definition
-from ..sources import Source, Ticket
+from ..policy.sources import Source, Ticket
 from ..store import db, deliveries
+from ..store.connections import discard
 from ..store.jobs import NewJob
-from ..worker import outbox
-from ..worker.connections import discard
-from ..worker.logs import logger
 from . import faults
 from .holding import Hold
 from .message import Message, read_definition
@@ -123,11 +124,11 @@ def pack(hold: Hold, report: Report | None, successor: Message | None = None) ->
         began_at=time.time() - hold.seconds,
         report=report,
     )
-    return encryption.encrypt(payloads.to_json(msgspec.to_builtins(entry)))
+    return encryption.encrypt(encoding.to_json(msgspec.to_builtins(entry)))
 
 
 def unpack(text: str) -> tuple[Hold, Report | None, Message | None]:
-    entry = msgspec.convert(payloads.from_json(encryption.decrypt(text)), _Entry)
+    entry = msgspec.convert(encoding.from_json(encryption.decrypt(text)), _Entry)
     definition = read_definition(entry.task, lambda: find_definition(entry.task))
 
     def message_of(job: NewJob, envelope: str | None) -> Message:
@@ -230,7 +231,7 @@ def _watch(source: Source) -> None:
             _has_entries[0] = True
             if not db.is_outage(error):
                 faults.log(f"The spool of {source.name} could not be written", error, None)
-                rest = config().LEASE
+                rest = timings().spool_error_rest
         with suppress(Exception):
             connections.close_all()
         time.sleep(rest)

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 
 from django.db import DEFAULT_DB_ALIAS, transaction
 
+from ..core.records import Outcome
 from ..errors import ClaimLost
-from ..records import Outcome
 from ..store import db, outcomes
 from ..store.baseline import in_usual_scope
 

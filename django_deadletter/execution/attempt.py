@@ -11,19 +11,21 @@ from typing import Any
 
 from django.db import Error
 
-from .. import context, middleware, payloads, results, values
-from ..arguments import Arguments
 from ..backend import DeadLetterBackend
-from ..compat import TaskContext, TaskResult, signals
+from ..client import context, middleware, results
+from ..core import values
+from ..core.compat import TaskContext, TaskResult, signals
+from ..core.records import Claim, Ending, Failure, Outcome
 from ..errors import ClaimLost, Skip
+from ..payloads import encoding
+from ..payloads.arguments import Arguments
+from ..payloads.redaction import Redactor
 from ..policy.classification import classify
 from ..policy.decoding import UNDECODED
 from ..policy.definitions import Definition, define, find_definition
 from ..policy.names import find_task
 from ..policy.options import Policy, for_one_run
 from ..policy.retries import rule
-from ..records import Claim, Ending, Failure, Outcome
-from ..redaction import Redactor
 from ..store import gate, jobs
 from . import cancelling, undecoded
 from .atomic import run_atomically
@@ -135,8 +137,8 @@ class Run:
             task=claim.task,
             attempt=claim.attempts,
             scheduled_at=results.moment(claim.scheduled_at),
-            metadata=payloads.load(claim.metadata) if claim.metadata else {},
-            checkpoint=payloads.load(claim.checkpoint) if claim.checkpoint else None,
+            metadata=encoding.load(claim.metadata) if claim.metadata else {},
+            checkpoint=encoding.load(claim.checkpoint) if claim.checkpoint else None,
             _store_checkpoint=lambda text: jobs.update_held(
                 claim, checkpoint=journal.protect(text)
             ),
@@ -174,10 +176,10 @@ class Run:
         outcome.key_use = journal.key_use()
         try:
             if returned is not None:
-                outcome.result = journal.protect(payloads.dump(returned, payloads.RESULT))
+                outcome.result = journal.protect(encoding.dump(returned, encoding.RESULT))
         except Exception as error:
             # The work is done, so running it again would be the worse mistake.
-            outcome.reason = short_reason(f"{payloads.NOT_KEPT}: {error}", self._redactor())
+            outcome.reason = short_reason(f"{encoding.NOT_KEPT}: {error}", self._redactor())
         return outcome
 
     def _commit(self, outcome: Outcome) -> None:

@@ -2,14 +2,13 @@
 
 import msgspec
 
-from ..conf import config
-from ..envelopes import Envelope
+from ..core.records import Claim, Ending, Failure, Outcome
+from ..core.timings import timings
 from ..errors import Category, OutcomeUnknown, UnknownTask
 from ..models import Job
+from ..payloads.envelopes import Envelope
 from ..policy import retries
 from ..policy.definitions import Definition, find_definition
-from ..records import Claim, Ending, Failure, Outcome
-from ..store.outbox import STALE_LEASES
 from .doubts import account_for_doubt
 from .failures import describe_loss
 
@@ -22,7 +21,7 @@ def after_failure(
     outcome.failure = failure
     if retry_in is None:
         return retries.give_up(definition.policy, outcome, "")
-    outcome.delay = max(retry_in, 0.0) + STALE_LEASES * config().LEASE
+    outcome.delay = max(retry_in, 0.0) + timings().message_lost
     outcome.budget = msgspec.json.encode(retries.charge(claim.budget, failure)).decode()
     return outcome
 

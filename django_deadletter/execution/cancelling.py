@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
+from ..core.records import Claim, Ending, Outcome
 from ..errors import Cancelled
 from ..models import DeadLetter, Job
 from ..policy.definitions import find_definition
-from ..records import Claim, Ending, Outcome
 from ..store import db, outcomes, transitions, wakeups
 from .doubts import account_for_doubt
 from .failures import describe_loss

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from .. import payloads, redacted
-from ..arguments import Arguments
+from ..core.records import Claim
+from ..core.text import as_json
 from ..errors import KeyConflict
 from ..models import Effect, Job
+from ..payloads import encoding
+from ..payloads.arguments import Arguments
+from ..payloads.redaction import Redactor
 from ..policy.definitions import Definition
-from ..records import Claim
-from ..redaction import Redactor
 from ..store import effects, key_uses
 from ..store.key_uses import Call, KeyUse
 
@@ -58,7 +59,7 @@ class KeyCheck:
         redactor = Redactor.joined([self._definition.redactor(self._arguments), earlier_secrets])
 
         def shown(name: str, value: Any) -> str:
-            return redacted.as_json(*redactor.value({name: value}, _SHOWN).values())
+            return as_json(*redactor.value({name: value}, _SHOWN).values())
 
         return [
             Difference(redactor.text(name), shown(name, earlier), shown(name, own))
@@ -116,7 +117,7 @@ class KeyCheck:
             for name, default in self._definition.with_defaults(Arguments([], {})).items():
                 if name not in call.passed and name not in secret_args:
                     with suppress(TypeError, ValueError):  # A default that JSON cannot hold.
-                        call.defaults[name] = payloads.normalize(default, name)
+                        call.defaults[name] = encoding.normalize(default, name)
         return calls
 
     def _matches(self, call: Call) -> bool:
@@ -148,7 +149,7 @@ class KeyCheck:
         return None
 
     def _is_same(self, name: str, earlier: Any, own: Any) -> bool:
-        texts = {_ADDRESS.sub("", payloads.to_json(value)) for value in (earlier, own)}
+        texts = {_ADDRESS.sub("", encoding.to_json(value)) for value in (earlier, own)}
         if earlier == own or len(texts) == 1:
             return True
         # One value may have several texts, such as 19.9 and 19.90, or one instant in two zones.

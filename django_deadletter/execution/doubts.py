@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
+from ..core.records import Claim, Ending, Outcome
 from ..errors import Category, EffectInDoubt
 from ..models import Effect
 from ..policy.definitions import Definition
-from ..records import Claim, Ending, Outcome
 from ..store import db, effects
 from .failures import describe_loss, fingerprint
 

@@ -9,17 +9,18 @@ from typing import NoReturn
 from asgiref.sync import async_to_sync
 from django.db import DEFAULT_DB_ALIAS, transaction
 
-from .. import context, middleware, payloads
-from ..arguments import Arguments
-from ..envelopes import Envelope
+from ..client import context, middleware
+from ..core.records import Ending, Failure
 from ..errors import InvalidInput, Skip
 from ..models import Job
 from ..models.base import database
+from ..payloads import encoding
+from ..payloads.arguments import Arguments
+from ..payloads.envelopes import Envelope
 from ..policy.classification import classify
 from ..policy.definitions import find_definition, load_definition
 from ..policy.options import for_one_run
 from ..policy.retries import rule
-from ..records import Ending, Failure
 from ..store import claims, effects
 from . import renames
 from .failures import describe
@@ -75,8 +76,8 @@ def _rehearse(job: Job) -> None:
         task=job.task,
         attempt=claim.attempts,
         scheduled_at=job.scheduled_at,
-        metadata=payloads.load(job.metadata) or {},
-        checkpoint=payloads.load(job.checkpoint),
+        metadata=encoding.load(job.metadata) or {},
+        checkpoint=encoding.load(job.checkpoint),
         _journal=journal,
         _is_final=is_final,
         _redactor=lambda: redactor,

@@ -8,13 +8,14 @@ from itertools import islice
 from types import TracebackType
 from typing import Any
 
-from .. import effects, values
-from ..conf import config
+from ..client import effects
+from ..core import values
+from ..core.conf import config
+from ..core.records import Failure
+from ..core.text import one_line, storable
 from ..errors import Category, JobError
+from ..payloads.redaction import Redactor
 from ..policy.classification import cause_chain
-from ..records import Failure
-from ..redaction import Redactor
-from ..text import one_line, storable
 from . import tracebacks
 from .tracebacks import message_of
 

@@ -12,18 +12,19 @@ from typing import Any
 
 import msgspec
 
-from .. import context, payloads
-from ..arguments import Arguments
-from ..context import EffectCall
-from ..effects import MissingResult, dump_result
+from ..client import context
+from ..client.context import EffectCall
+from ..client.effects import MissingResult, dump_result
+from ..core.records import Claim
 from ..errors import RETRYABLE, ClaimLost
 from ..models import Effect
+from ..payloads import encoding
+from ..payloads.arguments import Arguments
+from ..payloads.redaction import Redactor, storage
 from ..policy import guessable, keys
 from ..policy.classification import classify
 from ..policy.definitions import Definition
 from ..policy.recognise import read_response, recognise_status
-from ..records import Claim
-from ..redaction import Redactor, storage
 from ..store import db, effects
 from . import renames, threads, traffic
 from .conflicts import KeyCheck
@@ -273,7 +274,7 @@ class Journal:
     def _value(self, effect: Effect, result: str, note: str) -> Any:
         if not result:
             return MissingResult(effect.name, note, self)
-        value = payloads.load(result)
+        value = encoding.load(result)
         self.secrets |= storage.named_secrets({"": [value]})
         return value
 

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ..arguments import Arguments
 from ..errors import EffectChanged
 from ..models import Effect
+from ..payloads.arguments import Arguments
 from ..policy import literals
 from ..policy.definitions import Definition
 from ..policy.literals import Naming

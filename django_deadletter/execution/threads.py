@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from functools import cache, partial, wraps
 from typing import Any
 
-from ..context import running, started_by
+from ..client.context import running, started_by
 from .traffic import watched
 
 _Values = dict[ContextVar[Any], Any]

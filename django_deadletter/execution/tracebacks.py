@@ -8,8 +8,8 @@ import traceback
 from types import TracebackType
 from typing import Any, NamedTuple
 
-from ..conf import cached_until_settings_change
-from ..redaction import Redactor
+from ..core.conf import cached_until_settings_change
+from ..payloads.redaction import Redactor
 
 _MOST_STACKS = 200
 

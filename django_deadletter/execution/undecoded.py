@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from msgspec.structs import asdict
 
-from .. import enqueueing
-from ..arguments import Arguments
+from ..client import enqueueing
+from ..core.records import Claim
 from ..models import Tag
+from ..payloads.arguments import Arguments
 from ..policy import decoding, keys
 from ..policy.definitions import Definition
-from ..records import Claim
 from ..store import db, jobs
 from ..store.jobs import NewJob
 

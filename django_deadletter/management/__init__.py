@@ -1,0 +1,1 @@
+"""The management commands. Each parses its arguments, calls a service and prints."""

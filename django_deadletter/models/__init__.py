@@ -1,12 +1,12 @@
 from .alert import Delivery, Watch
 from .audit import AuditEvent, AuditSubject
+from .counter import Tally
 from .deadletter import DeadLetter, FailureGroup
 from .effect import Effect
 from .job import Attempt, Job, Tag
 from .key import Key
 from .replay import Replay, ReplayItem, ReplayPace
 from .schedule import Schedule
-from .tally import Tally
 from .worker import Worker
 
 __all__ = [

@@ -11,10 +11,11 @@ from django.db import Error
 from django.db.models import TextChoices
 from django.utils.translation import gettext_lazy as _
 
-from ..conf import config
+from ..core.conf import config
+from ..core.records import SlotState
+from ..core.timings import timings
 from ..models import Worker
 from ..policy.definitions import from_settings_alone
-from ..records import SlotState
 from ..store import stalls
 
 
@@ -71,7 +72,7 @@ def slots_of(worker: Worker) -> list[SlotState]:
 
 def is_hung(slot: SlotState) -> bool:
     """The supervisor ends a job at its time-out, and an idle slot loops every second or so."""
-    return slot.looped_ago > (slot.timeout or 0) + config().LEASE
+    return slot.looped_ago > (slot.timeout or 0) + timings().hung_slot
 
 
 def serving(live: list[Worker], queue: str) -> list[Worker]:

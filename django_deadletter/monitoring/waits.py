@@ -6,9 +6,9 @@ from typing import Any
 
 from django.db.models import Count, Max, QuerySet
 
+from ..client.results import moment
 from ..models import DeadLetter, Job, Key
-from ..replay import pausing, roles
-from ..results import moment
+from ..services import pausing, roles
 from ..store import pauses
 from ..store.sets import id_set, in_state
 

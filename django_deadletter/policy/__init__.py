@@ -1,0 +1,1 @@
+"""What a project declares about its tasks. Nothing here uses the database."""

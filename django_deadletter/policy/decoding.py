@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from .. import encryption, payloads
-from ..arguments import Arguments
-from ..conf import config
-from ..envelopes import likeness
+from ..core.conf import config
 from ..errors import RETRYABLE, InvalidInput, Skip
-from ..redaction import MASK
+from ..payloads import encoding, encryption
+from ..payloads.arguments import Arguments
+from ..payloads.envelopes import likeness
+from ..payloads.redaction import MASK
 from .classification import classify
 from .options import Policy
 
@@ -54,12 +54,12 @@ def keep(body: Body) -> tuple[str, str]:
     else:
         named = {k.decode(errors="replace") if type(k) is bytes else k: v for k, v in body.items()}
         kept = likeness([named], {}, [_KEPT])[0].args[0]
-    text = payloads.to_json({_KEPT: kept})
+    text = encoding.to_json({_KEPT: kept})
     shown: dict[str, Any] = {_SIZE: len(body if isinstance(body, bytes) else text)}
     if len(text) > _ROOM * config().MAX_PAYLOAD_BYTES:
         return Arguments([], shown).dump()[0], ""
     stored = {"args": [], "kwargs": {_KEPT: MASK, **shown}, "secret": {_KEPT: None}}
-    return payloads.to_json(stored), encryption.encrypt(text)
+    return encoding.to_json(stored), encryption.encrypt(text)
 
 
 def kept_in(stored: Arguments) -> Body:

@@ -10,14 +10,14 @@ from typing import Any
 from asgiref.sync import iscoroutinefunction
 from django.core.exceptions import ImproperlyConfigured, ValidationError
 
-from .. import payloads, sources
-from ..arguments import Arguments
-from ..compat import Task
-from ..conf import cached_until_settings_change
-from ..envelopes import likeness
+from ..core.compat import Task
+from ..core.conf import cached_until_settings_change
 from ..errors import InvalidInput, UnknownTask
-from ..redaction import Redactor
-from . import decoding
+from ..payloads import encoding
+from ..payloads.arguments import Arguments
+from ..payloads.envelopes import likeness
+from ..payloads.redaction import Redactor
+from . import decoding, sources
 from .annotations import signature_of
 from .hints import Hint, Misfit
 from .names import find_task, new_name_of
@@ -72,7 +72,7 @@ class Definition:
         """Return a call with JSON for each argument whose hint converts, and the rest untouched."""
         call, stored = self._call(args, kwargs), {}
         for name, value, hint in self._converting(call):
-            stored[name] = payloads.normalize(value, f"Argument {name!r}", typed=True)
+            stored[name] = encoding.normalize(value, f"Argument {name!r}", typed=True)
             try:
                 problem = verify and next(losses(value, hint.read(stored[name])), "")
             except (Misfit, ValidationError) as error:
@@ -91,7 +91,7 @@ class Definition:
         call, converted = self._call(args, kwargs), {}
         for name, value, hint in self._converting(call):
             with suppress(Misfit):
-                converted[name] = hint.read(value) if payloads.is_json(value) else value
+                converted[name] = hint.read(value) if encoding.is_json(value) else value
         call = call.with_values(converted)
         return call.args, call.kwargs
 
@@ -123,7 +123,7 @@ class Definition:
         defaults = dict(self._defaults)
         for name, value in defaults.items():
             with suppress(TypeError, ValueError):  # Such as a sentinel.
-                defaults[name] = payloads.normalize(value, name, typed=True)
+                defaults[name] = encoding.normalize(value, name, typed=True)
         return defaults
 
     def redactor(self, arguments: Arguments) -> Redactor:
@@ -199,7 +199,7 @@ class Definition:
     def decode(self, body: decoding.Body) -> Arguments:
         """Return the JSON arguments of a stream's message, whose decoder may give typed values."""
         named = self.as_json((), decoding.decode(self.policy, body), verify=False)[1]
-        return Arguments([], payloads.normalize(named, "The message"))
+        return Arguments([], encoding.normalize(named, "The message"))
 
     def from_names(self, named: Any) -> Arguments:
         if not isinstance(named, Mapping):

@@ -9,8 +9,8 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from ..redaction import Redactor, shapes, storage
-from ..redaction.redactor import leaves
+from ..payloads.redaction import Redactor, shapes, storage
+from ..payloads.redaction.redactor import leaves
 from .keys import compute, tags
 
 # A shorter secret can be found by trying every value against a digest.

@@ -16,7 +16,7 @@ from uuid import UUID
 
 import msgspec
 
-from .. import payloads
+from ..payloads import encoding
 from .annotations import Unknown, fields_of, is_typed_dict, unwrapped
 
 _SCALARS = (UUID, Decimal, date, time, datetime, timedelta)
@@ -221,7 +221,7 @@ class Hint:
                 return self.kind(value)  # It also knows combined flags, and calls `_missing_`.
         for choice in choices:
             with suppress(TypeError, ValueError):
-                stored = payloads.normalize(choice, "", typed=True)
+                stored = encoding.normalize(choice, "", typed=True)
                 if stored == value and type(stored) is type(value):
                     return choice
         raise Misfit(f"Invalid enum value {value!r}")

@@ -6,8 +6,8 @@ from hashlib import sha256
 from string import Formatter
 from typing import Any
 
-from ..redaction import MASK, Redactor
-from ..text import one_line
+from ..core.text import one_line
+from ..payloads.redaction import MASK, Redactor
 
 OPTIONS = ("idempotency_key", "unique_key", "ordering_key", "concurrency_key")
 _MOST_TAGS = 100

@@ -15,7 +15,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..compat import Task
+from ..core.compat import Task
 from .bytecode import Literal, parts_of, read_code
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))

@@ -9,8 +9,8 @@ from typing import Any
 from django.apps import apps
 from django.utils.module_loading import module_has_submodule
 
-from ..compat import InvalidTask, Task
-from ..conf import cached_until_settings_change, config
+from ..core.compat import InvalidTask, Task
+from ..core.conf import cached_until_settings_change, config
 from ..errors import UnknownTask
 
 # Each old name and its new one, filled in as tasks are declared.

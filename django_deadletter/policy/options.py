@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 from django.core.exceptions import ImproperlyConfigured
 
-from .. import values
-from ..conf import checked, config, option
+from ..core import values
+from ..core.conf import checked, config, option
+from ..core.records import Limits
 from ..errors import Category
-from ..records import Limits
 from .schedules import Timetable, timetable
 
 LONGEST_BACKOFF = 30 * 60.0

@@ -3,8 +3,8 @@
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
-from .. import payloads
-from ..compat import BaseTaskBackend, ImmediateBackend, Task, TaskResult, TaskResultStatus
+from ..core.compat import BaseTaskBackend, ImmediateBackend, Task, TaskResult, TaskResultStatus
+from ..payloads import encoding
 from .definitions import define
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class _ReturnsJson(HintedTask):
     __slots__ = ()
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        return payloads.normalize(super().call(*args, **kwargs), payloads.RESULT, typed=True)
+        return encoding.normalize(super().call(*args, **kwargs), encoding.RESULT, typed=True)
 
 
 def of(task: "Task[Any, Any]") -> "Task[Any, Any]":

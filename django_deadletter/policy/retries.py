@@ -4,9 +4,9 @@ import random
 
 import msgspec
 
-from .. import values
+from ..core import values
+from ..core.records import Claim, Ending, Failure, Outcome
 from ..errors import Category
-from ..records import Claim, Ending, Failure, Outcome
 from .options import Policy
 
 # A provider's "Retry-After: 0" must not turn the window into a busy loop.

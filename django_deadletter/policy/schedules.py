@@ -7,8 +7,8 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim, CronSimError
 from django.conf import settings
 
-from .. import values
-from ..conf import checked, option
+from ..core import values
+from ..core.conf import checked, option
 
 _NICKNAMES = {
     "@yearly": "0 0 1 1 *",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from decimal import Decimal
 from typing import Any, get_args, get_origin
 
-from .. import payloads
+from ..payloads import encoding
 from .annotations import fields_of, is_typed_dict, resolve
 from .hints import Hint
 
@@ -55,7 +55,7 @@ def losses(given: Any, arrived: Any, path: str = "") -> Iterator[str]:
         yield f"{path}: its type hint would not bring back a set. Pass a list."
     elif isinstance(given, Sequence | Set):
         if isinstance(arrived, Set):
-            given, arrived = payloads.in_order(given), payloads.in_order(arrived)
+            given, arrived = encoding.in_order(given), encoding.in_order(arrived)
         if isinstance(arrived, Sequence):  # Otherwise it is the value of an enum's member.
             for index, pair in enumerate(zip(given, arrived, strict=False)):
                 yield from losses(*pair, f"{path}[{index}]")

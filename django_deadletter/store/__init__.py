@@ -1,0 +1,1 @@
+"""All SQL: the transitions of a job, the gate, leases and the other tables."""

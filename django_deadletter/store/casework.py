@@ -7,7 +7,7 @@ from django.db.models.functions import Now
 
 from ..models import DeadLetter, Job, Tag
 from ..models.deadletter import CLOSED
-from . import effects, replays, tallies
+from . import counters, effects, replays
 
 
 def lock_closed(letter_ids: Collection[int]) -> None:
@@ -25,7 +25,7 @@ def assign(letter_id: int, owner: str) -> str:
 
 def set_run(letter: DeadLetter, queue: str, overrides: str) -> None:
     if queue != letter.queue:
-        tallies.add({("finished", letter.queue, "dead"): -1, ("finished", queue, "dead"): 1})
+        counters.add({("finished", letter.queue, "dead"): -1, ("finished", queue, "dead"): 1})
     Job.objects.filter(pk=letter.job_id).update(queue=queue, overrides=overrides)
     DeadLetter.objects.filter(pk=letter.pk).update(queue=queue, revision=F("revision") + 1)
 

@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 from django.db.models import Max
 
+from ..core.records import Claim
 from ..models import Job, Key
-from ..records import Claim
 from . import db, gate, jobs, transitions, wakeups
 from .db import JOB
 from .sessions import Often

@@ -12,7 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, connections
 from django.db.transaction import atomic
 
-from ..conf import config
+from ..core.timings import timings
 from ..errors import Category
 from ..models.base import database
 from ..policy.recognise import recognise
@@ -183,7 +183,7 @@ def _set_local(lock_timeout: float | None = None) -> str:
 
 def _limits(lock_timeout: float | None) -> dict[str, int]:
     # It frees our row locks if this process freezes or its host vanishes.
-    limits = {"idle_in_transaction_session_timeout": int(max(config().LEASE, 5) * 1000)}
+    limits = {"idle_in_transaction_session_timeout": int(timings().idle_transaction_timeout * 1000)}
     return limits | {"lock_timeout": int(lock_timeout * 1000) + 1} if lock_timeout else limits
 
 

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
 
-from ..conf import config
+from ..core.conf import config
+from ..core.records import Claim
 from ..models import Job, Tag
-from ..records import Claim
 from . import claims, db, transitions
 from .db import JOB, WORKER
 from .jobs import NewJob

@@ -8,9 +8,9 @@ from django.db.models import CharField, Exists, F, OuterRef, QuerySet, Value
 from django.db.models.functions import Concat, Now
 from django.utils.crypto import salted_hmac
 
-from .. import encryption
+from ..core.records import Claim
 from ..models import Effect, Job
-from ..records import Claim
+from ..payloads import encryption
 from . import db, jobs, key_uses
 from .transitions import Moved
 

@@ -6,7 +6,6 @@ import re
 from django.db.models import F, QuerySet
 from django.db.models.functions import Now
 
-from ..arguments import Arguments
 from ..models import (
     Attempt,
     AuditEvent,
@@ -17,7 +16,8 @@ from ..models import (
     Tag,
     Tally,
 )
-from . import db, tallies
+from ..payloads.arguments import Arguments
+from . import counters, db
 from .gate import DUPLICATE
 
 ERASED = "[erased]"
@@ -79,10 +79,10 @@ def _forget_labels(job: Job, reasons: set[str]) -> None:
     others = Job.objects.filter(task=job.task).exclude(pk=job.pk)
     series = {
         series
-        for series in tallies.totals()
+        for series in counters.totals()
         if series[0] in ("skipped", "dead_letters")
         and series[1] == job.task
-        and series[-1] not in (tallies.OTHER, DUPLICATE, "")
+        and series[-1] not in (counters.OTHER, DUPLICATE, "")
         and any(reason.startswith(series[-1]) for reason in reasons)
         and not others.filter(reason__startswith=series[-1]).exists()
     }
@@ -93,5 +93,5 @@ def _forget_labels(job: Job, reasons: set[str]) -> None:
         counts = json.loads(tally.counts)
         if found := [count for count in counts if tuple(count[:-1]) in series]:
             for count in found:
-                count[-2] = tallies.OTHER
+                count[-2] = counters.OTHER
             Tally.objects.filter(pk=tally.pk).update(counts=json.dumps(counts))

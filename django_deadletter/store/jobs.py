@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from ..compat import Task
+from ..core.compat import Task
+from ..core.records import Claim
 from ..errors import ClaimLost
 from ..models import Job, Key, Tag
 from ..policy.definitions import Definition
-from ..records import Claim
 from . import db, transitions, wakeups
 from .db import JOB, Dialect
 from .sessions import Often

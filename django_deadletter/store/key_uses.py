@@ -7,12 +7,12 @@ from typing import Any, Self
 import msgspec
 from msgspec import Struct
 
-from .. import encryption, payloads
-from ..arguments import Arguments
+from ..core.records import Claim
 from ..errors import UnknownTask
 from ..models import Job, Key
-from ..records import Claim
-from ..redaction import MASK
+from ..payloads import encoding, encryption
+from ..payloads.arguments import Arguments
+from ..payloads.redaction import MASK
 from . import db
 from .db import KEY
 
@@ -43,13 +43,13 @@ class KeyUse(Struct):
 
     def dump(self) -> str:
         calls = list(map(msgspec.structs.asdict, self.calls))
-        return encryption.encrypt(payloads.to_json([self.job, self.enqueued_at, calls]))
+        return encryption.encrypt(encoding.to_json([self.job, self.enqueued_at, calls]))
 
     @classmethod
     def load(cls, text: str) -> Self | None:
         """None if there is none, or if its encryption key is gone."""
         with suppress(UnknownTask):
-            if stored := payloads.load(text):
+            if stored := encoding.load(text):
                 return cls(stored[0], stored[1], [Call(**call) for call in stored[2]])
         return None
 

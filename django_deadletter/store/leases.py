@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..conf import config
+from ..core.conf import config
+from ..core.records import SlotState
 from ..models import Worker
-from ..records import SlotState
 from . import db
 from .db import JOB, WORKER
 

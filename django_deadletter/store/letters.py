@@ -9,11 +9,11 @@ from django.db.models import Count, F, QuerySet
 from django.db.models.functions import Now
 from msgspec.structs import asdict
 
-from ..conf import config
+from ..core.conf import config
+from ..core.records import Ending, Outcome
 from ..models import Attempt, DeadLetter, Effect, FailureGroup, ReplayItem
 from ..models.deadletter import stack_signature
-from ..records import Ending, Outcome
-from . import alerts, db, effects, tallies
+from . import alerts, counters, db, effects
 from .db import ATTEMPT, JOB, LETTER
 from .sets import in_state
 from .transitions import Moved
@@ -153,7 +153,7 @@ def end_items(items: QuerySet[ReplayItem], state: str, **fields: Any) -> None:
     """The caller has locked their replay or their jobs, so what is counted is what ends."""
     if by_task := list(items.values_list("task").annotate(count=Count("*"))):
         items.update(state=state, **fields)
-        tallies.add({("replay_outcomes", task, str(state)): count for task, count in by_task})
+        counters.add({("replay_outcomes", task, str(state)): count for task, count in by_task})
 
 
 def _end_replay(job_ids: Sequence[int], state: str) -> None:

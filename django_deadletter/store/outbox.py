@@ -5,24 +5,22 @@ from datetime import UTC, datetime
 
 from django.db.models.functions import Now
 
-from ..conf import config
+from ..core.timings import timings
 from ..models import Job
 from ..models.base import as_local
 from . import db, transitions
 
-# A message counts as lost after this many leases. Each further send waits as long as the job has
-# already, so that a long backlog in the broker is not filled with copies.
-STALE_LEASES = 2
-_LONGEST_LEASES = 60
 UNSENT = "(sent_at IS NULL OR sent_at < state_changed_at)"
 
 
 def _due() -> str:
-    sql, lease = db.dialect(), config().LEASE
+    # Each further send waits as long as the job has already, so that a long backlog in the broker
+    # is not filled with copies.
+    sql = db.dialect()
     age, waited = sql.age("sent_at"), f"{sql.epoch('sent_at')} - {sql.epoch('state_changed_at')}"
     return f"""{transitions.queued(sql, brokered=True)} AND source = %(source)s AND ({UNSENT}
-        OR {age} > {STALE_LEASES * lease} AND {age} > {waited}
-        OR {age} > {_LONGEST_LEASES * lease})"""
+        OR {age} > {timings().message_lost} AND {age} > {waited}
+        OR {age} > {timings().longest_resend_delay})"""
 
 
 def any_due(source: str) -> bool:

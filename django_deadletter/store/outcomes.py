@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
+from ..core.records import Ending, Outcome
 from ..models.job import TERMINAL
-from ..records import Ending, Outcome
-from . import db, effects, gate, letters, tallies, transitions, wakeups
+from . import counters, db, effects, gate, letters, transitions, wakeups
 
 _TRANSITIONS = {
     Ending.SUCCEED: transitions.SUCCEED,
@@ -46,7 +46,7 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
     moved: dict[Ending, list[transitions.Moved]] = defaultdict(list)
     jobs: dict[int, transitions.Moved] = {}
     recorded: list[Outcome] = []
-    counts = tallies.Counts()
+    counts = counters.Counts()
     with db.transaction(lock_timeout):
         # A retry overwrites the time at which the attempt was due.
         waits = transitions.waits([outcome.id for outcome in by_ending[Ending.RETRY]])
@@ -69,7 +69,7 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
         letters.open_for(by_ending[Ending.DIE], moved[Ending.DIE])
         letters.resolve(moved[Ending.SUCCEED] + moved[Ending.SKIP] + moved[Ending.DUPLICATE])
         letters.note_retries(moved[Ending.RETRY])
-        tallies.add(counts)
+        counters.add(counts)
         # A retry that is already due does not wait for maintenance.
         due = [outcome.id for outcome in by_ending[Ending.RETRY] if not outcome.delay]
         transitions.apply_to_ids(transitions.PROMOTE, due)
@@ -87,7 +87,7 @@ def _rows(ending: Ending, outcomes: Sequence[Outcome]) -> list[dict[str, object]
 
 
 def _count(
-    counts: tallies.Counts,
+    counts: counters.Counts,
     ending: Ending,
     recorded: Sequence[Outcome],
     jobs: Mapping[int, transitions.Moved],
@@ -114,11 +114,11 @@ def _count(
             counts["finished", queue, name] += len(some)
         if ending is Ending.SKIP:
             for outcome in some:
-                counts["skipped", task, tallies.reason_label(outcome.reason)] += 1
+                counts["skipped", task, counters.reason_label(outcome.reason)] += 1
         elif ending is Ending.DIE:
             deaths = [(jobs[o.id], o.failure) for o in some if o.failure]
             for _, failure in deaths:
-                reason = tallies.reason_label(failure.reason)
+                reason = counters.reason_label(failure.reason)
                 counts["dead_letters", task, failure.category, reason] += 1
             first_deaths = [job.age for job, _ in deaths if not job.replays]
             counts.observe("seconds_to_dead_letter", queue, first_deaths)

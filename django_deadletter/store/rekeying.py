@@ -6,10 +6,10 @@ from typing import Any
 
 from django.db.models import Model, QuerySet
 
-from .. import encryption, payloads
-from ..arguments import Arguments, without_secrets
 from ..errors import UnknownTask
 from ..models import Effect, Job, Key
+from ..payloads import encoding, encryption
+from ..payloads.arguments import Arguments, without_secrets
 from ..policy.decoding import UNDECODED
 from ..policy.definitions import find_definition
 from . import effects
@@ -91,7 +91,7 @@ def _protected_columns(job: Job, secret_args: tuple[str, ...]) -> dict[str, str]
 
 
 def _shown(payload: str) -> str:
-    return payloads.to_json(Arguments.load(payload).by_name())
+    return encoding.to_json(Arguments.load(payload).by_name())
 
 
 def _protect_effects(job: Job, secret_args: tuple[str, ...]) -> int:

@@ -9,7 +9,7 @@ from django.db.models.functions import Now
 
 from ..models import DeadLetter, Replay, ReplayItem
 from ..models.deadletter import CLOSED, LetterState
-from . import gate, tallies, transitions, wakeups
+from . import counters, gate, transitions, wakeups
 from .letters import end_items
 from .sets import id_set, ids_of, in_state, insert, one_of
 
@@ -85,7 +85,7 @@ def release(letter_ids: Collection[int]) -> None:
         transitions.REPLAY, letters(letter_ids).values_list("job_id", flat=True)
     )
     by_queue = Counter(job.queue for job in moved)
-    tallies.add({("finished", queue, "dead"): -count for queue, count in by_queue.items()})
+    counters.add({("finished", queue, "dead"): -count for queue, count in by_queue.items()})
     _waiting(letter_ids).update(state=ReplayItem.State.RELEASED, released_at=Now())
     wakeups.send_on_commit()
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..conf import config
+from ..core.conf import config
 from ..models import AuditEvent, AuditSubject, Effect, FailureGroup, Key, Replay, ReplayItem, Tag
 from ..models.deadletter import UNCLOSED
 from ..models.job import FINISHED_SQL, TERMINAL, JobState

@@ -8,13 +8,13 @@ when no worker has had the newer one for a lease, so the two never take turns.
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from ..compat import Task
-from ..conf import config
+from ..core.compat import Task
+from ..core.timings import timings
 from ..models import Job, Schedule
 from ..policy import keys
 from ..policy.definitions import Definition, define
 from ..policy.schedules import Timetable
-from . import db, jobs, tallies, transitions
+from . import counters, db, jobs, transitions
 
 OVERLAP = "previous tick has not finished"
 MISSED = "missed tick"
@@ -43,7 +43,7 @@ class Periodic:
         if len(rows) == 1 and rows[0].version == self.version:
             return rows[0].next_at
         if len(rows) == 1 and self.version in rows[0].replaced:
-            return rows[0].seen_at + config().LEASE
+            return rows[0].seen_at + timings().schedule_unseen
         return 0.0
 
     def lock(self, known: list[Schedule], since: float, now: float) -> Schedule | None:
@@ -101,13 +101,13 @@ def record_skip(task: "Task[Any, Any]", tick: float, reason: str) -> None:
     job = jobs.NewJob(*definition.arguments((), {}).dump(()))
     (stored,) = jobs.insert([job], task, definition, task.backend, tick)
     for moved in transitions.apply(transitions.SKIP_TICK, [{"id": stored.id, "reason": reason}]):
-        label = tallies.reason_label(reason)
-        tallies.add({("finished", moved.queue, "skipped"): 1, ("skipped", moved.task, label): 1})
+        label = counters.reason_label(reason)
+        counters.add({("finished", moved.queue, "skipped"): 1, ("skipped", moved.task, label): 1})
 
 
 def mark_seen(rows: Collection[Schedule], now: float) -> None:
     # Whichever worker comes first does it for all.
-    if stale := [row for row in rows if now - row.seen_at > config().LEASE / 4]:
+    if stale := [row for row in rows if now - row.seen_at > timings().schedule_mark]:
         with db.transaction():
             same = Schedule.objects.filter(
                 pk__in=[row.pk for row in stale], version__in=[row.version for row in stale]

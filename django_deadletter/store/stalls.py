@@ -7,7 +7,7 @@ from django.db.models import BooleanField
 from django.db.models.expressions import RawSQL
 from django.db.models.functions import Now
 
-from ..conf import config
+from ..core.conf import config
 from ..models import Job, Key, Watch, Worker
 from ..models.job import FINISHED_SQL
 from . import alerts, db, outbox, pauses, transitions

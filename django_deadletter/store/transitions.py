@@ -10,9 +10,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..encryption import readable_copy_sql
+from ..core.records import Claim
 from ..models.job import TERMINAL, JobState
-from ..records import Claim
+from ..payloads.encryption import readable_copy_sql
 from . import db
 from .db import JOB, Dialect
 from .sessions import Often

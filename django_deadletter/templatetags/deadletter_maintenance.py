@@ -2,7 +2,7 @@
 
 from django import template
 
-from .. import sources
+from ..policy import sources
 from ..store import stalls
 
 register = template.Library()

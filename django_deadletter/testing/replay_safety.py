@@ -14,12 +14,12 @@ from django.apps import apps
 from django.core import mail
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
-from ..compat import Task
+from ..core.compat import Task
+from ..core.records import Ending, Outcome
 from ..errors import ClaimLost
 from ..execution.attempt import Run
 from ..models import Job
 from ..models.base import database
-from ..records import Ending, Outcome
 from ..store import claims, effects, outcomes, transitions
 from . import running
 

@@ -9,15 +9,15 @@ from django.db import connections, transaction
 from django.db.models.functions import Now
 from django.test import TestCase
 
-from ..arguments import Arguments
 from ..backend import DeadLetterBackend
-from ..compat import Task, TaskResult
+from ..core.compat import Task, TaskResult
+from ..core.records import Claim, Ending, Outcome
 from ..execution.attempt import Host, Run
 from ..models import Job, Key, Replay, ReplayPace
 from ..monitoring.alerts.delivery import signal_next_death
+from ..payloads.arguments import Arguments
 from ..policy.definitions import define
-from ..records import Claim, Ending, Outcome
-from ..replay import driver
+from ..services.replay import driver
 from ..store import claims, db, gate, outcomes
 from .shared_connection import SharedConnectionJournal
 

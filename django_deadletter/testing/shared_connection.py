@@ -7,10 +7,10 @@ from typing import Any
 
 from django.db import connections
 
-from ..context import EffectCall
+from ..client.context import EffectCall
+from ..core.records import Claim
 from ..execution.journal import Journal
 from ..policy.definitions import Definition
-from ..records import Claim
 from ..store import db
 
 

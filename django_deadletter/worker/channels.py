@@ -2,14 +2,12 @@
 
 import errno
 import os
-import select
 import socket
-from collections.abc import Iterable
 from contextlib import suppress
 
 import msgspec
 
-from ..records import Claim, Failure, Outcome
+from ..core.records import Claim, Failure, Outcome
 
 # Room for the largest ticket: an inline payload, or a loss with its stack.
 _DATAGRAM = 64 * 1024
@@ -39,13 +37,6 @@ class Report(msgspec.Struct, array_like=True, gc=False):
 _encode = msgspec.msgpack.encode
 _decode_tickets = msgspec.msgpack.Decoder(list[Ticket]).decode
 _decode_report = msgspec.msgpack.Decoder(Report).decode
-
-
-def readable(fds: Iterable[int], timeout: float) -> set[int]:
-    poll = select.poll()
-    for fd in fds:
-        poll.register(fd, select.POLLIN)
-    return {fd for fd, _ in poll.poll(max(0.0, timeout) * 1000)}
 
 
 class Tickets:

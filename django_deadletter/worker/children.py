@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from ..records import Claim, SlotState
-from .board import Board, Running
+from ..core.records import Claim, SlotState
+from ..execution.logs import logger
 from .channels import Report, ReportReader
-from .logs import logger
-from .nursery import Nursery, Role
+from .fork_server import Nursery, Role
+from .slot_table import Board, Running
 
 # Time for a child to write its stack before it is killed.
 _DUMP_SECONDS = 0.04

@@ -15,16 +15,17 @@ from django.core.cache import caches
 from django.db import Error, connections
 from django.urls import set_script_prefix
 
-from ..conf import MIB, config
-from ..context import SLOTS_VARIABLE
+from ..client.context import SLOTS_VARIABLE
+from ..core.conf import MIB, config
+from ..core.processes import readable
 from ..execution.attempt import Host, Run
+from ..execution.logs import log_error, logger
 from ..policy.definitions import find_definition
 from ..store import db, outcomes
-from .board import Board
-from .channels import Report, ReportWriter, Ticket, Tickets, readable
-from .connections import Keeper, cut_if_silent
-from .logs import log_error, logger
+from ..store.connections import Keeper, cut_if_silent
+from .channels import Report, ReportWriter, Ticket, Tickets
 from .options import Options
+from .slot_table import Board
 
 # For the work around a handler that no task's time-out covers, such as importing its module.
 _OVERHEAD_SECONDS = 60.0

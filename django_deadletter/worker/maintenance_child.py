@@ -7,17 +7,18 @@ from collections.abc import Iterator, Sequence
 
 from django.db import Error, connections
 
-from ..conf import config
+from ..core.processes import readable
+from ..core.timings import timings
+from ..execution.logs import brief, log_error, logger
+from ..maintenance import alerter, outbox, reaper
+from ..maintenance.loading import without_hanging
+from ..maintenance.services import Lookout, Step, steps
 from ..monitoring.alerts import delivery
 from ..store import db
-from . import alerting, outbox, reaper
-from .board import Board
-from .channels import Report, ReportWriter, readable
-from .connections import Keeper, cut_if_silent, discard
-from .loading import without_hanging
-from .logs import brief, log_error, logger
-from .maintenance import Lookout, Step, steps
+from ..store.connections import Keeper, cut_if_silent, discard
+from .channels import Report, ReportWriter
 from .options import Options
+from .slot_table import Board
 
 _BURST_INTERVAL = 0.05
 
@@ -29,10 +30,10 @@ def run(options: Options, fds: Sequence[int]) -> None:
     plan = steps(options.name)
     lookout = Lookout(plan, options.queues)
     # A daemon, so that a failure of this thread ends the child.
-    alerter = threading.Thread(target=_alert, args=[board, leash, lookout], daemon=True)
-    alerter.start()
+    alert_thread = threading.Thread(target=_alert, args=[board, leash, lookout], daemon=True)
+    alert_thread.start()
     # The supervisor replaces a child that hangs, in a project's code or anywhere else.
-    slot = _Slot(board, 0, max(config().LEASE, 30))
+    slot = _Slot(board, 0, timings().maintenance_timeout)
     try:
         reaper.let_workers_answer()
     except Error:
@@ -52,14 +53,14 @@ def run(options: Options, fds: Sequence[int]) -> None:
     if options.burst:  # What its last pass has queued for other systems' workers.
         slot.run(Step("sent", 0, lambda: (outbox.send(), math.inf)))
     connections.close_all()
-    alerter.join()
+    alert_thread.join()
 
 
 def _alert(board: Board, leash: int, lookout: Lookout) -> None:
     slot = _Slot(board, 1, delivery.TRY_SECONDS)
-    for step in _as_they_fall_due(alerting.steps(lookout.may_have_deliveries), leash):
+    for step in _as_they_fall_due(alerter.steps(lookout.may_have_deliveries), leash):
         step.due = time.monotonic() + min(step.interval, slot.run(step)[1])
-    alerting.last_pass(slot.run)
+    alerter.last_pass(slot.run)
     connections.close_all()
 
 

@@ -1,12 +1,8 @@
-import os
-import secrets
-import socket
+"""The options of one worker."""
+
 from dataclasses import dataclass, field
 
-
-def new_name() -> str:
-    # New at each start: a restarted container has the same host name and process id.
-    return f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(3)}"
+from ..core.processes import new_worker_name
 
 
 @dataclass(frozen=True)
@@ -21,4 +17,4 @@ class Options:
     burst: bool
     # Touched as the supervisor loops, for a liveness probe.
     alive_file: str | None = None
-    name: str = field(default_factory=new_name)
+    name: str = field(default_factory=new_worker_name)

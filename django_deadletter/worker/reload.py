@@ -10,7 +10,7 @@ from typing import NoReturn
 from django.apps import apps
 from django.utils import autoreload
 
-from .logs import logger
+from ..execution.logs import logger
 
 
 class Watcher(autoreload.StatReloader):

@@ -9,19 +9,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from queue import SimpleQueue
 
-from ..conf import config
-from ..store import db
-from . import connections, logs, maintenance_child
+from ..core.processes import readable
+from ..core.timings import timings
+from ..execution import logs
+from ..execution.logs import logger
+from ..store import connections, db
+from . import maintenance_child
 from .alive_file import AliveFile
-from .channels import Report, Tickets, readable
+from .channels import Report, Tickets
 from .children import Children
+from .database_thread import Exchange, Ledger
+from .fork_server import Nursery
 from .handler_child import HandlerChild
-from .holdings import Holdings
-from .intake import Intake
-from .ledger import Exchange, Ledger
-from .logs import logger
-from .nursery import Nursery
+from .in_flight import Holdings
 from .options import Options
+from .prefetch import Intake
 
 _TICK = 0.05
 _ECHO = 0.5
@@ -36,14 +38,13 @@ _FIRST_PASS = 30.0
 class Supervisor:
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._lease = config().LEASE
         self._names = [str(number) for number in range(options.processes)]
         self._alive_file = AliveFile(options.alive_file)
         self._tickets = Tickets()
         self._holdings = Holdings(self._tickets)
         self._intake = Intake(options.processes * options.threads)
         self._ledger = Ledger(options)
-        self._patience = connections.patience()
+        self._patience = timings().connection_timeout
         self._woken, self._wake = os.pipe()
         self._asked: SimpleQueue[Exchange | None] = SimpleQueue()
         self._answered: SimpleQueue[Exchange] = SimpleQueue()
@@ -205,9 +206,9 @@ class Supervisor:
         took = now - (self._in_flight_since or now)
         self._in_flight_since, self._last = None, exchange
         if exchange.renewed_at is not None:
-            self._lease_ends = exchange.renewed_at + self._lease
+            self._lease_ends = exchange.renewed_at + timings().lease
             self._maintained_at = min(self._maintained_at, now + _FIRST_PASS)
-            self._next_heartbeat = exchange.renewed_at + self._lease / 6
+            self._next_heartbeat = exchange.renewed_at + timings().heartbeat
         if exchange.gone:
             self._children.stop_running(self._holdings.forget(exchange.gone))
         if exchange.cancelled:
@@ -227,7 +228,9 @@ class Supervisor:
             self.stop()
 
         if exchange.failed:
-            self._retry_delay = min(max(self._retry_delay * 2, 0.02), self._lease / 10)
+            self._retry_delay = min(
+                max(self._retry_delay * 2, 0.02), timings().longest_reconnect_delay
+            )
             # The heartbeat also finds out what the failed exchange left behind.
             self._next_try = self._next_heartbeat = now + self._retry_delay
         else:

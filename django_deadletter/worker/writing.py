@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from ..conf import MIB, config
-from ..records import Claim, Outcome
+from ..core.conf import MIB
+from ..core.records import Claim, Outcome
+from ..core.timings import timings
+from ..execution.logs import brief, log_outcome, logger
 from ..store import db, outcomes
-from .connections import cut_if_silent, discard, patience
-from .logs import brief, log_outcome, logger
+from ..store.connections import cut_if_silent, discard
 
 # With fewer, a second connection would save less than a few milliseconds.
 _WORTH_A_CONNECTION = 100
@@ -24,7 +25,9 @@ class Ended(NamedTuple):
 
 
 def write(batch: Sequence[Ended]) -> None:
-    written = outcomes.record([ended.outcome for ended in batch], lock_timeout=patience() / 5)
+    written = outcomes.record(
+        [ended.outcome for ended in batch], lock_timeout=timings().connection_timeout / 5
+    )
     recorded = set(map(id, written))
     for claim, outcome in batch:
         log_outcome(claim, outcome, id(outcome) in recorded)
@@ -79,12 +82,12 @@ class SecondWriter:
         try:
             with cut_if_silent(connection):
                 if connection.connection is None:
-                    db.keep_session(lock_timeout=patience() / 5)
+                    db.keep_session(lock_timeout=timings().connection_timeout / 5)
                 write(batch)
         except Exception as error:
             logger.debug("The second connection is not used for a while (%s).", brief(error))
             discard(connection)
-            self._rest_until = time.monotonic() + config().LEASE
+            self._rest_until = time.monotonic() + timings().lease
             return False
         connection.queries_log.clear()
         return True

@@ -6,9 +6,9 @@ from django.apps import apps
 from django.db import connection
 from django.utils import timezone
 
-from django_deadletter import encryption
+from django_deadletter.maintenance import services
 from django_deadletter.models import DeadLetter, Job
-from django_deadletter.worker import maintenance
+from django_deadletter.payloads import encryption
 from tests.support.letters import person, states, url
 
 SECRET, NAME = "sesame-1234", "Wilhelmina"
@@ -48,7 +48,7 @@ def export_rekey_erase_and_prune(deadletter, client, settings, fix_and_replay):
     assert states(DeadLetter) == ["dismissed", "resolved"]
     assert SECRET not in stored(decrypted=True) and not Job.objects.exclude(envelope=None).exists()
 
-    maintenance.run_once()  # It finishes the replay, which would hold its dead letter.
+    services.run_once()  # It finishes the replay, which would hold its dead letter.
     DeadLetter.objects.update(state_changed_at=timezone.now() - timedelta(days=91))
     assert deadletter("prune")[0] == 0
     assert not Job.objects.exists()

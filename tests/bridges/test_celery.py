@@ -20,11 +20,12 @@ from django.db.models import F
 from kombu import Message
 from kombu.transport.native_delayed_delivery import calculate_routing_key
 
-from django_deadletter import redacted, sources
 from django_deadletter.bridges.celery.received import Received
+from django_deadletter.maintenance import outbox, services
 from django_deadletter.models import Attempt, DeadLetter, Job
-from django_deadletter.replay import editing
-from django_deadletter.worker import maintenance, outbox
+from django_deadletter.policy import sources
+from django_deadletter.services import redacted
+from django_deadletter.services.edit import editing
 from tests.bridges import celery_project as project
 from tests.bridges import lifetime
 from tests.support.letters import hidden_in, person, preview, replay, states, url
@@ -122,7 +123,7 @@ def replay_all(fleet=None):
     if fleet:
         fleet.release("fixed")
     replay(person(f"person {Attempt.objects.count()}", "supervisors"), force=True)
-    wait_until(lambda: maintenance.run_once() and "replaying" not in states(DeadLetter))
+    wait_until(lambda: services.run_once() and "replaying" not in states(DeadLetter))
 
 
 def stored_result(redis, result):
@@ -213,7 +214,7 @@ def test_a_lost_retry_is_sent_with_its_own_arguments(fleet):
     project.batch.delay(["paid", "left"])
     wait_until(lambda: states(Job) == ["scheduled"])
     Job.objects.update(run_at=F("enqueued_at"))
-    wait_until(lambda: maintenance.run_once() and len(fleet.marks("batch")) > 1)
+    wait_until(lambda: services.run_once() and len(fleet.marks("batch")) > 1)
     assert [mark["items"] for mark in fleet.marks("batch")] == [["paid", "left"], ["left"]]
     wait_until(lambda: states(Job) == ["succeeded"])
 
@@ -375,13 +376,13 @@ def test_a_flush_with_a_hundred_replays_queued_loses_none_and_runs_none_twice(
         wait_until(lambda: project.note.delay() and redis.client.llen("celery"))
         redis.client.delete("celery")
         replay(person("boss", "supervisors"))
-        wait_until(lambda: maintenance.run_once() and redis.client.llen("celery") == 100)
+        wait_until(lambda: services.run_once() and redis.client.llen("celery") == 100)
         redis.client.flushall()
-        assert maintenance.run_once()["sent"] == 0
+        assert services.run_once()["sent"] == 0
 
         times = ("sent_at", "state_changed_at")
         Job.objects.update(**{name: F(name) - timedelta(seconds=61) for name in times})
-        assert [maintenance.run_once()["sent"] for _ in range(2)] == [100, 0]
+        assert [services.run_once()["sent"] for _ in range(2)] == [100, 0]
 
         # They are not lost this time, so the worker that boots sends each a second time.
         Job.objects.update(sent_at=None)
@@ -405,7 +406,7 @@ def test_a_replay_whose_whole_worker_dies_reopens_as_outcome_unknown(workers, re
     outbox.send()
     workers.wait_for_marks("waiting", 2)
     worker.signal_tree(signal.SIGKILL)
-    wait_until(lambda: maintenance.run_once()["reaped"])
+    wait_until(lambda: services.run_once()["reaped"])
     assert (letters().category, preview().verdicts[0].kind) == ("outcome_unknown", "needs_choice")
 
 
@@ -476,7 +477,7 @@ def test_what_an_outage_holds_up_outlives_its_worker(workers, redis, stop):
     assert len(entries) == 7 and not any(CARD.encode() in entry for entry in entries)
 
     if stop == signal.SIGTERM:  # Maintenance needs no worker to write them.
-        maintenance.run_once()
+        services.run_once()
         assert states(DeadLetter) == ["open"] * 2
     start(workers, redis, "spooled")
     ended = ["dead"] * 2 + ["skipped"] * 2 + ["succeeded"] * 2

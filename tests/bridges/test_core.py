@@ -20,19 +20,21 @@ from django.core.management import call_command
 from django.db import transaction
 from django.db.models import F
 
-from django_deadletter import current_job, effect, errors, redacted, sources
+from django_deadletter import current_job, effect, errors
 from django_deadletter.bridges import spool
 from django_deadletter.bridges.delivery import Delivery, Message, Start
 from django_deadletter.bridges.holding import Hold
 from django_deadletter.execution.dry_run import dry_run
+from django_deadletter.maintenance import alerter, outbox, services
 from django_deadletter.models import DeadLetter, Effect, Job, Key, Watch, Worker
 from django_deadletter.monitoring import health
+from django_deadletter.policy import sources
 from django_deadletter.policy.definitions import define_bridged
-from django_deadletter.replay import editing, job_controls, pausing
-from django_deadletter.replay.drafts import BadEdit
-from django_deadletter.sources import Ticket
+from django_deadletter.policy.sources import Ticket
+from django_deadletter.services import job_controls, pausing, redacted
+from django_deadletter.services.edit import editing
+from django_deadletter.services.edit.drafts import BadEdit
 from django_deadletter.store import db, deliveries, erasing
-from django_deadletter.worker import alerting, maintenance, outbox
 from tests.support import inline
 from tests.support.letters import outage, person, preview, replay, states, url
 from tests.support.workers import ROOT, wait_until
@@ -109,7 +111,7 @@ def end_leases():
 def broker(db, monkeypatch):
     monkeypatch.setattr(sources, "registered", {})
     monkeypatch.setattr(outbox, "_senders", {})
-    monkeypatch.setattr(maintenance.reaper, "let_workers_answer", lambda: None)
+    monkeypatch.setattr(services.reaper, "let_workers_answer", lambda: None)
     sources.register(made := ListBroker())
     yield made
     calls.clear()
@@ -126,7 +128,7 @@ def override(settings):
 
 def replayed(broker, *letters, **options):
     replay(person(f"p{len(calls)}", "supervisors"), *letters, **options)
-    maintenance.run_once()
+    services.run_once()
     return broker.messages and broker.messages[-1]
 
 
@@ -163,9 +165,9 @@ def test_the_sources_retries_are_the_attempts_of_one_job(broker):
 def test_a_retry_that_never_comes_is_sent_by_the_outbox(broker):
     steps.append(outage())
     deliver(delivery(), retry_in=5)
-    assert maintenance.run_once()["sent"] == 0
+    assert services.run_once()["sent"] == 0
     age(66, "run_at")
-    assert (maintenance.run_once()["sent"], broker.messages[0].spent) == (1, 1)
+    assert (services.run_once()["sent"], broker.messages[0].spent) == (1, 1)
     broker.run_all()
     assert states(Job) == ["succeeded"]
 
@@ -305,7 +307,7 @@ def test_a_replay_that_never_answers_reopens_and_needs_a_choice(broker):
     assert (running.begin(), delivery_of(sent).begin()) == (Start.RUN, Start.BUSY)
     assert not Worker.objects.exists()
     end_leases()
-    maintenance.run_once()
+    services.run_once()
     letter.refresh_from_db()
     assert (letter.state, letter.reason) == ("open", "outcome unknown")
     assert [verdict.kind for verdict in preview().verdicts] == ["needs_choice"]
@@ -318,7 +320,7 @@ def test_a_first_delivery_with_a_key_is_not_lost_with_its_worker(broker, overrid
     (running := delivery()).begin()
     running.let_go()
     end_leases()
-    maintenance.run_once()
+    services.run_once()
     assert (DeadLetter.objects.get().category, preview().verdicts[0].kind) == (
         "worker_lost",
         "ready",
@@ -359,7 +361,7 @@ def test_a_message_whose_key_fails_dies_unrun_and_its_replay_has_the_key(broker,
     assert (states(DeadLetter), calls) == (["open"] * 2, [])
     override(idempotency_key="{order}")
     replay(person("fixer", "supervisors"), force=True)
-    maintenance.run_once()
+    services.run_once()
     broker.run_all()
     assert (states(Job), calls) == (["succeeded", "skipped"], [(7, None)])
 
@@ -460,7 +462,7 @@ def test_a_broker_that_refuses_or_delivers_nothing_is_a_stall(broker, monkeypatc
     assert caplog.text.count("could not be sent") == 1
     age(301, "state_changed_at")
     assert [(stall.cause, stall.jobs) for stall in health.stalled_queues()] == [("not_sent", 5)]
-    alerting.run_once()
+    alerter.run_once()
     assert "The queue theirs is stalled (5 stuck). Its broker cannot be reached" in caplog.text
     assert outbox.send() == 5
     assert [stall.cause for stall in health.stalled_queues()] == ["not_delivered"]
@@ -497,7 +499,7 @@ def test_a_broker_that_hangs_does_not_hold_up_maintenance(transactional_db, brok
     replay(person())
     answer = threading.Event()
     monkeypatch.setattr(broker, "send", lambda job: answer.wait())
-    counts = [{s.name: s.run()[0] for s in maintenance.steps("a worker")} for _ in range(2)]
+    counts = [{s.name: s.run()[0] for s in services.steps("a worker")} for _ in range(2)]
     assert [each["sent"] for each in counts] == [0, 0]
     answer.set()
     assert outbox.send() == 1
@@ -510,7 +512,7 @@ def test_the_console_says_when_nothing_runs_maintenance(broker, client):
     pages = [url("deadletter_overview"), url("deadletter_change", letter.pk)]
     pages.append(url("replay_change", made.pk))
     assert all("Nothing runs maintenance" in client.get(page).text for page in pages)
-    maintenance.run_once()
+    services.run_once()
     assert all("each time that" in client.get(page).text for page in pages)
     Watch.objects.update(quiet_until=F("moved_at") - timedelta(seconds=1))
     assert "Nothing runs maintenance" in client.get(pages[0]).text

@@ -17,16 +17,17 @@ from django.db import OperationalError, connection, transaction
 from django.utils import translation
 from shop.models import Customer
 
-from django_deadletter import current_job, effect, errors, redacted
+from django_deadletter import current_job, effect, errors
 from django_deadletter.bridges.streams import aconsume, consume, positions
 from django_deadletter.execution.dry_run import dry_run
+from django_deadletter.maintenance import reaper
 from django_deadletter.models import DeadLetter, Job, Key
 from django_deadletter.monitoring.alerts.flow import stopped_ordering_keys
-from django_deadletter.replay import editing, pausing
-from django_deadletter.replay.drafts import BadEdit
+from django_deadletter.services import pausing, redacted
+from django_deadletter.services.edit import editing
+from django_deadletter.services.edit.drafts import BadEdit
 from django_deadletter.store import db, deliveries
 from django_deadletter.testing import run_jobs
-from django_deadletter.worker import reaper
 from tests.bridges import lifetime, stream_tasks
 from tests.bridges.stream_tasks import calls, handle
 from tests.support import docs

@@ -8,8 +8,10 @@ from django.db.models import Q
 
 from django_deadletter import enqueue_many
 from django_deadletter.models import DeadLetter, Replay
-from django_deadletter.replay import doubts, renaming, service, settling, steering
-from django_deadletter.replay.verdicts import Cause
+from django_deadletter.services import decisions
+from django_deadletter.services.replay import steering
+from django_deadletter.services.settle import answers, doubts, renames
+from django_deadletter.services.verdicts import Cause
 from django_deadletter.store.db import is_outage
 
 from . import tasks
@@ -61,23 +63,23 @@ def attend(user, books, dice):
     signed = {"user": user, "reason": "chaos"}
     letters = DeadLetter.objects.filter(state="open")
     _settle(letters, books, signed)
-    for question in renaming.preview(letters):
-        renaming.answer(question.plan.selection, question.new, same_as=question.gone[0], **signed)
-    if lost_causes := service.preview_dismissal(letters.filter(_LOST_CAUSE)).selection:
-        service.dismiss(lost_causes, **signed)
+    for question in renames.preview(letters):
+        renames.answer(question.plan.selection, question.new, same_as=question.gone[0], **signed)
+    if lost_causes := decisions.preview_dismissal(letters.filter(_LOST_CAUSE)).selection:
+        decisions.dismiss(lost_causes, **signed)
 
-    plan = service.preview_replay(letters.exclude(_LOST_CAUSE))
+    plan = decisions.preview_replay(letters.exclude(_LOST_CAUSE))
     if overtaken := plan.by_cause.get(Cause.KEY_SUCCEEDED):
-        service.dismiss({verdict.letter: verdict.revision for verdict in overtaken}, **signed)
+        decisions.dismiss({verdict.letter: verdict.revision for verdict in overtaken}, **signed)
     # One by itself, which is released at once, and the rest in bulk.
     chosen = list(plan.selection.items())
     for selection in filter(None, [chosen[:1], chosen[1:]]):
-        service.replay(dict(selection), force=True, now=True, **signed)
+        decisions.replay(dict(selection), force=True, now=True, **signed)
 
     for replay in Replay.objects.filter(finished_at=None):
         if replay.state in ("halted", "paused") or dice.random() < 0.1:
             move = "pause" if replay.state == "running" else "resume"
-            with suppress(service.Refused):  # It has moved on meanwhile.
+            with suppress(decisions.Refused):  # It has moved on meanwhile.
                 steering.steer(replay.pk, dice.choice([move, move, "cancel"]), **signed)
 
 
@@ -85,4 +87,4 @@ def _settle(letters, books, signed):
     for doubt in doubts.preview(letters):
         for verdict, _, effect in doubts.evidence(doubt.plan.ready):
             selection = {verdict.letter: verdict.revision}
-            settling.settle(selection, doubt.name, happened=books.happened(effect.key), **signed)
+            answers.settle(selection, doubt.name, happened=books.happened(effect.key), **signed)

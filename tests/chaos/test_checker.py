@@ -7,7 +7,7 @@ from django.db import connection
 from provider import Provider
 
 from django_deadletter.models import DeadLetter
-from django_deadletter.replay import driver
+from django_deadletter.services.replay import driver
 from tests.support import inline
 from tests.support.letters import person
 

@@ -22,13 +22,14 @@ from hypothesis.stateful import (
 from msgspec.structs import replace
 
 from django_deadletter import errors, task
+from django_deadletter.core.records import Ending, Outcome
 from django_deadletter.execution import cancelling
 from django_deadletter.execution.failures import describe_loss
+from django_deadletter.maintenance import reaper
 from django_deadletter.models import DeadLetter, Job, Key, Worker
-from django_deadletter.records import Ending, Outcome
-from django_deadletter.replay import casework, driver, service
-from django_deadletter.store import claims, gate, leases, outcomes, pauses, tallies
-from django_deadletter.worker import reaper
+from django_deadletter.services import casework, decisions
+from django_deadletter.services.replay import driver
+from django_deadletter.store import claims, counters, gate, leases, outcomes, pauses
 from tests.support import inline
 from tests.support.letters import person
 
@@ -229,8 +230,8 @@ class Queue(RuleBasedStateMachine):
         """One dead letter in any state, or all of them."""
         jobs = [job for job in self.model.jobs.values() if job.letter]
         jobs = jobs if number is None else pick(jobs, number)
-        plan = service.preview_replay(self._letters(jobs))
-        receipt = service.replay(plan.selection, now=True, force=True, **self.signed)
+        plan = decisions.preview_replay(self._letters(jobs))
+        receipt = decisions.replay(plan.selection, now=True, force=True, **self.signed)
 
         ready = [job for job in jobs if job.letter == "open" and self.model.may_replay(job)]
         # Of those with one idempotency key, the newest.
@@ -253,9 +254,9 @@ class Queue(RuleBasedStateMachine):
     @rule(number=PICKS)
     def dismiss_or_reopen(self, number):
         for job in pick([job for job in self.model.jobs.values() if job.letter], number):
-            dismissal = service.preview_dismissal(self._letters([job])).selection
+            dismissal = decisions.preview_dismissal(self._letters([job])).selection
             reopening = casework.preview_reopening(self._letters([job])).selection
-            service.dismiss(dismissal, **self.signed)
+            decisions.dismiss(dismissal, **self.signed)
             casework.reopen(reopening, **self.signed)
             gate.check_due()
             job.holds_key &= job.letter != "open"
@@ -273,7 +274,7 @@ class Queue(RuleBasedStateMachine):
         jobs = self.model.jobs.values()
         assert found == [(j.state, j.attempts, j.replays, j.letter, j.history) for j in jobs]
         finished = Counter(("default", job.state) for job in jobs if job.state in FINISHED)
-        assert Counter(tallies.of(tallies.totals(), "finished")) == finished
+        assert Counter(counters.of(counters.totals(), "finished")) == finished
 
 
 def test_any_sequence_of_transitions_leaves_the_tables_as_the_model_says(db, settings):
@@ -298,4 +299,4 @@ def test_a_late_outcome_does_not_count_beside_that_of_the_claim_that_holds(db):
     (held,) = inline.claim()
     batch = [Outcome(claim.id, claim.token, Ending.SUCCEED) for claim in (late, held)]
     assert outcomes.record(batch) == batch[1:]
-    assert tallies.totals()["finished", "default", "succeeded"] == 1
+    assert counters.totals()["finished", "default", "succeeded"] == 1

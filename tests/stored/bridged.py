@@ -10,7 +10,7 @@ from django_deadletter.bridges.celery import source
 from django_deadletter.bridges.celery.received import Received
 from django_deadletter.bridges.delivery import Delivery
 from django_deadletter.policy.definitions import define_bridged
-from django_deadletter.sources import Ticket
+from django_deadletter.policy.sources import Ticket
 
 from . import tasks
 

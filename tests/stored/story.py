@@ -4,25 +4,20 @@ import time
 from datetime import UTC, datetime
 from decimal import Decimal
 
-from django_deadletter import console, errors, sources
+from django_deadletter import console, errors
 from django_deadletter.bridges.delivery import Delivery, Message
 from django_deadletter.bridges.streams import consume
+from django_deadletter.core.records import SlotState
+from django_deadletter.maintenance.ticker import Ticker
 from django_deadletter.models import DeadLetter, Job, Key, Worker
 from django_deadletter.monitoring.alerts.detectors import DETECTORS
+from django_deadletter.policy import sources
 from django_deadletter.policy.definitions import define_bridged
-from django_deadletter.records import SlotState
-from django_deadletter.replay import (
-    casework,
-    doubts,
-    driver,
-    editing,
-    erasure,
-    job_controls,
-    pausing,
-    settling,
-)
+from django_deadletter.services import casework, erasure, job_controls, pausing
+from django_deadletter.services.edit import editing
+from django_deadletter.services.replay import driver
+from django_deadletter.services.settle import answers, doubts
 from django_deadletter.store import leases
-from django_deadletter.worker.ticker import Ticker
 from tests.support import inline
 from tests.support.letters import person
 
@@ -78,7 +73,7 @@ def _dead(add, run, by):
     run("in_doubt", tasks.pay, 3, "card-of-order-3", charge=TimeoutError())
     letter = run("settled", tasks.pay, 4, "card-of-order-4", charge=TimeoutError())
     (doubt,) = doubts.preview(DeadLetter.objects.filter(pk=letter.pk))
-    settling.settle(doubt.plan.selection, "charge", happened=True, result='"by hand"', **by)
+    answers.settle(doubt.plan.selection, "charge", happened=True, result='"by hand"', **by)
 
     console.dismiss([run("dismissed", tasks.echo, 0, echo=ValueError()).pk], **by)
     letter = run("resolved", tasks.refund, refund=outage_for_good())

@@ -2,7 +2,8 @@
 
 from datetime import timedelta
 
-from django_deadletter import current_job, effect, sources, task
+from django_deadletter import current_job, effect, task
+from django_deadletter.policy import sources
 
 SETTINGS = {
     "SECRET_KEY": "the key of the stored dumps",

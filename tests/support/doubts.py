@@ -2,7 +2,7 @@
 
 from django_deadletter import effect
 from django_deadletter.models import DeadLetter
-from django_deadletter.replay import doubts, settling
+from django_deadletter.services.settle import answers, doubts
 from tests.support import inline
 from tests.testapp import tasks
 
@@ -30,4 +30,4 @@ def offered(name="charge"):
 
 def settle(user, chosen=None, name="charge", **options):
     options = {"happened": True, "reason": "asked the provider", **options}
-    return settling.settle(chosen or offered(name), name, user=user, **options)
+    return answers.settle(chosen or offered(name), name, user=user, **options)

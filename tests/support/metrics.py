@@ -5,9 +5,9 @@ from django.test import Client, override_settings
 from prometheus_client.parser import text_string_to_metric_families
 
 from django_deadletter import errors
+from django_deadletter.core.records import SlotState
 from django_deadletter.models import Key
-from django_deadletter.records import SlotState
-from django_deadletter.replay import driver
+from django_deadletter.services.replay import driver
 from django_deadletter.store import leases
 from tests.support import doubts, inline, letters
 from tests.testapp import tasks

@@ -3,7 +3,7 @@
 import asyncio
 
 from django_deadletter import current_job, task
-from django_deadletter.compat import task as django_task
+from django_deadletter.core.compat import task as django_task
 
 # What `scripted` does on each call, in order: an exception to raise, a function, or a result.
 script = []

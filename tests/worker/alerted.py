@@ -29,8 +29,8 @@ class Alerted(AppConfig):
     path = os.path.dirname(__file__)
 
     def ready(self):
+        from django_deadletter.maintenance import loading
         from django_deadletter.monitoring.alerts import delivery
-        from django_deadletter.worker import loading
         from tests.testapp import tasks  # noqa: F401  (in good time, however short the wait)
 
         loading.HANGS_AFTER = float(os.environ.get("TEST_HANGS_AFTER", loading.HANGS_AFTER))

@@ -6,7 +6,7 @@ from django.conf import settings
 from django.utils import timezone
 
 from django_deadletter.models import DeadLetter, Delivery, Job, Key, ReplayItem
-from django_deadletter.store import db, pauses, tallies
+from django_deadletter.store import counters, db, pauses
 from tests.support import inline
 from tests.support.letters import dead, person, replay
 from tests.support.workers import SHORT_LEASE, is_alive, wait_for, wait_until
@@ -63,7 +63,7 @@ def test_a_module_that_hangs_on_import_holds_up_no_alert_and_no_replay(workers, 
     with db.transaction():
         pauses.pause(Key.Kind.TASK_PAUSE, ["hangs.paused"], None, "a migration")
         pauses.pause(Key.Kind.LIMIT, ["hangs.tripped"], None, "")
-        tallies.add({("skipped", "hangs.skipped", "declined"): 100})
+        counters.add({("skipped", "hangs.skipped", "declined"): 100})
     Key.objects.update(paused_at=db.now() - 7200)
     given = {"INSTALLED_APPS": APPS, "env": {"TEST_HANGS_AFTER": "1"}}
 

@@ -5,10 +5,10 @@ from itertools import chain
 import pytest
 
 from django_deadletter import enqueue_many
+from django_deadletter.core.records import Ending
 from django_deadletter.models import Attempt, Job
-from django_deadletter.records import Ending
 from django_deadletter.worker.channels import Tickets
-from django_deadletter.worker.holdings import Holdings
+from django_deadletter.worker.in_flight import Holdings
 from tests.support import inline
 from tests.support.workers import job_of
 from tests.testapp import tasks, worker_tasks

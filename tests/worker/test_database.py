@@ -10,9 +10,9 @@ from django.db import connection, transaction
 from django.db.models import F
 
 from django_deadletter import enqueue_many
+from django_deadletter.core.records import Ending, Outcome
 from django_deadletter.errors import ClaimLost
 from django_deadletter.models import Attempt, Job, Worker
-from django_deadletter.records import Ending, Outcome
 from django_deadletter.store import db, jobs, outcomes
 from tests.support import inline
 from tests.support.database import sql

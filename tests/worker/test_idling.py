@@ -6,8 +6,8 @@ import time
 import pytest
 from django.db import DatabaseError, connection, transaction
 
+from django_deadletter.maintenance import services
 from django_deadletter.models import Delivery, Job
-from django_deadletter.worker import maintenance
 from tests.support import inline
 from tests.support.workers import wait_for, wait_until
 from tests.testapp import tasks, worker_tasks
@@ -21,10 +21,10 @@ EVERY_STATEMENT = {
 
 
 def lookout_for(*queues):
-    plan = maintenance.steps("worker")
+    plan = services.steps("worker")
     for step in plan:
         step.due = math.inf
-    return maintenance.Lookout(plan, queues), plan
+    return services.Lookout(plan, queues), plan
 
 
 def due(plan):

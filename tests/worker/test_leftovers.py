@@ -10,7 +10,7 @@ from django.db.models import Count
 from psycopg.sql import SQL, Identifier
 
 from django_deadletter.store import db
-from django_deadletter.worker.connections import Keeper
+from django_deadletter.store.connections import Keeper
 from tests.support.database import sql
 from tests.support.workers import job_of
 from tests.testapp import session_tasks, tasks

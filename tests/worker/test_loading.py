@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
+from django_deadletter.maintenance import loading
 from django_deadletter.policy.definitions import find_definition
-from django_deadletter.worker import loading
 
 may_go_on = threading.Event()
 

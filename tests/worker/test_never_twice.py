@@ -6,8 +6,8 @@ import signal
 import pytest
 from django.db import connection
 
+from django_deadletter.core.records import Ending, Outcome
 from django_deadletter.models import Effect, Job
-from django_deadletter.records import Ending, Outcome
 from django_deadletter.store import outcomes
 from tests.support.workers import SHORT_LEASE, job_of, wait_for, wait_until
 from tests.testapp import worker_tasks

@@ -13,7 +13,7 @@ from django.db import connection
 
 from django_deadletter.management.commands.deadletter import SUBCOMMANDS
 from django_deadletter.models import Attempt, DeadLetter, Effect, Job
-from django_deadletter.redaction import Redactor
+from django_deadletter.payloads.redaction import Redactor
 from django_deadletter.testing import run_jobs
 from tests.support import letters, postgres
 from tests.worker import eavesdropping, leaky

@@ -6,13 +6,13 @@ import pytest
 from django.db import DataError, connection
 
 from django_deadletter import enqueue_many
+from django_deadletter.core.records import Ending, Outcome
 from django_deadletter.models import Job
-from django_deadletter.records import Ending, Outcome
-from django_deadletter.store import claims, db, outcomes, tallies
+from django_deadletter.store import claims, counters, db, outcomes
 from django_deadletter.worker import writing
-from django_deadletter.worker.intake import Order
-from django_deadletter.worker.ledger import Exchange, Ledger
+from django_deadletter.worker.database_thread import Exchange, Ledger
 from django_deadletter.worker.options import Options
+from django_deadletter.worker.prefetch import Order
 from tests.support.workers import wait_until
 from tests.testapp import tasks
 
@@ -78,7 +78,7 @@ def test_what_the_second_connection_cannot_write_is_written_once_by_the_first(
     exchange(order=ORDER)
     exchange(order=ORDER)
     assert exchange(sign_off=True).unrecorded == 0
-    assert succeeded() == tallies.totals()["finished", "default", "succeeded"] == 3 * BATCH
+    assert succeeded() == counters.totals()["finished", "default", "succeeded"] == 3 * BATCH
 
 
 def test_claims_wait_when_the_second_connection_is_two_batches_behind(exchange, monkeypatch):

@@ -16,7 +16,7 @@ class CeleryBridgeConfig(AppConfig):
             )
         if not apps.is_installed("django_deadletter"):
             raise ImproperlyConfigured(f'{self.name} needs "django_deadletter" in INSTALLED_APPS.')
-        from ... import sources
+        from ...policy import sources
         from . import receivers  # noqa: F401
         from .source import CelerySource, check_app
 

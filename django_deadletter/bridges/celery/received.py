@@ -13,7 +13,7 @@ from kombu import serialization
 from kombu.utils import json
 
 from ...policy.definitions import Definition, define_bridged
-from ...sources import Ticket
+from ...policy.sources import Ticket
 from ..delivery import Delivery, Message
 from ..message import read_definition
 

@@ -8,9 +8,9 @@ from celery.app.trace import build_tracer
 from kombu.utils.imports import symbol_by_name
 
 from ... import errors
-from ...conf import config
+from ...core.conf import config
+from ...maintenance import outbox
 from ...policy.definitions import from_settings_alone
-from ...worker import outbox
 from .. import spool
 from ..delivery import Start
 from ..message import read_definition

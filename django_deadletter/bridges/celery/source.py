@@ -15,10 +15,10 @@ from kombu.entity import Queue
 from kombu.messaging import Producer
 from kombu.utils import json
 
-from ...conf import cached_until_settings_change
+from ...core.conf import cached_until_settings_change
+from ...execution.logs import log_error
 from ...policy.names import import_task_modules
-from ...sources import Outgoing
-from ...worker.logs import log_error
+from ...policy.sources import Outgoing
 from ..spool import SpoolingSource
 from .received import HEADER, NO_BRIDGE, SOURCE, function_of
 

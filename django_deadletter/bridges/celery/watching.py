@@ -12,7 +12,7 @@ from celery.utils.saferepr import saferepr
 from django.db import connections
 
 from ... import errors
-from ...envelopes import likeness
+from ...payloads.envelopes import likeness
 from .. import faults
 from ..message import Unreadable, guarded
 from .received import HEADER, NO_BRIDGE, Received, definition_of

@@ -19,7 +19,7 @@ class Q2BridgeConfig(AppConfig):
         for needed in "django_q", "django_deadletter":
             if not apps.is_installed(needed):
                 raise ImproperlyConfigured(f'{self.name} needs "{needed}" in INSTALLED_APPS.')
-        from ... import sources
+        from ...policy import sources
         from . import cluster, packages
 
         checks.register(check_cluster)

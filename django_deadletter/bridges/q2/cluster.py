@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from django_q import cluster
 
 from ...errors import JobError, Timeout, WorkerLost
+from ...maintenance import outbox
 from ...models import Job
 from ...policy.definitions import from_settings_alone
-from ...sources import Ticket
-from ...worker import outbox
+from ...policy.sources import Ticket
 from ...worker.children import describe_exit
 from .. import faults, spool
 from ..delivery import Delivery, Message

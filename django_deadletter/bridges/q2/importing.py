@@ -17,9 +17,9 @@ from django_q.models import Failure, OrmQ
 from ...errors import JobError, Timeout
 from ...execution import brokered
 from ...execution.failures import describe
-from ...sources import Ticket
+from ...execution.logs import brief
+from ...policy.sources import Ticket
 from ...store import db, deliveries, jobs, outcomes
-from ...worker.logs import brief
 from ..holding import Hold
 from . import packages, plain
 from .running import NOTE

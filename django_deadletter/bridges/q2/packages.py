@@ -19,10 +19,10 @@ from django_q.conf import Conf
 from django_q.signing import SignedPackage
 
 from ...errors import UnknownTask
+from ...execution.logs import brief
 from ...policy.annotations import signature_of
 from ...policy.definitions import Definition, define_bridged, from_settings_alone
-from ...sources import Outgoing, Ticket
-from ...worker.logs import brief
+from ...policy.sources import Outgoing, Ticket
 from ..message import Message, read_definition
 from ..spool import SpoolingSource
 

@@ -10,11 +10,11 @@ from typing import Any
 from django_q.conf import Conf
 from django_q.exceptions import TimeoutException
 
-from ...conf import config
+from ...core.conf import config
+from ...core.timings import timings
 from ...errors import RETRYABLE, ClaimLost, JobError, Timeout, UnknownTask
 from ...policy import retries
-from ...sources import Ticket
-from ...store.outbox import STALE_LEASES
+from ...policy.sources import Ticket
 from .. import faults
 from ..delivery import Delivery, Start
 from . import packages
@@ -117,7 +117,7 @@ class Run:
             or (isinstance(error, JobError) and error.category not in RETRYABLE)
         )
         # A ticket is good for one attempt, so the outbox retries what it sent, at the same pace.
-        retry_in = Conf.RETRY - (STALE_LEASES * config().LEASE if is_sent else 0)
+        retry_in = Conf.RETRY - (timings().message_lost if is_sent else 0)
         known = Timeout(str(error)) if isinstance(error, TimeoutException) else None
         self.delivery.fail(error, None if is_final else retry_in, known)
         if claim := self.delivery.claim:

@@ -17,7 +17,7 @@ from django_q.signing import PickleSerializer, SignedPackage
 
 from ...errors import UnknownTask
 from ...policy.definitions import OPTIONS_ATTRIBUTE
-from ...sources import Ticket
+from ...policy.sources import Ticket
 from .. import faults
 from ..delivery import Delivery, Start
 from . import packages

@@ -5,7 +5,7 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 
-from ...compat import Task
+from ...core.compat import Task
 
 __all__ = ["aconsume", "consume"]
 

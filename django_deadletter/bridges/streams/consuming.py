@@ -11,18 +11,18 @@ from django.core.cache import caches
 from django.db import connections
 from django.db.transaction import TransactionManagementError
 
-from ... import enqueueing, middleware, results
-from ...arguments import Arguments
-from ...compat import Task, TaskContext
+from ...client import enqueueing, middleware, results
+from ...core.compat import Task, TaskContext
 from ...errors import RETRYABLE, ClaimLost, Skip
 from ...execution import undecoded
+from ...payloads.arguments import Arguments
 from ...policy import decoding
 from ...policy.classification import classify
 from ...policy.definitions import Definition, define
-from ...sources import Ticket
+from ...policy.sources import Ticket
 from ...store import db, deliveries, pauses
+from ...store.connections import discard
 from ...store.jobs import NewJob
-from ...worker.connections import discard
 from .. import faults
 from ..delivery import Delivery, Message, Start
 from .positions import Position, lookout

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple, Self
 from urllib.parse import quote
 
-from ...redaction import Redactor
+from ...payloads.redaction import Redactor
 
 
 class Position(NamedTuple):

@@ -10,9 +10,9 @@ from django.core.exceptions import PermissionDenied
 from django.core.management import BaseCommand, CommandError, CommandParser
 from django.core.serializers.json import DjangoJSONEncoder
 
-from ... import checks
-from ...replay.service import Refused
-from ...text import one_line
+from ...core.text import one_line
+from ...monitoring import checks
+from ...services.decisions import Refused
 from .. import subcommands
 from ..subcommands import Exit, Report
 

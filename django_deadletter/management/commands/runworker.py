@@ -7,7 +7,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
 
-from ... import checks
+from ...monitoring import checks
 from ...store import db
 
 

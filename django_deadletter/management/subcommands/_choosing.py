@@ -5,13 +5,13 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from django.core.management import CommandError
 from django.db.models import Q
 
+from ...core.text import storable
 from ...errors import Category
 from ...models import DeadLetter, Tag
-from ...replay import roles
-from ...replay.verdicts import Letters
+from ...services import roles
+from ...services.verdicts import Letters
 from ...store import replays
 from ...store.sets import can_be_id
-from ...text import storable
 from . import Exit
 
 # Dead letters printed for each cause.

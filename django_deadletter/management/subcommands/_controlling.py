@@ -8,7 +8,7 @@ from django.core.management import CommandError
 
 from ...models import Job, Key
 from ...monitoring.waits import Hold
-from ...replay import pausing, roles
+from ...services import pausing, roles
 from . import Report, _choosing
 
 

@@ -3,10 +3,10 @@
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from datetime import datetime
 
-from ...finding import search
 from ...models import DeadLetter
-from ...replay import roles
-from ...replay.verdicts import Letters
+from ...monitoring import search
+from ...services import roles
+from ...services.verdicts import Letters
 from . import _choosing
 
 _COLUMNS = ("error_type", "reason", "environment", "queue", "source", "owner")

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from django.utils import timezone
 from tqdm import tqdm
 
-from ...text import one_line
+from ...core.text import one_line
 
 T = TypeVar("T")
 

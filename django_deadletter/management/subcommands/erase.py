@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
-from ...replay import erasure, roles
+from ...services import erasure, roles
 from . import Report, _choosing, _controlling
 
 

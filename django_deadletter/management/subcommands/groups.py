@@ -3,9 +3,9 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from ...core.figures import age
 from ...models import DeadLetter
 from ...monitoring import groups, trends
-from ...templatetags.deadletter_figures import age
 from . import Report
 
 _LEVELS = "▁▂▃▄▅▆▇█"

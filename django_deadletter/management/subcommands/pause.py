@@ -4,10 +4,10 @@ from argparse import ArgumentParser, Namespace
 
 from django.core.management import CommandError
 
+from ...client.results import moment
 from ...models import Job
 from ...monitoring import waits
-from ...replay import pausing, roles
-from ...results import moment
+from ...services import pausing, roles
 from . import Exit, Report, _controlling
 from ._terminal import cell, table
 from .replay import iso_time

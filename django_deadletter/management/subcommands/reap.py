@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ...worker import alerting, loading, maintenance
+from ...maintenance import alerter, loading, services
 from . import Report
 
 
@@ -12,9 +12,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 @loading.without_hanging()
 def run(options: Namespace) -> Report:
-    counts = maintenance.run_once()
-    for step, count in maintenance.pace_replays().items():
+    counts = services.run_once()
+    for step, count in services.pace_replays().items():
         if count:
             counts[step] += count
-    counts |= alerting.run_once()
+    counts |= alerter.run_once()
     return Report(counts, [f"{step}: {count}" for step, count in counts.items()])

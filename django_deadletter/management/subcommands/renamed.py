@@ -4,7 +4,8 @@ from argparse import ArgumentParser, Namespace
 
 from django.core.management import CommandError
 
-from ...replay import renaming, roles
+from ...services import roles
+from ...services.settle import renames
 from . import Exit, Report, _choosing
 from ._choosing import capped, counted
 
@@ -24,10 +25,10 @@ def run(options: Namespace) -> Report:
         _choosing.require_who_and_why(options)
         if not (options.effect and (options.same_as or options.new)):
             raise CommandError(f"--yes needs {_HOW}.", returncode=Exit.USAGE)
-    previewed = renaming.preview(_choosing.chosen(options), _choosing.user(options))
+    previewed = renames.preview(_choosing.chosen(options), _choosing.user(options))
     found = [question for question in previewed if options.effect in (None, question.new)]
     if options.yes:
-        receipt = renaming.answer(
+        receipt = renames.answer(
             {pk: seen for question in found for pk, seen in question.plan.selection.items()},
             options.effect,
             same_as=options.same_as,

@@ -5,9 +5,10 @@ from datetime import datetime
 from typing import Any
 
 from ...models import Replay
-from ...replay import rehearsal, roles, service
-from ...replay.plans import Plan
-from ...replay.verdicts import Verdict
+from ...services import decisions, roles
+from ...services.plans import Plan
+from ...services.replay import dry_run
+from ...services.verdicts import Verdict
 from . import Exit, Report, _choosing, _terminal
 from ._choosing import capped, counted
 
@@ -35,7 +36,7 @@ def run(options: Namespace) -> Report:
         return _dry_run(options)
     if options.yes:
         _choosing.require_who_and_why(options)
-    plan = service.preview_replay(_choosing.chosen(options), _choosing.user(options))
+    plan = decisions.preview_replay(_choosing.chosen(options), _choosing.user(options))
     if options.yes:
         return _confirm(plan, options)
 
@@ -46,7 +47,7 @@ def run(options: Namespace) -> Report:
 
 
 def _dry_run(options: Namespace) -> Report:
-    found = rehearsal.dry_run(
+    found = dry_run.dry_run(
         _choosing.chosen(options),
         _choosing.user(options),
         lambda chosen: _terminal.progress(chosen, len(chosen), "Checking"),
@@ -69,7 +70,7 @@ def _dry_run(options: Namespace) -> Report:
 
 
 def _confirm(previewed: Plan, options: Namespace) -> Report:
-    receipt = service.replay(
+    receipt = decisions.replay(
         previewed.selection,
         user=roles.find_user(options.username),
         reason=options.reason,

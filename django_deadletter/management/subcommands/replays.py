@@ -7,7 +7,8 @@ from typing import Any
 from django.core.management import CommandError
 
 from ...models import Replay, ReplayItem
-from ...replay import progress, roles, steering
+from ...services import roles
+from ...services.replay import progress, steering
 from . import Exit, Report, _terminal
 
 _LISTED = 50

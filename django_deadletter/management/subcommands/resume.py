@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from django.core.management import CommandError
 
 from ...monitoring import waits
-from ...replay import pausing
+from ...services import pausing
 from . import Report, _controlling
 
 

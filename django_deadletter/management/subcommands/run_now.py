@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ...replay import job_controls
+from ...services import job_controls
 from . import Report, _controlling
 
 

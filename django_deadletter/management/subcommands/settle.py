@@ -6,9 +6,10 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from ...replay import correcting, doubts, roles, settling
-from ...replay.doubts import Doubt
-from ...replay.plans import Plan
+from ...services import roles
+from ...services.plans import Plan
+from ...services.settle import answers, corrections, doubts
+from ...services.settle.doubts import Doubt
 from . import Exit, Report, _choosing
 from ._choosing import capped, counted
 
@@ -38,9 +39,9 @@ def run(options: Namespace) -> Report:
         if options.effect is None or options.happened is None:
             raise CommandError(f"--yes needs {_HOW}.", returncode=Exit.USAGE)
         # Only by its id, so that no filter can overturn an answer by accident.
-        letter = correcting.letter_to_correct(_choosing.chosen(options), options.effect)
+        letter = corrections.letter_to_correct(_choosing.chosen(options), options.effect)
         if letter and options.ids:
-            correcting.correct(letter, options.effect, **_answer(options))
+            corrections.correct(letter, options.effect, **_answer(options))
             line = f"Corrected the effect of dead letter {letter.pk}. Nothing was replayed."
             return Report({"settled": 1, "left_out": []}, [line])
     previewed = doubts.preview(_choosing.chosen(options), _choosing.user(options))
@@ -68,7 +69,7 @@ def _answer(options: Namespace) -> dict[str, Any]:
 
 
 def _confirm(previewed: Plan, options: Namespace) -> Report:
-    receipt = settling.settle(previewed.selection, options.effect, **_answer(options))
+    receipt = answers.settle(previewed.selection, options.effect, **_answer(options))
     done, left_out = len(receipt.done), Plan(receipt.left_out + previewed.blocked)
     data = {
         "settled": done,

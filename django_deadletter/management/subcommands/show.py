@@ -6,11 +6,11 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from ... import redacted
-from ...finding import export, next_steps, timeline
+from ...core.text import as_json
 from ...models import Attempt, Job
+from ...monitoring import export, next_steps, timeline
 from ...policy.definitions import find_definition
-from ...replay import service
+from ...services import decisions, redacted
 from ...store import effects, replays
 from . import Report, _choosing, _listing
 from ._choosing import number
@@ -30,7 +30,7 @@ def run(options: Namespace) -> Report:
     job = Job.objects.get(pk=letter.job_id)
     (summary,) = export.summaries([letter.pk])
     user = _choosing.user(options)
-    (verdict,) = service.preview_replay(replays.letters([letter.pk])).verdicts
+    (verdict,) = decisions.preview_replay(replays.letters([letter.pk])).verdicts
     values = redacted.values_of(job, redacted.SHOWN)
     recorded = effects.of_job(job, find_definition(job.task).names)
     errors = Attempt.objects.filter(job=job).values(*_ERROR)
@@ -54,7 +54,7 @@ def run(options: Namespace) -> Report:
             for each in data["differences"]
         ],
         "Details": _facts(summary | {"origin": job.origin}),
-        **{_title(name): redacted.as_json(v, indent=2).split("\n") for name, v in values.items()},
+        **{_title(name): as_json(v, indent=2).split("\n") for name, v in values.items()},
         "Effects": _effects(data["effects"]),
         "Last error": _error(data["last_error"]),
         "First error": _error(data["first_error"] != data["last_error"] and data["first_error"]),

@@ -4,10 +4,10 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from datetime import timedelta
 
+from ...core.figures import duration
 from ...models import Job
 from ...monitoring.metrics import snapshot
-from ...store import tallies
-from ...templatetags.deadletter_figures import duration
+from ...store import counters
 from . import Report
 from ._terminal import table
 
@@ -52,8 +52,8 @@ def _span(seconds: float | None) -> str:
     return duration(timedelta(seconds=seconds)) if seconds else ""
 
 
-def _rows(counts: tallies.Counts, name: str) -> list[dict[str, object]]:
+def _rows(counts: counters.Counts, name: str) -> list[dict[str, object]]:
     return [
-        {**dict(zip(tallies.LABELS[name], series, strict=True)), "count": int(count)}
-        for series, count in sorted(tallies.of(counts, name).items())
+        {**dict(zip(counters.LABELS[name], series, strict=True)), "count": int(count)}
+        for series, count in sorted(counters.of(counts, name).items())
     ]

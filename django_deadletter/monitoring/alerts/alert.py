@@ -8,8 +8,8 @@ from urllib.parse import urlencode
 from django.conf import settings
 from django.urls import NoReverseMatch, get_resolver, get_script_prefix, reverse
 
-from ...conf import config
-from ...text import one_line
+from ...core.conf import config
+from ...core.text import one_line
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from django.core.mail import EmailMessage
 from django.core.validators import validate_email
 from django.dispatch import Signal
 
-from ...conf import config
+from ...core.conf import config
 from ...signals import alert_raised
 from .alert import Alert
 

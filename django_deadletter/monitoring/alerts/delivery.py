@@ -4,12 +4,12 @@ import time
 
 import msgspec
 
+from ...core.text import one_line
 from ...models import DeadLetter, Delivery
 from ...models.alert import JOB_DEAD
-from ...redaction import Redactor
+from ...payloads.redaction import Redactor
 from ...signals import job_dead
 from ...store import alerts
-from ...text import one_line
 from .alert import Alert
 from .channels import CHANNELS, NotTaken, logger, send_signal
 

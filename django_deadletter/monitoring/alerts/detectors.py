@@ -13,12 +13,12 @@ from typing import Any
 from django.db.models import Count, Exists, F, Min, OuterRef, Q, Subquery
 from django.db.models.functions import Coalesce, Now
 
-from ...conf import config
+from ...core.conf import config
 from ...errors import Category
 from ...models import DeadLetter, FailureGroup, Replay, ReplayItem, Schedule, Watch
 from ...models.base import as_aware, as_local
 from ...policy.definitions import find_definition
-from ...store import alerts, db, tallies
+from ...store import alerts, counters, db
 from .. import health, trends
 from . import flow
 from .alert import Alert, link
@@ -152,7 +152,7 @@ def skipped_jobs() -> int:
         return Alert("skipped_rise", summary, count, since, page, task=task, owner=owner)
 
     totals: Counter[str] = Counter()
-    for (name, *labels), amount in tallies.totals().items():
+    for (name, *labels), amount in counters.totals().items():
         if name == "skipped":
             totals[labels[0]] += int(amount)
     if not totals:

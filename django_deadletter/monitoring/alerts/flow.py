@@ -6,11 +6,11 @@ from functools import partial
 
 from django.db.models import Count, Max
 
-from ...conf import config
+from ...core.conf import config
 from ...models import DeadLetter, Job, Key, Watch
 from ...models.base import as_aware
 from ...policy.definitions import find_definition
-from ...replay.pausing import name_of
+from ...services.pausing import name_of
 from ...store import db, pauses
 from .. import waits
 from .alert import Alert, link

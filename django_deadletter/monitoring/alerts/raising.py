@@ -7,7 +7,7 @@ from datetime import UTC
 import msgspec
 from django.db.models.functions import Now
 
-from ...conf import config
+from ...core.conf import config
 from ...models import Watch
 from ...models.base import as_aware
 from ...store import alerts, db

@@ -3,7 +3,7 @@
 from django.db import Error
 
 from . import code, database, history, repeats, stored
-from .visit import SAMPLE, Finding, Visit
+from .context import SAMPLE, Finding, Visit
 
 __all__ = ["SAMPLE", "Finding", "Visit", "examine"]
 

@@ -6,11 +6,11 @@ from itertools import accumulate
 from django.apps import apps
 from django.conf import settings
 
-from ... import values
+from ...core import values
 from ...errors import Category
 from ...policy.names import import_task_modules
 from ..metrics.access import HOW_TO_OPEN, is_closed
-from .visit import Finding, Visit, describe, duration
+from .context import Finding, Visit, describe, duration
 
 # A huge `max_attempts` is a way to say "until the window ends".
 _ENDLESS = 1000

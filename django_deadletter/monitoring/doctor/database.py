@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...store import db, server
-from .visit import Finding, Visit, describe, duration
+from .context import Finding, Visit, describe, duration
 
 # Autovacuum starts when the dead rows are a fifth of the live ones. A small busy table passes any
 # share between two of its rounds, so the number has to be large too.

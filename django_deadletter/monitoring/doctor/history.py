@@ -7,9 +7,9 @@ from django.db.models import Count
 from django.db.models.functions import Now
 
 from ...models import DeadLetter, Job
-from ...redaction import Redactor
-from ...store import stalls, tallies
-from .visit import Finding, Visit, duration
+from ...payloads.redaction import Redactor
+from ...store import counters, stalls
+from .context import Finding, Visit, duration
 
 # Past this share of its time-out, a run that is a third slower than usual is killed.
 _CLOSE = 0.75
@@ -44,8 +44,8 @@ def tight_timeouts(visit: Visit) -> Iterator[Finding]:
 
 
 def _average_run_times() -> dict[str, float]:
-    sums, counts = tallies.Counts(), tallies.Counts()
-    for series, amount in tallies.totals().items():
+    sums, counts = counters.Counts(), counters.Counts()
+    for series, amount in counters.totals().items():
         if series[0] == "run_seconds":
             (sums if series[2] == "sum" else counts)[series[:2]] += amount
     return {series[1]: sums[series] / count for series, count in counts.items()}

@@ -13,17 +13,17 @@ from typing import Any
 
 from django.db.models import Max, Min
 
-from ...arguments import Arguments
-from ...conf import config
+from ...core.conf import config
 from ...errors import UnknownTask
 from ...execution.dry_run import rolled_back
 from ...models import Effect, Job, Key
 from ...models.job import OWN_SOURCE
+from ...payloads.arguments import Arguments
+from ...payloads.redaction import MASK, Redactor
 from ...policy import keys
 from ...policy.definitions import Definition, define, load_definition
 from ...policy.names import import_task_modules
-from ...redaction import MASK, Redactor
-from .visit import BATCH, Finding, Visit
+from .context import BATCH, Finding, Visit
 
 # For this long, workers with a task's old name may have run beside those with its new one.
 _LONGEST_DEPLOY = timedelta(days=1)

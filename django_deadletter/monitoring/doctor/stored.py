@@ -7,15 +7,15 @@ from typing import Any
 
 from django.db.models import Count, Max, Min, QuerySet
 
-from ...arguments import Arguments
-from ...envelopes import Envelope
 from ...errors import UnknownTask
 from ...execution.dry_run import rolled_back
 from ...models import DeadLetter, Job
 from ...models.deadletter import UNCLOSED
 from ...models.job import TERMINAL
+from ...payloads.arguments import Arguments
+from ...payloads.envelopes import Envelope
 from ...policy.definitions import Definition, load_definition
-from .visit import BATCH, Finding, Visit, describe
+from .context import BATCH, Finding, Visit, describe
 
 _FIXES = {
     "task_missing": "Bring the task back, or list this name in the aliases of its successor.",

@@ -8,7 +8,7 @@ from django.db.transaction import non_atomic_requests
 from django.http import HttpRequest
 from django.utils.crypto import constant_time_compare
 
-from ...conf import config
+from ...core.conf import config
 
 View = TypeVar("View", bound=Callable[..., Any])
 

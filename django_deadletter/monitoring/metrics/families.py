@@ -12,8 +12,8 @@ from prometheus_client.core import (
 )
 from prometheus_client.utils import floatToGoString
 
-from ...store import tallies
-from ...store.tallies import Series
+from ...store import counters
+from ...store.counters import Series
 from .snapshot import Snapshot
 
 # By the field of `snapshot.Queue`. A mapping gets the label "state".
@@ -70,7 +70,7 @@ def of(snapshot: Snapshot) -> Iterator[Metric]:
     yield _gauge("tripped_breakers", "Breakers that hold their jobs back.", ["task"], breakers)
     yield from _counters(snapshot)
     for tally, (name, meaning) in _HISTOGRAMS.items():
-        yield _histogram(name, meaning, tallies.LABELS[tally], tallies.of(snapshot.counts, tally))
+        yield _histogram(name, meaning, counters.LABELS[tally], counters.of(snapshot.counts, tally))
 
 
 def _queue_gauges(snapshot: Snapshot) -> Iterator[Metric]:
@@ -87,12 +87,12 @@ def _queue_gauges(snapshot: Snapshot) -> Iterator[Metric]:
 
 def _counters(snapshot: Snapshot) -> Iterator[Metric]:
     for tally, (name, meaning) in _COUNTERS.items():
-        labels, values = tallies.LABELS[tally], tallies.of(snapshot.counts, tally)
+        labels, values = counters.LABELS[tally], counters.of(snapshot.counts, tally)
         if labels == ("queue",):
             # Prometheus sees no increase in a series that begins at 1.
             values = {(queue,): 0.0 for queue in snapshot.queues} | values
         yield _counter(name, meaning, labels, values)
-    attempts = tallies.of(snapshot.counts, "attempts").items()
+    attempts = counters.of(snapshot.counts, "attempts").items()
     retries = {(task, category): n for (task, ended, category), n in attempts if ended == "retried"}
     yield _counter("retries", "Attempts that led to another.", ["task", "category"], retries)
 
@@ -113,9 +113,9 @@ def _counter(name: str, meaning: str, labels: Iterable[str], values: Mapping[Any
 
 def _histogram(name: str, meaning: str, labels: Series, values: Mapping[Series, float]) -> Metric:
     family = HistogramMetricFamily(f"deadletter_{name}", meaning, labels=labels[:-1])
-    bounds = [floatToGoString(bound) for bound in tallies.BUCKETS]  # type: ignore[no-untyped-call]
+    bounds = [floatToGoString(bound) for bound in counters.BUCKETS]  # type: ignore[no-untyped-call]
     for series in sorted({series[:-1] for series in values}):
-        counts = accumulate(values.get((*series, le), 0.0) for le in tallies.BUCKET_LABELS)
+        counts = accumulate(values.get((*series, le), 0.0) for le in counters.BUCKET_LABELS)
         buckets = list(zip(bounds, counts, strict=True))
         family.add_metric(series, buckets, values.get((*series, "sum"), 0.0))
     return family

@@ -8,8 +8,8 @@ from django.db.models import Count
 
 from ...models import Job, Key, Replay, Worker
 from ...models.job import TERMINAL
-from ...replay import pausing
-from ...store import db, gauges, pauses, stalls, tallies
+from ...services import pausing
+from ...store import counters, db, gauges, pauses, stalls
 from .. import health, waits
 
 UNFINISHED = tuple(state for state in Job.State.values if state not in TERMINAL)
@@ -44,7 +44,7 @@ class Snapshot:
     queues: dict[str, Queue]
     slots: list[Slot]
     replays: dict[str, int]
-    counts: tallies.Counts
+    counts: counters.Counts
     # By task: for how long it has been paused, and how many of its breakers have tripped.
     paused_tasks: dict[str, float]
     breakers: Counter[str]
@@ -54,15 +54,15 @@ class _Queues(dict[str, Queue]):
     """A backend may accept any queue's name, so those past the limit share one."""
 
     def __missing__(self, name: str) -> Queue:
-        has_room = len(self) < tallies.MOST_VALUES["queue"]
-        return self.setdefault(name if has_room else tallies.OTHER, Queue())
+        has_room = len(self) < counters.MOST_VALUES["queue"]
+        return self.setdefault(name if has_room else counters.OTHER, Queue())
 
 
 def take() -> Snapshot:
     with gauges.reading():
-        counts = tallies.totals()
+        counts = counters.totals()
         queues = _Queues((name, Queue()) for name in pausing.known(Key.Kind.QUEUE_PAUSE))
-        for (name, state), amount in tallies.of(counts, "finished").items():
+        for (name, state), amount in counters.of(counts, "finished").items():
             queues[name].jobs[state] += int(amount)
         _add_unfinished(queues)
         _add_dead_letters(queues)

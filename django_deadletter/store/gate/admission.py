@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ...core.records import Claim
 from ...models import Job, Key
-from ...records import Claim
-from .. import db, key_uses, letters, tallies, transitions
+from .. import counters, db, key_uses, letters, transitions
 from ..db import JOB
 from ..sessions import Often
 from . import rows, rules, waking
@@ -105,7 +105,7 @@ def _pass(claims: Sequence[Claim], gated: dict[int, list[Name]]) -> tuple[list[C
         transitions.apply(transitions.BLOCK, blocks)
         letters.resolve(transitions.apply(transitions.SKIP_DUPLICATE, skips))
         counts = Counter(("finished", claim.queue, "skipped") for claim in duplicates)
-        tallies.add(counts + Counter(("skipped", claim.task, DUPLICATE) for claim in duplicates))
+        counters.add(counts + Counter(("skipped", claim.task, DUPLICATE) for claim in duplicates))
         if crowded := [key for key in refusing.values() if key.kind != Kind.IDEMPOTENCY]:
             _sweep({claim.queue for claim in claims}, crowded, turns)
         waking.wake(list(passed_over.values()), now)

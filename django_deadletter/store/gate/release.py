@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from ...core.records import Ending, Outcome
 from ...models import Job, Key
-from ...records import Ending, Outcome
 from .. import db, key_uses
 from ..transitions import Moved
 from . import rows, rules, waking

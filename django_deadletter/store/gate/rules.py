@@ -4,9 +4,9 @@ import math
 
 import msgspec
 
+from ...core.records import Ending, Limits, Outcome
 from ...errors import Category
 from ...models import Key
-from ...records import Ending, Limits, Outcome
 
 Kind = Key.Kind
 

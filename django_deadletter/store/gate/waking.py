@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from django.db.models import Q
 
-from ...conf import config
+from ...core.timings import timings
 from ...models import DeadLetter, Job, Key
 from .. import db, transitions, wakeups
 from ..db import JOB, KEY
@@ -48,7 +48,7 @@ def wake(keys: Sequence[Key], now: float) -> int:
         woken = list(free.values_list("pk", flat=True)[:wanted])
         ids += woken
 
-        look = min(rules.opens_at(key, now), now + config().LEASE)
+        look = min(rules.opens_at(key, now), now + timings().key_check)
         if len(woken) < room:
             look = min(look, now if len(woken) == wanted else now + _SOON)
         # Never put off, because only maintenance's look drops a holder that has gone.

@@ -11,8 +11,8 @@ from django.contrib import admin
 from django.core.checks.registry import registry
 from django.db import connection
 
-from django_deadletter import sources
-from django_deadletter.worker import maintenance, outbox
+from django_deadletter.maintenance import outbox, services
+from django_deadletter.policy import sources
 
 
 class Q2:
@@ -64,7 +64,7 @@ class Q2:
 def q2(workers, settings, monkeypatch):
     monkeypatch.setattr(sources, "registered", {})
     monkeypatch.setattr(outbox, "_senders", {})
-    monkeypatch.setattr(maintenance.reaper, "let_workers_answer", lambda: None)
+    monkeypatch.setattr(services.reaper, "let_workers_answer", lambda: None)
     monkeypatch.setattr(registry, "registered_checks", set(registry.registered_checks))
     monkeypatch.setenv("TEST_FOLDER", str(workers.folder))
     # Its own admin is kept off the site that the other tests use.

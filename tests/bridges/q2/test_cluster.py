@@ -8,14 +8,14 @@ import pytest
 from django.apps import apps
 from django.db import connection
 
+from django_deadletter.maintenance import services
 from django_deadletter.models import DeadLetter, Job
-from django_deadletter.worker import maintenance
+from tests.admin.test_decisions import confirm
 from tests.bridges.q2 import tasks
 from tests.bridges.test_core import age, end_leases
 from tests.support.letters import person, replay, states, url
 from tests.support.network import Relay
 from tests.support.workers import wait_until
-from tests.test_admin_decisions import confirm
 
 
 def theirs(name):
@@ -34,7 +34,7 @@ def replay_in_the_admin(client, letter):
     client.force_login(person())
     confirm(client, client.get(url("deadletter_replay", letter.pk)))
     resolved = DeadLetter.objects.filter(pk=letter.pk, state="resolved")
-    wait_until(lambda: maintenance.run_once() and resolved.exists())
+    wait_until(lambda: services.run_once() and resolved.exists())
 
 
 def test_on_the_orm_broker_a_failure_is_replayed_in_the_admin_and_succeeds_once(q2, client):
@@ -103,7 +103,7 @@ def test_on_redis_each_way_to_fail_is_a_dead_letter_at_once(q2_on_redis, client)
     # A replay has its original time-out, and one that is killed may have done anything.
     again = DeadLetter.objects.filter(task__regex="is_slow|is_killed")
     replay(person("another"), *again)
-    maintenance.run_once()
+    services.run_once()
     letters = wait_for_letters(5)
     assert (letters["is_slow"][::2], letters["is_killed"][::2]) == (
         ("timeout", 2),
@@ -129,12 +129,12 @@ def test_flushing_redis_loses_none_of_100_replays_and_runs_none_twice(
     cluster.stop()
     q2.workers.release("fix")
     replay(person(group="supervisors"))
-    wait_until(lambda: maintenance.run_once() and redis.llen(key) == 100)
+    wait_until(lambda: services.run_once() and redis.llen(key) == 100)
 
     redis.flushall()
-    assert maintenance.run_once()["sent"] == 0
+    assert services.run_once()["sent"] == 0
     age(61, "sent_at", "state_changed_at")
-    assert [maintenance.run_once()["sent"] for _ in range(2)] == [100, 0]
+    assert [services.run_once()["sent"] for _ in range(2)] == [100, 0]
 
     # Once more, and now only a booting cluster is there to send them. Then every one comes twice.
     copies = redis.lrange(key, 0, -1)
@@ -167,7 +167,7 @@ def test_an_outage_of_our_database_stops_no_process_of_a_cluster(q2_on_redis):
         relay.refusing = False
         wait_until(lambda: sorted(states(Job)) == ["dead", "dead", "running", "succeeded"])
         end_leases()
-        maintenance.run_once()
+        services.run_once()
         assert {name: found[0] for name, found in wait_for_letters(3).items()} == {
             "waits": "worker_lost",
             "pay": "transient",
@@ -175,7 +175,7 @@ def test_an_outage_of_our_database_stops_no_process_of_a_cluster(q2_on_redis):
         }
         q2.workers.release("fix")
         replay(person(), DeadLetter.objects.get(category="transient"))
-        wait_until(lambda: maintenance.run_once() and "resolved" in states(DeadLetter))
+        wait_until(lambda: services.run_once() and "resolved" in states(DeadLetter))
         cluster.stop()
     assert (cluster.log.count("reincarnated"), len(q2.workers.marks("paid"))) == (1, 1)
 
@@ -244,5 +244,5 @@ def test_a_fault_in_the_sentinels_hooks_leaves_the_cluster_running(q2_on_redis):
     cluster.stop()
     assert "could not be examined" in cluster.log
     end_leases()
-    maintenance.run_once()
+    services.run_once()
     assert DeadLetter.objects.get().category == "worker_lost"

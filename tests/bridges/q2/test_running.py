@@ -9,12 +9,12 @@ from django.apps import apps
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 
-from django_deadletter import redacted
 from django_deadletter.bridges import holding
+from django_deadletter.maintenance import services
 from django_deadletter.models import Attempt, DeadLetter, Job
-from django_deadletter.replay import editing
+from django_deadletter.services import redacted
+from django_deadletter.services.edit import editing
 from django_deadletter.testing import run_jobs
-from django_deadletter.worker import maintenance
 from tests.bridges import lifetime
 from tests.bridges.q2 import tasks
 from tests.bridges.q2.test_cluster import theirs
@@ -32,7 +32,7 @@ def fail(q2, function=tasks.pay, *args, **kwargs):
 
 def send_replays(**options):
     replay(person(f"p{Job.objects.latest('attempts').attempts}", "supervisors"), **options)
-    maintenance.run_once()
+    services.run_once()
 
 
 def fix_and_replay(q2, **options):
@@ -142,7 +142,7 @@ def test_a_replay_that_fails_is_retried_by_the_outbox_within_the_same_bound(q2, 
     q2.work()
     assert (states(Job), theirs("OrmQ").count()) == (["scheduled"], 0)
     age(61, "run_at")
-    maintenance.run_once()
+    services.run_once()
     q2.work()
     assert (Job.objects.get().attempts, states(DeadLetter)) == (4, ["open"])
 
@@ -167,7 +167,7 @@ def test_a_cluster_that_was_killed_whole_is_found_by_its_lease(q2):
     q2.work()  # A redelivery while it runs is left for later.
     assert (Job.objects.get().attempts, theirs("OrmQ").count()) == (1, 1)
     end_leases()
-    maintenance.run_once()
+    services.run_once()
     run.delivery.succeed()
     assert DeadLetter.objects.get().category == "worker_lost"
 
@@ -203,7 +203,7 @@ def test_only_a_cluster_unpickles_a_replay_and_one_that_cannot_reopens_it(q2, ad
     for _ in range(5):
         q2.work()
         age(61, "run_at")
-        maintenance.run_once()
+        services.run_once()
     assert (states(DeadLetter), DeadLetter.objects.get().reason) == (["open"], "cannot_unpickle")
 
 

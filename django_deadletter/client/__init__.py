@@ -1,0 +1,1 @@
+"""What application code calls: `task`, `enqueue`, `effect`, results and `current_job`."""

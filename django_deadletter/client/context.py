@@ -1,0 +1,128 @@
+"""What a handler can know about the job that it runs."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from datetime import datetime
+from types import CodeType
+from typing import Any, Protocol
+
+from django.utils import timezone
+
+from ..payloads import encoding
+from ..payloads.redaction import Redactor
+
+# A worker's child sets this environment variable to the number of jobs that it runs at a time.
+# The processes that a handler starts inherit it, and so know that they are in a worker.
+SLOTS_VARIABLE = "DEADLETTER_WORKER_SLOTS"
+
+
+@dataclass(frozen=True)
+class EffectCall:
+    """The checked arguments of one call of `effect`."""
+
+    name: str
+    fn: Callable[[str], Any]
+    repeat_within: float | None
+    reconcile: Callable[[str], Any] | None
+    aliases: Sequence[str]
+    # The module and the code of each function that led to the call, innermost first.
+    callers: Sequence[tuple[str, CodeType]]
+    # The exception that the caller is handling, if the call is in an `except` block.
+    handling: BaseException | None
+
+
+class Journal(Protocol):
+    # The recognised secrets in the results that its effects have given so far.
+    secrets: set[str]
+
+    def run_effect(self, call: EffectCall) -> Any: ...
+
+    def stop(self, error: Exception) -> Exception:
+        """Make the attempt fail with this error, even if the handler catches it. Returns it."""
+
+
+@dataclass
+class CurrentJob:
+    # `TaskResult.id`, or None outside a job.
+    id: str | None
+    task: str
+    attempt: int
+    scheduled_at: datetime
+    metadata: dict[str, Any] = field(default_factory=dict)
+    checkpoint: Any = None
+    _store_checkpoint: Callable[[str], None] = field(default=lambda text: None, repr=False)
+    _journal: Journal | None = field(default=None, repr=False)
+    _is_final: Callable[[BaseException], bool] = field(default=lambda error: True, repr=False)
+    _redactor: Callable[[], Redactor] = field(default=Redactor, repr=False)
+
+    def is_final(self, error: BaseException) -> bool:
+        """For middleware: whether this error ends the job as a failure, with no retry to come."""
+        return self._is_final(error)
+
+    def redact(self, text: str) -> str:
+        """The text without this job's secrets, or anything that looks like one."""
+        return self._redactor().text(text)
+
+    def save_checkpoint(self, value: Any) -> None:
+        """Keep a JSON value for later attempts, which find it in `checkpoint`."""
+        text = encoding.dump(value, "The checkpoint")
+        self._store_checkpoint(text)
+        self.checkpoint = encoding.load(text)
+
+
+running: ContextVar[CurrentJob | None] = ContextVar("django_deadletter.running", default=None)
+# In a `threading.Thread`, the job that started it. The thread may since have served other jobs.
+started_by: ContextVar[CurrentJob | None] = ContextVar("django_deadletter.starter", default=None)
+# It has `runs_jobs` in a thread that calls handlers itself, and so does no other job's work.
+this_thread = threading.local()
+
+
+class running_as:
+    """Make a job the current one. It is a class because a generator would slow every job down."""
+
+    # Those in progress in this process, by the `id()` of their jobs.
+    active: "dict[int, running_as]" = {}
+    # How often a job has begun while another one was in progress.
+    overlaps = 0
+
+    def __init__(self, job: CurrentJob) -> None:
+        self.job = job
+
+    def __enter__(self) -> None:
+        self._outer = running.set(self.job)
+        this_thread.runs_jobs = True
+        self._overlaps_before = running_as.overlaps
+        self.active[id(self.job)] = self
+        if len(self.active) > 1:
+            running_as.overlaps += 1
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.active.pop(id(self.job), None)
+        running.reset(self._outer)
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether no other job can have run in this process since this one began."""
+        has_one_slot = os.environ.get(SLOTS_VARIABLE, "1") == "1"
+        return has_one_slot and running_as.overlaps == self._overlaps_before
+
+
+def job_here() -> CurrentJob | None:
+    """The job that this thread works for, where that is certain. It may have ended."""
+    if job := running.get():
+        return job
+    starter = running_as.active.get(id(started_by.get()))
+    return starter.job if starter and starter.is_alone else None
+
+
+def current_job() -> CurrentJob:
+    """
+    The job that this code runs in.
+
+    Outside one it is a stand-in whose `id` is None, so a handler also works when it is called
+    directly or under Django's immediate backend.
+    """
+    return job_here() or CurrentJob(id=None, task="", attempt=1, scheduled_at=timezone.now())

@@ -1,0 +1,186 @@
+"""From calls of a task to stored jobs. Every call is checked before any is written."""
+
+import logging
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from ..core.compat import BaseTaskBackend, Task, TaskResult, signals
+from ..models.base import as_aware
+from ..payloads.arguments import Arguments
+from ..payloads.redaction import Redactor, storage
+from ..policy import guessable, keys
+from ..policy.definitions import Definition, define, find_definition
+from ..store import jobs, key_uses
+from . import context, middleware, results
+
+Call = tuple[Sequence[Any], Mapping[str, Any]]
+
+# `datetime.max` itself would round into a year that neither SQLite nor Python has.
+_END_OF_TIME = datetime(9999, 12, 1, tzinfo=UTC).timestamp()
+
+
+def enqueue(backend: BaseTaskBackend, task: "Task[Any, Any]", call: Call) -> "TaskResult[Any, Any]":
+    (arguments,), (stored,) = _store(backend, task, [call])
+    if not stored.is_new:
+        return backend.get_result(str(stored.id))
+    return _announce(backend, task, stored, arguments)
+
+
+def enqueue_many(
+    backend: BaseTaskBackend, task: "Task[Any, Any]", calls: Sequence[Call]
+) -> list[str]:
+    if not calls:
+        return []
+    given, stored = _store(backend, task, calls)
+    if _is_heard():
+        for row, arguments in zip(stored, given, strict=True):
+            if row.is_new:
+                _announce(backend, task, row, arguments)
+    return [str(row.id) for row in stored]
+
+
+def _store(
+    backend: BaseTaskBackend, task: "Task[Any, Any]", calls: Sequence[Call]
+) -> tuple[list[Arguments], list[jobs.Stored]]:
+    backend.validate_task(task)
+    definition = define(task)
+    policy, metadata = definition.policy, middleware.capture(task)
+    rules = {name: rule for name in keys.OPTIONS if (rule := getattr(policy, name))}
+    has_keys = rules or policy.tags or policy.limits
+    stored_metadata = metadata and Arguments([], {}).protect(metadata)
+    parent = _parent()
+    given, new_jobs = [], []
+    for index, (args, kwargs) in enumerate(calls):
+        try:
+            arguments = definition.arguments(args, kwargs)
+            if parent:
+                arguments = arguments.inheriting(parent.declared, parent.recognised)
+            job = jobs.NewJob(*arguments.dump(policy.secret_args), stored_metadata)
+            if job.secrets:
+                add_metadata(job, metadata)
+            definition.check(arguments)
+            if has_keys:
+                add_keys(job, definition, arguments, rules)
+            given.append(arguments)
+            new_jobs.append(job)
+        except Exception as error:
+            item = f" (item {index})" if len(calls) > 1 else ""
+            error.add_note(f"While enqueueing {definition.name}{item}. Nothing was enqueued.")
+            raise
+    run_after = _epoch(task.run_after) if task.run_after else None
+    return given, jobs.insert(new_jobs, task, definition, backend.alias, run_after)
+
+
+def _announce(
+    backend: BaseTaskBackend, task: "Task[Any, Any]", stored: jobs.Stored, arguments: Arguments
+) -> "TaskResult[Any, Any]":
+    result = results.of_new_job(task, stored.id, stored.enqueued_at, arguments)
+    signals.task_enqueued.send(type(backend), task_result=result)
+    return result
+
+
+def _is_heard() -> bool:
+    """Whether `task_enqueued` would do anything. Django's own receiver only logs at DEBUG."""
+    receivers = (entry[1] for entry in signals.task_enqueued.receivers)
+    live = (each() if isinstance(each, weakref.ref) else each for each in receivers)
+    has_others = any(receiver is not signals.log_task_enqueued for receiver in live)
+    return has_others or signals.logger.isEnabledFor(logging.DEBUG)
+
+
+class _Parent(NamedTuple):
+    """The secrets of the job whose handler enqueues."""
+
+    declared: Redactor
+    recognised: Redactor
+    # The values of its task's own `secret_args`, without the arguments that only repeat one.
+    secret_values: list[Any]
+
+
+def _parent() -> _Parent | None:
+    """Return None outside a job, and in a job that has no secrets."""
+    if (job := context.running.get() or context.started_by.get()) is None:
+        return None
+    # Kept on the job, because a handler may enqueue thousands and its payload may be large.
+    learned = len(job._journal.secrets) if job._journal else 0
+    if vars(job).get("_as_parent", [None])[0] != learned:
+        redactor, parent = job._redactor(), None
+        declared = storage.followed(value for _, value in redactor.declared)
+        recognised = storage.followed(redactor.recognised)
+        if declared or recognised:
+            own = find_definition(job.task).policy.secret_args
+            values = [value for name, value in redactor.declared if name in own]
+            parent = _Parent(Redactor(declared), Redactor(recognised), values)
+        vars(job)["_as_parent"] = learned, parent
+    return vars(job)["_as_parent"][1]  # type: ignore[no-any-return]
+
+
+def add_metadata(job: jobs.NewJob, metadata: str) -> None:
+    """Set the job's metadata, encrypted if it holds a secret or repeats one of the job's."""
+    if metadata:
+        arguments = Arguments.load(job.payload, job.secrets) if job.secrets else Arguments([], {})
+        job.metadata = arguments.protect(metadata)
+
+
+def add_keys(
+    job: jobs.NewJob, definition: Definition, arguments: Arguments, rules: dict[str, Any]
+) -> None:
+    named, redactor = definition.with_defaults(arguments), definition.redactor(arguments)
+    job.tags = keys.tags(definition.policy.tags, named, redactor)
+    computed = ((name, keys.compute(rule, named)) for name, rule in rules.items())
+    made = {name: key for name, key in computed if key is not None}
+    if job.secrets and (option := _guessable_option(definition, named, rules, made)):
+        raise ValueError(f"The option `{option}` of {definition.name} {guessable.PROBLEM}")
+    for name in made.keys() - {"unique_key"}:
+        setattr(job, name, keys.label(made[name], rules[name], named, redactor))
+
+    # Under its oldest name, where the jobs from before a rename are.
+    oldest = definition.names[-1]
+    if "idempotency_key" in made:
+        key = made["idempotency_key"]
+        job.key_digest = _stored_digest(key, definition, arguments) or keys.digest(key)
+    if "unique_key" in made:
+        job.unique_digest = keys.flow_digest("unique", oldest, made["unique_key"])
+    if "ordering_key" in made:
+        job.order_digest = keys.flow_digest("ordering", oldest, made["ordering_key"])
+    if limits := definition.policy.limits:
+        job.limits = limits
+        job.limit_digest = keys.flow_digest("limit", oldest, made.get("concurrency_key", ""))
+    if job.key_digest or job.order_digest or job.limit_digest:
+        job.key_scope = " ".join(definition.names)
+
+
+def _stored_digest(key: str, definition: Definition, arguments: Arguments) -> str:
+    """
+    Return the digest under which release 0.1.0 stored this idempotency key, if it has another now.
+
+    That release put a default such as an enum's member into the key as it was, and not as JSON.
+    """
+    rule = definition.policy.idempotency_key
+    old = None
+    if rule and (raw := definition.with_raw_defaults(arguments)):
+        with suppress(Exception):  # A key function that only takes JSON is newer than that.
+            old = keys.compute(rule, raw)
+    return keys.digest(old) if old and old != key and key_uses.exists(keys.digest(old)) else ""
+
+
+def _guessable_option(
+    definition: Definition, named: dict[str, Any], rules: dict[str, Any], made: dict[str, str]
+) -> str | None:
+    """Return the option whose stored value would let a reader find a secret by guessing."""
+    policy, parent = definition.policy, _parent()
+    for option, key in made.items():
+        rule = rules[option]
+        # A secret may equal a word of the key's own template by chance.
+        handed_on = [v for v in parent.secret_values if str(v) not in str(rule)] if parent else []
+        if guessable.is_in_key(rule, named, policy.secret_args) or guessable.is_in_text(
+            key, handed_on
+        ):
+            return option
+    return "tags" if guessable.is_in_tags(policy.tags, named, policy.secret_args) else None
+
+
+def _epoch(moment: datetime) -> float:
+    return min(as_aware(moment).timestamp(), _END_OF_TIME)

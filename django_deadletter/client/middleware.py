@@ -1,0 +1,65 @@
+"""A project's hooks around enqueueing and around each attempt."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Any, TypeVar
+
+from django.core.exceptions import ImproperlyConfigured
+
+from ..core import values
+from ..core.compat import Task
+from ..core.conf import cached_until_settings_change, config
+from ..payloads import encoding
+from .context import CurrentJob
+
+T = TypeVar("T")
+
+
+@cached_until_settings_change
+def hooks(method: str) -> list[Callable[..., Any]]:
+    return [getattr(item, method) for item in _instances() if hasattr(item, method)]
+
+
+@cached_until_settings_change
+def _instances() -> list[Any]:
+    try:
+        instances = [values.function(path)() for path in config().MIDDLEWARE]
+        for instance in instances:
+            if not hasattr(instance, "capture") and not hasattr(instance, "wrap"):
+                raise ValueError(f"{type(instance).__name__} has neither capture() nor wrap()")
+    except ValueError as error:
+        raise ImproperlyConfigured(f'DEADLETTER["MIDDLEWARE"]: {error}') from error
+    return instances
+
+
+def capture(task: "Task[Any, Any]") -> str:
+    """The metadata for a new job, as stored text."""
+    metadata: dict[str, Any] = {}
+    for hook in hooks("capture"):
+        metadata.update(hook(task) or {})
+    return encoding.dump(metadata, "The metadata") if metadata else ""
+
+
+def wrap(job: CurrentJob, call: Callable[[], T]) -> T:
+    if not (wrappers := hooks("wrap")):
+        return call()
+    failure: BaseException = RuntimeError("A middleware swallowed another middleware's error.")
+    with ExitStack() as stack:
+        for wrapper in wrappers:
+            stack.enter_context(wrapper(job))
+        try:
+            return call()
+        except BaseException as error:
+            failure = error
+            raise
+    # Only a swallowed error gets here. The attempt failed all the same.
+    raise failure
+
+
+def frames_within(frames: TracebackType | None) -> TracebackType | None:
+    """While a middleware holds an error, its own frames lead the traceback. Leave them out."""
+    inner = frames
+    while inner and inner.tb_frame.f_code is not wrap.__code__:
+        inner = inner.tb_next
+    return inner or frames

@@ -1,0 +1,1 @@
+"""Settings, timings, plain records and text: what every other part uses."""

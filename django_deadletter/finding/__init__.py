@@ -1,1 +1,0 @@
-"""Looking things up for a person: what the console and the commands both show."""

@@ -1,0 +1,1 @@
+"""The periodic services that give every waiting job a way out."""

@@ -1,0 +1,96 @@
+"""Taking jobs back from workers whose lease has ended."""
+
+import time
+from collections import Counter
+
+from django.db import transaction
+from msgspec.structs import replace
+
+from ..core.records import Claim, Ending, Failure, Outcome
+from ..core.timings import timings
+from ..errors import WorkerLost
+from ..execution import brokered
+from ..execution.attempt import Host, Run
+from ..execution.failures import describe_loss
+from ..execution.logs import log_outcome
+from ..policy.definitions import Definition, find_definition, from_settings_alone
+from ..store import claims, counters, db, leases, outcomes
+
+
+def let_workers_answer() -> None:
+    """Before a new reaper's first pass: it may have started just as an outage ended."""
+    if leases.lost():
+        with db.transaction():  # On SQLite this waits for a long write to end.
+            pass
+        time.sleep(timings().reaper_grace)
+
+
+def reap(witness: str | None = None) -> int:
+    """
+    Returns how many jobs were taken back.
+
+    `witness` is the reaper's own worker. If its heartbeats were held up, others' were too, and
+    they get a whole lease to come back.
+    """
+    return sum(_reap_one(worker, witness) for worker in leases.lost())
+
+
+def reap_if_lost(name: str) -> bool:
+    return any(_reap_one(worker, None) for worker in leases.lost() if worker.name == name)
+
+
+def _reap_one(worker: leases.Lost, witness: str | None) -> int:
+    if witness and not leases.is_steady(witness):
+        return 0
+    held = claims.held_by(worker.name)
+    run = None
+    if len(held) != 1:
+        endings = [
+            Outcome(claim.id, claim.token, Ending.SUSPECT, failure=_failure(worker, claim))
+            for claim in held
+        ]
+    elif ending := _judge_if_brokered(worker, held[0]):
+        endings = [ending]
+    elif (since := claims.begin_judging(held[0])) is None:
+        run = Run(held[0], Host())
+        endings = [_judge(worker, run, find_definition(held[0].task))]
+        claims.end_judging(held[0])
+    elif since > timings().reaper_import_timeout:
+        # The reaper that imported its task never came back, so the settings alone decide.
+        endings = [_judge(worker, Run(held[0], Host()), from_settings_alone(held[0].task))]
+    else:
+        return 0
+
+    with db.transaction():
+        if (witness and not leases.is_steady(witness)) or not leases.end_if_expired(worker.name):
+            return 0
+        # All or none: one job left for a later pass would look as if it had been alone.
+        locked = claims.held_by(worker.name, lock=True)
+        if {(c.id, c.token) for c in locked} != {(c.id, c.token) for c in held}:
+            transaction.set_rollback(True, using=db.connection().alias)
+            return 0
+        outcomes.record(endings)
+        counters.add(Counter(("reaped", claim.queue) for claim in held))
+    for claim, outcome in zip(held, endings, strict=True):
+        log_outcome(claim, outcome)
+    if run:
+        run.announce(endings[0])
+    return len(held)
+
+
+def _failure(worker: leases.Lost, claim: Claim) -> Failure:
+    error = WorkerLost(f"The lease of worker {worker.name} ended.", reason="lease_ended")
+    return replace(describe_loss(claim.task, error), code_version=worker.code_version)
+
+
+def _judge_if_brokered(worker: leases.Lost, claim: Claim) -> Outcome | None:
+    seconds = max(0.0, db.now() - worker.silent_for - claim.claimed_at)
+    return brokered.after_loss(claim, _failure(worker, claim), seconds)
+
+
+def _judge(worker: leases.Lost, run: Run, definition: Definition) -> Outcome:
+    # The backoff runs from the last sign of life, so the lease counts towards it.
+    now, claimed_at = db.now(), run.claim.claimed_at
+    lost_at = max(now - worker.silent_for, claimed_at)
+    failure = _failure(worker, run.claim)
+    return run.judge_loss(failure, lost_at - claimed_at, now - lost_at, definition)

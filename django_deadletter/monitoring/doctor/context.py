@@ -1,0 +1,86 @@
+"""What the examinations share: the tasks, a sample of the history, and the form of a finding."""
+
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from ...backend import DeadLetterBackend
+from ...core.compat import Task
+from ...core.conf import config
+from ...errors import UnknownTask
+from ...models import Job
+from ...models.job import OWN_SOURCE
+from ...payloads.redaction import Redactor
+from ...policy.definitions import Definition, define
+from ...policy.names import declared_tasks, find_task
+from .call_graph import Actions, actions_of
+
+SAMPLE = 10_000
+# How many jobs are read at once. It is small, because one payload may take megabytes.
+BATCH = 50
+
+
+@dataclass(frozen=True)
+class Finding:
+    # An error means that jobs will fail with this code, so it should stop a deploy.
+    level: Literal["error", "warning"]
+    code: str
+    subject: str
+    problem: str
+    fix: str
+
+
+class Visit:
+    def __init__(self, sample: int = SAMPLE) -> None:
+        self.sample = sample
+        # Jobs that may still run, and how many of them were checked against the code.
+        self.stored = self.checked = 0
+
+    @cached_property
+    def tasks(self) -> "dict[str, Task[Any, Any]]":
+        tasks = declared_tasks()
+        for name in config().OVERRIDES:
+            with suppress(UnknownTask):
+                task = find_task(name)
+                tasks[task.module_path] = task
+        return {n: t for n, t in tasks.items() if isinstance(t.get_backend(), DeadLetterBackend)}
+
+    @cached_property
+    def definitions(self) -> list[Definition]:
+        return list(map(define, self.tasks.values()))
+
+    @cached_property
+    def actions(self) -> dict[str, Actions]:
+        return {name: actions_of(task.func) for name, task in self.tasks.items()}
+
+    def has_effects(self, definition: Definition) -> bool:
+        """Whether its source or a recent job shows an effect. Either alone can miss one."""
+        in_source = self.actions[definition.name].has_effects
+        return in_source or any(job.has_effects for job in self.history_of(definition))
+
+    @cached_property
+    def history(self) -> dict[str, list[Any]]:
+        """The newest jobs that succeeded or were skipped, by their stored task name."""
+        ended = Job.objects.filter(state__in=["succeeded", "skipped"], source=OWN_SOURCE)
+        rows = ended.order_by("-pk").values_list(
+            *("task", "state", "attempted_at", "finished_at", "has_effects"),
+            *("idempotency_key", "key_digest", "duplicate_of"),
+            named=True,
+        )
+        by_task = defaultdict(list)
+        for row in rows[: self.sample]:
+            by_task[row.task].append(row)
+        return by_task
+
+    def history_of(self, definition: Definition) -> list[Any]:
+        return [row for name in definition.names for row in self.history.get(name, ())]
+
+
+def describe(error: BaseException, redactor: Redactor | None = None) -> str:
+    return (redactor or Redactor()).brief(error)
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:,.0f} s" if seconds >= 100 else f"{seconds:.3g} s"

@@ -1,0 +1,123 @@
+"""Dead letters as redacted records, and as CSV or JSON Lines that are written as they are read."""
+
+import csv
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from io import StringIO
+from typing import Any
+
+from django.core.serializers.json import DjangoJSONEncoder
+from django.db.models import Case, F, OuterRef, Subquery, TextField, When
+from django.db.models.functions import Length
+from django.db.models.lookups import LessThan
+
+from ..core.text import one_line
+from ..models import Attempt, Job, Tag
+from ..services import redacted
+from ..store import replays
+
+FORMATS = {"csv": "text/csv", "jsonl": "application/x-ndjson"}
+COLUMNS = (
+    "id",
+    "job",
+    "state",
+    "task",
+    "category",
+    "reason",
+    "error_type",
+    "message",
+    "fingerprint",
+    "idempotency_key",
+    "tags",
+    "attempts",
+    "replays",
+    "queue",
+    "source",
+    "environment",
+    "owner",
+    "code_version",
+    "created_at",
+    "died_at",
+    "arguments",
+)
+_BATCH = 500
+_SMALL_PAYLOAD = 50_000
+_LONGEST_CELL = 32_000  # Excel's limit is 32,767.
+# A formula, also in the full-width forms, or a number that a spreadsheet would rewrite.
+_NOT_LEFT_AS_TEXT = re.compile(
+    r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|(0\d+|\d{16,}|\d+[eE]\d+)$",
+)
+
+
+def summaries(ids: Sequence[int]) -> Iterator[dict[str, Any]]:
+    """In the order of the ids, and without the arguments."""
+    for batch in _batches(ids):
+        yield from _summaries(batch)
+
+
+def records(ids: Sequence[int]) -> Iterator[dict[str, Any]]:
+    for batch in _batches(ids):
+        rows = _summaries(batch)
+        # Large payloads are read one at a time, so that a batch of them cannot fill the memory.
+        size = Length("payload") + Length("secrets") + Length("original_payload")
+        is_small = LessThan(size, _SMALL_PAYLOAD)
+        small = {
+            f"small_{name}": Case(When(is_small, then=name), output_field=TextField())
+            for name in redacted.ARGUMENT_FIELDS
+        }
+        jobs = Job.objects.filter(pk__in=[row["job"] for row in rows])
+        stored = {pk: parts for pk, *parts in jobs.annotate(**small).values_list("pk", *small)}
+        for row in rows:
+            parts = stored.get(row["job"])
+            if parts and parts[0] is None:
+                large = jobs.filter(pk=row["job"]).values_list(*redacted.ARGUMENT_FIELDS).first()
+                parts = large and list(large)
+            if parts:  # Otherwise it was pruned meanwhile.
+                job = Job(
+                    task=row["task"], **dict(zip(redacted.ARGUMENT_FIELDS, parts, strict=True))
+                )
+                yield row | {"arguments": redacted.arguments_of(job, redacted.SHOWN)}
+
+
+def lines(rows: Iterable[dict[str, Any]], format: str) -> Iterator[str]:
+    if format == "csv":
+        yield _csv_line(COLUMNS)
+    for row in rows:
+        if format == "csv":
+            yield _csv_line(_cell(row[name]) for name in COLUMNS)
+        else:
+            yield json.dumps(row, cls=DjangoJSONEncoder) + "\n"
+
+
+def _batches(ids: Sequence[int]) -> Iterator[Sequence[int]]:
+    return (ids[start : start + _BATCH] for start in range(0, len(ids), _BATCH))
+
+
+def _summaries(ids: Sequence[int]) -> list[dict[str, Any]]:
+    last = Attempt.objects.filter(job=OuterRef("job")).order_by("-number")
+    joined: dict[str, Any] = {n: F(f"job__{n}") for n in ("attempts", "replays")}
+    letters = replays.letters(ids).annotate(**joined, message=Subquery(last.values("message")[:1]))
+    columns = [name for name in COLUMNS if name not in ("tags", "arguments")]
+    rows = {row["id"]: row for row in letters.values(*columns)}
+    tags = defaultdict(list)
+    of_jobs = Tag.objects.filter(job__in=[row["job"] for row in rows.values()]).order_by("name")
+    for job, name in of_jobs.values_list("job", "name"):
+        tags[job].append(name)
+    return [rows[pk] | {"tags": tags[rows[pk]["job"]]} for pk in ids if pk in rows]
+
+
+def _cell(value: Any) -> str | int:
+    if isinstance(value, int):
+        return value
+    if isinstance(value, datetime):
+        return value.isoformat(timespec="seconds")
+    text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else value or ""
+    return one_line(f"'{text}" if _NOT_LEFT_AS_TEXT.match(text) else text, _LONGEST_CELL)
+
+
+def _csv_line(cells: Iterable[str | int]) -> str:
+    csv.writer(line := StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerow(cells)
+    return line.getvalue()

@@ -1,0 +1,210 @@
+"""Arguments, results and other JSON values, stored so that they come back exactly as they went."""
+
+import dataclasses
+import datetime
+import json
+from collections.abc import Iterable, Mapping, Sequence, Set
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+from uuid import UUID
+
+import msgspec
+from django.core.serializers.json import DjangoJSONEncoder
+from django.db.models import Model, QuerySet
+from django.utils.functional import Promise
+
+from ..core.conf import config
+from . import encryption
+
+PLAIN = frozenset({str, int, float, bool, type(None)})
+# What `dump` calls a result, which may hold typed values because a return hint brings them back.
+RESULT = "The result"
+# How the reason of a job that succeeded begins, if its result could not be stored.
+NOT_KEPT = "result not kept"
+_OR_HINT = "As an argument of django_deadletter's `task`, it only needs a type hint that names it."
+_ADVICE: dict[Any, str] = {
+    Model: "Pass its primary key, and load it in the task.",
+    QuerySet: 'Pass list(queryset.values_list("pk", flat=True)).',
+    Promise: "Pass str(value).",
+    UUID | Decimal: f"Pass str(value) to get text. {_OR_HINT}",
+    datetime.date | datetime.time: f"Pass value.isoformat() to get text. {_OR_HINT}",
+    datetime.timedelta: f"Pass value.total_seconds() to get a number. {_OR_HINT}",
+    Enum: f"Pass value.value. {_OR_HINT}",
+    set | frozenset: f"Pass a list. {_OR_HINT}",
+    object: "Only JSON can be stored.",
+}
+
+_encode_anything = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_encode_quickly = msgspec.json.Encoder().encode
+_scan = json.JSONDecoder().raw_decode
+
+
+def to_json(value: Any) -> str:
+    """
+    ASCII only, so NUL and lone surrogates travel as escapes that any database can hold.
+
+    For plain values, such as `normalize` returns. Others may be converted and not refused.
+    """
+    try:
+        # msgspec is ten times as fast, but it escapes less and writes NaN as null.
+        if (data := _encode_quickly(value)).isascii() and b"null" not in data:
+            return data.decode()
+    except (TypeError, ValueError):
+        pass
+    return _encode_anything(value)
+
+
+def from_json(text: str) -> Any:
+    """For text from `to_json`. It has no white space around it, and looking for some is slow."""
+    return _scan(text)[0]
+
+
+class _Refusal(Exception):
+    """Collects the path to a bad value on its way up."""
+
+    def __init__(self, kind: type[Exception], problem: str) -> None:
+        self.kind, self.problem, self.path = kind, problem, ""
+
+
+def normalize(value: Any, name: str, *, typed: bool = False) -> Any:
+    """
+    Return the value as plain JSON values, or raise an error that names it.
+
+    `typed` also allows the values that a type hint can bring back, such as a UUID or a dataclass.
+    """
+    if type(value) in PLAIN:
+        return value
+    try:
+        return _normalize(value, config().MAX_PAYLOAD_DEPTH, typed)
+    except _Refusal as refusal:
+        raise refusal.kind(f"{name}{refusal.path[:80]}: {refusal.problem}") from None
+
+
+def _normalize(value: Any, depth: int, typed: bool) -> Any:
+    if type(value) in PLAIN:
+        return value
+    if isinstance(value, str | int | float):  # A subclass, such as a member of TextChoices.
+        return json.loads(_encode_anything(value))
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            problem = f"Unsupported value: {type(value)}. Only UTF-8 bytes can be stored."
+            raise _Refusal(ValueError, problem) from None
+    if typed and (simpler := _simplified(value)) is not value:
+        return _normalize(simpler, depth, typed)
+    if not isinstance(value, Mapping | Sequence):
+        advice = next(text for kind, text in _ADVICE.items() if isinstance(value, kind))
+        advice += f" {_OR_HINT}" if _is_dataclass_instance(value) else ""
+        raise _Refusal(TypeError, f"Unsupported type: {type(value)}. {advice}")
+    if not depth:
+        limit = config().MAX_PAYLOAD_DEPTH
+        raise _Refusal(ValueError, f"nested more than {limit} levels deep (MAX_PAYLOAD_DEPTH).")
+
+    if type(value) is list and PLAIN.issuperset(map(type, value)):
+        return list(value)
+
+    is_mapping = isinstance(value, Mapping)
+    result = {}
+    for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        if is_mapping and not isinstance(key := _normalize(key, depth - 1, typed), str):
+            if not (typed and type(key) in (int, float)):
+                problem = f"has a key of {type(key)}, which JSON would turn into text."
+                raise _Refusal(TypeError, f"{problem} Use text keys.")
+            key = str(key)
+        if typed and key in result:
+            raise _Refusal(ValueError, "has two keys that are the same as text.")
+        try:
+            result[key] = _normalize(item, depth - 1, typed)
+        except _Refusal as refusal:
+            refusal.path = f"[{key!r}]{refusal.path}"
+            raise
+    return result if is_mapping else list(result.values())
+
+
+def _simplified(value: Any) -> Any:
+    """Return a typed value one step nearer to JSON. Keys are made from these forms: keep them."""
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, UUID | Decimal):
+        return str(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    if isinstance(value, Set):
+        return in_order(value)
+    if _is_dataclass_instance(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value
+
+
+def _is_dataclass_instance(value: Any) -> bool:
+    return dataclasses.is_dataclass(type(value))
+
+
+def in_order(items: Iterable[Any]) -> list[Any]:
+    """Sort a set's items by their JSON, so that every process makes the same key from them."""
+
+    def position(item: Any) -> tuple[float, str]:
+        stored = _normalize(item, config().MAX_PAYLOAD_DEPTH, typed=True)
+        return stored if type(stored) in (int, float) else 0, str(stored)
+
+    return sorted(items, key=position)
+
+
+def is_json(value: Any) -> bool:
+    """Whether it is made only of the types that loading JSON gives."""
+    if type(value) is dict:
+        return all(type(key) is str and is_json(item) for key, item in value.items())
+    return all(map(is_json, value)) if type(value) is list else type(value) in PLAIN
+
+
+def dump(value: Any, name: str) -> str:
+    """
+    Return one value as stored text.
+
+    Only a `RESULT` may hold typed values. No hint is about a checkpoint or about metadata, so a
+    Decimal in one of those would silently come back as text.
+    """
+    value = normalize(value, name, typed=name == RESULT)
+    try:
+        text = to_json(value)
+    except ValueError as error:  # An integer with thousands of digits.
+        raise ValueError(f"{name}: {error}") from None
+    check_size(len(text), name)
+    return text
+
+
+def dump_effect_result(value: Any) -> tuple[str, str]:
+    """The stored text, or else why it is not kept. It never raises: the effect has happened."""
+    try:
+        return dump(json.loads(json.dumps(value, default=_from_sdk)), "The result"), ""
+    except Exception as error:
+        return "", f"{NOT_KEPT}: {error}"
+
+
+def _from_sdk(value: Any) -> Any:
+    for method in "to_dict", "model_dump":
+        if callable(convert := getattr(value, method, None)):
+            return convert()
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, bytes | Mapping | Sequence):
+        return normalize(value, "The result")
+    return DjangoJSONEncoder().default(value)
+
+
+def load(text: str) -> Any:
+    if not text:
+        return None
+    return json.loads(encryption.decrypt(text) if encryption.is_encrypted(text) else text)
+
+
+def check_size(size: int, name: str) -> None:
+    if size > (limit := config().MAX_PAYLOAD_BYTES):
+        raise ValueError(
+            f"{name}: too large. The JSON takes {size:,} bytes, and the limit is {limit:,} "
+            f"({limit / 2**20:g} MiB, MAX_PAYLOAD_BYTES). Store the data and pass a reference."
+        )

@@ -1,0 +1,104 @@
+"""Which parts of a JSON value may be stored in clear. Every enqueue asks, so "all" is quick."""
+
+import json
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from ...core.conf import cached_until_settings_change
+from . import pairs, shapes
+from .names import is_secret_name
+from .redactor import Redactor, is_secret_pair, leaves, under_secret_names
+from .spans import Span
+
+# A shorter secret, such as the page token "2", equals other values by chance.
+_SHORTEST_FOLLOWED = 3
+_MOST_NAMES, _LONGEST_NAME = 10_000, 100
+_NUMBERS = frozenset({int, float, bool, type(None)})
+
+
+class _StorageRedactor(Redactor):
+    """Leaves email addresses alone. Pages mask them, but they are not secrets."""
+
+    def _recognise(self, text: str) -> Iterable[Span]:
+        return (*shapes.find(text), *pairs.find(text))
+
+
+def followed(secrets: Iterable[Any]) -> set[str]:
+    """Return the texts in these secrets that are long enough to look for in other values."""
+    return {text for text in leaves(secrets) if len(text) >= _SHORTEST_FOLLOWED}
+
+
+def named_secrets(arguments: dict[str, Any]) -> set[str]:
+    """Return the texts to look for that stand under a secret-looking name, at any depth."""
+    return followed(under_secret_names(arguments))
+
+
+def is_plain(names: Iterable[str], values: Iterable[Any]) -> bool:
+    """Whether a call passes only numbers under harmless names. It spares most jobs the search."""
+    return _NUMBERS.issuperset(map(type, values)) and _harmless_names().issuperset(names)
+
+
+def masked(value: Any, known: Collection[Any]) -> Any:
+    """Return a copy without its own secrets and the `known` ones, or `value` if it has none."""
+    if not (_holds_secret(value) or (known and Redactor(known).is_echoed_in(value))):
+        return value
+    # In a list, where a [name, value] pair is recognised.
+    copy = _StorageRedactor([*known, *named_secrets({"": [value]})]).value([value])[0]
+    return value if _is_same(copy, value) else copy
+
+
+def masked_arguments(
+    arguments: dict[str, Any], skipped: Collection[str], known: Collection[str]
+) -> dict[str, Any]:
+    """Return a masked copy of each argument that holds a secret, or repeats another's."""
+    if not (known or _holds_secret(arguments)):
+        return {}
+    others = {name: value for name, value in arguments.items() if name not in skipped}
+    redactor = _StorageRedactor([*known, *named_secrets(others)])
+    copies = {}
+    for name, value in others.items():
+        if _holds_secret({name: value}) or redactor.is_echoed_in(value):
+            (copy,) = redactor.value({name: value}).values()
+            if not _is_same(copy, value):
+                copies[name] = copy
+    return copies
+
+
+def _holds_secret(value: Any) -> bool:
+    """Whether a name or a shape in it looks secret. A flag or an empty value holds nothing."""
+    texts, stack, harmless = [], [value], _harmless_names()
+    while stack:
+        value = stack.pop()
+        if isinstance(value, str):
+            texts.append(value)
+        elif isinstance(value, dict):
+            if not harmless.issuperset(value):
+                for name in value.keys() - harmless:
+                    if is_secret_name(name):
+                        if any(leaves([value[name]])):
+                            return True
+                    elif _is_in_text(name):
+                        return True
+                    elif len(harmless) < _MOST_NAMES and len(name) <= _LONGEST_NAME:
+                        harmless.add(name)
+            stack += value.values()
+        elif isinstance(value, list):
+            if is_secret_pair(value) and any(leaves(value[1:])):
+                return True
+            stack += value
+    return bool(texts) and _is_in_text("\n".join(texts))
+
+
+def _is_in_text(text: str) -> bool:
+    return shapes.is_in(text) or pairs.is_in(text)
+
+
+@cached_until_settings_change
+def _harmless_names() -> set[str]:
+    """The dictionary keys that were seen to be neither a secret nor the name of one."""
+    return set()
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    # As text, because NaN is not equal to itself.
+    return json.dumps(one) == json.dumps(other)

@@ -1,1 +1,0 @@
-"""What people do with dead letters. The admin and the command line both come through here."""

@@ -1,0 +1,1 @@
+"""People's decisions: replays, edits, settling, casework, pauses, job controls and roles."""

@@ -1,0 +1,96 @@
+"""What people do to a dead letter besides running it. Each writes its audit entry with it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.utils.translation import gettext as _
+from django.views.decorators.debug import sensitive_variables
+
+from ..core.text import one_line
+from ..models import AuditEvent, DeadLetter, Job
+from ..models.deadletter import CLOSED, LetterState
+from ..payloads.redaction import MASK, Redactor
+from ..store import casework, db, replays
+from . import decisions, redacted, roles, verdicts
+from .decisions import Receipt, Refused
+from .plans import Plan
+from .selection import Selection
+from .verdicts import Letters, Verdict
+
+OWNER_LIMIT = 200
+
+
+@dataclass(frozen=True)
+class Revealed:
+    arguments: dict[str, Any] = field(repr=False)
+    # As they were enqueued. None if nobody has edited them.
+    original: dict[str, Any] | None = field(repr=False)
+    # False where secrets were erased as the job ended, or cannot be decrypted.
+    is_complete: bool
+
+
+def resolve(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
+    """Close dead letters whose work was done some other way. The preview is a dismissal's."""
+    return decisions.close(selection, LetterState.RESOLVED, AuditEvent.Action.RESOLVE, user, reason)
+
+
+def preview_reopening(letters: Letters, user: roles.User | None = None) -> Plan:
+    return decisions.narrowed(verdicts.for_reopening(letters), letters, user, roles.DISMISS)
+
+
+def review_reopening(selection: Selection) -> Plan:
+    return Plan(verdicts.for_reopening(replays.around(selection), selection))
+
+
+def reopen(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
+    roles.require(user, roles.DISMISS, selection)
+    reason = decisions.checked_reason(reason, selection)
+    with db.transaction():
+        casework.lock_closed(selection)
+        plan = review_reopening(selection)
+        for state in CLOSED:
+            replays.move(plan.selection, state, LetterState.OPEN)
+        return decisions.receipt_for(AuditEvent.Action.REOPEN, plan, user, reason)
+
+
+def assign(letter: DeadLetter, owner: str, *, user: roles.User) -> AuditEvent:
+    """An owner is any text, such as a team's name. Empty is nobody."""
+    roles.require(user, roles.DISMISS, [letter.pk])
+    if len(owner := owner.strip()) > OWNER_LIMIT or one_line(owner, OWNER_LIMIT) != owner:
+        text = _("An owner is one line of at most %(limit)s characters.")
+        raise Refused(text % {"limit": OWNER_LIMIT})
+    # Like the `owner` of a policy, an address here is meant to be read.
+    if MASK in (scrubbed := Redactor().text(owner)):
+        owner = scrubbed
+    with db.transaction():
+        change = {"field": "(owner)", "old": casework.assign(letter.pk, owner), "new": owner}
+        return record(AuditEvent.Action.ASSIGN, letter, user, "", changes=[change])
+
+
+def note(letter: DeadLetter, text: str, *, user: roles.User) -> AuditEvent:
+    roles.require(user, roles.DISMISS, [letter.pk])
+    if not text.strip():
+        raise Refused(_("Write a note."))
+    text = decisions.checked_reason(text, [letter.pk])
+    with db.transaction():
+        return record(AuditEvent.Action.NOTE, letter, user, text)
+
+
+@sensitive_variables()
+def reveal(letter: DeadLetter, *, user: roles.User, reason: str) -> Revealed:
+    """The arguments with nothing masked. Nothing is returned unless it was audited."""
+    roles.require(user, roles.REVEAL, [letter.pk])
+    reason = decisions.checked_reason(reason, [letter.pk])
+    with db.transaction():
+        record(AuditEvent.Action.REVEAL, letter, user, reason)
+    versions = redacted.opened(Job.objects.get(pk=letter.job_id))[0]
+    named = [arguments.by_name() for arguments in versions]
+    is_complete = all(arguments.is_complete for arguments in versions)
+    return Revealed(named[0], named[1] if len(named) > 1 else None, is_complete)
+
+
+def record(
+    action: AuditEvent.Action, letter: DeadLetter, user: roles.User, reason: str, **details: Any
+) -> AuditEvent:
+    subject = Verdict(letter.pk, letter.job_id, letter.revision, letter.task)
+    return decisions.record(action, [subject], user, reason, details)

@@ -1,0 +1,1 @@
+"""Editing a dead letter's arguments."""

@@ -1,0 +1,135 @@
+"""Pausing and resuming a queue or a task, and resetting a breaker. Each is audited."""
+
+from collections.abc import Collection
+from datetime import datetime
+from typing import Any
+
+from django.core.exceptions import PermissionDenied
+from django.utils import timezone
+from django.utils.translation import gettext as _
+
+from ..backend import DeadLetterBackend
+from ..core import values
+from ..core.compat import task_backends
+from ..core.text import one_line
+from ..models import AuditEvent, Job, Key
+from ..models.base import as_aware
+from ..policy.definitions import define, find_definition
+from ..policy.names import declared_tasks
+from ..store import audit, db, pauses
+from . import decisions, roles
+from .decisions import Refused
+
+Action = AuditEvent.Action
+Kind = Key.Kind
+
+_PAUSED = {Kind.QUEUE_PAUSE: Action.PAUSE_QUEUE, Kind.TASK_PAUSE: Action.PAUSE_TASK}
+_RESUMED = {
+    Kind.QUEUE_PAUSE: Action.RESUME_QUEUE,
+    Kind.TASK_PAUSE: Action.RESUME_TASK,
+    Kind.LIMIT: Action.RESET_BREAKER,
+}
+_MOST_DAYS = 366
+
+
+def known(kind: Kind) -> list[str]:
+    """The queues or the tasks of the running code."""
+    if kind == Kind.TASK_PAUSE:
+        return sorted(declared_tasks())
+    ours = (backend for backend in task_backends.all() if isinstance(backend, DeadLetterBackend))
+    return sorted({name for backend in ours for name in backend.queues or ["default"]})
+
+
+def permitted(user: Any, kind: Kind, names: Collection[str]) -> list[str]:
+    """A queue holds everybody's jobs, so it takes someone whom the ACCESS hook does not narrow."""
+    if not roles.may(user, roles.CONTROL):
+        return []
+    if (tasks := roles.whole_tasks(user, roles.CONTROL)) is None:
+        return list(names)
+    return [name for name in names if kind != Kind.QUEUE_PAUSE and name in tasks]
+
+
+def name_of(key: Key) -> str:
+    """Its queue, or its task as that is called now."""
+    return key.task if key.kind == Kind.QUEUE_PAUSE else find_definition(key.task).name
+
+
+def find(kind: Kind, name: str) -> str:
+    """Today's name for it. What people type is looked up, and never imported."""
+    names, name = known(kind), one_line(name, 2000)
+    if name in names:
+        return name
+    if kind == Kind.TASK_PAUSE:
+        for definition in map(define, declared_tasks().values()):
+            if name in definition.names:
+                return definition.name
+    column = "queue" if kind == Kind.QUEUE_PAUSE else "task"
+    is_paused = pauses.in_force().filter(kind=kind, task=name).exists()
+    if is_paused or Job.objects.filter(**{column: name}).exists():
+        return name_of(Key(kind=kind, task=name))
+    # A task's last word alone is too unlike its whole name to be found as a slip.
+    if whole := [other for other in names if other.endswith(f".{name}")]:
+        raise Refused(f"Unknown {column} {name!r} (did you mean {whole[0]!r}?).")
+    raise Refused(f"U{values.unknown(column, name, names)[1:]}.")
+
+
+def checked_until(until: datetime | None) -> float | None:
+    if until is None:
+        return None
+    end = as_aware(until, timezone.get_current_timezone()).timestamp()
+    if (seconds := end - db.now()) <= 0:
+        raise Refused(_("That time has passed."))
+    if seconds > _MOST_DAYS * 86400:
+        raise Refused(_("End the pause within %(days)s days.") % {"days": _MOST_DAYS})
+    return end
+
+
+def pause(
+    kind: Kind, name: str, *, user: roles.User, reason: str, until: datetime | None = None
+) -> AuditEvent:
+    """Jobs that are running go on. Pausing again changes the end and the reason."""
+    roles.require(user, roles.CONTROL)
+    require(user, kind, name := find(kind, name))
+    reason, end = decisions.checked_reason(reason), checked_until(until)
+    names = [name] if kind == Kind.QUEUE_PAUSE else find_definition(name).names
+    with db.transaction():
+        pauses.pause(kind, names, end, reason)
+        return _record(_PAUSED[kind], kind, name, user, reason, until=end)
+
+
+def keys_of(kind: Kind, name: str) -> list[Key]:
+    """Those of a pause that is in force: one for each of a task's names."""
+    return [key for key in pauses.in_force().filter(kind=kind) if name_of(key) == name]
+
+
+def resume(key: Key, *, user: roles.User, reason: str) -> AuditEvent:
+    """End the pause that this key is part of, or reset its breaker."""
+    kind, name = Kind(key.kind), name_of(key)
+    require(user, kind, name)
+    reason = decisions.checked_reason(reason)
+    keys = [key] if kind == Kind.LIMIT else keys_of(kind, name)
+    with db.transaction():
+        if not pauses.resume([each.digest for each in keys]):
+            raise Refused(_("%(name)s is no longer paused.") % {"name": name})
+        return _record(_RESUMED[kind], kind, name, user, reason)
+
+
+def require(user: roles.User, kind: Kind, name: str) -> None:
+    roles.require(user, roles.CONTROL)
+    if not permitted(user, kind, [name]):
+        text = _("%(user)s may not pause or resume all the jobs of %(name)s.")
+        raise PermissionDenied(text % {"user": user.get_username(), "name": name})
+
+
+def _record(
+    action: Action, kind: Kind, name: str, user: roles.User, reason: str, **details: Any
+) -> AuditEvent:
+    is_queue = kind == Kind.QUEUE_PAUSE
+    return audit.record_one(
+        action,
+        task="" if is_queue else name,
+        actor=decisions.actor_name(user),
+        actor_id=str(user.pk),
+        reason=reason,
+        details={"queue" if is_queue else "task": name, **details},
+    )

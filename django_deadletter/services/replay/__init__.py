@@ -1,0 +1,1 @@
+"""A replay in progress: its dry run, its pace, its canary and its controls."""

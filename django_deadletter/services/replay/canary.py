@@ -1,0 +1,47 @@
+"""What the first attempts of a replay's jobs say: go on, wait or halt."""
+
+from dataclasses import dataclass
+
+from django.db.models import QuerySet
+
+from ...core.conf import config
+from ...models import ReplayItem
+
+# The most jobs that are released and not yet tried, however well it goes.
+MOST_UNTRIED = 1000
+# Only the latest count, so that a good start cannot hide a provider that goes down again.
+SAMPLE = 100
+
+
+@dataclass(frozen=True)
+class Evidence:
+    untried: int
+    passed: int
+    # Whether each of the latest first attempts failed.
+    sample: list[bool]
+
+    @property
+    def is_bad(self) -> bool:
+        judged = max(len(self.sample), min(config().REPLAY_CANARY, SAMPLE))
+        return sum(self.sample) / judged >= config().REPLAY_HALT_SHARE
+
+    def room(self, most_untried: float = MOST_UNTRIED) -> int:
+        """How many more may be released. After the canary, each success vouches for one."""
+        canary, failed = config().REPLAY_CANARY, sum(self.sample)
+        if self.passed + failed < min(canary, SAMPLE):
+            return max(0, canary - self.passed - failed - self.untried)
+        trusted = max(canary, int(min(self.passed, most_untried, MOST_UNTRIED)))
+        return max(0, trusted - self.untried - failed) if self.untried else trusted
+
+
+def read(released: QuerySet[ReplayItem]) -> Evidence:
+    # A job that a person stopped says nothing, unless it had failed by then.
+    telling = released.exclude(state=ReplayItem.State.CANCELLED, was_retried=False)
+    latest = telling.order_by("-released_at", "-pk").values_list("state", "was_retried")
+    rows = list(latest[: 2 * max(MOST_UNTRIED, config().REPLAY_CANARY)])
+    failed = [
+        was_retried or state != "succeeded"
+        for state, was_retried in rows
+        if was_retried or state != "released"
+    ]
+    return Evidence(len(rows) - len(failed), failed.count(False), failed[:SAMPLE])

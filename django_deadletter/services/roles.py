@@ -1,0 +1,176 @@
+"""Who may do what, and the three groups that `migrate` makes."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+from typing import Any, Protocol, TypeVar
+
+from django.apps import AppConfig, apps
+from django.contrib.auth import get_user_model
+from django.core.exceptions import ImproperlyConfigured, PermissionDenied
+from django.db import router
+from django.db.models import Model, Q, QuerySet
+from django.utils.translation import gettext as _
+
+from ..core import values
+from ..core.conf import config
+from ..models import Job
+from ..store import replays, tags
+
+VIEW = "view_deadletter"
+REPLAY = "replay_deadletter"
+BULK_REPLAY = "bulk_replay_deadletter"
+DISMISS = "dismiss_deadletter"
+CONTROL = "control_deadletter"
+SETTLE = "settle_deadletter"
+EDIT = "edit_deadletter"
+REVEAL = "reveal_deadletter"
+APPROVE = "approve_deadletter"
+ERASE = "erase_deadletter"
+
+M = TypeVar("M", bound=Model)
+# The tasks and the tags that the ACCESS hook names.
+_Narrowing = tuple[tuple[str, ...], tuple[str, ...]]
+
+_VIEW = (VIEW, "view_job", "view_replay", "view_auditevent")
+# None is every permission of the app.
+GROUPS: dict[str, tuple[str, ...] | None] = {
+    "Dead letter viewers": _VIEW,
+    "Dead letter operators": (*_VIEW, REPLAY, BULK_REPLAY, DISMISS, CONTROL),
+    "Dead letter supervisors": None,
+}
+
+
+class User(Protocol):
+    @property
+    def pk(self) -> Any: ...
+
+    def get_username(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class _NamedOnly:
+    """In a project without users, access to the shell is the only permission there is."""
+
+    name: str
+    pk = ""
+    is_active = True
+
+    def get_username(self) -> str:
+        return self.name
+
+    def has_perm(self, permission: str) -> bool:
+        return True
+
+
+def find_user(username: str) -> User:
+    if not apps.is_installed("django.contrib.auth"):
+        return _NamedOnly(username)
+    model = get_user_model()
+    try:
+        return model._default_manager.get_by_natural_key(username)
+    except model.DoesNotExist:
+        raise PermissionDenied(_("There is no user %(name)r.") % {"name": username}) from None
+
+
+def may(user: Any, permission: str) -> bool:
+    # Django's own backend refuses inactive users, but another one may not.
+    active = user.is_active and hasattr(user, "has_perm")
+    return bool(active and user.has_perm(f"django_deadletter.{permission}"))
+
+
+def require(user: User, permission: str, letter_ids: Collection[int] = ()) -> None:
+    if not may(user, permission):
+        raise PermissionDenied(
+            _("%(name)s is not an active user with the permission %(permission)s.")
+            % {"name": user.get_username(), "permission": f"django_deadletter.{permission}"}
+        )
+    if letter_ids and (other := outside(user, permission, replays.letters(letter_ids)).first()):
+        raise PermissionDenied(
+            _("%(name)s may not do that to dead letter %(id)s of %(task)s.")
+            % {"name": user.get_username(), "id": other.pk, "task": other.task}
+        )
+
+
+def require_for_job(user: User, permission: str, job_id: int) -> None:
+    require(user, permission)
+    if not covers(user, permission, Job.objects.filter(pk=job_id), "pk"):
+        text = _("%(name)s may not do that to job %(id)s.")
+        raise PermissionDenied(text % {"name": user.get_username(), "id": job_id})
+
+
+def covers(user: Any, permission: str, rows: QuerySet[Any], job: str = "job_id") -> bool:
+    """Whether the user has the permission, and for every one of these rows."""
+    return may(user, permission) and not outside(user, permission, rows, job).exists()
+
+
+def within(user: Any, permission: str, rows: QuerySet[M], job: str = "job_id") -> QuerySet[M]:
+    """The rows that the project's ACCESS hook leaves to this user. They have a task and a job."""
+    for tasks, names in _narrowings(user, permission):
+        tagged = tags.any_of(rows.exclude(task__in=tasks), names, job)
+        rows = rows.filter(Q(task__in=tasks) | tagged)
+    return rows
+
+
+def outside(user: Any, permission: str, rows: QuerySet[M], job: str = "job_id") -> QuerySet[M]:
+    """The rows that `within` leaves out."""
+    narrowings = _narrowings(user, permission)
+    left_out = [~Q(task__in=tasks) & ~tags.exists(names, job) for tasks, names in narrowings]
+    return rows.filter(reduce(or_, left_out)) if left_out else rows.none()
+
+
+def whole_tasks(user: Any, permission: str) -> set[str] | None:
+    """The tasks all of whose jobs the ACCESS hook leaves to this user. None is every task."""
+    each = [set(tasks) for tasks, _names in _narrowings(user, permission)]
+    return set.intersection(*each) if each else None
+
+
+def _narrowings(user: Any, permission: str) -> list[_Narrowing]:
+    """Nobody acts on what they may not see, whichever door they come through."""
+    answers = (_ask_hook(user, each) for each in dict.fromkeys([permission, VIEW]))
+    return [answer for answer in dict.fromkeys(answers) if answer is not None]
+
+
+def _ask_hook(user: Any, permission: str) -> _Narrowing | None:
+    if not config().ACCESS:
+        return None
+    try:
+        answer = values.function(config().ACCESS)(user, permission.removesuffix("_deadletter"))
+        if answer is None:
+            return None
+        for key in values.mapping(answer).keys() - {"tasks", "tags"}:
+            raise ValueError(values.unknown("key", key, ["tasks", "tags"]))
+        tasks, names = (values.texts(answer.get(key, ())) for key in ("tasks", "tags"))
+    except ValueError as error:
+        raise ImproperlyConfigured(f'DEADLETTER["ACCESS"]: {error}') from error
+    return tasks, names
+
+
+def to_replay(bulk: bool) -> str:
+    return BULK_REPLAY if bulk else REPLAY
+
+
+def create_groups(app_config: AppConfig, using: str, **kwargs: Any) -> None:
+    """Runs after `migrate`. It only ever adds, so an upgrade brings its new permissions along."""
+    registry = kwargs.get("apps", apps)
+    try:
+        groups = registry.get_model("auth", "Group")
+        registry.get_model("django_deadletter", "DeadLetter")
+    except LookupError:  # Not installed, or not migrated yet.
+        return
+    if not router.allow_migrate_model(using, groups):
+        return
+    from django.contrib.auth.management import create_permissions
+
+    # Django's own receiver runs after this one if our app is listed before `auth`.
+    create_permissions(app_config, verbosity=0, using=using, apps=registry)
+    permissions = registry.get_model("auth", "Permission").objects.using(using)
+    ours = list(permissions.filter(content_type__app_label=app_config.label))
+    for name, codenames in GROUPS.items():
+        group = groups.objects.using(using).get_or_create(name=name)[0]
+        granted = group.permissions.through.objects.using(using)
+        had = set(granted.filter(group=group).values_list("permission", flat=True))
+        for permission in ours:
+            if permission.pk not in had and (codenames is None or permission.codename in codenames):
+                granted.create(group_id=group.pk, permission_id=permission.pk)

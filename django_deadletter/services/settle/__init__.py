@@ -1,0 +1,1 @@
+"""Settling an effect in doubt, and correcting what was settled."""

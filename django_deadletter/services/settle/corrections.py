@@ -1,0 +1,69 @@
+"""A person's correction of an earlier answer about an effect, or of its missing result."""
+
+from django.db.models import F, Q, QuerySet
+from django.db.models.functions import Now
+from django.utils.translation import gettext as _
+
+from ...models import AuditEvent, DeadLetter, Effect, Job
+from ...policy.definitions import find_definition
+from ...store import db, effects, letter_effects, replays
+from .. import casework, decisions, roles
+from ..decisions import Refused
+from ..verdicts import Letters
+from . import answers, doubts
+from .answers import BadAnswer
+
+
+def correctable(letter: DeadLetter) -> QuerySet[Effect]:
+    """Its effects that a person has settled, that lack a result, or that only met refusals."""
+    job = Job.objects.only("task", "key_digest", "key_scope").get(pk=letter.job_id)
+    recorded = effects.of_job(job, find_definition(job.task).names)
+    done = Q(state=Effect.State.DONE) & (Q(result="") | Q(was_in_doubt=True))
+    return recorded.filter(Q(settled_at__isnull=False) | done | ~Q(refusal=""))
+
+
+def letter_to_correct(letters: Letters, name: str) -> DeadLetter | None:
+    """The dead letter, if an answer about these can only be meant to correct that one."""
+    chosen = list(letters[:2])
+    return (
+        chosen[0]
+        if len(chosen) == 1 and correctable(chosen[0]).filter(name=name).exists()
+        else None
+    )
+
+
+def correct(
+    letter: DeadLetter,
+    name: str,
+    *,
+    happened: bool | None,
+    user: roles.User,
+    reason: str,
+    result: str = "",
+    revision: int | None = None,
+) -> AuditEvent:
+    """`revision` is the one that the person was looking at. It replays nothing."""
+    roles.require(user, roles.SETTLE, [letter.pk])
+    reason = decisions.checked_reason(reason, [letter.pk])
+    result = answers.checked_answer(happened, result, [letter.job_id])
+    state = Effect.State.DONE if happened else Effect.State.NOT_PERFORMED
+    with db.transaction():
+        replays.lock_open([letter.pk])
+        letter_effects.lock(row := replays.letters([letter.pk]), name)
+        (verdict,) = doubts.judge(row)
+        if verdict.cause or revision not in (None, verdict.revision):
+            cause = verdict.cause.label if verdict.cause else _("It has changed since you looked")
+            raise Refused(_("Nothing was corrected. %(cause)s.") % {"cause": cause})
+        if not (found := list(correctable(letter).filter(name=name))):
+            raise Refused(_("Only a person's answer or a missing result can be corrected."))
+        if not happened and not all(e.was_in_doubt or e.refusal for e in found):
+            raise BadAnswer(_("A worker saw it happen. Only its result can be given."))
+        if not result and all(effect.state == state and not effect.refusal for effect in found):
+            raise BadAnswer(_("That is what is recorded already."))
+        note = f"corrected by {decisions.actor_name(user)}"
+        letter_effects.settle([effect.pk for effect in found], state, result, note)
+        row.update(corrected_at=Now(), revision=F("revision") + 1)
+        details = {"effect": name, "happened": happened, "with_result": bool(result)}
+        return casework.record(
+            AuditEvent.Action.SETTLE, letter, user, reason, **details, is_correction=True
+        )

@@ -1,0 +1,218 @@
+"""
+A fork server, made before the supervisor has a thread or a connection, so children inherit none.
+
+It lives in its own session. When the supervisor dies, however that happens, it kills every child.
+"""
+
+import atexit
+import ctypes
+import gc
+import io
+import logging
+import os
+import signal
+import socket
+import struct
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from glob import glob
+from typing import NoReturn
+
+from ..core.processes import readable
+from .slot_table import DUMP_STACK
+
+# A child's number, then a command or an exit code.
+_MESSAGE = struct.Struct("qq")
+_KILL, _DUMP = -1, -2
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+Role = Callable[[Sequence[int]], None]
+
+
+class Nursery:
+    """The supervisor's end. A role is what a child does with the descriptors that it is given."""
+
+    def __init__(self, roles: Sequence[Role]) -> None:
+        self._roles = roles
+        self._socket, theirs = socket.socketpair()
+        # A collector would otherwise write to, and so copy, every page that the processes share.
+        gc.freeze()
+        self.pid = _fork()
+        if not self.pid:
+            self._socket.close()
+            _exit_after(lambda: _Server(theirs, roles).serve())
+        theirs.close()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def spawn(self, child: int, role: Role, fds: Sequence[int]) -> None:
+        socket.send_fds(self._socket, [_MESSAGE.pack(child, self._roles.index(role))], fds)
+
+    def dump_stack(self, child: int) -> None:
+        self._socket.sendall(_MESSAGE.pack(child, _DUMP))
+
+    def kill(self, child: int) -> None:
+        self._socket.sendall(_MESSAGE.pack(child, _KILL))
+
+    def next_exit(self) -> tuple[int, int]:
+        """A child that has ended, and its exit code: minus the signal if one killed it."""
+        if not (data := self._socket.recv(_MESSAGE.size, socket.MSG_WAITALL)):
+            raise ChildProcessError("The worker's fork server has died.")
+        return _MESSAGE.unpack(data)
+
+    def close(self) -> None:
+        self._socket.close()
+        os.waitpid(self.pid, 0)
+
+
+class _Server:
+    def __init__(self, control: socket.socket, roles: Sequence[Role]) -> None:
+        self._control = control
+        self._roles = roles
+        self._pids: dict[int, int] = {}
+        self._woken, self._wake = os.pipe()
+
+    def serve(self) -> None:
+        os.setsid()
+        # In a container, what handlers leave behind would fall to the supervisor, as process 1.
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        atexit._clear()
+        # A service manager signals the whole tree, but only the supervisor decides when jobs stop.
+        # Not SIG_IGN, which programs that a handler starts would inherit.
+        for number in (*_STOP_SIGNALS, signal.SIGCHLD):
+            signal.signal(number, lambda *args: None)
+        os.set_blocking(self._wake, False)
+        signal.set_wakeup_fd(self._wake)
+        try:
+            with suppress(ConnectionError):
+                while self._step():
+                    pass
+        finally:
+            for pid in self._pids.values():
+                _kill_tree(pid)
+            for pid in self._pids.values():
+                os.waitpid(pid, 0)
+
+    def _step(self) -> bool:
+        ready = readable([self._control.fileno(), self._woken], 60)
+        if self._woken in ready:
+            os.read(self._woken, 4096)
+            self._report_exits()
+        if self._control.fileno() in ready:
+            data, fds, _, _ = socket.recv_fds(self._control, _MESSAGE.size, 8)
+            if not data:
+                return False
+            child, command = _MESSAGE.unpack(data)
+            if command >= 0:
+                self._spawn(child, self._roles[command], fds)
+            elif child in self._pids and command == _KILL:
+                _kill_tree(self._pids[child])
+            elif child in self._pids:
+                os.kill(self._pids[child], DUMP_STACK)
+        return True
+
+    def _spawn(self, child: int, role: Role, fds: list[int]) -> None:
+        parent = os.getpid()
+        try:
+            if pid := _fork():
+                self._pids[child] = pid
+        except OSError as error:  # Out of processes or memory. The supervisor asks again.
+            print(f"A child could not be started: {error}", file=sys.stderr)
+            self._control.sendall(_MESSAGE.pack(child, 1))
+            pid = -1
+        if pid:
+            for fd in fds:
+                os.close(fd)
+            return
+
+        def live() -> None:
+            os.setsid()
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            os.register_at_fork(after_in_child=_obey_stop_signals)
+            self._control.close()
+            os.close(self._woken)
+            os.close(self._wake)
+            for fd in fds:
+                os.set_inheritable(fd, False)
+            if os.getppid() == parent:
+                if isinstance(sys.stdout, io.TextIOWrapper):
+                    sys.stdout.reconfigure(line_buffering=True)
+                role(fds)
+                # What an interpreter does as it exits.
+                threading._shutdown()  # type: ignore[attr-defined]
+                atexit._run_exitfuncs()
+                logging.shutdown()
+
+        _exit_after(live)
+
+    def _report_exits(self) -> None:
+        children = {pid: child for child, pid in self._pids.items()}
+        with suppress(ChildProcessError):  # None is left.
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                if (child := children.get(pid)) is not None:
+                    del self._pids[child]
+                    if code := os.waitstatus_to_exitcode(status):
+                        _kill(-pid)
+                    self._control.sendall(_MESSAGE.pack(child, code))
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, int(value))
+
+
+def _obey_stop_signals() -> None:
+    """For processes that a handler forks: `multiprocessing` ends them with SIGTERM."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+
+
+def _flush() -> None:
+    for stream in sys.stdout, sys.stderr:
+        with suppress(Exception):
+            stream.flush()
+
+
+def _fork() -> int:
+    _flush()
+    return os.fork()
+
+
+def _exit_after(work: Callable[[], None]) -> NoReturn:
+    """A forked process must never return into the code that forked it."""
+    code = 1
+    try:
+        work()
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        _flush()
+        os._exit(code)
+
+
+def _kill(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, signal.SIGKILL)
+
+
+def _kill_tree(root: int) -> None:
+    """Its process group and, where /proc shows them, descendants that have left the group."""
+    children: dict[int, list[int]] = {}
+    for path in glob("/proc/[0-9]*/stat"):
+        with suppress(OSError, IndexError), open(path, "rb") as stat:
+            parent = int(stat.read().rpartition(b")")[2].split()[1])
+            children.setdefault(parent, []).append(int(path.split("/")[2]))
+    tree = [root]
+    for pid in tree:
+        tree += children.pop(pid, [])
+    for pid in [-root, *tree]:
+        _kill(pid)

@@ -1,0 +1,363 @@
+import json
+import threading
+from datetime import timedelta
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import ModuleType
+
+import pytest
+from django.contrib import admin
+from django.core.exceptions import ImproperlyConfigured
+from django.db import transaction
+from django.urls import path
+from django.utils import timezone
+from django.views.debug import SafeExceptionReporterFilter
+
+from django_deadletter import enqueue_many, errors
+from django_deadletter.admin import register
+from django_deadletter.core.conf import config
+from django_deadletter.execution.attempt import Host, Run
+from django_deadletter.maintenance import alerter
+from django_deadletter.models import DeadLetter, Delivery, FailureGroup, Job, Replay, Watch
+from django_deadletter.monitoring.alerts import delivery, detectors, raising
+from django_deadletter.monitoring.alerts.alert import Alert, link
+from django_deadletter.signals import alert_raised, job_dead
+from django_deadletter.store import alerts, claims, counters, outcomes, replays
+from django_deadletter.testing import run_jobs
+from tests.support import doubts, inline
+from tests.support.letters import dead, many_dead, outage, person, replay
+from tests.testapp import tasks
+
+pytestmark = pytest.mark.usefixtures("script")
+
+
+def ago(**duration):
+    return timezone.now() - timedelta(**duration)
+
+
+@pytest.fixture
+def connect():
+    connected = []
+
+    def add(signal, receiver):
+        signal.connect(receiver)
+        connected.append((signal, receiver))
+
+    yield add
+    for signal, receiver in connected:
+        signal.disconnect(receiver)
+
+
+@pytest.fixture
+def news(connect):
+    """The alerts of one pass."""
+    heard = []
+    connect(alert_raised, lambda alert, **kwargs: heard.append(alert))
+
+    def run(quiet_is_over=False):
+        if quiet_is_over:
+            Watch.objects.update(quiet_until=ago(seconds=1))
+        heard.clear()
+        alerter.run_once()
+        return list(heard)
+
+    return run
+
+
+@pytest.fixture
+def webhook(settings, monkeypatch):
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            server.posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(server.status)
+            self.send_header("Location", self.path)
+            self.end_headers()
+
+        def log_message(self, *args):
+            pass
+
+    monkeypatch.setenv("no_proxy", "*")
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.posts, server.status = [], 200
+        url = f"http://127.0.0.1:{server.server_port}/hooks/hush-hush"
+        settings.DEADLETTER = {"ALERT_WEBHOOK_SECRET_URL": url}
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def kinds(alerts):
+    return [(alert.kind, alert.count) for alert in alerts]
+
+
+def test_a_storm_makes_one_alert_and_then_digests(news):
+    many_dead(3)
+    assert kinds(news()) == [("new_group", 3)]
+    FailureGroup.objects.update(deaths=10_000)
+    assert news() == []
+    assert kinds(news(quiet_is_over=True)) == [("growing_group", 9_997)]
+    assert news(quiet_is_over=True) == []
+    assert not Delivery.objects.exists()
+
+
+def test_an_alert_names_the_job_and_holds_no_payload(news, settings, webhook, mailoutbox, caplog):
+    settings.DEADLETTER = {**settings.DEADLETTER, "ALERT_BASE_URL": "https://shop.example/"}
+    letter = dead("private", error=errors.InvalidInput("private is wrong"))
+    settings.ADMINS = ["admin@example.com"]
+    (alert,) = news()
+    assert (alert.task, alert.job_id, alert.attempt) == (letter.task, letter.job_id, 1)
+    assert (alert.category, alert.first_seen <= letter.died_at) == ("invalid_input", True)
+    for text in caplog.text, mailoutbox[0].body, webhook.posts[0]["text"]:
+        assert (
+            f"https://shop.example/admin/django_deadletter/overview/{letter.fingerprint}/" in text
+        )
+    assert "private" not in f"{caplog.text}{mailoutbox[0].message()}{webhook.posts}"
+
+
+def test_a_bad_deploy_makes_ten_messages_and_a_count_of_the_rest(
+    news, settings, webhook, mailoutbox
+):
+    def break_tasks(numbers, **fields):
+        fields = {"category": "unexpected", "deaths": 1, **fields}
+        FailureGroup.objects.bulk_create(
+            FailureGroup(f"{n:016}", f"t{n}", **fields) for n in numbers
+        )
+
+    def told():
+        sent = [(post["alert"]["kind"], post["alert"]["count"]) for post in webhook.posts]
+        assert len(mailoutbox) == len(sent)
+        webhook.posts.clear(), mailoutbox.clear()
+        return sent
+
+    settings.ADMINS = ["admin@example.com"]
+    break_tasks(range(40))
+    assert len(news()) == 41
+    assert told() == [("new_group", 1)] * 10 + [("held_back", 30)]
+
+    break_tasks([40, 41])
+    break_tasks([42], owner="payments")
+    break_tasks([43], category="effect_in_doubt")
+    news()
+    assert sorted(told()) == [("effect_in_doubt", 1), ("new_group", 1)]
+
+    break_tasks([44])
+    news(quiet_is_over=True)
+    assert told() == [("new_group", 1), ("held_back", 2)]
+    assert news(quiet_is_over=True) == []
+
+
+def test_a_group_that_comes_back_is_news_at_once(news):
+    dead()
+    news()
+    DeadLetter.objects.update(state="dismissed")
+    dead()
+    assert kinds(news()) == [("regression", 1)]
+
+
+def test_a_group_that_was_pruned_is_new_again(news):
+    dead()
+    news()
+    FailureGroup.objects.all().delete()
+    dead()
+    assert kinds(news()) == [("new_group", 1)]
+
+
+def test_an_effect_in_doubt_is_called_that(news):
+    doubts.in_doubt()
+    assert kinds(news()) == [("effect_in_doubt", 1)]
+
+
+@pytest.mark.parametrize("use_tz", [True, False])
+def test_what_waits_is_told_once_and_links_to_its_page(
+    news, admin_client, policy, settings, use_tz
+):
+    settings.USE_TZ, settings.TIME_ZONE = use_tz, "Asia/Tokyo"
+    policy(needs_approval=True, side_effects=[])
+    old, asked = dead(), dead()
+    DeadLetter.objects.filter(pk=old.pk).update(created_at=ago(days=4))
+    replay(person(), asked)
+    tasks.echo.enqueue()
+    Job.objects.filter(state="queued").update(run_at=ago(hours=1), state_changed_at=ago(hours=1))
+    counters.add({("skipped", old.task, "declined"): 100})
+    found = {alert.kind: alert for alert in news()}
+    assert news() == []
+    replays.set_state(Replay.objects.get().pk, Replay.State.HALTED)
+    found |= {alert.kind: alert for alert in news()}
+
+    assert {kind: alert.job_id for kind, alert in found.items()} == {
+        "new_group": asked.job_id,
+        "approval_waiting": asked.job_id,
+        "replay_halted": asked.job_id,
+        "old_dead_letter": old.job_id,
+        "stalled_queue": None,
+        "skipped_rise": None,
+    }
+    assert {admin_client.get(alert.link).status_code for alert in found.values()} == {200}
+    again = {alert.kind for alert in news(quiet_is_over=True)}
+    assert again == {"replay_halted", "old_dead_letter", "stalled_queue"}
+
+
+def test_steady_skips_are_no_rise(news):
+    told = []
+    for count in 99, 150, 150, 400:
+        counters.add({("skipped", "shop.tasks.pay_order", "declined"): count})
+        told.append(kinds(news(quiet_is_over=True)))
+    assert told == [[], [], [], [("skipped_rise", 400)]]
+
+
+def test_a_rise_in_skips_links_to_the_skipped_jobs(news, admin_client):
+    doubts.run(errors.Skip("declined"))
+    skipped = Job.objects.get()
+    tasks.scripted.enqueue()
+    news(quiet_is_over=True)
+    counters.add({("skipped", skipped.task, "declined"): 400})
+    (alert,) = news(quiet_is_over=True)
+    assert list(admin_client.get(alert.link).context["cl"].result_list) == [skipped]
+
+
+def test_of_two_workers_that_saw_the_same_only_one_raises_it():
+    alert = Alert("new_group", "", 1, timezone.now())
+    for mark in {}, {"mark": 1, "urgent": True}, {"seen": 1, "mark": 5, "urgent": True}:
+        assert [raising.store(alert, "t", str(not mark), 60, **mark) for _ in "ab"] == [True, False]
+    first, second = Delivery.objects.first(), Delivery.objects.first()
+    assert [alerts.begin(first, 60, 60), alerts.begin(second, 60, 60)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("owner", "admins", "to"),
+    [
+        ("Pay <pay@example.com>", ["admin@example.com"], [["pay@example.com"]]),
+        ("payments", ["admin@example.com"], [["admin@example.com"]]),
+        ("@payments", [("Admin", "admin@example.com")], [["admin@example.com"]]),
+        ("payments", [], []),
+    ],
+)
+def test_mail_goes_to_the_owner_or_else_to_the_admins(settings, mailoutbox, owner, admins, to):
+    dead()
+    settings.ADMINS = admins
+    FailureGroup.objects.update(owner=owner, error_type="Odd\nBcc: other@example.com")
+    alerter.run_once()
+    assert [mail.recipients() for mail in mailoutbox] == to
+
+
+def test_slacks_markup_stays_text(webhook):
+    dead()
+    FailureGroup.objects.update(error_type="<!channel> & co")
+    alerter.run_once()
+    assert "&lt;!channel&gt; &amp; co" in webhook.posts[0]["text"]
+
+
+@pytest.mark.parametrize("status", [500, 302])
+def test_a_broken_channel_is_retried_alone_and_within_bounds(
+    settings, webhook, mailoutbox, caplog, status
+):
+    dead()
+    settings.ADMINS, webhook.status = ["admin@example.com"], status
+    alerter.run_once()
+    alerter.run_once()
+    assert len(webhook.posts) == 1
+    while Delivery.objects.update(due_at=ago(seconds=1)):
+        alerter.run_once()
+    assert (len(webhook.posts), len(mailoutbox)) == (delivery.TRIES, 1)
+    assert f"given up after 8 tries: HTTP {status}" in caplog.text
+    assert "hush-hush" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "url", ["file:///hush", "https://me:hush@chat.example/", "http://a/hush x"]
+)
+def test_a_wrong_webhook_is_refused_without_being_repeated(settings, url):
+    settings.DEADLETTER = {"ALERT_WEBHOOK_SECRET_URL": url}
+    with pytest.raises(ImproperlyConfigured, match="ALERT_WEBHOOK_SECRET_URL") as caught:
+        config()
+    shown = SafeExceptionReporterFilter().get_safe_settings()["DEADLETTER"]
+    assert "hush" not in f"{caught.value}{shown}"
+
+
+def test_links_find_the_console_on_another_site_or_do_without(settings):
+    def mount(**sites):
+        urls = ModuleType("urls")
+        urls.urlpatterns = [path(f"{name}/", site.urls) for name, site in sites.items()]
+        settings.ROOT_URLCONF = urls
+        return link("replay_change", 7)
+
+    register(ops := admin.AdminSite("ops"))
+    settings.FORCE_SCRIPT_NAME = "/shop/"
+    page = "/shop/ops/django_deadletter/replay/7/change/"
+    assert (mount(admin=admin.AdminSite(), ops=ops), mount()) == (page, "")
+
+
+def test_job_dead_is_sent_for_each_death_and_again_if_a_receiver_fails(connect, script):
+    heard, failures = [], [ValueError()]
+
+    def receiver(dead_letter, attempt, **kwargs):
+        heard.append((dead_letter.job_id, attempt))
+        if failures:
+            raise failures.pop()
+
+    connect(job_dead, receiver)
+    job = dead().job_id
+    replay(person())
+    script.append(outage())
+    run_jobs()
+    Delivery.objects.update(due_at=ago(seconds=1))
+    alerter.run_once()
+    assert heard == [(job, 1), (job, 2), (job, 1)]
+
+
+def test_of_deaths_recorded_together_only_the_one_that_a_receiver_refused_is_sent_again(
+    connect, script
+):
+    heard = []
+
+    def receiver(dead_letter, **kwargs):
+        heard.append(dead_letter.job_id)
+        assert len(heard) != 2
+
+    connect(job_dead, receiver)
+    script.extend([ValueError()] * 3)
+    first, second, third = map(int, enqueue_many(tasks.scripted, [{}] * 3))
+    held = claims.take("worker", (), 3, claims.UNSUSPECTED)[0]
+    outcomes.record([Run(claim, Host()).execute() for claim in held])
+    assert Delivery.objects.count() == 1
+    alerter.run_once()
+    Delivery.objects.update(due_at=ago(seconds=1))
+    alerter.run_once()
+    assert heard == [first, second, third, second]
+
+
+def test_a_death_that_is_rolled_back_is_not_announced(script):
+    script.append(ValueError())
+    enqueue_many(tasks.scripted, [{}])
+    with transaction.atomic():
+        inline.run_once()
+        assert Delivery.objects.count() == 1
+        transaction.set_rollback(True)
+    assert not Delivery.objects.exists()
+
+
+def test_a_quiet_queue_is_only_read(django_assert_max_num_queries):
+    with django_assert_max_num_queries(2 * len(detectors.DETECTORS) + 2) as queries:
+        assert alerter.run_once() == {"alerted": 0, "delivered": 0}
+    assert {query["sql"].split()[0] for query in queries} <= {"SELECT", "WITH"}
+
+
+def test_reap_leaves_a_hung_channel_behind(transactional_db, connect, deadletter, monkeypatch):
+    monkeypatch.setattr(alerter, "LAST_PASS_SECONDS", 3)
+    hung, released = [], threading.Event()
+    connect(job_dead, lambda **kwargs: hung.append(threading.current_thread()) or released.wait())
+    dead()
+    code, counts = deadletter("reap", "--json")
+    assert (code, counts["alerted"], Delivery.objects.get().tries) == (0, 1, 1)
+    monkeypatch.undo()
+    released.set()
+    hung[0].join()
+
+
+@pytest.mark.parametrize("state", ["paused", "running"])
+def test_a_replay_that_releases_nothing_for_long_alerts(news, state):
+    many_dead(2)
+    replay(person())
+    Replay.objects.update(state=state)
+    assert "replay_idle" not in [alert.kind for alert in news()]
+    Replay.objects.update(start_at=ago(hours=2), state_changed_at=ago(hours=2))
+    assert [alert.kind for alert in news()] == ["replay_idle"]

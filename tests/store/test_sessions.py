@@ -1,0 +1,194 @@
+"""Kept plans: on a project's own connection, and on the supervisor's."""
+
+import os
+import tracemalloc
+from contextlib import contextmanager, suppress
+
+import psycopg
+import pytest
+from django.db import connection, transaction
+
+from django_deadletter import enqueue_many, task
+from django_deadletter.models import Job
+from django_deadletter.store import claims, db, pending_work, sessions
+from tests.support import inline
+from tests.support.network import find_pgbouncer, pgbouncer
+from tests.testapp import tasks
+
+pytestmark = [pytest.mark.postgres, pytest.mark.django_db(transaction=True)]
+prepares = pytest.mark.skipif(
+    not sessions.notices_discards(psycopg.__version__), reason="this psycopg is too old to prepare"
+)
+
+BACKLOG = 1200
+
+
+@task(concurrency_limit=1)
+def one_at_a_time():
+    pass
+
+
+@task
+def refused():
+    raise ValueError
+
+
+def sql(statement):
+    with connection.cursor() as cursor:
+        cursor.execute(statement)
+        return cursor.fetchall() if cursor.description else None
+
+
+@contextmanager
+def connected(**changes):
+    """A connection that remembers nothing of other tests, and leaves them nothing."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in changes.items():
+            patch.setitem(connection.settings_dict, name, value)
+        connection.close()
+        try:
+            yield
+        finally:
+            connection.close()
+
+
+def enqueue_often():
+    for _ in range(25):
+        tasks.echo.enqueue()
+
+
+def prepared():
+    return sql("SELECT count(*) FROM pg_prepared_statements")[0][0]
+
+
+@prepares
+def test_a_prepared_enqueue_follows_rollbacks_migrations_and_the_search_path():
+    with connected():
+        with transaction.atomic():
+            enqueue_often()
+            transaction.set_rollback(True)
+        assert not Job.objects.exists()
+
+        with transaction.atomic():
+            kept = tasks.echo.enqueue()
+            with suppress(ZeroDivisionError), transaction.atomic():
+                tasks.echo.enqueue(), 1 / 0
+            sql(f"CREATE SCHEMA tenant CREATE TABLE {db.JOB} (LIKE public.{db.JOB} INCLUDING ALL)")
+            tasks.echo.enqueue()
+            sql("SET LOCAL search_path = tenant")
+            tasks.echo.enqueue()
+            assert (prepared(), Job.objects.count()) == (1, 1)
+            sql(f"ALTER TABLE {db.JOB} ADD COLUMN extra int")
+            tasks.echo.enqueue()
+            assert Job.objects.count() == 2
+            sql("DROP SCHEMA tenant CASCADE")
+        assert Job.objects.filter(pk__gte=kept.id).count() == Job.objects.count() == 2
+
+
+def test_enqueues_go_on_when_a_pool_resets_the_connection_between_requests():
+    with connected():
+        enqueue_often()
+        for reset in "DISCARD ALL", "DISCARD ALL", "DEALLOCATE ALL":
+            sql(reset), sql(reset)
+            with transaction.atomic():
+                tasks.echo.enqueue()
+        assert Job.objects.count() == 28
+
+
+def test_enqueues_go_on_under_a_wrapper_that_adds_a_statement_of_its_own():
+    def with_audit_context(execute, statement, params, many, context):
+        execute(f"SELECT set_config('audit.user', 'a', true); {statement}", params, many, context)
+        context["cursor"].nextset()
+
+    with connected(), connection.execute_wrapper(with_audit_context):
+        enqueue_often()
+    assert Job.objects.count() == 25
+
+
+def test_each_enqueue_is_one_whole_statement_in_the_query_log(django_assert_num_queries):
+    with connected(), transaction.atomic(), django_assert_num_queries(25) as log:
+        enqueue_often()
+    assert all(tasks.echo.module_path in query["sql"] for query in log)
+
+
+def test_preparing_leaves_no_other_statement_in_the_drivers_memory():
+    with connected():
+        enqueue_often()
+        tracemalloc.start()
+        try:
+            for number in range(20):
+                sql(f"SELECT length('{number:0100000}')")
+            held, _ = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert held < 5 * 100_000
+
+
+def test_nothing_is_prepared_where_the_project_forbids_it():
+    with connected(OPTIONS={"prepare_threshold": None}):
+        enqueue_often()
+        db.keep_session(lock_timeout=1)
+        assert len(inline.run_once()) == 25
+        assert not prepared()
+
+
+def test_nothing_is_left_in_the_sessions_of_a_pooler(cluster):
+    if not find_pgbouncer() and not os.environ.get("CI"):
+        pytest.skip("PgBouncer is not installed")
+    with pgbouncer(cluster.port, pool_size=1) as port, connected(PORT=port):
+        enqueue_often()
+        db.keep_session(lock_timeout=1)
+        assert len(inline.run_once()) == 25
+        assert (prepared(), sql("SHOW enable_seqscan")) == (0, [("on",)])
+
+
+def add_backlog():
+    sql(
+        f"""INSERT INTO {db.JOB} (task, state, queue, payload)
+            SELECT 'other', 'queued', 'bulk', '' FROM generate_series(1, {BACKLOG});
+            INSERT INTO {db.JOB} (task, state, blocked_on, payload)
+            SELECT 'other', 'blocked', 0, '' FROM generate_series(1, {BACKLOG})"""
+    )
+
+
+def rows_read(work):
+    counted = """SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class
+                 WHERE relname ~ 'deadletter'"""
+    with transaction.atomic():
+        [(before,)] = sql(counted)
+        work()
+        return sql(counted)[0][0] - before
+
+
+@pytest.mark.parametrize(
+    ("analysed", "options"),
+    [("never", {}), ("when empty", {}), ("when full", {"server_side_binding": True})],
+    ids=str,
+)
+def test_plans_made_for_an_empty_table_read_little_of_a_full_one(analysed, options):
+    def one_round():
+        enqueue_many(one_at_a_time, [{}] * 2)
+        tasks.echo.enqueue(), refused.enqueue()
+        for _ in range(2):
+            assert claims.peek(["default"]) == claims.peek([]) == 0
+            assert claims.take("worker", ["default"], 1, claims.MUST_RUN_ALONE)[2] == 0
+            for claim in claims.take("worker", ["default"], 4, claims.MAY_SHARE)[0]:
+                inline.run(claim)
+
+    with connected(OPTIONS=options):
+        if analysed == "when empty":
+            sql(f"ANALYZE {db.JOB}")
+        db.keep_session(lock_timeout=1)
+        one_round()
+        assert prepared()
+        add_backlog()
+        if analysed == "when full":
+            sql(f"ANALYZE {db.JOB}")
+
+        assert rows_read(one_round) < BACKLOG / 4
+        assert Job.objects.filter(finished_at__isnull=False).count() == 8
+
+
+def test_an_idle_workers_question_does_not_read_another_queues_backlog():
+    add_backlog()
+    assert rows_read(lambda: pending_work.read(["mail"])) < BACKLOG / 4
