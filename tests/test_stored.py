@@ -19,9 +19,9 @@ from django_deadletter import console, errors
 from django_deadletter.bridges.streams import consume
 from django_deadletter.maintenance import outbox
 from django_deadletter.models import (
+    AlertDelivery,
     AuditEvent,
     DeadLetter,
-    Delivery,
     FailureGroup,
     Job,
     Replay,
@@ -162,7 +162,7 @@ def counters_go_on(jobs):
 def maintenance_goes_on(jobs, caplog):
     ticks = Job.objects.filter(task=tasks.tick.module_path)
     before, schedules = ticks.count(), set(Schedule.objects.values_list("pk", "task"))
-    unsent = Delivery.objects.filter(channel="log", body__contains='"new_group"').count()
+    unsent = AlertDelivery.objects.filter(channel="log", body__contains='"new_group"').count()
     heard = set()
 
     def receiver(dead_letter, **kwargs):
@@ -177,7 +177,7 @@ def maintenance_goes_on(jobs, caplog):
     )
     # What was stored is sent, and what was told is not news again.
     assert caplog.text.count("A new failure") == unsent > 0
-    assert not Delivery.objects.exists()
+    assert not AlertDelivery.objects.exists()
 
 
 def waiting_jobs_run(jobs):

@@ -22,7 +22,7 @@ def cancel(job_id: int, reason: str) -> str | None:
         if not job.update(cancel=reason):
             return None
         # As a claim, so that it ends by the same path as every other job.
-        for claim in transitions.seize(job_id):
+        for claim in transitions.claim_by_id(job_id):
             outcomes.record([ending_for(claim, started=False)])
         return Job.objects.values_list("state", flat=True).get(pk=job_id)
 
@@ -31,7 +31,7 @@ def run_now(job_id: int) -> bool:
     """False unless it was scheduled."""
     with db.transaction():
         wakeups.send_on_commit()
-        return bool(transitions.apply_to_ids(transitions.HURRY, [job_id]))
+        return bool(transitions.apply_to_ids(transitions.RUN_NOW, [job_id]))
 
 
 def ending_for(claim: Claim, started: bool, seconds: float = 0.0) -> Outcome:

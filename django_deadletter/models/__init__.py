@@ -1,6 +1,6 @@
-from .alert import Delivery, Watch
+from .alert import AlertDelivery, Watch
 from .audit import AuditEvent, AuditSubject
-from .counter import Tally
+from .counter import CounterBatch
 from .deadletter import DeadLetter, FailureGroup
 from .effect import Effect
 from .job import Attempt, Job, Tag
@@ -10,11 +10,12 @@ from .schedule import Schedule
 from .worker import Worker
 
 __all__ = [
+    "AlertDelivery",
     "Attempt",
     "AuditEvent",
     "AuditSubject",
+    "CounterBatch",
     "DeadLetter",
-    "Delivery",
     "Effect",
     "FailureGroup",
     "Job",
@@ -24,7 +25,6 @@ __all__ = [
     "ReplayPace",
     "Schedule",
     "Tag",
-    "Tally",
     "Watch",
     "Worker",
 ]

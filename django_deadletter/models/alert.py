@@ -28,7 +28,7 @@ class Watch(Model):
         return f"{self.topic} {self.subject}"
 
 
-class Delivery(Model):
+class AlertDelivery(Model):
     """An alert, or deaths, that one channel has yet to take."""
 
     channel = models.CharField(max_length=16)
@@ -40,6 +40,7 @@ class Delivery(Model):
     busy_until = InstantField(null=True)
 
     class Meta(Model.Meta):
+        db_table = "django_deadletter_delivery"
         indexes = [
             models.Index(name="deadletter_delivery_due", fields=["channel", "due_at", "id"]),
             models.Index(

@@ -148,10 +148,10 @@ def check_runworker(**kwargs: Any) -> list[checks.CheckMessage]:
     first, *others = (
         app.name
         for app in apps.get_app_configs()
-        if app.name == __package__ or "runworker" in find_commands(f"{app.path}/management")
+        if app.name == "django_deadletter" or "runworker" in find_commands(f"{app.path}/management")
     )
     ours = "`manage.py deadletter worker`"
-    if first != __package__:
+    if first != "django_deadletter":
         problem = f"`manage.py runworker` is the command of {first}, which hides ours."
         hint = f"Run jobs with {ours}, and add this id to SILENCED_SYSTEM_CHECKS."
         return [checks.Warning(problem, hint, id="django_deadletter.W002")]
@@ -172,7 +172,7 @@ def check_metrics_view(**kwargs: Any) -> list[checks.CheckMessage]:
         return []
     views = map(inspect.unwrap, _views(get_resolver()))
     names = {(view.__module__, getattr(view, "__name__", "")) for view in views}
-    if (f"{__package__}.views", "metrics") not in names:
+    if (f"{'django_deadletter'}.views", "metrics") not in names:
         return []
     problem = "The metrics view is in your URLs, but it is closed and refuses every request."
     return [checks.Warning(problem, HOW_TO_OPEN, id="django_deadletter.W006")]

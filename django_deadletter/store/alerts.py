@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from django.db.models import Exists, OuterRef, QuerySet
 from django.db.models.functions import Now
 
-from ..models import Delivery, FailureGroup, Watch
+from ..models import AlertDelivery, FailureGroup, Watch
 from ..models.alert import JOB_DEAD
 from . import db
 
 _WATCH = Watch._meta.db_table
-_DELIVERY = Delivery._meta.db_table
+_DELIVERY = AlertDelivery._meta.db_table
 
 
 def move_watch(
@@ -68,7 +68,9 @@ def forget_pruned_groups() -> None:
 
 
 def add_alert(body: str, channels: Iterable[str]) -> None:
-    Delivery.objects.bulk_create(Delivery(channel=channel, body=body) for channel in channels)
+    AlertDelivery.objects.bulk_create(
+        AlertDelivery(channel=channel, body=body) for channel in channels
+    )
 
 
 def add_deaths(deaths: Sequence[tuple[int, int]]) -> None:
@@ -77,24 +79,24 @@ def add_deaths(deaths: Sequence[tuple[int, int]]) -> None:
     db.query(statement, rows=sorted(deaths))
 
 
-def split_deaths(batch: Delivery) -> None:
+def split_deaths(batch: AlertDelivery) -> None:
     """Give each its own delivery, so that one which a receiver refuses holds up no other."""
     with db.transaction():
         if remove([batch.pk]):
-            Delivery.objects.bulk_create(
-                Delivery(channel=JOB_DEAD, body=json.dumps([death]), due_at=batch.due_at)
+            AlertDelivery.objects.bulk_create(
+                AlertDelivery(channel=JOB_DEAD, body=json.dumps([death]), due_at=batch.due_at)
                 for death in json.loads(batch.body)
             )
 
 
-def due(channels: Sequence[str]) -> QuerySet[Delivery]:
+def due(channels: Sequence[str]) -> QuerySet[AlertDelivery]:
     """Oldest first. A channel that is busy or hung waits, and leaves the time to the others."""
-    busy = Delivery.objects.filter(busy_until__gt=Now()).values("channel")
-    waiting = Delivery.objects.filter(channel__in=channels, due_at__lte=Now())
+    busy = AlertDelivery.objects.filter(busy_until__gt=Now()).values("channel")
+    waiting = AlertDelivery.objects.filter(channel__in=channels, due_at__lte=Now())
     return waiting.exclude(channel__in=busy).order_by("due_at", "pk")
 
 
-def begin(delivery: Delivery, busy_for: float, again_in: float) -> bool:
+def begin(delivery: AlertDelivery, busy_for: float, again_in: float) -> bool:
     """Count the try and set the next one now, in case this one never returns."""
     sql = db.dialect()
     with db.transaction():
@@ -107,7 +109,7 @@ def begin(delivery: Delivery, busy_for: float, again_in: float) -> bool:
     return bool(taken)
 
 
-def release(delivery: Delivery, rest: float) -> None:
+def release(delivery: AlertDelivery, rest: float) -> None:
     until = db.dialect().after("%(rest)s") if rest else "NULL"
     with db.transaction():
         statement = f"UPDATE {_DELIVERY} SET busy_until = {until} WHERE id = %(id)s"
@@ -116,4 +118,4 @@ def release(delivery: Delivery, rest: float) -> None:
 
 def remove(ids: Sequence[int]) -> int:
     with db.transaction():
-        return Delivery.objects.filter(pk__in=ids).delete()[0]
+        return AlertDelivery.objects.filter(pk__in=ids).delete()[0]

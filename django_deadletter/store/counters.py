@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from ..models import Tally
+from ..models import CounterBatch
 from . import db
 from .sessions import Often
 
@@ -65,13 +65,15 @@ def reason_label(reason: str) -> str:
 def add(counts: Mapping[Series, float]) -> None:
     """Call it in the transaction that did the things counted."""
     if counts:
-        statement = f"INSERT INTO {Tally._meta.db_table} (counts) VALUES (%(counts)s) RETURNING id"
+        statement = (
+            f"INSERT INTO {CounterBatch._meta.db_table} (counts) VALUES (%(counts)s) RETURNING id"
+        )
         db.query(statement, {"counts": _encode(counts)}, often=Often.WRITE)
 
 
 def totals() -> Counts:
     """One statement and no lock. A fold changes nothing that it returns."""
-    return _merge(Tally.objects.order_by("pk").values_list("counts", flat=True))
+    return _merge(CounterBatch.objects.order_by("pk").values_list("counts", flat=True))
 
 
 def of(counts: Counts, name: str) -> dict[Series, float]:
@@ -81,17 +83,21 @@ def of(counts: Counts, name: str) -> dict[Series, float]:
 
 def fold() -> tuple[int, float]:
     """Returns how many rows went, and the seconds until it is worth repeating."""
-    oldest = list(Tally.objects.order_by("pk").values_list("pk", flat=True)[:2])
+    oldest = list(CounterBatch.objects.order_by("pk").values_list("pk", flat=True)[:2])
     if len(oldest) < 2:
         return 0, math.inf
     with db.transaction():
         # The lock on the oldest row makes this the only worker that folds now.
-        if not Tally.objects.filter(pk=oldest[0]).select_for_update(skip_locked=True).exists():
+        if (
+            not CounterBatch.objects.filter(pk=oldest[0])
+            .select_for_update(skip_locked=True)
+            .exists()
+        ):
             return 0, math.inf
-        rows = dict(Tally.objects.order_by("pk").values_list("pk", "counts")[:_FOLD_BATCH])
+        rows = dict(CounterBatch.objects.order_by("pk").values_list("pk", "counts")[:_FOLD_BATCH])
         first, *rest = rows
-        Tally.objects.filter(pk=first).update(counts=_encode(_merge(rows.values())))
-        Tally.objects.filter(pk__in=rest).delete()
+        CounterBatch.objects.filter(pk=first).update(counts=_encode(_merge(rows.values())))
+        CounterBatch.objects.filter(pk__in=rest).delete()
     return len(rest), 0.0 if len(rows) == _FOLD_BATCH else math.inf
 
 

@@ -42,7 +42,7 @@ def add(job: NewJob, source: str, origin: str, worker: str, ago: float, **column
 
 def claim(row: Row, source: str, worker: str, ago: float) -> Claim:
     """For a locked row that is queued or scheduled. The attempt began `ago` seconds ago."""
-    (claimed,) = transitions.seize(row.id, transitions.DELIVER, worker)
+    (claimed,) = transitions.claim_by_id(row.id, transitions.DELIVER, worker)
     _backdate(row.id, ago, "attempted_at")
     now = db.dialect().now
     db.query(

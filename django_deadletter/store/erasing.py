@@ -9,12 +9,12 @@ from django.db.models.functions import Now
 from ..models import (
     Attempt,
     AuditEvent,
+    CounterBatch,
     DeadLetter,
     FailureGroup,
     Job,
     Key,
     Tag,
-    Tally,
 )
 from ..payloads.arguments import Arguments
 from . import counters, db
@@ -89,9 +89,9 @@ def _forget_labels(job: Job, reasons: set[str]) -> None:
     if not series:
         return
     # In the order in which a fold locks them.
-    for tally in Tally.objects.order_by("pk").select_for_update():
+    for tally in CounterBatch.objects.order_by("pk").select_for_update():
         counts = json.loads(tally.counts)
         if found := [count for count in counts if tuple(count[:-1]) in series]:
             for count in found:
                 count[-2] = counters.OTHER
-            Tally.objects.filter(pk=tally.pk).update(counts=json.dumps(counts))
+            CounterBatch.objects.filter(pk=tally.pk).update(counts=json.dumps(counts))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ..models import Delivery, Replay, Tally
+from ..models import AlertDelivery, CounterBatch, Replay
 from . import claims, db, gate, leases
 
 
@@ -24,12 +24,12 @@ def read(queues: Collection[str]) -> Agenda:
         "promoted": claims.next_due_sql(),
         "admitted": gate.next_check_sql(),
         "replayed": now_if(f"SELECT 1 FROM {Replay._meta.db_table} WHERE finished_at IS NULL"),
-        "folded": f"SELECT CASE WHEN max(id) > min(id) THEN 0 END FROM {Tally._meta.db_table}",
+        "folded": f"SELECT CASE WHEN max(id) > min(id) THEN 0 END FROM {CounterBatch._meta.db_table}",
     }
     [(*seconds, has_queued, has_deliveries)] = db.query(
         f"""SELECT {", ".join(f"({wait})" for wait in waits.values())},
             ({claims.peek_sql(queues)}) IS NOT NULL,
-            EXISTS (SELECT 1 FROM {Delivery._meta.db_table})""",
+            EXISTS (SELECT 1 FROM {AlertDelivery._meta.db_table})""",
         rows=db.queue_rows(queues),
     )
     known = (math.inf if wait is None else float(wait) for wait in seconds)

@@ -62,7 +62,7 @@ CLAIM = Transition(
     ),
 )
 # A person's claim on a waiting job, which the same transaction then ends.
-SEIZE = Transition(
+CLAIM_TO_CANCEL = Transition(
     (S.SCHEDULED, S.BLOCKED, S.QUEUED), S.RUNNING, (*CLAIM.changes, "blocked_on = NULL")
 )
 # Another system's worker has the job's message. A retry of theirs may come before it is due here.
@@ -75,8 +75,8 @@ DELIVER = Transition(
         "run_at = CASE WHEN run_at < {now} THEN run_at ELSE {now} END",
     ),
 )
-HURRY = Transition(S.SCHEDULED, S.QUEUED, ("run_at = {now}",))
-SWEEP = Transition(
+RUN_NOW = Transition(S.SCHEDULED, S.QUEUED, ("run_at = {now}",))
+BLOCK_BACKLOG = Transition(
     S.QUEUED,
     S.BLOCKED,
     (
@@ -262,7 +262,9 @@ def _claim_statement(sql: Dialect, every_queue: bool) -> str:
     """
 
 
-def seize(job_id: int, how: Transition = SEIZE, worker: str = "(a person)") -> list[Claim]:
+def claim_by_id(
+    job_id: int, how: Transition = CLAIM_TO_CANCEL, worker: str = "(a person)"
+) -> list[Claim]:
     sql, waiting = db.dialect(), ", ".join(f"'{state}'" for state in how.source)
     rows = db.query(
         f"""UPDATE {JOB} SET {_assignments(how, sql)} WHERE id = %(id)s AND state IN ({waiting})

@@ -11,7 +11,7 @@ from shop.models import Customer
 from django_deadletter import errors
 from django_deadletter.maintenance import services
 from django_deadletter.maintenance.ticker import Ticker
-from django_deadletter.models import DeadLetter, Delivery, Job, Schedule
+from django_deadletter.models import AlertDelivery, DeadLetter, Job, Schedule
 from django_deadletter.monitoring.alerts.detectors import overdue_ticks
 from django_deadletter.policy.schedules import timetable
 from django_deadletter.store import counters, db
@@ -169,7 +169,7 @@ def test_a_schedule_whose_module_is_broken_is_kept_and_raises_an_alert(look, cap
     look(2 * DAY, None, others={"broken.report": {"schedule": 60}})
     assert Schedule.objects.exists() and "broken.report cannot be loaded" in caplog.text
     assert (overdue_ticks(), overdue_ticks()) == (1, 0)
-    assert '"owner":"reports@example.com"' in Delivery.objects.get(channel="email").body
+    assert '"owner":"reports@example.com"' in AlertDelivery.objects.get(channel="email").body
 
 
 def test_a_tick_that_cannot_be_enqueued_stays_due_and_stops_no_other(look, caplog):

@@ -17,7 +17,7 @@ from django_deadletter.admin import register
 from django_deadletter.core.conf import config
 from django_deadletter.execution.attempt import Host, Run
 from django_deadletter.maintenance import alerter
-from django_deadletter.models import DeadLetter, Delivery, FailureGroup, Job, Replay, Watch
+from django_deadletter.models import AlertDelivery, DeadLetter, FailureGroup, Job, Replay, Watch
 from django_deadletter.monitoring.alerts import delivery, detectors, raising
 from django_deadletter.monitoring.alerts.alert import Alert, link
 from django_deadletter.signals import alert_raised, job_dead
@@ -96,7 +96,7 @@ def test_a_storm_makes_one_alert_and_then_digests(news):
     assert news() == []
     assert kinds(news(quiet_is_over=True)) == [("growing_group", 9_997)]
     assert news(quiet_is_over=True) == []
-    assert not Delivery.objects.exists()
+    assert not AlertDelivery.objects.exists()
 
 
 def test_an_alert_names_the_job_and_holds_no_payload(news, settings, webhook, mailoutbox, caplog):
@@ -218,7 +218,7 @@ def test_of_two_workers_that_saw_the_same_only_one_raises_it():
     alert = Alert("new_group", "", 1, timezone.now())
     for mark in {}, {"mark": 1, "urgent": True}, {"seen": 1, "mark": 5, "urgent": True}:
         assert [raising.store(alert, "t", str(not mark), 60, **mark) for _ in "ab"] == [True, False]
-    first, second = Delivery.objects.first(), Delivery.objects.first()
+    first, second = AlertDelivery.objects.first(), AlertDelivery.objects.first()
     assert [alerts.begin(first, 60, 60), alerts.begin(second, 60, 60)] == [True, False]
 
 
@@ -255,7 +255,7 @@ def test_a_broken_channel_is_retried_alone_and_within_bounds(
     alerter.run_once()
     alerter.run_once()
     assert len(webhook.posts) == 1
-    while Delivery.objects.update(due_at=ago(seconds=1)):
+    while AlertDelivery.objects.update(due_at=ago(seconds=1)):
         alerter.run_once()
     assert (len(webhook.posts), len(mailoutbox)) == (delivery.TRIES, 1)
     assert f"given up after 8 tries: HTTP {status}" in caplog.text
@@ -299,7 +299,7 @@ def test_job_dead_is_sent_for_each_death_and_again_if_a_receiver_fails(connect, 
     replay(person())
     script.append(outage())
     run_jobs()
-    Delivery.objects.update(due_at=ago(seconds=1))
+    AlertDelivery.objects.update(due_at=ago(seconds=1))
     alerter.run_once()
     assert heard == [(job, 1), (job, 2), (job, 1)]
 
@@ -318,9 +318,9 @@ def test_of_deaths_recorded_together_only_the_one_that_a_receiver_refused_is_sen
     first, second, third = map(int, enqueue_many(tasks.scripted, [{}] * 3))
     held = claims.take("worker", (), 3, claims.UNSUSPECTED)[0]
     outcomes.record([Run(claim, Host()).execute() for claim in held])
-    assert Delivery.objects.count() == 1
+    assert AlertDelivery.objects.count() == 1
     alerter.run_once()
-    Delivery.objects.update(due_at=ago(seconds=1))
+    AlertDelivery.objects.update(due_at=ago(seconds=1))
     alerter.run_once()
     assert heard == [first, second, third, second]
 
@@ -330,9 +330,9 @@ def test_a_death_that_is_rolled_back_is_not_announced(script):
     enqueue_many(tasks.scripted, [{}])
     with transaction.atomic():
         inline.run_once()
-        assert Delivery.objects.count() == 1
+        assert AlertDelivery.objects.count() == 1
         transaction.set_rollback(True)
-    assert not Delivery.objects.exists()
+    assert not AlertDelivery.objects.exists()
 
 
 def test_a_quiet_queue_is_only_read(django_assert_max_num_queries):
@@ -347,7 +347,7 @@ def test_reap_leaves_a_hung_channel_behind(transactional_db, connect, deadletter
     connect(job_dead, lambda **kwargs: hung.append(threading.current_thread()) or released.wait())
     dead()
     code, counts = deadletter("reap", "--json")
-    assert (code, counts["alerted"], Delivery.objects.get().tries) == (0, 1, 1)
+    assert (code, counts["alerted"], AlertDelivery.objects.get().tries) == (0, 1, 1)
     monkeypatch.undo()
     released.set()
     hung[0].join()

@@ -1,5 +1,5 @@
 from django_deadletter import errors
-from django_deadletter.models import Attempt, DeadLetter, Job, Tally
+from django_deadletter.models import Attempt, CounterBatch, DeadLetter, Job
 from django_deadletter.store import counters
 from django_deadletter.testing import run_jobs
 from tests.testapp import tasks
@@ -19,7 +19,7 @@ def test_outcomes_are_counted_and_outlast_their_jobs_and_a_fold(script):
         model.objects.all().delete()
 
     assert counters.fold()[0] == 4
-    assert (counters.totals(), Tally.objects.count()) == (before, 1)
+    assert (counters.totals(), CounterBatch.objects.count()) == (before, 1)
     task = tasks.keyed.module_path
     assert counted("finished") == {
         ("default", "succeeded"): 1,

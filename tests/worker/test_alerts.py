@@ -5,7 +5,7 @@ import pytest
 from django.conf import settings
 from django.utils import timezone
 
-from django_deadletter.models import DeadLetter, Delivery, Job, Key, ReplayItem
+from django_deadletter.models import AlertDelivery, DeadLetter, Job, Key, ReplayItem
 from django_deadletter.store import counters, db, pauses
 from tests.support import inline
 from tests.support.letters import dead, person, replay
@@ -35,7 +35,7 @@ def test_a_burst_announces_a_crashed_and_a_reaped_job_before_it_exits(workers):
 def test_a_burst_with_no_jobs_sends_what_is_due(workers):
     dead()
     assert "Alert: " in workers.burst(INSTALLED_APPS=APPS).log
-    assert (len(workers.marks("deaths")), Delivery.objects.count()) == (1, 0)
+    assert (len(workers.marks("deaths")), AlertDelivery.objects.count()) == (1, 0)
 
 
 def test_a_hung_mail_server_is_ended_and_stops_nothing_else(workers):
@@ -47,7 +47,7 @@ def test_a_hung_mail_server_is_ended_and_stops_nothing_else(workers):
     wait_until(lambda: not is_alive(hung["pid"]))
     workers.wait_for_marks("alerts", 2)
     workers.wait_for_marks("deaths", 2)
-    mails = Delivery.objects.filter(channel="email").order_by("pk")
+    mails = AlertDelivery.objects.filter(channel="email").order_by("pk")
     assert [mail.tries for mail in mails] == [1, 0]
 
 

@@ -7,7 +7,7 @@ import pytest
 from django.db import DatabaseError, connection, transaction
 
 from django_deadletter.maintenance import services
-from django_deadletter.models import Delivery, Job
+from django_deadletter.models import AlertDelivery, Job
 from tests.support import inline
 from tests.support.workers import wait_for, wait_until
 from tests.testapp import tasks, worker_tasks
@@ -46,7 +46,7 @@ def test_the_lookout_calls_the_steps_that_have_work_and_finds_jobs_in_its_own_qu
 def test_when_the_lookout_fails_every_step_looks_for_itself(db):
     lookout, plan = lookout_for()
     with connection.cursor() as cursor:
-        cursor.execute(f"ALTER TABLE {Delivery._meta.db_table} RENAME TO out_of_reach")
+        cursor.execute(f"ALTER TABLE {AlertDelivery._meta.db_table} RENAME TO out_of_reach")
 
     with pytest.raises(DatabaseError), transaction.atomic():
         lookout.step.run()

@@ -1,4 +1,4 @@
-from django_deadletter.models import Tally, Worker
+from django_deadletter.models import CounterBatch, Worker
 from tests.support.metrics import scrape
 from tests.support.workers import SHORT_LEASE, job_of, wait_until
 from tests.testapp import worker_tasks
@@ -15,7 +15,7 @@ def test_the_last_loop_moves_silently_when_idle_and_stands_still_while_a_job_han
     second = wait_until(lambda: (now := slot()) > first and now)
     log = worker.log
     wait_until(lambda: slot() > second)
-    assert (worker.log, Tally.objects.count()) == (log, 0)
+    assert (worker.log, CounterBatch.objects.count()) == (log, 0)
 
     result = worker_tasks.held.enqueue()
     workers.wait_for_marks("held")

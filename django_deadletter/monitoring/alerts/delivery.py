@@ -5,7 +5,7 @@ import time
 import msgspec
 
 from ...core.text import one_line
-from ...models import DeadLetter, Delivery
+from ...models import AlertDelivery, DeadLetter
 from ...models.alert import JOB_DEAD
 from ...payloads.redaction import Redactor
 from ...signals import job_dead
@@ -23,7 +23,7 @@ _UNHEARD_BATCH = 500
 
 def send_next() -> bool:
     """Whether anything was due. Alerts come first, because deaths may come in thousands."""
-    if not Delivery.objects.exists():
+    if not AlertDelivery.objects.exists():
         return False
     return _try(alerts.due(list(CHANNELS)).first()) or signal_next_death()
 
@@ -39,7 +39,7 @@ def signal_next_death() -> bool:
     return _try(delivery)
 
 
-def _try(delivery: Delivery | None) -> bool:
+def _try(delivery: AlertDelivery | None) -> bool:
     if delivery is None:
         return False
     if delivery.tries >= TRIES:
@@ -59,7 +59,7 @@ def _try(delivery: Delivery | None) -> bool:
     return True
 
 
-def _send(delivery: Delivery) -> str | None:
+def _send(delivery: AlertDelivery) -> str | None:
     """Returns what went wrong."""
     try:
         if delivery.channel != JOB_DEAD:
@@ -75,12 +75,12 @@ def _send(delivery: Delivery) -> str | None:
     return None
 
 
-def _give_up(delivery: Delivery, problem: str) -> None:
+def _give_up(delivery: AlertDelivery, problem: str) -> None:
     if alerts.remove([delivery.pk]):
         logger.error("%s was given up after %d tries: %s", _name(delivery), TRIES, problem)
 
 
-def _name(delivery: Delivery) -> str:
+def _name(delivery: AlertDelivery) -> str:
     body = msgspec.json.decode(delivery.body)
     if delivery.channel == JOB_DEAD:
         return f"The signal job_dead for job {body[0][0]}"

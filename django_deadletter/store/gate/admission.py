@@ -14,7 +14,7 @@ from .rules import Kind
 
 DUPLICATE = "duplicate"
 # How far down a queue to look for more jobs that would be refused like one just was.
-_SWEEP = 5000
+_BACKLOG_BATCH = 5000
 
 # A key's digest, task and kind.
 Name = tuple[str, str, str]
@@ -126,7 +126,7 @@ def _sweep(queues: set[str], crowded: list[Key], turns: dict[str, int]) -> None:
     for queue in queues:
         head = db.query(
             f"""SELECT id, order_digest, task, limit_digest {transitions.queued(sql)}
-                AND queue = %(queue)s AND cancel = '' ORDER BY priority DESC, id LIMIT {_SWEEP}""",
+                AND queue = %(queue)s AND cancel = '' ORDER BY priority DESC, id LIMIT {_BACKLOG_BATCH}""",
             {"queue": queue},
         )
         for job_id, order, task, limit in head:
@@ -144,4 +144,6 @@ def _sweep(queues: set[str], crowded: list[Key], turns: dict[str, int]) -> None:
                 WHERE id IN (SELECT id FROM {sql.rows(id="bigint")}) {sql.skip_locked}""",
             rows=[{"id": job_id} for job_id in found],
         )
-        transitions.apply(transitions.SWEEP, [{"id": n} | _waiting_for(found[n]) for (n,) in free])
+        transitions.apply(
+            transitions.BLOCK_BACKLOG, [{"id": n} | _waiting_for(found[n]) for (n,) in free]
+        )
