@@ -172,7 +172,7 @@ def check_metrics_view(**kwargs: Any) -> list[checks.CheckMessage]:
         return []
     views = map(inspect.unwrap, _views(get_resolver()))
     names = {(view.__module__, getattr(view, "__name__", "")) for view in views}
-    if (f"{'django_deadletter'}.views", "metrics") not in names:
+    if ("django_deadletter.views", "metrics") not in names:
         return []
     problem = "The metrics view is in your URLs, but it is closed and refuses every request."
     return [checks.Warning(problem, HOW_TO_OPEN, id="django_deadletter.W006")]

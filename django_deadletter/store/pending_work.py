@@ -24,7 +24,8 @@ def read(queues: Collection[str]) -> Agenda:
         "promoted": claims.next_due_sql(),
         "admitted": gate.next_check_sql(),
         "replayed": now_if(f"SELECT 1 FROM {Replay._meta.db_table} WHERE finished_at IS NULL"),
-        "folded": f"SELECT CASE WHEN max(id) > min(id) THEN 0 END FROM {CounterBatch._meta.db_table}",
+        "folded": "SELECT CASE WHEN max(id) > min(id) THEN 0 END "
+        f"FROM {CounterBatch._meta.db_table}",
     }
     [(*seconds, has_queued, has_deliveries)] = db.query(
         f"""SELECT {", ".join(f"({wait})" for wait in waits.values())},

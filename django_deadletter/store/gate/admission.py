@@ -126,7 +126,8 @@ def _sweep(queues: set[str], crowded: list[Key], turns: dict[str, int]) -> None:
     for queue in queues:
         head = db.query(
             f"""SELECT id, order_digest, task, limit_digest {transitions.queued(sql)}
-                AND queue = %(queue)s AND cancel = '' ORDER BY priority DESC, id LIMIT {_BACKLOG_BATCH}""",
+                AND queue = %(queue)s AND cancel = ''
+                ORDER BY priority DESC, id LIMIT {_BACKLOG_BATCH}""",
             {"queue": queue},
         )
         for job_id, order, task, limit in head:
