@@ -1,6 +1,7 @@
 """The examples in the docs run, and do what their pages say."""
 
 import inspect
+import os
 import re
 import shlex
 from unittest import mock
@@ -29,7 +30,7 @@ def load(page):
 
 @pytest.fixture
 def how_to(db):
-    return load("docs/never-twice.md")
+    return load("docs/how-to/never-twice.md")
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def anchors(path):
     return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
 
-def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+def test_every_link_leads_somewhere_and_the_index_lists_every_page():
     broken = []
     for page in (docs.ROOT / name for name in docs.PAGES):
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -57,8 +58,9 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append((page.name, name, anchor))
     assert broken == []
-    listed = re.findall(r"(?m)^\| \[.*?\]\((.*?)\)", (docs.ROOT / "README.md").read_text())
-    assert {*listed, "README.md"} >= set(docs.PAGES)
+    rows = re.findall(r"(?m)^\| \[.*?\]\((.*?)\)", (docs.ROOT / "docs/README.md").read_text())
+    listed = {os.path.normpath(f"docs/{row}") for row in rows}
+    assert {*listed, "README.md", "docs/README.md"} >= set(docs.PAGES)
 
 
 def test_the_runbook_has_every_kind_of_alert():
@@ -66,14 +68,16 @@ def test_the_runbook_has_every_kind_of_alert():
         section = (docs.ROOT / page).read_text().split(f"## {title}\n")[1].split("\n## ")[0]
         return set(re.findall(r"(?m)^\| `(\w+)`", section)) - {"kind"}
 
-    assert kinds("docs/runbook.md", "Our alerts") == kinds("docs/alerts.md", "What raises one")
+    assert kinds("docs/operate/runbook.md", "Our alerts") == kinds(
+        "docs/operate/alerts.md", "What raises one"
+    )
 
 
 def test_the_quickstart_ends_with_a_resolved_dead_letter(deadletter):
-    result = load("docs/quickstart.md").greet.enqueue("newcomer")
+    result = load("docs/start/quickstart.md").greet.enqueue("newcomer")
     run_jobs()
     User.objects.create_superuser("newcomer")
-    page = (docs.ROOT / "docs/quickstart.md").read_text()
+    page = (docs.ROOT / "docs/start/quickstart.md").read_text()
     for line in re.findall(r"manage.py deadletter (.*)", page):
         words = [DeadLetter.objects.get().pk if word == "1" else word for word in shlex.split(line)]
         assert deadletter(*words)[0] == 0
@@ -91,10 +95,10 @@ def test_a_broken_example_fails_at_its_line_of_the_page(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in vars(docs.run("docs/testing.md")) if name.startswith("test_")]
+    "name", [name for name in vars(docs.run("docs/how-to/testing.md")) if name.startswith("test_")]
 )
 def test_the_tests_on_the_testing_page_pass(request, name):
-    test = getattr(docs.run("docs/testing.md"), name)
+    test = getattr(docs.run("docs/how-to/testing.md"), name)
     test(*map(request.getfixturevalue, inspect.signature(test).parameters))
 
 
@@ -146,7 +150,7 @@ def test_a_provider_without_keys_is_retried_after_a_refusal_but_not_in_doubt(how
 
 
 def test_the_arguments_page_refuses_upgrades_and_prechecks(order):
-    page = load("docs/arguments.md")
+    page = load("docs/how-to/arguments.md")
     with pytest.raises(ValidationError):
         page.invite.enqueue("customer@example.com", copy_to="alex@@example.com")
 
@@ -162,13 +166,13 @@ def test_the_arguments_page_refuses_upgrades_and_prechecks(order):
 def test_the_python_page_replays_an_outage(script):
     dead()
     script.append("ok")
-    docs.run("docs/python.md").replay_the_outage(person())
+    docs.run("docs/reference/python.md").replay_the_outage(person())
     run_jobs()
     assert states(DeadLetter) == ["resolved"]
 
 
 def test_the_secrets_page_masks_what_it_says(settings):
-    page = load("docs/secrets.md")
+    page = load("docs/how-to/secrets.md")
     page.unlock.enqueue(7, "open sesame")
     run_jobs()
     assert DeadLetter.objects.get().last_error.message == "Vault 7 refused [redacted]"

@@ -127,7 +127,7 @@ def test_nothing_public_has_gone_and_nothing_became_public_by_accident(script):
 
 @pytest.mark.parametrize("kind", ["setting", "option", "export", "command"])
 def test_the_reference_has_each(kind):
-    reference = (ROOT / "docs/reference.md").read_text()
+    reference = (ROOT / "docs/reference/api.md").read_text()
     wanted = [line for line in (*exports(), *names(), *commands()) if line.startswith(f"{kind} ")]
     words = [re.split("[ .]", line)[-1] for line in wanted]
     assert words and [w for w in words if not re.search(rf"[` ]{w}[`( ]", reference)] == []

@@ -415,7 +415,7 @@ def test_a_killer_far_behind_the_last_commit_gets_a_row_in_a_few_restarts(script
 
 
 def test_the_change_feed_of_the_docs_parks_a_reference_and_ends_its_loop():
-    page = docs.run("docs/streams.md")
+    page = docs.run("docs/how-to/streams.md")
     customer = Customer.objects.create(email="new@example.com", welcomed=True)
     row = {"id": customer.pk, "email": customer.email}
     send(1, task=page.welcome_again, before={**row, "email": "old@example.com"}, after=row)

@@ -19,7 +19,7 @@ from tests.support import docs, doubts
 from tests.support.letters import states
 from tests.testapp import tasks
 
-recipes = docs.run("docs/recipes.md")
+recipes = docs.run("docs/how-to/recipes.md")
 CARD = "open sesame 4711"
 
 

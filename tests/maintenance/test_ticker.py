@@ -254,7 +254,7 @@ def test_the_console_lists_last_and_next_runs_within_the_access_hook(look, clien
 
 
 def test_the_fan_out_in_the_docs_bills_each_tenant_once_for_a_tick(look):
-    page = docs.run("docs/schedules.md")
+    page = docs.run("docs/how-to/schedules.md")
     Customer.objects.bulk_create(Customer(pk=n) for n in (1, 2))
     look(10, "@daily", page.bill_everyone), look(DAY, "@daily", page.bill_everyone)
     page.bill_everyone.using(run_after=Job.objects.get().scheduled_at).enqueue()

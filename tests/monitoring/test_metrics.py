@@ -140,7 +140,9 @@ def test_queue_names_stay_text_and_those_past_the_limit_share_a_label(db):
 
 def test_the_docs_explain_every_metric(script):
     served = re.findall(r"# TYPE (\w+)", metrics.page())
-    explained = re.findall(r"^\| `(deadletter_\w+)", (ROOT / "docs/metrics.md").read_text(), re.M)
+    explained = re.findall(
+        r"^\| `(deadletter_\w+)", (ROOT / "docs/operate/metrics.md").read_text(), re.M
+    )
     assert sorted(served) == sorted(explained)
 
 

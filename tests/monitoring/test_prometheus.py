@@ -114,7 +114,9 @@ def test_promtool_finds_no_fault_in_the_page_which_has_all_that_the_rules_use(sc
 
 
 def test_the_docs_say_what_to_do_about_every_alert():
-    assert re.findall(r"`Deadletter(\w+)`", (ROOT / "docs/runbook.md").read_text()) == ALERTS
+    assert (
+        re.findall(r"`Deadletter(\w+)`", (ROOT / "docs/operate/runbook.md").read_text()) == ALERTS
+    )
 
 
 @pytest.fixture

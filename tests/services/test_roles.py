@@ -180,7 +180,7 @@ def test_a_viewer_cannot_run_an_action_of_the_list(client, script, action):
 
 
 def test_the_access_hook_in_the_docs_narrows_all_but_viewing(script, settings):
-    settings.DEADLETTER = {"ACCESS": f"{docs.run('docs/roles.md').__name__}.access"}
+    settings.DEADLETTER = {"ACCESS": f"{docs.run('docs/operate/roles.md').__name__}.access"}
     payment, other = dead(), dead(7, task=tasks.keyed)
     DeadLetter.objects.filter(pk=payment.pk).update(task="shop.tasks.pay_order")
     user, letters = person(), DeadLetter.objects.order_by("pk")
