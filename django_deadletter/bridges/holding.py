@@ -16,7 +16,8 @@ from ..core.records import Claim, Ending
 from ..core.text import storable
 from ..core.timings import timings
 from ..errors import ClaimLost, InvalidInput, JobError
-from ..execution import cancelling
+from ..execution import cancelling, endings
+from ..execution.endings import AttemptReport
 from ..execution.logs import log_outcome
 from ..maintenance import reaper
 from ..models import Job
@@ -28,7 +29,6 @@ from ..store.deliveries import Row
 from ..store.jobs import NewJob
 from . import faults
 from .message import Message, Unreadable
-from .reports import Report
 
 State = Job.State
 # A retry with no delay can arrive before the attempt that asked for it has been recorded.
@@ -98,7 +98,7 @@ class Hold:
             if claim := self._take(ago=0.0, of_any_row=True):
                 admitted: list[Claim] = []
                 if claim.cancel:
-                    outcomes.record([cancelling.ending_for(claim, started=False)])
+                    outcomes.record([cancelling.before_start(claim)])
                 else:
                     self._add_missing_keys(claim)
                     admitted, duplicates = gate.admit([claim])
@@ -135,7 +135,7 @@ class Hold:
         stored = stored.with_values(exact)
         return stored.args, stored.kwargs
 
-    def record(self, report: Report, successor: Message | None = None) -> None:
+    def record(self, report: AttemptReport, successor: Message | None = None) -> None:
         """Write a report. `successor` is the retry that its source has published."""
         if report.ending is Ending.DEFER:
             with db.transaction():
@@ -145,8 +145,9 @@ class Hold:
         if report.ending is Ending.CANCEL and not self.find():
             return
         claim = self.late(self.seconds, report.is_lost)
-        if not claim or not (outcome := report.outcome(claim, self.message)):
+        if not claim:
             return
+        outcome = endings.decide(report, claim, self.message.definition)
         outcome.limits = self.message.definition.policy.limits if claim.limit_digest else None
         if successor and outcome.ending is Ending.RETRY:
             with suppress(ClaimLost), faults.contained(f"{self.message} keeps its arguments"):

@@ -20,6 +20,7 @@ import msgspec
 from django.db import connections
 
 from ..core.timings import timings
+from ..execution.endings import AttemptReport
 from ..execution.logs import logger
 from ..maintenance import outbox
 from ..payloads import encoding, encryption
@@ -33,7 +34,6 @@ from ..store.jobs import NewJob
 from . import faults
 from .holding import Hold
 from .message import Message, read_definition
-from .reports import Report
 
 # Seconds between two tries of a database that is down.
 _PAUSE = 0.5
@@ -92,7 +92,7 @@ class _Entry(msgspec.Struct):
     worker: str
     is_unsure: bool
     began_at: float
-    report: Report | None
+    report: AttemptReport | None
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class _Spooled(Message):
         return self.spooled_version
 
 
-def pack(hold: Hold, report: Report | None, successor: Message | None = None) -> str:
+def pack(hold: Hold, report: AttemptReport | None, successor: Message | None = None) -> str:
     """Make an entry. One that has no report yet is only for `unpack`."""
     message = hold.message
     entry = _Entry(
@@ -127,7 +127,7 @@ def pack(hold: Hold, report: Report | None, successor: Message | None = None) ->
     return encryption.encrypt(encoding.to_json(msgspec.to_builtins(entry)))
 
 
-def unpack(text: str) -> tuple[Hold, Report | None, Message | None]:
+def unpack(text: str) -> tuple[Hold, AttemptReport | None, Message | None]:
     entry = msgspec.convert(encoding.from_json(encryption.decrypt(text)), _Entry)
     definition = read_definition(entry.task, lambda: find_definition(entry.task))
 
@@ -153,7 +153,7 @@ def _write(text: str) -> None:
 
 
 def record(
-    hold: Hold, report: Report, successor: Message | None, is_stopping: Callable[[], bool]
+    hold: Hold, report: AttemptReport, successor: Message | None, is_stopping: Callable[[], bool]
 ) -> bool:
     """
     Write a brokered message's report, or else spool it. Return whether it is safe. Never raises.
@@ -190,7 +190,7 @@ def record(
         is_first_try = False
 
 
-def put(hold: Hold, report: Report, successor: Message | None = None) -> bool:
+def put(hold: Hold, report: AttemptReport, successor: Message | None = None) -> bool:
     with _open(hold.message) as spool:
         if not spool:
             return False

@@ -34,7 +34,9 @@ class EffectCall:
     handling: BaseException | None
 
 
-class Journal(Protocol):
+class EffectRunner(Protocol):
+    """What `effect` needs of the attempt's `execution.journal.Journal`."""
+
     # The recognised secrets in the results that its effects have given so far.
     secrets: set[str]
 
@@ -54,7 +56,7 @@ class CurrentJob:
     metadata: dict[str, Any] = field(default_factory=dict)
     checkpoint: Any = None
     _store_checkpoint: Callable[[str], None] = field(default=lambda text: None, repr=False)
-    _journal: Journal | None = field(default=None, repr=False)
+    _journal: EffectRunner | None = field(default=None, repr=False)
     _is_final: Callable[[BaseException], bool] = field(default=lambda error: True, repr=False)
     _redactor: Callable[[], Redactor] = field(default=Redactor, repr=False)
 

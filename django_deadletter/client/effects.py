@@ -20,7 +20,7 @@ from ..core.text import one_line
 from ..errors import ResultMissing, Transient
 from ..payloads import encoding
 from . import context
-from .context import EffectCall, Journal, running_as
+from .context import EffectCall, EffectRunner, running_as
 
 _LONGEST_NAME = 200
 _NO_JOB = (
@@ -73,7 +73,7 @@ async def aeffect(
 class MissingResult:
     """Stands in for an effect's result that is not stored. Any use of it stops the job."""
 
-    def __init__(self, name: str, why: str, journal: Journal | None) -> None:
+    def __init__(self, name: str, why: str, journal: EffectRunner | None) -> None:
         self._about = name, why, journal
 
     def __repr__(self) -> str:
@@ -106,14 +106,14 @@ def dump_result(result: Any) -> tuple[str, str]:
     return encoding.dump_effect_result(result)
 
 
-def _run(journal: Journal | None, call: EffectCall) -> Any:
+def _run(journal: EffectRunner | None, call: EffectCall) -> Any:
     if journal:
         return journal.run_effect(call)
     text, problem = dump_result(call.fn(str(uuid4())))
     return encoding.load(text) if text else MissingResult(call.name, problem, None)
 
 
-def _find_journal() -> Journal | None:
+def _find_journal() -> EffectRunner | None:
     """The journal of this thread's job, or None outside any job. It raises rather than guess."""
     job, starter = context.job_here(), context.started_by.get()
     active = running_as.active.copy()
@@ -141,7 +141,7 @@ def _find_journal() -> Journal | None:
 
 
 def _checked(
-    journal: Journal | None,
+    journal: EffectRunner | None,
     name: str,
     fn: Callable[[str], Any],
     repeat_within: float | timedelta | None,

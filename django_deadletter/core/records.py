@@ -35,6 +35,7 @@ class Claim(Struct, array_like=True, gc=False):
     is_unique: bool | int
     cancel: str
     is_edited: bool | int
+    is_brokered: bool | int
     # None where they are large: the child that runs the job reads them itself.
     payload: str | None
     metadata: str | None

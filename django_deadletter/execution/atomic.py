@@ -11,22 +11,24 @@ from ..store import db, outcomes
 from ..store.baseline import in_usual_scope
 
 
-def run_atomically(handler: Callable[[], Outcome], committed: Callable[[Outcome], None]) -> Outcome:
-    """`committed` is called before the project's own on_commit hooks, which may raise."""
+def run_atomically(handler: Callable[[], Outcome], committed: Callable[[], None]) -> None:
+    """
+    Run the handler and record its outcome in one transaction.
+
+    `committed` is called before the project's own on_commit hooks, because those may raise.
+    """
     alias = db.connection().alias
-    done: list[Outcome] = []
     with ExitStack() as stack:
         # On PostgreSQL the handler keeps the isolation level that the project chose.
         is_sqlite = db.dialect() is db.SQLITE
         stack.enter_context(db.transaction() if is_sqlite else transaction.atomic(alias))
-        transaction.on_commit(lambda: committed(done[0]), alias)
+        transaction.on_commit(committed, alias)
         if alias != DEFAULT_DB_ALIAS:
             # It commits first, so a crash between the two repeats its writes and loses none.
             stack.enter_context(transaction.atomic(DEFAULT_DB_ALIAS))
-        done.append(handler())
+        outcome = handler()
         with in_usual_scope(db.connection()):
             db.limit_idling()
-            if not outcomes.record(done):
-                raise ClaimLost(f"Job {done[0].id} now belongs to another worker.")
-    committed(done[0])
-    return done[0]
+            if not outcomes.record([outcome]):
+                raise ClaimLost(f"Job {outcome.id} now belongs to another worker.")
+    committed()  # Inside a test's transaction, no on_commit hook has run yet.

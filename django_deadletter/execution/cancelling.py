@@ -1,19 +1,15 @@
-"""Ending a job because a person asked for it."""
+"""Cancelling a job, or ending its wait, because a person asked for it."""
 
-from msgspec.structs import replace
-
-from ..core.records import Claim, Ending, Outcome
-from ..errors import Cancelled
-from ..models import DeadLetter, Job
+from ..core.records import Claim, Outcome
+from ..models import Job
 from ..policy.definitions import find_definition
 from ..store import db, outcomes, transitions, wakeups
-from .doubts import account_for_doubt
-from .failures import describe_loss
+from . import endings
 
 
 def cancel(job_id: int, reason: str) -> str | None:
     """
-    In the caller's transaction. Returns the job's state afterwards, or None if it had ended.
+    Cancel a job in the caller's transaction. Return its new state, or None if it had ended.
 
     A running job is only marked. Its worker stops it at the next heartbeat.
     """
@@ -21,33 +17,20 @@ def cancel(job_id: int, reason: str) -> str | None:
         job = Job.objects.filter(pk=job_id, finished_at=None)
         if not job.update(cancel=reason):
             return None
-        # As a claim, so that it ends by the same path as every other job.
+        # A waiting job is claimed first, so that it ends by the same path as every other job.
         for claim in transitions.claim_by_id(job_id):
-            outcomes.record([ending_for(claim, started=False)])
+            outcomes.record([before_start(claim)])
         return Job.objects.values_list("state", flat=True).get(pk=job_id)
 
 
 def run_now(job_id: int) -> bool:
-    """False unless it was scheduled."""
+    """Queue a scheduled job at once. Return whether it was scheduled."""
     with db.transaction():
         wakeups.send_on_commit()
         return bool(transitions.apply_to_ids(transitions.RUN_NOW, [job_id]))
 
 
-def ending_for(claim: Claim, started: bool, seconds: float = 0.0) -> Outcome:
-    definition = find_definition(claim.task)
-    reason = f"cancelled: {claim.cancel}"
-    ending = Ending.CANCEL if started else Ending.CANCEL_UNSTARTED
-    outcome = Outcome(
-        claim.id, claim.token, ending, reason=reason, seconds=seconds, is_cancelled=True
-    )
-    failure = describe_loss(claim.task, Cancelled(reason, reason="cancelled"))
-    outcome.failure = failure if started else None
-    outcome = account_for_doubt(outcome, claim, definition)
-    # Only a success or a skip closes a dead letter. It opens again, with the diagnosis it had.
-    letter = DeadLetter.objects.filter(job_id=claim.id)
-    diagnosis = letter.values("category", "reason", "error_type", "fingerprint").first()
-    if diagnosis and outcome.ending is not Ending.DIE:
-        outcome.ending, outcome.owner = Ending.DIE, definition.policy.owner
-        outcome.failure = replace(failure, **diagnosis)
-    return outcome
+def before_start(claim: Claim) -> Outcome:
+    """Return the outcome of a claimed job that was cancelled before its handler began."""
+    report = endings.cancellation(claim.cancel, has_started=False)
+    return endings.decide(report, claim, find_definition(claim.task))

@@ -1,41 +1,39 @@
-"""Everything that an attempt does before its handler, and the task's own `precheck`."""
+"""A dry run: the stages of an attempt, with the task's `precheck` in place of its handler."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from inspect import iscoroutinefunction
 from typing import NoReturn
 
 from asgiref.sync import async_to_sync
 from django.db import DEFAULT_DB_ALIAS, transaction
 
-from ..client import context, middleware
-from ..core.records import Ending, Failure
-from ..errors import InvalidInput, Skip
+from ..client import context
+from ..core.records import Claim, Ending, Failure
+from ..errors import InvalidInput
 from ..models import Job
 from ..models.base import database
-from ..payloads import encoding
 from ..payloads.arguments import Arguments
 from ..payloads.envelopes import Envelope
 from ..policy.classification import classify
-from ..policy.definitions import find_definition, load_definition
-from ..policy.options import for_one_run
-from ..policy.retries import rule
+from ..policy.definitions import load_definition
 from ..store import claims, effects
 from . import renames
+from .endings import AttemptReport
 from .failures import describe
 from .journal import Journal
+from .pipeline import HandlerCall, Pipeline
 
 
 def dry_run(job: Job) -> Failure | None:
-    """Why a run could not succeed, or None. It never calls the handler, and keeps no write."""
+    """Return why a run could not succeed, or None. The handler is not called, nor a write kept."""
+    attempt = DryRun(job)
     try:
         with rolled_back():
-            _rehearse(job)
+            attempt.perform()
     except Exception as error:
-        definition = find_definition(job.task)
-        redactor = definition.redactor(Arguments.load_what_can_be(job.payload, job.secrets))
-        return describe(job.task, error, classify(error, definition.policy), redactor)
+        known = classify(error, attempt.definition.policy)
+        return describe(job.task, error, known, attempt.redactor())
     return None
 
 
@@ -48,44 +46,53 @@ def rolled_back() -> Iterator[None]:
         yield
 
 
-def _rehearse(job: Job) -> None:
-    definition, claim = load_definition(job.task), claims.as_if_replayed(job)
-    if job.envelope:
-        Envelope.load(job.envelope)
-    stored = Arguments.load(job.payload, job.secrets)
-    arguments = definition.prepare(stored, job.version)
-    journal = _ReadOnlyJournal(lambda: claim, definition)
-    journal.check_key()
-    renames.foresee(list(effects.of_job(job, definition.names).defer("result")), definition)
-    if (precheck := definition.policy.precheck) is None:
-        return
-    if iscoroutinefunction(precheck):
-        precheck = async_to_sync(precheck)
-    redactor = definition.redactor(Arguments.load(job.payload, job.secrets))
+class DryRun(Pipeline):
+    """The attempt that a dead job's replay would make, with a claim that holds nothing."""
 
-    def is_final(error: BaseException) -> bool:
-        policy = for_one_run(definition.policy, job.overrides)
-        if isinstance(known := classify(error, policy), Skip):
-            return False
-        outcome = rule(policy, claim, describe(job.task, error, known, redactor), 0.0)
-        return outcome.ending in (Ending.DIE, Ending.SKIP)
+    claim: Claim | None = None
+    seconds = 0.0
+    is_atomic = False
 
-    # With the middleware, so that a precheck sees the job's tenant.
-    current = context.CurrentJob(
-        id=str(job.pk),
-        task=job.task,
-        attempt=claim.attempts,
-        scheduled_at=job.scheduled_at,
-        metadata=encoding.load(job.metadata) or {},
-        checkpoint=encoding.load(job.checkpoint),
-        _journal=journal,
-        _is_final=is_final,
-        _redactor=lambda: redactor,
-    )
-    with context.running_as(current), journal:
-        passed = middleware.wrap(current, partial(precheck, **definition.with_defaults(arguments)))
-    if passed is False:
-        raise InvalidInput("The task's precheck returned False.", reason="precheck_failed")
+    def __init__(self, row: Job) -> None:
+        self._row, self.task = row, row.task
+
+    def load(self) -> HandlerCall:
+        row = self._row
+        self.definition = definition = load_definition(row.task)
+        self.claim = claims.as_if_replayed(row)
+        if row.envelope:
+            Envelope.load(row.envelope)
+        arguments = definition.prepare(Arguments.load(row.payload, row.secrets), row.version)
+        self.journal = _ReadOnlyJournal(self.held, definition)
+        precheck = definition.policy.precheck or _passes
+        if iscoroutinefunction(precheck):
+            precheck = async_to_sync(precheck)
+        kwargs = {} if precheck is _passes else definition.with_defaults(arguments)
+        return HandlerCall(precheck, (), kwargs, row.scheduled_at, row.metadata)
+
+    def check_key(self) -> None:
+        """Raise what would stop the replay. A duplicate goes on, as the preview reports that."""
+        super().check_key()
+        recorded = effects.of_job(self._row, self.definition.names).defer("result")
+        renames.foresee(list(recorded), self.definition)
+
+    def call(self, handler: HandlerCall) -> AttemptReport:
+        # The middleware runs too, so that a precheck sees the job's tenant.
+        if handler.function is not _passes:
+            super().call(handler)
+        if self.returned is False:
+            raise InvalidInput("The task's precheck returned False.", reason="precheck_failed")
+        return AttemptReport(Ending.SUCCEED)
+
+    def store_checkpoint(self, text: str) -> None:
+        """Drop the checkpoint, because a dry run keeps no write."""
+
+    def stored_arguments(self) -> list[Arguments]:
+        return [Arguments.load_what_can_be(self._row.payload, self._row.secrets)]
+
+
+def _passes() -> None:
+    """Stand in for the precheck of a task that has none."""
 
 
 class _ReadOnlyJournal(Journal):

@@ -28,7 +28,7 @@ from ..policy.recognise import read_response, recognise_status
 from ..store import db, effects
 from . import renames, threads, traffic
 from .conflicts import KeyCheck
-from .doubts import in_doubt
+from .endings import in_doubt
 from .failures import short_reason
 from .fallbacks import Fallbacks, refusal_to_repeat
 

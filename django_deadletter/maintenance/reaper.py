@@ -6,14 +6,14 @@ from collections import Counter
 from django.db import transaction
 from msgspec.structs import replace
 
-from ..core.records import Claim, Ending, Failure, Outcome
+from ..core.records import Claim
 from ..core.timings import timings
 from ..errors import WorkerLost
-from ..execution import brokered
-from ..execution.attempt import Host, Run
+from ..execution.endings import AttemptReport, decide
 from ..execution.failures import describe_loss
 from ..execution.logs import log_outcome
-from ..policy.definitions import Definition, find_definition, from_settings_alone
+from ..execution.run import Host, Run
+from ..policy.definitions import find_definition, from_settings_alone
 from ..store import claims, counters, db, leases, outcomes
 
 
@@ -45,19 +45,17 @@ def _reap_one(worker: leases.Lost, witness: str | None) -> int:
     held = claims.held_by(worker.name)
     run = None
     if len(held) != 1:
-        endings = [
-            Outcome(claim.id, claim.token, Ending.SUSPECT, failure=_failure(worker, claim))
-            for claim in held
-        ]
-    elif ending := _judge_if_brokered(worker, held[0]):
-        endings = [ending]
-    elif (since := claims.begin_judging(held[0])) is None:
-        run = Run(held[0], Host())
-        endings = [_judge(worker, run, find_definition(held[0].task))]
-        claims.end_judging(held[0])
+        endings = [decide(_report(worker, claim, is_shared=True), claim, None) for claim in held]
+    elif (claim := held[0]).is_brokered:
+        endings = [decide(_report(worker, claim), claim, find_definition(claim.task))]
+    elif (since := claims.begin_judging(claim)) is None:
+        run = Run(claim, Host())
+        definition = find_definition(claim.task)
+        endings = [decide(_report(worker, claim), claim, definition)]
+        claims.end_judging(claim)
     elif since > timings().reaper_import_timeout:
         # The reaper that imported its task never came back, so the settings alone decide.
-        endings = [_judge(worker, Run(held[0], Host()), from_settings_alone(held[0].task))]
+        endings = [decide(_report(worker, claim), claim, from_settings_alone(claim.task))]
     else:
         return 0
 
@@ -78,19 +76,11 @@ def _reap_one(worker: leases.Lost, witness: str | None) -> int:
     return len(held)
 
 
-def _failure(worker: leases.Lost, claim: Claim) -> Failure:
+def _report(worker: leases.Lost, claim: Claim, is_shared: bool = False) -> AttemptReport:
     error = WorkerLost(f"The lease of worker {worker.name} ended.", reason="lease_ended")
-    return replace(describe_loss(claim.task, error), code_version=worker.code_version)
-
-
-def _judge_if_brokered(worker: leases.Lost, claim: Claim) -> Outcome | None:
-    seconds = max(0.0, db.now() - worker.silent_for - claim.claimed_at)
-    return brokered.after_loss(claim, _failure(worker, claim), seconds)
-
-
-def _judge(worker: leases.Lost, run: Run, definition: Definition) -> Outcome:
+    failure = replace(describe_loss(claim.task, error), code_version=worker.code_version)
     # The backoff runs from the last sign of life, so the lease counts towards it.
-    now, claimed_at = db.now(), run.claim.claimed_at
-    lost_at = max(now - worker.silent_for, claimed_at)
-    failure = _failure(worker, run.claim)
-    return run.judge_loss(failure, lost_at - claimed_at, now - lost_at, definition)
+    now = db.now()
+    lost_at = max(now - worker.silent_for, claim.claimed_at)
+    seconds = lost_at - claim.claimed_at
+    return AttemptReport.of_loss(failure, seconds, ago=now - lost_at, is_shared=is_shared)

@@ -1,4 +1,4 @@
-"""What becomes of a job after a failed attempt."""
+"""A task's retry policy: whether a failed job has attempts and time left, and how long it waits."""
 
 import random
 
@@ -20,11 +20,14 @@ class Budget(msgspec.Struct):
     fingerprint: str = ""
     same_in_a_row: int = 0
 
+    def dump(self) -> str:
+        return msgspec.json.encode(self).decode()
 
-def rule(
+
+def apply_policy(
     policy: Policy, claim: Claim, failure: Failure, seconds: float, ago: float = 0.0
 ) -> Outcome:
-    """The outcome of an attempt that failed `seconds` after its claim, `ago` seconds ago."""
+    """Return the outcome of an attempt that failed `seconds` after its claim, `ago` seconds ago."""
     window_left = policy.retry_window - claim.window_used - seconds
     outcome = Outcome(claim.id, claim.token, Ending.RETRY, reason=failure.reason, seconds=seconds)
     outcome.failure = failure
@@ -37,7 +40,7 @@ def rule(
         outcome.ending, outcome.delay = Ending.DEFER, min(max(1.0, waited / 4), 60.0, window_left)
         return outcome
 
-    budget = charge(claim.budget, failure)
+    budget = count_failure(claim.budget, failure)
     if (why := _why_spent(policy, budget, failure.category)) is not None:
         return give_up(policy, outcome, why)
     try:
@@ -48,11 +51,12 @@ def rule(
         return give_up(policy, outcome, "a retry would come after the retry window")
     jitter = min(random.uniform(0, policy.jitter), window_left - delay)
     outcome.delay = max(0.0, delay + jitter - ago)
-    outcome.budget = msgspec.json.encode(budget).decode()
+    outcome.budget = budget.dump()
     return outcome
 
 
-def charge(stored: str, failure: Failure) -> Budget:
+def count_failure(stored: str, failure: Failure) -> Budget:
+    """Return the stored budget with one more failure."""
     budget = msgspec.json.decode(stored, type=Budget) if stored else Budget()
     budget.failures[failure.category] = budget.failures.get(failure.category, 0) + 1
     same = budget.fingerprint == failure.fingerprint
@@ -62,10 +66,12 @@ def charge(stored: str, failure: Failure) -> Budget:
 
 
 def spent(stored: str) -> int:
+    """Return how many failed attempts a stored budget has counted."""
     return sum(msgspec.json.decode(stored, type=Budget).failures.values()) if stored else 0
 
 
 def _why_spent(policy: Policy, budget: Budget, category: str) -> str | None:
+    """Return why no retry is left, "" if the category is never retried, or None if one is."""
     limits = policy.max_attempts
     if category in limits:
         # The highest limit also caps the sum, so that mixed failures do not add up their limits.
@@ -83,12 +89,13 @@ def _delay(policy: Policy, budget: Budget, failure: Failure) -> float:
     throttled = failure.category == Category.THROTTLED
     if throttled and failure.retry_after is not None:
         return max(failure.retry_after, _LEAST_THROTTLE)
-    # Throttles climb a ladder of their own, so that they do not spend the window of other errors.
+    # Throttles and other errors are counted apart, so neither lengthens the other's backoff.
     failures = sum(n for name, n in budget.failures.items() if (name == "throttled") == throttled)
     return max(values.seconds(policy.backoff(failures)), failure.retry_after or 0.0)
 
 
-def give_up(policy: Policy, outcome: Outcome, why: str) -> Outcome:
+def give_up(policy: Policy, outcome: Outcome, why: str = "") -> Outcome:
+    """Make the outcome final: a dead letter, or a skip for a best-effort task."""
     outcome.ending = Ending.SKIP if policy.best_effort else Ending.DIE
     outcome.owner = policy.owner
     if why:

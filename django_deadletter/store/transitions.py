@@ -304,7 +304,7 @@ def claim_columns(sql: Dialect) -> str:
             *map(sql.epoch, times),
             "key_digest, key_scope, version, has_effects, overrides",
             "order_digest, limit_digest, limits, unique_digest IS NOT NULL, cancel",
-            "original_payload <> ''",
+            "original_payload <> '', is_brokered",
             *(f"CASE WHEN {size} <= {INLINE_BYTES} THEN {name} END" for name in large),
         ]
     )

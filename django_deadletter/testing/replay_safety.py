@@ -17,7 +17,7 @@ from django.db import DEFAULT_DB_ALIAS, connections, transaction
 from ..core.compat import Task
 from ..core.records import Ending, Outcome
 from ..errors import ClaimLost
-from ..execution.attempt import Run
+from ..execution.run import Run
 from ..models import Job
 from ..models.base import database
 from ..store import claims, effects, outcomes, transitions

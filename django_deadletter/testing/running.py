@@ -12,7 +12,7 @@ from django.test import TestCase
 from ..backend import DeadLetterBackend
 from ..core.compat import Task, TaskResult
 from ..core.records import Claim, Ending, Outcome
-from ..execution.attempt import Host, Run
+from ..execution.run import Host, Run
 from ..models import Job, Key, Replay, ReplayPace
 from ..monitoring.alerts.delivery import signal_next_death
 from ..payloads.arguments import Arguments

@@ -18,8 +18,8 @@ from django.urls import set_script_prefix
 from ..client.context import SLOTS_VARIABLE
 from ..core.conf import MIB, config
 from ..core.processes import readable
-from ..execution.attempt import Host, Run
 from ..execution.logs import log_error, logger
+from ..execution.run import Host, Run
 from ..policy.definitions import find_definition
 from ..store import db, outcomes
 from ..store.connections import Keeper, cut_if_silent
@@ -141,7 +141,7 @@ class Slot(Host):
     def _run(self, ticket: Ticket) -> None:
         self._keeper.replace_dead()
         run = Run(ticket.claim, self)
-        outcome = run.judge_loss(ticket.loss, ticket.lost_after) if ticket.loss else run.execute()
+        outcome = run.after_loss(ticket.loss, ticket.lost_after) if ticket.loss else run.execute()
         self.allow(_OVERHEAD_SECONDS)
         has_news = run.has_news(outcome)
         if has_news and not outcome.is_recorded:

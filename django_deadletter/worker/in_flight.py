@@ -4,12 +4,11 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import count
 
-from ..core.records import Claim, Ending, Failure, Outcome
+from ..core.records import Claim, Failure
 from ..errors import JobError, Timeout, WorkerLost
+from ..execution.endings import AttemptReport, decide
 from ..execution.failures import describe_loss
 from ..execution.logs import logger
-from ..policy.options import Policy
-from ..policy.retries import rule
 from .channels import Report, Ticket, Tickets
 from .children import Death
 from .database_thread import hand_back
@@ -129,10 +128,11 @@ class Holdings:
             failure = describe_loss(claim.task, error, death.stack)
             if ticket.loss:
                 # Merely loading its policy kills a child, so the defaults decide.
-                self._ended.append(Ended(claim, rule(Policy(), claim, ticket.loss, seconds)))
+                report = AttemptReport.of_loss(ticket.loss, seconds)
+                self._ended.append(Ended(claim, decide(report, claim, None)))
             elif len(death.running) > 1 and (isinstance(error, WorkerLost) or death.starved):
-                suspect = Outcome(claim.id, claim.token, Ending.SUSPECT, failure=failure)
-                self._ended.append(Ended(claim, suspect))
+                report = AttemptReport.of_loss(failure, seconds, is_shared=True)
+                self._ended.append(Ended(claim, decide(report, claim, None)))
             else:
                 self._issue(claim, now + _FOR_A_FREE_SLOT, failure, seconds)
 

@@ -85,7 +85,7 @@ def delivery_of(job):
 def deliver(delivered, retry_in=None, function=work, **how):
     if (start := delivered.begin(**how)) is Start.RUN:
         try:
-            delivered.call(function)
+            delivered.run(function)
         except Exception as error:
             delivered.fail(error, retry_in)
         else:
@@ -428,7 +428,7 @@ def test_a_keyed_message_that_can_wait_nowhere_fails_unrun(broker, override, mon
     monkeypatch.setattr(deliveries, "find", lambda *args, **kwargs: 1 / 0)
     (waiting := delivery()).begin()
     with pytest.raises(errors.Transient, match="could not be checked"):
-        waiting.call(work)
+        waiting.run(work)
     assert calls == []
 
 

@@ -19,14 +19,14 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from msgspec.structs import replace
 
 from django_deadletter import errors, task
 from django_deadletter.core.records import Ending, Outcome
-from django_deadletter.execution import cancelling
+from django_deadletter.execution import cancelling, endings
 from django_deadletter.execution.failures import describe_loss
 from django_deadletter.maintenance import reaper
 from django_deadletter.models import DeadLetter, Job, Key, Worker
+from django_deadletter.policy.definitions import find_definition
 from django_deadletter.services import casework, decisions
 from django_deadletter.services.replay import driver
 from django_deadletter.store import claims, counters, gate, leases, outcomes, pauses
@@ -173,7 +173,8 @@ class Queue(RuleBasedStateMachine):
     def _outcome(self, claim, ending):
         if claim.cancel or ending in (Ending.CANCEL, Ending.CANCEL_UNSTARTED):
             started = ending is Ending.CANCEL
-            return cancelling.ending_for(replace(claim, cancel="no"), started=started)
+            report = endings.cancellation("no", has_started=started)
+            return endings.decide(report, claim, find_definition(claim.task))
         failure = FAILURE if ending in (Ending.RETRY, Ending.DIE, Ending.SUSPECT) else None
         return Outcome(claim.id, claim.token, ending, delay=LATER, failure=failure)
 

@@ -12,7 +12,7 @@ from django.utils import timezone
 
 from django_deadletter import aeffect, effect, errors, task
 from django_deadletter.core.records import Ending, Outcome
-from django_deadletter.execution.attempt import Host, Run
+from django_deadletter.execution.run import Host, Run
 from django_deadletter.models import Attempt, DeadLetter, Effect, Job
 from django_deadletter.store import outcomes
 from django_deadletter.testing import run_jobs

@@ -15,7 +15,7 @@ from django.views.debug import SafeExceptionReporterFilter
 from django_deadletter import enqueue_many, errors
 from django_deadletter.admin import register
 from django_deadletter.core.conf import config
-from django_deadletter.execution.attempt import Host, Run
+from django_deadletter.execution.run import Host, Run
 from django_deadletter.maintenance import alerter
 from django_deadletter.models import AlertDelivery, DeadLetter, FailureGroup, Job, Replay, Watch
 from django_deadletter.monitoring.alerts import delivery, detectors, raising

@@ -65,7 +65,7 @@ def test_a_doubt_recorded_under_an_old_name_blocks_and_can_be_settled(lead):
 
 def test_a_late_done_makes_it_ready():
     in_doubt()
-    effects.finish(Effect.objects.get(), "1", "")
+    effects.finish(Effect.objects.get(), "1", "", False)
     assert preview().verdicts[0].kind == "ready"
 
 
@@ -131,7 +131,7 @@ def test_only_the_named_effect_of_the_previewed_dead_letters_is_settled(lead):
 def test_an_effect_finished_since_the_preview_is_left_alone(lead):
     in_doubt()
     chosen = offered()
-    effects.finish(Effect.objects.get(), "1", "")
+    effects.finish(Effect.objects.get(), "1", "", False)
     receipt = settle(lead, chosen, happened=False)
     assert (causes(receipt.left_out), receipt.event) == (["not_in_doubt"], None)
     assert states(Effect) == ["done"]

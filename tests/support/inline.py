@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from django.db.models.functions import Now
 
-from django_deadletter.execution.attempt import Host, Run
+from django_deadletter.execution.run import Host, Run
 from django_deadletter.models import Job
 from django_deadletter.store import claims, outcomes
 

@@ -7,7 +7,7 @@ from django.contrib.auth.models import Group, Permission, User
 from django.urls import reverse
 
 from django_deadletter import enqueue_many, errors
-from django_deadletter.execution.attempt import Host, Run
+from django_deadletter.execution.run import Host, Run
 from django_deadletter.models import DeadLetter
 from django_deadletter.services import decisions
 from django_deadletter.store import outcomes

@@ -47,7 +47,7 @@ class Running:
                 _revoke_duplicate(self)
             raise Ignore
         try:
-            returned = delivery.call(run)
+            returned = delivery.run(run)
         except errors.ClaimLost:
             delivery.let_go()
             raise Ignore from None

@@ -14,8 +14,9 @@ from django_q.brokers import Broker, get_broker
 from django_q.conf import Conf
 from django_q.models import Failure, OrmQ
 
+from ...core.records import Ending
 from ...errors import JobError, Timeout
-from ...execution import brokered
+from ...execution.endings import AttemptReport, decide
 from ...execution.failures import describe
 from ...execution.logs import brief
 from ...policy.sources import Ticket
@@ -121,7 +122,8 @@ def _import(row: Row, dry_run: bool) -> bool:
             # Not `hold.record`, which would log each old failure as a new error.
             with db.transaction():
                 jobs.update_held(claim, attempts=claim.attempts)
-                outcomes.record([brokered.after_failure(claim, definition, failure, 0.0, None)])
+                report = AttemptReport(Ending.RETRY, failure=failure)
+                outcomes.record([decide(report, claim, definition)])
                 deliveries.end_lease(claim.worker)
     finally:
         hold.release()

@@ -91,7 +91,7 @@ class Run:
             try:
                 if self._missing:
                     raise self._missing
-                result = self.delivery.call(work)
+                result = self.delivery.run(work)
             finally:
                 signal.alarm(0)  # The task's time-out must not strike while we record.
                 self._on_return()

@@ -126,7 +126,7 @@ def _run(task: "Task[Any, Any]", message: _Message, delivery: Delivery) -> None:
             if task.takes_context and delivery.claim:
                 result = results.of_claim(delivery.claim, Arguments.load(job.payload, job.secrets))
                 handler = partial(handler, TaskContext(task_result=result))
-            delivery.call(lambda **_: handler(*arguments.args, **arguments.kwargs))
+            delivery.run(lambda **_: handler(*arguments.args, **arguments.kwargs))
     except (Exception, ClaimLost) as error:
         delivery.fail(error)
     except BaseException:

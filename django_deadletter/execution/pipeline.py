@@ -1,0 +1,220 @@
+"""
+The stages of an attempt. All of a task's own code runs from here.
+
+    load -> check_key -> call -> report_error -> decide
+
+`run.Run` is the pipeline of a worker or a test, `dry_run.DryRun` that of a replay's preview, and
+`bridges.delivery.Delivery` that of another queue's process.
+"""
+
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from functools import cached_property, partial
+from typing import Any
+
+from django.db import Error, transaction
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..client import context, middleware
+from ..core.records import Claim, Ending, Outcome
+from ..errors import ClaimLost, JobError, Skip
+from ..payloads import encoding
+from ..payloads.arguments import Arguments
+from ..payloads.redaction import Redactor
+from ..policy.classification import classify
+from ..policy.definitions import Definition, find_definition
+from ..store import gate, jobs
+from . import endings
+from .atomic import run_atomically
+from .endings import AttemptReport
+from .failures import describe, short_reason
+from .journal import Journal
+
+
+class HandlerCall(Struct):
+    """The handler with its arguments, and what `current_job()` tells it besides the claim."""
+
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    scheduled_at: datetime
+    metadata: str | None
+
+
+class Pipeline(ABC):
+    """One attempt. A subclass says where the handler and the claim come from."""
+
+    task: str
+    # `load` sets it, once the task's definition is known.
+    journal: Journal | None = None
+    # Whether the project's middleware runs around the handler.
+    uses_middleware = True
+    # What the handler returned.
+    returned: Any = None
+    # The success of an atomic job, once it has committed with the handler's writes.
+    committed: AttemptReport | None = None
+    # An error that a middleware has asked about, and the outcome that it was told.
+    foreseen: tuple[BaseException, Outcome] | None = None
+
+    def perform(self) -> AttemptReport:
+        """Run the stages up to the handler's end. Pass what this raises to `report_error`."""
+        handler = self.load()
+        if handler is None:
+            return AttemptReport(Ending.HAND_BACK, self.seconds)
+        return self.check_key() or self.call(handler)
+
+    # The stages
+
+    @abstractmethod
+    def load(self) -> HandlerCall | None:
+        """Find the handler and prepare its arguments, or return None to queue the job again."""
+
+    def check_key(self) -> AttemptReport | None:
+        """Report a duplicate, or raise `KeyConflict` if the key was used with other arguments."""
+        assert self.journal
+        self.journal.check_key()
+        if original := self.held().duplicate_of:
+            return AttemptReport(Ending.DUPLICATE, reason=gate.DUPLICATE, original=original)
+        return None
+
+    def call(self, handler: HandlerCall) -> AttemptReport:
+        """Call the handler as the current job, inside the middleware and its own transaction."""
+        job = self._current_job(handler)
+        work = partial(self._call_atomically if self.is_atomic else self._call, handler)
+        with context.running_as(job):
+            self.on_start(job)
+            return middleware.wrap(job, work) if self.uses_middleware else work()
+
+    def report_error(self, error: BaseException, known: JobError | None = None) -> AttemptReport:
+        """Classify and describe what an earlier stage raised. `known` overrules its category."""
+        if isinstance(error, ClaimLost):
+            return AttemptReport(Ending.HAND_BACK, self.seconds)
+        if self.committed:
+            reason = f"after its commit: {type(error).__name__}: {error}"
+            return replace(self.committed, reason=short_reason(reason, self.redactor()))
+        known = known or classify(error, self.definition.policy)
+        if isinstance(known, Skip):
+            reason = short_reason(known.reason, self.redactor())
+            return AttemptReport(Ending.SKIP, self.seconds, reason)
+        failure = describe(self.task, error, known, self.redactor())
+        return AttemptReport(Ending.RETRY, self.seconds, failure=failure)
+
+    def decide(self, report: AttemptReport) -> Outcome:
+        """Turn a report into the job's next state."""
+        return endings.decide(report, self.held(), self.definition)
+
+    # What a subclass provides
+
+    # The job's claim. A bridge has none until it needs the job's row.
+    claim: Claim | None
+
+    def held(self) -> Claim:
+        """Return the claim, for a stage that cannot do without one."""
+        assert self.claim
+        return self.claim
+
+    @property
+    @abstractmethod
+    def seconds(self) -> float:
+        """How long the attempt has taken so far."""
+
+    @cached_property
+    def definition(self) -> Definition:
+        """The task's definition. If the task cannot be loaded, it comes from the settings."""
+        return find_definition(self.task)
+
+    @property
+    def is_atomic(self) -> bool:
+        return self.definition.policy.atomic
+
+    def on_start(self, job: context.CurrentJob) -> None:  # noqa: B027
+        """Called as the current job, just before the middleware."""
+
+    def keep_result(self, report: AttemptReport) -> None:  # noqa: B027
+        """Add what the handler returned to the report of its success, if results are stored."""
+
+    def store_checkpoint(self, text: str) -> None:
+        assert self.journal
+        jobs.update_held(self.held(), checkpoint=self.journal.protect(text))
+
+    def stored_arguments(self) -> list[Arguments]:
+        """Return the arguments as they were stored, because the handler may change its own."""
+        if claim := self.claim:
+            return [Arguments.load_what_can_be(claim.payload or "", claim.secrets or "")]
+        return []
+
+    def redactor(self) -> Redactor:
+        """Return a redactor for the secrets in the job's arguments and in its effects' results."""
+        of_effects = Redactor(self.journal.secrets if self.journal else ())
+        of_arguments = map(self.definition.redactor, self.stored_arguments())
+        return Redactor.joined([*of_arguments, of_effects])
+
+    # The parts of `call`
+
+    def _current_job(self, handler: HandlerCall) -> context.CurrentJob:
+        claim = self.claim
+        return context.CurrentJob(
+            id=str(claim.id) if claim else None,
+            task=self.task,
+            attempt=claim.attempts if claim else 1,
+            scheduled_at=handler.scheduled_at,
+            metadata=encoding.load(handler.metadata) if handler.metadata else {},
+            checkpoint=encoding.load(claim.checkpoint) if claim and claim.checkpoint else None,
+            _store_checkpoint=self.store_checkpoint,
+            _journal=self.journal,
+            _is_final=self._is_final,
+            _redactor=self.redactor,
+        )
+
+    def _call(self, handler: HandlerCall) -> AttemptReport:
+        assert self.journal
+        pid = os.getpid()
+        try:
+            with self.journal:
+                self.returned = handler.function(*handler.args, **handler.kwargs)
+        finally:
+            if os.getpid() != pid:  # A copy that the handler forked must not decide the job.
+                os._exit(int(not isinstance(sys.exception(), SystemExit | None)))
+        report = AttemptReport(Ending.SUCCEED, self.seconds)
+        if self.claim:
+            report.key_use = self.journal.key_use()
+        self.keep_result(report)
+        return report
+
+    def _call_atomically(self, handler: HandlerCall) -> AttemptReport:
+        if not (claim := self.claim):
+            with transaction.atomic():
+                return self._call(handler)
+        reports = []
+
+        def succeed() -> Outcome:
+            reports.append(self._call(handler))
+            outcome = reports[0].as_outcome(claim)
+            outcome.limits = self.definition.policy.limits if claim.limit_digest else None
+            return outcome
+
+        def note_commit() -> None:
+            self.committed = replace(reports[0], is_recorded=True)
+
+        run_atomically(succeed, note_commit)
+        assert self.committed
+        return self.committed
+
+    def _is_final(self, error: BaseException) -> bool:
+        """Answer `current_job().is_final(error)` with the same stages that will end the attempt."""
+        if self.committed or isinstance(error, ClaimLost):
+            return False
+        frames, claim = error.__traceback__, self.held()
+        report = self.report_error(error.with_traceback(middleware.frames_within(frames)))
+        error.with_traceback(frames)
+        try:
+            outcome = self.decide(report)
+            # The outcome is kept, so the answer holds even if the retry window ends meanwhile.
+            self.foreseen = error, outcome
+        except Error:  # The handler has broken its connection, so its effects cannot be read yet.
+            outcome = endings.decide(report, replace(claim, has_effects=False), self.definition)
+        return outcome.failure is not None and outcome.ending in (Ending.DIE, Ending.SKIP)
