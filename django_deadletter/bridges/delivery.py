@@ -56,7 +56,7 @@ _THREAD_SECONDS = 1.0
 
 
 class Delivery(Pipeline):
-    """The attempt of one message. Its source's process drives it, so it calls the stages apart."""
+    """The attempt of one message. The source's process drives it, one stage at a time."""
 
     journal: Journal
 
@@ -93,7 +93,11 @@ class Delivery(Pipeline):
         return self._hold.is_duplicate
 
     def begin(self, *, look: bool = False, make: bool = False) -> Start:
-        """`look` for a row, if it may have been delivered before. `make` one, to count it."""
+        """
+        Claim the message's job if it needs one, and return whether to run the message.
+
+        `look` finds the row of an earlier delivery. `make` also makes a row, to count the attempt.
+        """
         ticket = self.message.ticket
         make = make or self.message.needs_gate or ticket.after is not None
         if not (look or make or ticket.must_claim):
@@ -102,7 +106,7 @@ class Delivery(Pipeline):
 
         def claim() -> None:
             nonlocal start
-            found = self._hold.at_start(make)
+            found = self._hold.claim_at_start(make)
             start, self._hold.is_unsure = self._start_claimed() if self.claim else found, False
 
         if not self.message.is_brokered:
@@ -141,7 +145,7 @@ class Delivery(Pipeline):
         return self.returned
 
     def next_ticket(self) -> Ticket:
-        """For a retry that the source publishes as a new message."""
+        """Return the ticket for a retry that the source publishes as a new message."""
         ticket = self.message.ticket
         after = self.claim.attempts if self.claim else (ticket.after or 0) + 1
         return Ticket(ticket.origin, after, must_claim=self._hold.is_replay)
@@ -226,9 +230,8 @@ class Delivery(Pipeline):
         message = self.message
         if self.definition.policy.ordering_key and message.ticket.after is None:
             with faults.contained(f"{message} could not be put behind those that wait"):
-                return spool.is_in_use(message) and spool.put(
-                    self._hold, AttemptReport(Ending.DEFER)
-                )
+                report = AttemptReport(Ending.DEFER)
+                return spool.is_in_use(message) and spool.put(self._hold, report)
         return False
 
     def _start_unclaimed(self) -> Start:

@@ -38,6 +38,8 @@ _BEATS_AFTER_OUTAGE = 6
 
 
 class Start(Enum):
+    """What a source should do with a message that has arrived."""
+
     RUN = auto()
     # Its row or the spool has the job from here: it has ended, or it waits. Acknowledge it.
     DROP = auto()
@@ -46,9 +48,11 @@ class Start(Enum):
 
 
 class Hold:
+    """The job's row and lease for one message, both made only when they are needed."""
+
     def __init__(self, message: Message, ago: float = 0.0) -> None:
         self.message = message
-        # Now, because the task may change what it is given.
+        # The arguments are copied now, because the task may change what it is given.
         definition = message.definition
         self.arguments, self._opaque = likeness(
             message.args, message.kwargs, definition.positional_names
@@ -69,7 +73,7 @@ class Hold:
 
     @cached_property
     def worker(self) -> str:
-        """The name of its lease. Its row keeps it, so a report is never written twice."""
+        """The name of the lease. The job's row keeps it, so a report is never written twice."""
         return new_worker_name()
 
     @property
@@ -82,7 +86,7 @@ class Hold:
     def find(self) -> Row | None:
         return deliveries.find(self.message.source, self.message.origin)
 
-    def at_start(self, make: bool) -> Start:
+    def claim_at_start(self, make: bool) -> Start:
         """Claim its row through the gate. Without `make`, a message that has none gets none."""
         ticket, row = self.message.ticket, self.find()
         deadline = time.monotonic() + _HANDOVER_SECONDS
@@ -122,7 +126,7 @@ class Hold:
         return self.claim
 
     def arguments_for(self, claim: Claim | None) -> tuple[list[Any], dict[str, Any]]:
-        """The message's own, with a person's edits and the task's `upgrade`. It may raise."""
+        """Return the message's arguments, with a person's edits and the task's `upgrade`."""
         args, kwargs = list(self.message.args), dict(self.message.kwargs)
         if not claim or not self.message.ticket.is_sent:
             return args, kwargs
@@ -195,6 +199,7 @@ class Hold:
         return row is None or (row.state == State.RUNNING and row.attempts == ticket.after)
 
     def _take(self, ago: float, of_any_row: bool, from_lost: bool = False) -> Claim | None:
+        """Lock or make the message's row, and claim it if this delivery is the one to run it."""
         message, worker, after = self.message, self.worker, self.message.ticket.after
         row = deliveries.find(message.source, message.origin, lock=True)
         if row and row.worker == worker:  # This delivery has claimed it before.
@@ -247,7 +252,7 @@ class Hold:
         )
 
     def follow(self, claim: Claim) -> None:
-        """A retry may have other arguments, such as the items that are left. Those are replayed."""
+        """Store a retry's arguments, such as the items that are left, so a replay uses those."""
         stored = Arguments.load_what_can_be(claim.payload or "", claim.secrets or "")
         if stored.by_name() != self.arguments.by_name():
             job, envelope = self.as_job()
@@ -267,7 +272,7 @@ class Hold:
         return claim
 
     def _beat(self, worker: str) -> None:
-        """A job that is over within a third of a lease never opens this thread's connection."""
+        """Renew the lease until it is released. A quick job ends before the first renewal."""
         pause = usual = timings().bridge_heartbeat
         # Nothing can stop a consumer's handler, but its job can go on without it.
         timeout = math.inf if self.message.is_brokered else self.message.definition.policy.timeout

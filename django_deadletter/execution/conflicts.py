@@ -24,6 +24,7 @@ from ..store.key_uses import Call, KeyUse
 _SHOWN = 300
 # A bridge stores the `repr` of an object that JSON cannot hold, which may have its address.
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_ABSENT = object()
 
 
 class Difference(NamedTuple):
@@ -35,7 +36,7 @@ class Difference(NamedTuple):
 
 
 class KeyCheck:
-    """One attempt of a job with an idempotency key, beside that key's earlier use."""
+    """Compares one job's arguments with the earlier use of its idempotency key."""
 
     def __init__(self, claim: Claim, definition: Definition) -> None:
         self._claim, self._definition = claim, definition
@@ -51,7 +52,7 @@ class KeyCheck:
             )
 
     def differences(self) -> list[Difference]:
-        """Empty if any version of the job's arguments matches any version of the earlier ones."""
+        """Return the arguments that differ, or none if any version of the two calls matches."""
         if not self.earlier or self._is_own or any(map(self._matches, self._calls)):
             return []
         differing = dict(self._differing(self.earlier.calls[-1], self._calls[-1]))
@@ -67,7 +68,7 @@ class KeyCheck:
         ]
 
     def to_store(self) -> str:
-        """The key's use from now on, or nothing if what is stored stays."""
+        """Return the text of the key's use from now on, or "" if the stored one stays."""
         claim = self._claim
         if not self.earlier:
             return KeyUse(claim.id, claim.enqueued_at, self._calls).dump()
@@ -89,7 +90,7 @@ class KeyCheck:
     @property
     def _is_own(self) -> bool:
         use, claim = self.earlier, self._claim
-        # Within a second, because a database that was moved may have rounded the time.
+        # The times may differ by a second, because moving a database can round them.
         return bool(
             use
             and use.job == claim.id
@@ -140,7 +141,7 @@ class KeyCheck:
                 yield name, (values[0], values[1])
 
     def _upgraded(self, call: Call) -> dict[str, Any] | None:
-        """None where `upgrade` cannot do without the secrets, and so nothing can be compared."""
+        """Return a call's arguments for today's code, or None if `upgrade` needs its secrets."""
         if call.version >= self._definition.policy.version:
             return call.passed
         with suppress(Exception):
@@ -155,6 +156,3 @@ class KeyCheck:
         # One value may have several texts, such as 19.9 and 19.90, or one instant in two zones.
         typed = [self._definition.as_hinted((), {name: value})[1] for value in (earlier, own)]
         return typed[0] == typed[1]
-
-
-_ABSENT = object()

@@ -74,7 +74,7 @@ class DryRun(Pipeline):
         """Raise what would stop the replay. A duplicate goes on, as the preview reports that."""
         super().check_key()
         recorded = effects.of_job(self._row, self.definition.names).defer("result")
-        renames.foresee(list(recorded), self.definition)
+        renames.check_ahead(list(recorded), self.definition)
 
     def call(self, handler: HandlerCall) -> AttemptReport:
         # The middleware runs too, so that a precheck sees the job's tenant.

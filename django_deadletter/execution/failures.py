@@ -27,7 +27,7 @@ _ASYNC_PLUMBING = ("asgiref.", "asyncio.", "concurrent.futures.")
 
 
 def describe(task: str, error: BaseException, known: JobError, redactor: Redactor) -> Failure:
-    """`known` is what `error` was classified as."""
+    """Return the `Failure` for an exception, which has been classified as `known`."""
     limit = config().MAX_ERROR_BYTES
     frames = _without_our_frames(error.__traceback__)
     error_type = one_line(f"{type(error).__module__}.{type(error).__qualname__}")
@@ -55,7 +55,7 @@ def describe(task: str, error: BaseException, known: JobError, redactor: Redacto
 
 
 def describe_loss(task: str, error: JobError, stack: str = "") -> Failure:
-    """A time-out or a lost process, which we found from outside. `stack` is where it stood."""
+    """Describe a failure seen from outside, such as a time-out. `stack` is where the job stood."""
     if stack:
         error.add_note(f"\n{stack}")
     return describe(task, error, error, Redactor())
@@ -66,7 +66,7 @@ def short_reason(reason: str, redactor: Redactor) -> str:
 
 
 def _seconds(retry_after: Any) -> float | None:
-    """It usually comes from a provider, so nonsense is ignored and the job keeps its category."""
+    """Return a `retry_after` in seconds. It comes from a provider, so nonsense becomes None."""
     try:
         if isinstance(retry_after, timedelta):
             retry_after = retry_after.total_seconds()
@@ -76,7 +76,7 @@ def _seconds(retry_after: Any) -> float | None:
 
 
 def _without_our_frames(frames: TracebackType | None) -> TracebackType | None:
-    """Start where the project's code starts."""
+    """Return the traceback from the first frame of the project's own code."""
     plumbing = ("django_deadletter.", "django.tasks.", "django_tasks.", "contextlib")
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(plumbing):
         frames = frames.tb_next

@@ -36,14 +36,15 @@ State = Effect.State
 
 # After a task's rename there may be a row for each of its names. The most that is known decides.
 _MOST_KNOWN_FIRST = [State.DONE, State.STARTED, State.NOT_PERFORMED]
-# It guards every journal's own fields. One for each would cost jobs that have no effects.
+# This guards the fields of all journals. A lock for each would slow jobs that have no effects.
 _changed = threading.Condition()
 
 
 class Journal:
     """
-    Use it as a context manager around the handler, whose threads may all call `run_effect`.
+    Runs the effects of one attempt, and records each before and after it runs.
 
+    It is a context manager around the handler, whose threads may all call `run_effect`.
     `hold` returns the job's claim. A bridge makes the job's row only when that is first called.
     """
 
@@ -53,7 +54,7 @@ class Journal:
         self.secrets: set[str] = set()
         # The digests of the names that this attempt has used, of those that were refused and so
         # may be tried again, and how many effects still run.
-        self._met: set[str] = set()
+        self._used: set[str] = set()
         self._refused: set[str] = set()
         self._running = 0
         self._stopped_by: BaseException | None = None
@@ -73,25 +74,27 @@ class Journal:
         if self._running:
             with _changed:
                 _changed.wait_for(lambda: not self._running)
-        if error and self._met:
+        if error and self._used:
             self._fallbacks.end(error)
         if self._stopped_by and self._stopped_by is not error and not isinstance(error, ClaimLost):
             raise self._stopped_by
 
     def stop(self, error: Exception) -> Exception:
+        """Make the attempt fail with this error, even if the handler catches it, and return it."""
         self._stopped_by = self._stopped_by or error
         return error
 
     def check_key(self) -> None:
-        """Before the handler: raise `KeyConflict` if the key was used with other arguments."""
+        """Raise `KeyConflict` if the job's key was used with other arguments."""
         if self._hold().key_was_used:
             self._key.check()
 
     def key_use(self) -> str:
-        """What to store with the job's key now, at its success or its first effect."""
+        """Return what to store with the job's key, at its success or its first effect."""
         return self._key.to_store() if self._needs_key_use and self._hold().key_digest else ""
 
     def run_effect(self, call: EffectCall) -> Any:
+        """Return the effect's stored result, or settle its doubt, or perform it and record it."""
         digests = [keys.digest(name) for name in (call.name, *call.aliases)]
         with self._counted(), _own_connection():
             name = self._admit(call, digests)
@@ -120,7 +123,7 @@ class Journal:
         try:
             yield
         except ClaimLost as lost:
-            self._stopped_by = lost  # Its thread may drop it.
+            self._stopped_by = lost  # The error may be swallowed in another thread.
             raise
         finally:
             with _changed:
@@ -128,7 +131,7 @@ class Journal:
                 _changed.notify_all()
 
     def _admit(self, call: EffectCall, digests: list[str]) -> str:
-        """Refuse a call that cannot be recorded. Returns the name as people may see it."""
+        """Refuse a call that cannot be recorded. Return the name as people may see it."""
         if os.getpid() != self._pid:
             raise RuntimeError("An effect cannot run in a process that its handler has forked.")
         if self._definition.policy.atomic or db.in_transaction():
@@ -141,10 +144,10 @@ class Journal:
         if (shown := self._redactor.text(name)) != name:
             name = f"{shown} #{digests[0][:6]}"
         with _changed:
-            if any(d in self._met and d not in self._refused for d in digests):
+            if any(d in self._used and d not in self._refused for d in digests):
                 problem = f"The effect {name!r} was used twice. Give each action its own name."
                 raise self.stop(RuntimeError(problem))
-            self._met.update(digests)
+            self._used.update(digests)
             self._refused.difference_update(digests)
         return name
 
@@ -163,9 +166,9 @@ class Journal:
         if not self._earlier:
             return None
         names = renames.names_before_hints(name, self._definition, self._arguments)
-        digests = [digest for digest in map(keys.digest, names) if digest not in self._met]
+        digests = [digest for digest in map(keys.digest, names) if digest not in self._used]
         if found := self._find(digests):
-            self._met.add(found.name_digest)
+            self._used.add(found.name_digest)
         return found
 
     def _read(self) -> dict[str, Effect]:
@@ -199,6 +202,7 @@ class Journal:
         return None
 
     def _begin(self, effect: Effect, call: EffectCall) -> Effect | None:
+        """Commit the effect's start. Return None if another worker has changed its row."""
         if self._stopped_by:
             raise self._stopped_by
         if self._doubted:
@@ -222,8 +226,8 @@ class Journal:
         # One that was refused is not new to the effects before it. It is to those after it, which
         # another release may have begun in its place.
         later = [effect for effect in self._earlier if effect.pk > (new.pk or 0)]
-        unmet = [effect for effect in later if effect.name_digest not in self._met]
-        if lost := renames.lost_by_deploy(unmet, self._definition, call.callers):
+        unused = [effect for effect in later if effect.name_digest not in self._used]
+        if lost := renames.lost_by_deploy(unused, self._definition, call.callers):
             successor = renames.NewEffect(new.name, new.name_digest, new.named_by)
             rows = Effect.objects.filter(pk__in=[effect.pk for effect in lost])
             rows.update(successor=msgspec.json.encode(successor).decode())

@@ -24,7 +24,7 @@ _LINES = {
     Ending.HAND_BACK: (logging.DEBUG, "was handed back"),
     Ending.CANCEL: (logging.INFO, "was stopped"),
     Ending.CANCEL_UNSTARTED: (logging.INFO, "was cancelled"),
-    Ending.SUSPECT: (logging.WARNING, "was lost with other jobs, and is not charged"),
+    Ending.SUSPECT: (logging.WARNING, "was lost with other jobs, and the attempt does not count"),
 }
 
 
@@ -54,7 +54,7 @@ def log_outcome(claim: Claim, outcome: Outcome, recorded: bool = True) -> None:
 
 
 def replace_djangos_lines() -> None:
-    """Django logs each start and finish too, and mails ADMINS for every failed or skipped job."""
+    """Switch off Django's own log of tasks, which mails ADMINS for every failed or skipped job."""
     signals.task_started.disconnect(signals.log_task_started)
     signals.task_finished.disconnect(signals.log_task_finished)
 
@@ -64,14 +64,14 @@ def brief(error: BaseException) -> str:
 
 
 def log_error(what: str, error: BaseException, redactor: Redactor | None = None) -> None:
-    # As scrubbed text and not as exc_info, through which error reporters read frames' locals.
+    """Log a traceback as scrubbed text. With exc_info, error reporters would read its locals."""
     text = "".join(traceback.format_exception(error))
     logger.error("%s:\n%s", what, (redactor or Redactor()).text(text, 20_000))
 
 
 @contextmanager
 def in_background() -> Iterator[None]:
-    """A log handler may send mail. The supervisor cannot wait for that, so a thread does."""
+    """Write the log from a thread, because the supervisor cannot wait for a handler that mails."""
     records: queue.Queue[logging.LogRecord | None] = queue.Queue(100_000)
 
     def divert(record: logging.LogRecord) -> bool:

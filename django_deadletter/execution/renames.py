@@ -26,13 +26,13 @@ class NewEffect(Struct):
 
 
 def naming(name: str, definition: Definition, callers: Sequence[tuple[str, CodeType]]) -> str:
-    """The text for `Effect.named_by`."""
+    """Return the text for `Effect.named_by`: the literal that gave this name, and its place."""
     found = literals.naming_of(name, definition.function, callers)
     return msgspec.json.encode(found).decode() if found else ""
 
 
 def variable_part(name: str, named_by: str) -> str:
-    """What is left of an effect's name without the literal that gave it."""
+    """Return what is left of an effect's name without the literal that gave it."""
     for found in _decoded([named_by]).values():
         for part in found.literal:
             name = name.replace(part, " ", 1)
@@ -65,7 +65,7 @@ def _texts(value: Any, stored: Any) -> Iterator[tuple[str, str]]:
 def gone(
     named_by: Iterable[str], definition: Definition, callers: Sequence[tuple[str, CodeType]] = ()
 ) -> set[str]:
-    """Those of these `Effect.named_by` whose literal the running code no longer has."""
+    """Return those `Effect.named_by` texts whose literal the running code no longer has."""
     return {
         text
         for text, naming in _decoded(named_by).items()
@@ -76,14 +76,14 @@ def gone(
 def lost_by_deploy(
     recorded: Iterable[Effect], definition: Definition, callers: Sequence[tuple[str, CodeType]] = ()
 ) -> list[Effect]:
-    """The effects, done or in doubt, that the running code can no longer name."""
+    """Return the effects, done or in doubt, that the running code can no longer name."""
     begun = [effect for effect in recorded if effect.state != Effect.State.NOT_PERFORMED]
     lost = gone({effect.named_by for effect in begun}, definition, callers)
     return [effect for effect in begun if effect.named_by in lost]
 
 
-def foresee(recorded: Sequence[Effect], definition: Definition) -> None:
-    """For a dry run: raise `EffectChanged` if an effect is gone and the code has a new one."""
+def check_ahead(recorded: Sequence[Effect], definition: Definition) -> None:
+    """Raise `EffectChanged` in a dry run, if an effect is gone and the code has a new one."""
     if lost := lost_by_deploy(recorded, definition):
         namings = _decoded(effect.named_by for effect in recorded).values()
         code = literals.scan(definition.function, [naming.site for naming in namings])

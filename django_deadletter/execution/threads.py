@@ -40,7 +40,7 @@ def carry_jobs() -> None:
 
 
 def _for_this_job(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """A pool may serve many jobs, so each piece of work takes its own along."""
+    """Bind a function to the current job, because a pool's thread may serve many jobs."""
     values: _Values = {variable: variable.get() for variable in (running, started_by, watched)}
     return partial(_call_with, values, fn)
 

@@ -19,7 +19,7 @@ _KEYS = [name for name in keys.OPTIONS if name != "unique_key"]
 
 
 def as_job(definition: Definition, arguments: Arguments) -> NewJob:
-    """Arguments that do not fit are left for its attempt to find, so that it holds its keys."""
+    """Return the job for decoded arguments. They are not checked, so a bad one keeps its keys."""
     job = NewJob(*arguments.dump(definition.policy.secret_args))
     add_keys(job, definition, arguments)
     return job
@@ -33,7 +33,7 @@ def add_keys(job: NewJob, definition: Definition, arguments: Arguments) -> None:
 
 
 def as_it_came(definition: Definition, body: decoding.Body, known: Arguments | None) -> NewJob:
-    """It keeps its place in the order if what is `known` of it gives an ordering key."""
+    """Return the job for an undecoded message, with an ordering key if `known` gives one."""
     job = NewJob(*decoding.keep(body))
     if known and (rule := definition.policy.ordering_key):
         untagged = replace(definition, policy=replace(definition.policy, tags=()))
@@ -43,7 +43,7 @@ def as_it_came(definition: Definition, body: decoding.Body, known: Arguments | N
 
 
 def store_decoded(claim: Claim, definition: Definition, stored: Arguments) -> None:
-    """The caller hands it back, so that it passes the gate with the keys that it has now."""
+    """Decode a job's message and store its keys. The caller then sends it through the gate."""
     arguments = definition.upgraded(stored, claim.version)
     with decoding.refusals(definition.policy):
         job = as_job(definition, arguments)

@@ -85,15 +85,15 @@ class _Trial:
             for alias in {DEFAULT_DB_ALIAS, database()}:
                 stack.enter_context(running.unnoticed_savepoint(alias))
                 stack.callback(transaction.set_rollback, True, alias)
-            # Out of the way, so that only this job is claimed.
+            # Other jobs go to another queue, so that only this one is claimed.
             Job.objects.filter(finished_at=None).update(queue="(set aside)")
             job_id = int(task.enqueue(*args, **kwargs).id)
             Job.objects.filter(pk=job_id).update(queue="(on trial)")
             counts = Counter[str]()
-            counts.subtract(_census(observe))
+            counts.subtract(_count_results(observe))
             with self._watching():
                 self._run_to_its_end(job_id)
-            counts.update(_census(observe))
+            counts.update(_count_results(observe))
         counts.update({"effects": len(self._effect_keys), **self._requests})
         return counts
 
@@ -126,7 +126,7 @@ class _Trial:
         begin, finish, withdraw = effects.begin, effects.finish, effects.withdraw
 
         def watched_begin(claim: Any, wanted: Any, *args: Any) -> Any:
-            self._reach(f"before the effect {wanted.name!r}")
+            self._pass_point(f"before the effect {wanted.name!r}")
             if effect := begin(claim, wanted, *args):
                 self._effect_keys.add(effect.key)
                 self._running[effect.name] = object()
@@ -135,9 +135,9 @@ class _Trial:
 
         def watched_finish(effect: Any, *args: Any) -> None:
             self._running.pop(effect.name, None)
-            self._reach(f"inside the effect {effect.name!r}")
+            self._pass_point(f"inside the effect {effect.name!r}")
             finish(effect, *args)
-            self._reach(f"after the effect {effect.name!r}")
+            self._pass_point(f"after the effect {effect.name!r}")
 
         def watched_withdraw(effect: Any, *args: Any) -> None:
             self._running.pop(effect.name, None)
@@ -156,19 +156,20 @@ class _Trial:
                 (ssl.SSLSocket, "send"),
             ):
                 stack.enter_context(
-                    mock.patch.object(kind, method, self._overhearing(getattr(kind, method)))
+                    mock.patch.object(kind, method, self._counting_requests(getattr(kind, method)))
                 )
             yield
 
-    def _reach(self, point: str) -> None:
+    def _pass_point(self, point: str) -> None:
+        """Note a point at which a worker could die, and lose the job if it is this trial's."""
         if point not in self.points:
             self.points.append(point)
         if point == self._stop_at:
             self._stop_at = None
             raise ClaimLost(point)
 
-    def _overhearing(self, send: Callable[..., Any]) -> Callable[..., Any]:
-        def overhear(sock: socket.socket, data: Any, *args: Any) -> Any:
+    def _counting_requests(self, send: Callable[..., Any]) -> Callable[..., Any]:
+        def count_and_send(sock: socket.socket, data: Any, *args: Any) -> Any:
             head = bytes(data[:16384])
             if request := _WRITING_REQUEST.match(head):
                 header = _IDEMPOTENCY_HEADER.search(head)
@@ -185,10 +186,11 @@ class _Trial:
                     self._request_keys.add(key)
             return send(sock, data, *args)
 
-        return overhear
+        return count_and_send
 
 
-def _census(observe: Callable[[], int] | None) -> dict[str, int]:
+def _count_results(observe: Callable[[], int] | None) -> dict[str, int]:
+    """Count the emails, jobs and rows that exist now, and what `observe` counts."""
     counts = {"emails": len(getattr(mail, "outbox", ())), "observe()": observe() if observe else 0}
     # Jobs that share an idempotency key run once between them.
     counts["jobs"] = len(

@@ -114,7 +114,7 @@ def unnoticed_savepoint(alias: str) -> Iterator[None]:
 
 
 class InlineHost(Host):
-    """Inside a test's transaction, it makes the handler's work behave as if it committed."""
+    """Makes the handler's work behave as if it committed, even inside a test's transaction."""
 
     journal = SharedConnectionJournal
 

@@ -15,7 +15,7 @@ from ..store import db
 
 
 class SharedConnectionJournal(Journal):
-    """Its effects take turns on the test's own connection, whichever thread calls them."""
+    """A journal whose effects take turns on the test's connection, whichever thread calls them."""
 
     def __init__(self, hold: Callable[[], Claim], definition: Definition) -> None:
         super().__init__(hold, definition)

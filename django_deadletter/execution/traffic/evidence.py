@@ -182,8 +182,9 @@ class Traffic:
 
     def proves_not_performed(self, error: BaseException, policy: Policy) -> bool:
         """
-        Whether the project says so, or else all that left was refused and `error` reports that.
+        Return whether the effect certainly did not happen.
 
+        Either the project says so, or every request was refused and `error` reports a refusal.
         The error has to agree, because it may come from a client whose traffic cannot be seen.
         """
         for link in cause_chain(error):
@@ -231,7 +232,7 @@ class Traffic:
         )
 
     def _all_was_refused(self) -> bool:
-        """Wait for unfinished work first: the siblings in a failed `gather` may be yet to send."""
+        """Return whether every request was refused, once a failed `gather`'s others have ended."""
         deadline = time.monotonic() + _WAIT_FOR_WORK
         while True:
             with self._lock:
@@ -243,7 +244,7 @@ class Traffic:
 
 
 def _explanations(error: BaseException) -> list[BaseException]:
-    """The chain of causes. One of our errors also stands for the error that it was handling."""
+    """Return an error's causes. For one of our errors, the error being handled counts as one."""
     chain: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and all(link is not earlier for earlier in chain):

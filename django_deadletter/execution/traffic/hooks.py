@@ -159,7 +159,7 @@ def _on_connect_error(traffic: Traffic, sock: socket.socket, error: OSError) -> 
 
 
 def _awaiting_greeting(method: Method) -> Method:
-    """A mail server speaks first, so it can refuse a connection before anything is written."""
+    """Note a mail server's greeting, which can refuse a connection before anything is written."""
 
     def getreply(client: Any) -> Any:
         if traffic := watched.get():
@@ -208,7 +208,7 @@ def _on_write(traffic: Traffic, connection: Any, data: Bytes) -> None:
 
 
 def _reaches_a_server(sock: socket.socket) -> bool:
-    """Datagrams carry metrics and name look-ups, and a socket pair wakes an event loop."""
+    """Tell datagrams (metrics, name look-ups) and an event loop's socket pair from requests."""
     return sock.type == socket.SOCK_STREAM and (
         sock.family != socket.AF_UNIX or bool(sock.getpeername())
     )
@@ -262,7 +262,7 @@ def _anymail_sent(status: Any, **kwargs: Any) -> None:
 
 
 def _on_anymail_status(traffic: Traffic, status: Any) -> None:
-    """A mail provider's API names the refused recipients in its answer's body."""
+    """Note the recipients that a mail provider's API has refused in its answer's body."""
     for address, recipient in status.recipients.items():
         if recipient.status in {"failed", "invalid", "rejected"}:
             traffic.recipient_refused(address, recipient.status)

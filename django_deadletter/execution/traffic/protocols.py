@@ -26,7 +26,7 @@ _LONGEST_HEAD = 4096
 
 
 class Conversation:
-    """What one effect says on one connection. All but HTTP/1 and SMTP leaves doubt."""
+    """What one effect says on one connection. Any protocol but HTTP/1 and SMTP leaves doubt."""
 
     def __init__(self, traffic: Traffic) -> None:
         self.traffic = traffic
