@@ -1,17 +1,17 @@
 """Django's `task` decorator, plus a policy."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 from ..core import compat, values
 from ..core.compat import Task, TaskContext
-from ..policy import portable
 from ..policy.annotations import signature_of
 from ..policy.definitions import OPTIONS_ATTRIBUTE
-from ..policy.keys import OPTIONS, fields_of
+from ..policy.keys import fields_of
 from ..policy.names import declare_once, renamed
-from ..policy.options import check_options
+from ..policy.options import ARGUMENT_NAMES, KEY, TEMPLATES, check_options, options_marked
+from .hinted_task import as_hinted_task
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -36,7 +36,7 @@ def task(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     for_django = {name: options.pop(name) for name in _DJANGO_OPTIONS if name in options}
 
     def decorate(function: Callable[..., Any]) -> Any:
-        made = portable.of(compat.task(function, **for_django))
+        made = as_hinted_task(compat.task(function, **for_django))
         try:
             declared = check_options(options)
             check_against(function, declared)
@@ -55,18 +55,20 @@ def check_against(function: Callable[..., Any], options: dict[str, Any]) -> None
         raise ValueError("atomic: Django has no transactions in async code")
     parameters = signature_of(function).parameters
     rest = next((name for name, p in parameters.items() if p.kind is p.VAR_KEYWORD), None)
-    used = {
-        **{
-            name: fields_of(options[name]) for name in OPTIONS if isinstance(options.get(name), str)
-        },
-        "tags": [n for t in options.get("tags", ()) if isinstance(t, str) for n in fields_of(t)],
-        "secret_args": options.get("secret_args", ()),
-        "idempotency_ignores": options.get("idempotency_ignores", ()),
-        "editable": options.get("editable") or (),
-    }
-    for option, names in used.items():
-        for name in names:
-            if name == rest:
-                raise ValueError(f"{option}: name the keywords themselves, not **{rest}")
-            if name not in parameters and not rest:
-                raise ValueError(f"{option}: {values.unknown('argument', name, parameters)}")
+    for option, name in _arguments_named_by(options):
+        if name == rest:
+            raise ValueError(f"{option}: name the keywords themselves, not **{rest}")
+        if name not in parameters and not rest:
+            raise ValueError(f"{option}: {values.unknown('argument', name, parameters)}")
+
+
+def _arguments_named_by(options: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield an option's name with the name of each argument that the option refers to."""
+    rules = [(option, options.get(option)) for option in options_marked(KEY)]
+    for option in options_marked(TEMPLATES):
+        rules += [(option, rule) for rule in options.get(option, ())]
+    for option, rule in rules:
+        if isinstance(rule, str):
+            yield from ((option, name) for name in fields_of(rule))
+    for option in options_marked(ARGUMENT_NAMES):
+        yield from ((option, name) for name in options.get(option) or ())

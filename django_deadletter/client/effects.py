@@ -102,7 +102,7 @@ class MissingResult:
 def dump_result(result: Any) -> tuple[str, str]:
     """The stored text of what an effect's function returned, or else why there is none."""
     if isinstance(result, MissingResult):
-        return "", "result not kept: it is the missing result of another effect"
+        return "", f"{encoding.NOT_KEPT}: it is the missing result of another effect"
     return encoding.dump_effect_result(result)
 
 

@@ -26,7 +26,7 @@ def enqueue(backend: BaseTaskBackend, task: "Task[Any, Any]", call: Call) -> "Ta
     (arguments,), (stored,) = _store(backend, task, [call])
     if not stored.is_new:
         return backend.get_result(str(stored.id))
-    return _announce(backend, task, stored, arguments)
+    return _send_enqueued(backend, task, stored, arguments)
 
 
 def enqueue_many(
@@ -35,10 +35,10 @@ def enqueue_many(
     if not calls:
         return []
     given, stored = _store(backend, task, calls)
-    if _is_heard():
+    if _has_receivers():
         for row, arguments in zip(stored, given, strict=True):
             if row.is_new:
-                _announce(backend, task, row, arguments)
+                _send_enqueued(backend, task, row, arguments)
     return [str(row.id) for row in stored]
 
 
@@ -51,7 +51,7 @@ def _store(
     rules = {name: rule for name in keys.OPTIONS if (rule := getattr(policy, name))}
     has_keys = rules or policy.tags or policy.limits
     stored_metadata = metadata and Arguments([], {}).protect(metadata)
-    parent = _parent()
+    parent = _parent_secrets()
     given, new_jobs = [], []
     for index, (args, kwargs) in enumerate(calls):
         try:
@@ -74,7 +74,7 @@ def _store(
     return given, jobs.insert(new_jobs, task, definition, backend.alias, run_after)
 
 
-def _announce(
+def _send_enqueued(
     backend: BaseTaskBackend, task: "Task[Any, Any]", stored: jobs.Stored, arguments: Arguments
 ) -> "TaskResult[Any, Any]":
     result = results.of_new_job(task, stored.id, stored.enqueued_at, arguments)
@@ -82,7 +82,7 @@ def _announce(
     return result
 
 
-def _is_heard() -> bool:
+def _has_receivers() -> bool:
     """Whether `task_enqueued` would do anything. Django's own receiver only logs at DEBUG."""
     receivers = (entry[1] for entry in signals.task_enqueued.receivers)
     live = (each() if isinstance(each, weakref.ref) else each for each in receivers)
@@ -90,7 +90,7 @@ def _is_heard() -> bool:
     return has_others or signals.logger.isEnabledFor(logging.DEBUG)
 
 
-class _Parent(NamedTuple):
+class _ParentSecrets(NamedTuple):
     """The secrets of the job whose handler enqueues."""
 
     declared: Redactor
@@ -99,7 +99,7 @@ class _Parent(NamedTuple):
     secret_values: list[Any]
 
 
-def _parent() -> _Parent | None:
+def _parent_secrets() -> _ParentSecrets | None:
     """Return None outside a job, and in a job that has no secrets."""
     if (job := context.running.get() or context.started_by.get()) is None:
         return None
@@ -107,12 +107,12 @@ def _parent() -> _Parent | None:
     learned = len(job._journal.secrets) if job._journal else 0
     if vars(job).get("_as_parent", [None])[0] != learned:
         redactor, parent = job._redactor(), None
-        declared = storage.followed(value for _, value in redactor.declared)
-        recognised = storage.followed(redactor.recognised)
+        declared = storage.searchable(value for _, value in redactor.declared)
+        recognised = storage.searchable(redactor.recognised)
         if declared or recognised:
             own = find_definition(job.task).policy.secret_args
             values = [value for name, value in redactor.declared if name in own]
-            parent = _Parent(Redactor(declared), Redactor(recognised), values)
+            parent = _ParentSecrets(Redactor(declared), Redactor(recognised), values)
         vars(job)["_as_parent"] = learned, parent
     return vars(job)["_as_parent"][1]  # type: ignore[no-any-return]
 
@@ -140,7 +140,7 @@ def add_keys(
     oldest = definition.names[-1]
     if "idempotency_key" in made:
         key = made["idempotency_key"]
-        job.key_digest = _stored_digest(key, definition, arguments) or keys.digest(key)
+        job.key_digest = _digest_from_0_1_0(key, definition, arguments) or keys.digest(key)
     if "unique_key" in made:
         job.unique_digest = keys.flow_digest("unique", oldest, made["unique_key"])
     if "ordering_key" in made:
@@ -152,15 +152,15 @@ def add_keys(
         job.key_scope = " ".join(definition.names)
 
 
-def _stored_digest(key: str, definition: Definition, arguments: Arguments) -> str:
+def _digest_from_0_1_0(key: str, definition: Definition, arguments: Arguments) -> str:
     """
     Return the digest under which release 0.1.0 stored this idempotency key, if it has another now.
 
     That release put a default such as an enum's member into the key as it was, and not as JSON.
     """
-    rule = definition.policy.idempotency_key
-    old = None
-    if rule and (raw := definition.with_raw_defaults(arguments)):
+    rule, old = definition.policy.idempotency_key, None
+    raw, named = definition.defaults | arguments.by_name(), definition.with_defaults(arguments)
+    if rule and any(raw[name] is not named[name] for name in raw):
         with suppress(Exception):  # A key function that only takes JSON is newer than that.
             old = keys.compute(rule, raw)
     return keys.digest(old) if old and old != key and key_uses.exists(keys.digest(old)) else ""
@@ -170,14 +170,13 @@ def _guessable_option(
     definition: Definition, named: dict[str, Any], rules: dict[str, Any], made: dict[str, str]
 ) -> str | None:
     """Return the option whose stored value would let a reader find a secret by guessing."""
-    policy, parent = definition.policy, _parent()
+    policy, parent = definition.policy, _parent_secrets()
     for option, key in made.items():
         rule = rules[option]
         # A secret may equal a word of the key's own template by chance.
-        handed_on = [v for v in parent.secret_values if str(v) not in str(rule)] if parent else []
-        if guessable.is_in_key(rule, named, policy.secret_args) or guessable.is_in_text(
-            key, handed_on
-        ):
+        inherited = [v for v in parent.secret_values if str(v) not in str(rule)] if parent else []
+        has_own_secret = guessable.is_in_key(rule, named, policy.secret_args)
+        if has_own_secret or guessable.is_in_text(key, inherited):
             return option
     return "tags" if guessable.is_in_tags(policy.tags, named, policy.secret_args) else None
 

@@ -15,7 +15,7 @@ from ..payloads import encoding
 from ..payloads.arguments import Arguments
 from ..policy.definitions import define
 from ..policy.names import find_task
-from ..policy.portable import HintedTask
+from .hinted_task import HintedTask
 
 _STATUSES = {
     "running": TaskResultStatus.RUNNING,

@@ -18,9 +18,9 @@ KIB = 1024
 MIB = 1024 * KIB
 
 
-def option(default: T, check: Callable[[Any], Any]) -> T:
+def option(default: T, check: Callable[[Any], Any], mark: str = "") -> T:
     """A dataclass field that knows how to check what people give for it."""
-    return field(default_factory=lambda: default, metadata={"check": check})
+    return field(default_factory=lambda: default, metadata={"check": check, "mark": mark})
 
 
 def checked(schema: Any, given: dict[str, Any], kind: str) -> dict[str, Any]:

@@ -39,9 +39,9 @@ class Arguments:
         if not encoding.PLAIN.issuperset(map(type, (*args, *kwargs.values()))):
             labels = call.names + call.names[-1:] * (len(args) - len(call.names))
             for index, name in enumerate(labels):
-                call.args[index] = encoding.normalize(args[index], _label(name.lstrip("*")))
+                call.args[index] = encoding.normalize(args[index], label(name.lstrip("*")))
             for name, value in kwargs.items():
-                call.kwargs[name] = encoding.normalize(value, _label(name))
+                call.kwargs[name] = encoding.normalize(value, label(name))
         return call
 
     @classmethod
@@ -149,12 +149,12 @@ class Arguments:
 
     def _check_sizes(self) -> None:
         """Slow, and only for finding the argument to blame."""
-        sizes = {name: len(encoding.dump(v, _label(name))) for name, v in self.by_name().items()}
+        sizes = {name: len(encoding.dump(v, label(name))) for name, v in self.by_name().items()}
         if sizes:
-            encoding.check_size(sum(sizes.values()), _label(max(sizes, key=sizes.__getitem__)))
+            encoding.check_size(sum(sizes.values()), label(max(sizes, key=sizes.__getitem__)))
 
 
-def _label(name: str) -> str:
+def label(name: str) -> str:
     return f"Argument {name!r}"
 
 

@@ -60,7 +60,7 @@ def from_json(text: str) -> Any:
     return _scan(text)[0]
 
 
-class _Refusal(Exception):
+class _Unstorable(Exception):
     """Collects the path to a bad value on its way up."""
 
     def __init__(self, kind: type[Exception], problem: str) -> None:
@@ -77,8 +77,8 @@ def normalize(value: Any, name: str, *, typed: bool = False) -> Any:
         return value
     try:
         return _normalize(value, config().MAX_PAYLOAD_DEPTH, typed)
-    except _Refusal as refusal:
-        raise refusal.kind(f"{name}{refusal.path[:80]}: {refusal.problem}") from None
+    except _Unstorable as error:
+        raise error.kind(f"{name}{error.path[:80]}: {error.problem}") from None
 
 
 def _normalize(value: Any, depth: int, typed: bool) -> Any:
@@ -91,16 +91,16 @@ def _normalize(value: Any, depth: int, typed: bool) -> Any:
             return value.decode()
         except UnicodeDecodeError:
             problem = f"Unsupported value: {type(value)}. Only UTF-8 bytes can be stored."
-            raise _Refusal(ValueError, problem) from None
+            raise _Unstorable(ValueError, problem) from None
     if typed and (simpler := _simplified(value)) is not value:
         return _normalize(simpler, depth, typed)
     if not isinstance(value, Mapping | Sequence):
         advice = next(text for kind, text in _ADVICE.items() if isinstance(value, kind))
         advice += f" {_OR_HINT}" if _is_dataclass_instance(value) else ""
-        raise _Refusal(TypeError, f"Unsupported type: {type(value)}. {advice}")
+        raise _Unstorable(TypeError, f"Unsupported type: {type(value)}. {advice}")
     if not depth:
         limit = config().MAX_PAYLOAD_DEPTH
-        raise _Refusal(ValueError, f"nested more than {limit} levels deep (MAX_PAYLOAD_DEPTH).")
+        raise _Unstorable(ValueError, f"nested more than {limit} levels deep (MAX_PAYLOAD_DEPTH).")
 
     if type(value) is list and PLAIN.issuperset(map(type, value)):
         return list(value)
@@ -111,14 +111,14 @@ def _normalize(value: Any, depth: int, typed: bool) -> Any:
         if is_mapping and not isinstance(key := _normalize(key, depth - 1, typed), str):
             if not (typed and type(key) in (int, float)):
                 problem = f"has a key of {type(key)}, which JSON would turn into text."
-                raise _Refusal(TypeError, f"{problem} Use text keys.")
+                raise _Unstorable(TypeError, f"{problem} Use text keys.")
             key = str(key)
         if typed and key in result:
-            raise _Refusal(ValueError, "has two keys that are the same as text.")
+            raise _Unstorable(ValueError, "has two keys that are the same as text.")
         try:
             result[key] = _normalize(item, depth - 1, typed)
-        except _Refusal as refusal:
-            refusal.path = f"[{key!r}]{refusal.path}"
+        except _Unstorable as error:
+            error.path = f"[{key!r}]{error.path}"
             raise
     return result if is_mapping else list(result.values())
 
@@ -180,7 +180,7 @@ def dump(value: Any, name: str) -> str:
 def dump_effect_result(value: Any) -> tuple[str, str]:
     """The stored text, or else why it is not kept. It never raises: the effect has happened."""
     try:
-        return dump(json.loads(json.dumps(value, default=_from_sdk)), "The result"), ""
+        return dump(json.loads(json.dumps(value, default=_from_sdk)), RESULT), ""
     except Exception as error:
         return "", f"{NOT_KEPT}: {error}"
 
@@ -192,7 +192,7 @@ def _from_sdk(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, bytes | Mapping | Sequence):
-        return normalize(value, "The result")
+        return normalize(value, RESULT)
     return DjangoJSONEncoder().default(value)
 
 

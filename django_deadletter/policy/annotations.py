@@ -14,7 +14,7 @@ from django.apps import apps
 if sys.version_info >= (3, 14):
     import annotationlib
 
-# Forms that say nothing about a value. By name, because typing_extensions has its own of each.
+# The special forms that say nothing about a value.
 _QUALIFIERS = ("Final", "NotRequired", "ReadOnly", "Required")
 
 
@@ -64,9 +64,14 @@ def unwrapped(hint: Any) -> Any:
         return unwrapped(hint.__supertype__)
     if isinstance(hint, TypeVar) and hint.__bound__:
         return unwrapped(resolve(hint.__bound__, hint.__module__))
-    if get_args(hint) and getattr(origin, "_name", "") in _QUALIFIERS:
+    if special_form(hint) in _QUALIFIERS:
         return unwrapped(get_args(hint)[0])
     return hint
+
+
+def special_form(hint: Any) -> str:
+    """Return a name such as "Required" for `Required[int]`, from typing or typing_extensions."""
+    return getattr(get_origin(hint), "_name", "")
 
 
 def is_typed_dict(hint: Any) -> bool:

@@ -27,7 +27,7 @@ def classify(error: BaseException, policy: Policy) -> JobError:
 
 def stated_by_project(error: BaseException, policy: Policy) -> JobError | None:
     """`error` if it is one of ours, or else what the task's `classify` makes of it."""
-    return error if isinstance(error, JobError) else _ask_the_project(error, policy)
+    return error if isinstance(error, JobError) else _call_task_classifier(error, policy)
 
 
 def _classify_one(error: BaseException, policy: Policy) -> JobError | None:
@@ -43,7 +43,7 @@ def _classify_one(error: BaseException, policy: Policy) -> JobError | None:
     return known
 
 
-def _ask_the_project(error: BaseException, policy: Policy) -> JobError | None:
+def _call_task_classifier(error: BaseException, policy: Policy) -> JobError | None:
     if policy.classify is None:
         return None
     try:

@@ -6,12 +6,13 @@ therefore try every PIN against one.
 """
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ..payloads.redaction import Redactor, shapes, storage
 from ..payloads.redaction.redactor import leaves
 from .keys import compute, tags
+from .options import Rule
 
 # A shorter secret can be found by trying every value against a digest.
 _UNGUESSABLE_LENGTH = 16
@@ -25,9 +26,7 @@ PROBLEM = (
 )
 
 
-def is_in_key(
-    rule: str | Callable[..., Any], arguments: Mapping[str, Any], secret_args: Collection[str]
-) -> bool:
+def is_in_key(rule: Rule, arguments: Mapping[str, Any], secret_args: Collection[str]) -> bool:
     """
     Whether a key's digest would let a reader test guesses of a declared secret.
 
@@ -52,7 +51,7 @@ def is_in_key(
 
 
 def is_in_tags(
-    rules: Iterable[str | Callable[..., Any]],
+    rules: Iterable[Rule],
     arguments: Mapping[str, Any],
     secret_args: Collection[str],
 ) -> bool:
@@ -88,7 +87,7 @@ def _by_strength(secrets: Iterable[Any]) -> tuple[set[str], set[str]]:
     for value in secrets:
         if isinstance(value, dict | list):
             # A declared dictionary also holds ids, from which a key may well be made.
-            texts |= storage.named_secrets({"": [value]})
+            texts |= storage.named_secrets([value])
             texts.update(filter(_is_card, leaves([value])))
         else:
             texts.update(leaves([value]))

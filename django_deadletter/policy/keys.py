@@ -1,15 +1,16 @@
 """Keys and tags, computed from a job's arguments."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from hashlib import sha256
 from string import Formatter
 from typing import Any
 
 from ..core.text import one_line
 from ..payloads.redaction import MASK, Redactor
+from .options import KEY, Rule, options_marked
 
-OPTIONS = ("idempotency_key", "unique_key", "ordering_key", "concurrency_key")
+OPTIONS = options_marked(KEY)
 _MOST_TAGS = 100
 
 
@@ -19,7 +20,7 @@ def fields_of(template: str) -> set[str]:
     return {re.split(r"[.\[]", field)[0] for field in fields}
 
 
-def compute(rule: str | Callable[..., Any], arguments: Mapping[str, Any]) -> str | None:
+def compute(rule: Rule, arguments: Mapping[str, Any]) -> str | None:
     """A function may return None, for a job that has no key."""
     key = rule(**arguments) if callable(rule) else _format(rule, arguments)
     if key == "":
@@ -37,9 +38,7 @@ def flow_digest(kind: str, task: str, key: str) -> str:
     return digest("\0".join([kind, task, key]))
 
 
-def label(
-    key: str, rule: str | Callable[..., Any], arguments: Mapping[str, Any], redactor: Redactor
-) -> str:
+def label(key: str, rule: Rule, arguments: Mapping[str, Any], redactor: Redactor) -> str:
     """The key as people may see it."""
     used = arguments.keys() if callable(rule) else fields_of(rule)
     hidden = {name for name in used if redactor.hides(name)}
@@ -54,9 +53,7 @@ def label(
     return one_line(redactor.text(key, 2000))
 
 
-def tags(
-    rules: Iterable[str | Callable[..., Any]], arguments: Mapping[str, Any], redactor: Redactor
-) -> list[str]:
+def tags(rules: Iterable[Rule], arguments: Mapping[str, Any], redactor: Redactor) -> list[str]:
     """As people may see them. A function may return one tag, several or None."""
     found: list[str] = []
     for rule in rules:

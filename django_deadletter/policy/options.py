@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,15 @@ from ..core.records import Limits
 from ..errors import Category
 from .schedules import Timetable, timetable
 
-LONGEST_BACKOFF = 30 * 60.0
+# How a key or a tag is made from a job's arguments: by a format string or by a function.
+Rule = str | Callable[..., Any]
+
+# The marks for options that refer to a task's arguments. `@task` checks that those exist.
+KEY = "a format string or a function, which makes a key"
+TEMPLATES = "a list of format strings and functions"
+ARGUMENT_NAMES = "a list of parameter names"
+
+_LONGEST_BACKOFF = 30 * 60.0
 
 # A time-out or a crash costs a process, and rarely heals by repetition. `throttled` is absent
 # because only the window bounds it.
@@ -48,7 +56,7 @@ def _backoff(value: object) -> Callable[[int], Any]:
         delays = [values.seconds(delay) for delay in value]
         return lambda attempt: delays[min(attempt, len(delays)) - 1]
     first = values.seconds(value)
-    return lambda attempt: min(first * 4 ** min(attempt - 1, 32), max(first, LONGEST_BACKOFF))
+    return lambda attempt: min(first * 4 ** min(attempt - 1, 32), max(first, _LONGEST_BACKOFF))
 
 
 def _exception_types(value: object) -> tuple[type[BaseException], ...]:
@@ -93,6 +101,17 @@ def _rate(value: object) -> float:
 
 @dataclass(frozen=True)
 class Policy:
+    """
+    The options of one task.
+
+    To add an option, declare it here as `option(default, check)`, with one of the marks above if
+    it refers to arguments, and read it as `definition.policy.<name>`. `@task`, the POLICY and
+    OVERRIDES settings and the system checks then accept and check it. The tests also need a row
+    in the table of options in the reference docs, and the line `option <name>` in
+    tests/public.txt. A KEY is stored with its job, so it also needs a column, which
+    `client.enqueueing.add_keys` fills.
+    """
+
     max_attempts: dict[str, int] = option(_DEFAULT_ATTEMPTS, _attempts)
     # 15 s, then 1, 4 and 16 minutes: five attempts ride out a twenty-minute outage.
     backoff: Callable[[int], Any] = option(_backoff(15), _backoff)
@@ -105,12 +124,12 @@ class Policy:
     max_same_error: int | None = option(None, values.optional(values.count))
     best_effort: bool = option(False, values.flag)
 
-    idempotency_key: str | Callable[..., Any] | None = option(None, values.optional(_key))
+    secret_args: tuple[str, ...] = option((), values.texts, ARGUMENT_NAMES)
+    idempotency_key: Rule | None = option(None, values.optional(_key), KEY)
     # Arguments that may differ between jobs with one idempotency key.
-    idempotency_ignores: tuple[str, ...] = option((), values.texts)
+    idempotency_ignores: tuple[str, ...] = option((), values.texts, ARGUMENT_NAMES)
     # None is "not declared", which is different from a declared empty list.
     side_effects: tuple[str, ...] | None = option(None, values.optional(values.texts))
-    secret_args: tuple[str, ...] = option((), values.texts)
     atomic: bool = option(False, values.flag)
     precheck: Callable[..., Any] | None = option(None, values.optional(values.function))
 
@@ -122,15 +141,15 @@ class Policy:
     decode: Callable[[bytes], Any] = option(json.loads, values.function)
 
     owner: str = option("", values.text)
-    tags: tuple[str | Callable[..., Any], ...] = option((), _tags)
+    tags: tuple[Rule, ...] = option((), _tags, TEMPLATES)
     # None is every argument but the secrets and those that a key is made from.
-    editable: tuple[str, ...] | None = option(None, values.optional(values.texts))
+    editable: tuple[str, ...] | None = option(None, values.optional(values.texts), ARGUMENT_NAMES)
     needs_approval: bool = option(False, values.flag)
     replay_rate: float = option(50.0, _rate)
 
-    unique_key: str | Callable[..., Any] | None = option(None, values.optional(_key))
-    ordering_key: str | Callable[..., Any] | None = option(None, values.optional(_key))
-    concurrency_key: str | Callable[..., Any] | None = option(None, values.optional(_key))
+    unique_key: Rule | None = option(None, values.optional(_key), KEY)
+    ordering_key: Rule | None = option(None, values.optional(_key), KEY)
+    concurrency_key: Rule | None = option(None, values.optional(_key), KEY)
     concurrency_limit: int | None = option(None, values.optional(values.count))
     rate_limit: tuple[int, float] | None = option(None, values.optional(_starts_per_period))
     breaker: int | None = option(None, values.optional(values.count))
@@ -146,6 +165,10 @@ class Policy:
             self.concurrency_limit or (1 if lone_key else None), rate, period, self.breaker
         )
         return "" if limits == Limits() else msgspec.json.encode(limits).decode()
+
+
+def options_marked(mark: str) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(Policy) if field.metadata["mark"] == mark)
 
 
 def check_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -171,6 +194,6 @@ def build_policy(name: str, declared: Mapping[str, Any]) -> Policy:
     options = {**project, **declared, **override}
     first, fallback = options.get("classify"), project.get("classify")
     if first and fallback and first is not fallback:
-        # A task's classifier adds to the project's, which knows the errors that all tasks meet.
+        # A task's classifier adds to the project's, which knows the errors that all tasks share.
         options["classify"] = lambda error: first(error) or fallback(error)
     return Policy(**options)

@@ -39,6 +39,9 @@ NETWORK = [
     ("connection_error", False, {"stripe.APIConnectionError"}),
 ]
 UNREACHABLE = {errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH}
+# The errors in which HTTP clients wrap a network error.
+_WRAPPERS = {"urllib.URLError", "requests.RequestException", "stripe.APIConnectionError"}
+_WRAPPERS |= {"httpx.TransportError", "httpx2.TransportError"}
 _FAILED_TO_CONNECT = "_deadletter_failed_to_connect"
 
 # Each pattern is matched against the SQLSTATE, or the message where the driver gives none.
@@ -67,7 +70,7 @@ HTTP: dict[int, type[errors.JobError]] = {
 def recognise(error: BaseException) -> errors.JobError | None:
     """One of our errors that says what kind of failure `error` is, or None. Never raises."""
     for family in (_django, _database, _stripe, _http, _smtp, _network):
-        # Any attribute of a stranger's exception may be missing, of another type, or raise.
+        # Any attribute of another library's exception may be missing, of another type, or raise.
         with suppress(Exception):
             if known := family(error):
                 return known
@@ -214,9 +217,8 @@ def _network(error: BaseException) -> errors.JobError | None:
 
 def unwrap(error: BaseException) -> list[BaseException]:
     """The error and, if it is an HTTP client's wrapper, the errors inside it."""
-    wrappers = {"urllib.URLError", "requests.RequestException", "httpx.TransportError"}
     chain = [error]
-    if _classes(error) & {*wrappers, "httpx2.TransportError", "stripe.APIConnectionError"}:
+    if _classes(error) & _WRAPPERS:
         # Not `__context__`, which may be an earlier failure that the handler was dealing with.
         while len(chain) < 10:
             last = chain[-1]

@@ -86,12 +86,10 @@ class Timetable:
 
 
 def timetable(value: object) -> Timetable:
+    if isinstance(value, str):
+        return Timetable(cron=_cron(value))
     if not isinstance(value, dict):
-        return (
-            Timetable(cron=_cron(value))
-            if isinstance(value, str)
-            else Timetable(every=_interval(value))
-        )
+        return Timetable(every=_interval(value))
     made = Timetable(**checked(Timetable, value, "key"))
     if bool(made.cron) == bool(made.every):
         raise ValueError('expected either "cron" or "every"')

@@ -26,7 +26,7 @@ _PLAIN = re.compile(r"[\w.~-]*", re.ASCII)
 _ESCAPE = re.compile(r"(?:\\[nrt]|%[0-9A-F]{2})\Z")
 _ELLIPSIS = re.compile(r"\.{3,}|…|\*{3,}")
 # Beside an ellipsis, even these few characters are recognisably an end of a secret.
-_STUBS = range(_PIECE - 1, 4, -1)
+_END_SIZES = range(_PIECE - 1, 4, -1)
 
 
 class Echoes:
@@ -49,7 +49,7 @@ class Echoes:
             if not _is_common(text[start:end]) or _stands_alone(text, start, end):
                 yield start, end, MASK
         if "..." in text or "…" in text or "***" in text:
-            yield from self._stubs(text)
+            yield from self._ends_beside_ellipses(text)
 
     def _occurrences(self, text: str) -> Iterator[tuple[int, int]]:
         pieces = self._pieces
@@ -64,11 +64,11 @@ class Echoes:
             while (start := text.find(piece, start + 1)) >= 0:
                 yield start, start + len(piece)
 
-    def _stubs(self, text: str) -> Iterator[Span]:
+    def _ends_beside_ellipses(self, text: str) -> Iterator[Span]:
         heads, tails = self._ends
         for match in _ELLIPSIS.finditer(text):
             start, end = match.span()
-            for size in _STUBS:
+            for size in _END_SIZES:
                 if start >= size and text[start - size : start] in heads:
                     yield start - size, start, MASK
                 if (tail := text[end : end + size]) in tails:
@@ -76,7 +76,9 @@ class Echoes:
 
     @cached_property
     def _ends(self) -> tuple[set[str], set[str]]:
-        cuts = [(secret, size) for secret in self._secrets for size in _STUBS if size < len(secret)]
+        cuts = [
+            (secret, size) for secret in self._secrets for size in _END_SIZES if size < len(secret)
+        ]
         return {secret[:size] for secret, size in cuts}, {secret[-size:] for secret, size in cuts}
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from ...core.conf import cached_until_settings_change, config
 
-_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+_CAMEL_CASE_BOUNDARY = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _WORD = re.compile(r"[^\W\d_]+|\d+")
 
 # Both are matched against lower-case words joined by underscores.
@@ -45,24 +45,24 @@ _LONGEST = 200
 
 
 def is_secret_name(name: str) -> bool:
-    return _judge()(name[-_LONGEST:])
+    return _name_matcher()(name[-_LONGEST:])
 
 
 def _words(name: str) -> list[str]:
-    return _WORD.findall(_HUMP.sub("_", name).lower())
+    return _WORD.findall(_CAMEL_CASE_BOUNDARY.sub("_", name).lower())
 
 
 @cached_until_settings_change
-def _judge() -> Callable[[str], bool]:
+def _name_matcher() -> Callable[[str], bool]:
     added = [words for name in config().SECRET_NAMES if (words := _words(name))]
     runs = [f"_{joint.join(words)}_" for words in added for joint in ("_", "")]
 
     @lru_cache(maxsize=4096)
-    def judge(name: str) -> bool:
+    def matches(name: str) -> bool:
         words = _words(name)
         if any(run in f"_{'_'.join(words)}_" for run in runs):
             return True
         plain = "_".join(word for word in words if not word.isdigit())
         return bool(_SECRET.search(plain)) and not _ABOUT_A_SECRET.search(plain)
 
-    return judge
+    return matches

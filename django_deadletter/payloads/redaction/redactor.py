@@ -189,10 +189,10 @@ def is_secret_pair(item: Any) -> bool:
     return isinstance(item[0], str) and is_secret_name(item[0])
 
 
-def under_secret_names(arguments: dict[str, Any]) -> Iterator[Any]:
-    # Concrete types, because this visits every node of every payload.
+def under_secret_names(values: dict[str, Any] | list[Any]) -> Iterator[Any]:
+    # Concrete types, because this walks over every node of every payload.
     containers = (dict, list, tuple)
-    stack: list[Any] = [arguments]
+    stack: list[Any] = [values]
     while stack:
         value = stack.pop()
         if isinstance(value, dict):

@@ -11,7 +11,7 @@ from .redactor import Redactor, is_secret_pair, leaves, under_secret_names
 from .spans import Span
 
 # A shorter secret, such as the page token "2", equals other values by chance.
-_SHORTEST_FOLLOWED = 3
+_SHORTEST_SEARCHED = 3
 _MOST_NAMES, _LONGEST_NAME = 10_000, 100
 _NUMBERS = frozenset({int, float, bool, type(None)})
 
@@ -23,14 +23,14 @@ class _StorageRedactor(Redactor):
         return (*shapes.find(text), *pairs.find(text))
 
 
-def followed(secrets: Iterable[Any]) -> set[str]:
+def searchable(secrets: Iterable[Any]) -> set[str]:
     """Return the texts in these secrets that are long enough to look for in other values."""
-    return {text for text in leaves(secrets) if len(text) >= _SHORTEST_FOLLOWED}
+    return {text for text in leaves(secrets) if len(text) >= _SHORTEST_SEARCHED}
 
 
-def named_secrets(arguments: dict[str, Any]) -> set[str]:
+def named_secrets(values: dict[str, Any] | list[Any]) -> set[str]:
     """Return the texts to look for that stand under a secret-looking name, at any depth."""
-    return followed(under_secret_names(arguments))
+    return searchable(under_secret_names(values))
 
 
 def is_plain(names: Iterable[str], values: Iterable[Any]) -> bool:
@@ -43,7 +43,7 @@ def masked(value: Any, known: Collection[Any]) -> Any:
     if not (_holds_secret(value) or (known and Redactor(known).is_echoed_in(value))):
         return value
     # In a list, where a [name, value] pair is recognised.
-    copy = _StorageRedactor([*known, *named_secrets({"": [value]})]).value([value])[0]
+    copy = _StorageRedactor([*known, *named_secrets([value])]).value([value])[0]
     return value if _is_same(copy, value) else copy
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.compat import BaseTaskBackend, ImmediateBackend, Task, TaskResult, TaskResultStatus
 from ..payloads import encoding
-from .definitions import define
+from ..policy.definitions import define
 
 if TYPE_CHECKING:
     _Task = Task[Any, Any]
@@ -72,7 +72,7 @@ class _ReturnsJson(HintedTask):
         return encoding.normalize(super().call(*args, **kwargs), encoding.RESULT, typed=True)
 
 
-def of(task: "Task[Any, Any]") -> "Task[Any, Any]":
+def as_hinted_task(task: "Task[Any, Any]") -> "Task[Any, Any]":
     """Return the task as a `HintedTask`, unless its backend has a task class of its own."""
     return _copy(task, HintedTask) if type(task) is Task else task
 

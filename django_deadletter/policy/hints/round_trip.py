@@ -1,50 +1,15 @@
-"""The hints of a task's function, and the check that an argument will arrive as it was passed."""
+"""The check at enqueue that a handler will receive an argument as it was passed."""
 
 import dataclasses
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from decimal import Decimal
-from typing import Any, get_args, get_origin
+from typing import Any
 
-from ..payloads import encoding
-from .annotations import fields_of, is_typed_dict, resolve
-from .hints import Hint
-
-# The key of the hint for every keyword that `**kwargs` collects.
-OTHER_KEYWORDS = "**"
-
-
-def hints_of(function: Callable[..., Any], signature: inspect.Signature) -> dict[str, Hint]:
-    """Return the hints by parameter. That of `*args` is about the list of them."""
-    hints = {}
-    for name, parameter in signature.parameters.items():
-        if parameter.annotation is parameter.empty:
-            continue
-        hint = resolve(parameter.annotation, _module_of(function))
-        unpacked = get_args(hint)[0] if getattr(get_origin(hint), "_name", "") == "Unpack" else None
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            hints[name] = Hint(Any if unpacked else list[hint])  # type: ignore[valid-type]
-        elif parameter.kind is not parameter.VAR_KEYWORD:
-            hints[name] = Hint(hint)
-        elif is_typed_dict(unpacked):
-            hints |= {keyword: Hint(item) for keyword, item in fields_of(unpacked).items()}
-        else:
-            hints[OTHER_KEYWORDS] = Hint(hint)
-    return hints
-
-
-def return_hint_of(function: Callable[..., Any], signature: inspect.Signature) -> Hint:
-    if signature.return_annotation is signature.empty:
-        return Hint(Any)
-    return Hint(resolve(signature.return_annotation, _module_of(function)))
-
-
-def _module_of(function: Callable[..., Any]) -> str:
-    return str(inspect.unwrap(function).__module__)
+from ...payloads import encoding
 
 
 def losses(given: Any, arrived: Any, path: str = "") -> Iterator[str]:
-    """Describe each part of a value that did not survive the way through JSON and its hint."""
+    """Describe each part of a value that changed in its round trip through JSON and its hint."""
     if isinstance(given, float) and isinstance(arrived, Decimal):
         yield f"{path}: a float is not exact. Pass a Decimal, or its text."
     elif isinstance(given, str | int | float | bytes | None):
@@ -68,10 +33,8 @@ def losses(given: Any, arrived: Any, path: str = "") -> Iterator[str]:
         for field in dataclasses.fields(arrived):
             before, after = getattr(given, field.name), getattr(arrived, field.name)
             yield from losses(before, after, f"{path}.{field.name}")
-            is_scalar = type(before) is type(after) and isinstance(
-                before, str | int | float | Decimal
-            )
-            if is_scalar and str(before) != str(after):
+            is_scalar = isinstance(before, str | int | float | Decimal)
+            if is_scalar and type(before) is type(after) and str(before) != str(after):
                 yield f"{path}.{field.name}: its class changes it each time that it is built."
 
 

@@ -23,7 +23,7 @@ _TAKE_KEYS = ("BUILD_MAP", "BUILD_CONST_KEY_MAP", "MAP_ADD", "BINARY_SUBSCR", "S
 _TAKE_ITEMS = ("BUILD_LIST", "BUILD_TUPLE", "LIST_EXTEND")
 
 
-class Code(Struct):
+class CodeFacts(Struct):
     """The facts of one function, with those of the functions inside it."""
 
     # The globals and attributes that it reads, and the modules that it imports.
@@ -39,12 +39,12 @@ class Code(Struct):
 
 
 @lru_cache(10_000)
-def read_code(code: CodeType) -> Code:
-    body = _Body(code)
+def read_code(code: CodeType) -> CodeFacts:
+    body = _Instructions(code)
     first_arguments = list(body.first_arguments())
     values = list(body.values())
     keywords = (item for c in code.co_consts for item in (c if type(c) is tuple else [c]))
-    found = Code(
+    found = CodeFacts(
         names=frozenset(code.co_names),
         imports=frozenset(body.imports()),
         direct=frozenset(filter(None, first_arguments)),
@@ -54,7 +54,9 @@ def read_code(code: CodeType) -> Code:
         passes_aliases=any(type(item) is str and item == "aliases" for item in keywords),
     )
     for inner in (read_code(c) for c in code.co_consts if type(c) is CodeType):
-        found = Code(*(getattr(found, n) | getattr(inner, n) for n in Code.__struct_fields__))
+        found = CodeFacts(
+            *(getattr(found, n) | getattr(inner, n) for n in CodeFacts.__struct_fields__)
+        )
     return found
 
 
@@ -63,7 +65,7 @@ def parts_of(template: str) -> Literal:
     return tuple(filter(None, _PLACEHOLDER.split(template)))
 
 
-class _Body:
+class _Instructions:
     """One function's instructions, with the depth of the stack after each."""
 
     def __init__(self, code: CodeType) -> None:

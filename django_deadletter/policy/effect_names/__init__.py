@@ -1,0 +1,1 @@
+"""The search of a task's code for the literals that name its effects, to notice a rename."""

@@ -1,0 +1,1 @@
+"""Type hints, which check a task's arguments and convert them from JSON."""
