@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 __all__ = ["aeffect", "current_job", "effect", "enqueue_many", "errors", "task"]
 
 # Django imports this package before models may be loaded, so the exports are lazy.
-_HOMES = {
+_MODULES = {
     "aeffect": "client.effects",
     "current_job": "client.context",
     "effect": "client.effects",
@@ -25,6 +25,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "errors":
         return import_module(".errors", __name__)
-    if name in _HOMES:
-        return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    if name in _MODULES:
+        return getattr(import_module(f".{_MODULES[name]}", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

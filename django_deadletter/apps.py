@@ -1,3 +1,5 @@
+"""The Django app, which registers the system checks and creates the default groups."""
+
 from django.apps import AppConfig, apps
 from django.db.models.signals import post_migrate
 from django.utils.translation import gettext_lazy as _

@@ -1,4 +1,9 @@
-"""The django.tasks backend. Tasks import it as they are declared, maybe before models load."""
+"""
+The django.tasks backend.
+
+Declaring a task imports this module, maybe before the models are loaded. Whatever needs models is
+therefore imported inside a function.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
@@ -36,7 +41,7 @@ class DeadLetterBackend(BaseTaskBackend):
 
 
 def enqueue_many(task: "Task[Any, Any]", arguments: Iterable[Mapping[str, Any]]) -> list[str]:
-    """Enqueue one job for each mapping of keyword arguments, all or none. Returns their ids."""
+    """Enqueue a job for each mapping of keyword arguments, all or none, and return their ids."""
     from .client import enqueueing
 
     calls: list[enqueueing.Call] = []

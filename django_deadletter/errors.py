@@ -1,4 +1,4 @@
-"""The errors that a handler raises to say what kind of failure it met."""
+"""The categories of failure, and the errors that a handler raises to name one."""
 
 from datetime import timedelta
 
@@ -41,7 +41,7 @@ class Category(TextChoices):
     UNEXPECTED = "unexpected", _("Unexpected")
 
 
-# The same job may well succeed later, with nothing in its arguments changed.
+# After these failures the same job may well succeed later, with the same arguments.
 RETRYABLE = frozenset(
     {
         Category.TRANSIENT,
@@ -62,7 +62,7 @@ class JobError(Exception):
     `performed=False` says that the action on the outside world certainly did not happen.
     """
 
-    # Also for a subclass whose __init__ does not call ours.
+    # These defaults also serve a subclass whose __init__ does not call ours.
     category = Category.UNEXPECTED
     reason = ""
     retry_after: float | timedelta | str | None = None
@@ -83,7 +83,7 @@ class JobError(Exception):
 
 
 class Transient(JobError):
-    """Something that passes by itself. The job is retried."""
+    """A temporary failure. The job is retried."""
 
     category = Category.TRANSIENT
 
@@ -173,5 +173,5 @@ class ClaimLost(BaseException):
     """
     Raised in a handler whose job now belongs to another worker.
 
-    Not an `Exception`, so that a handler's own `except Exception` does not carry on.
+    It is not an `Exception`, so that a handler's own `except Exception` does not carry on.
     """

@@ -1,10 +1,10 @@
-"""Both are sent by a worker's maintenance, at least once and after the commit."""
+"""The signals that a worker's maintenance sends, at least once and after the commit."""
 
 from django.dispatch import Signal
 
 __all__ = ["alert_raised", "job_dead"]
 
-# With `alert`.
+# Receivers get `alert`.
 alert_raised = Signal()
-# With `dead_letter` and `attempt`.
+# Receivers get `dead_letter` and `attempt`.
 job_dead = Signal()

@@ -20,7 +20,7 @@ _DJANGO_OPTIONS = ("priority", "queue_name", "backend", "takes_context")
 
 
 class BadOption(TypeError):
-    """The system checks tell it from whatever else a module raises as it is imported."""
+    """An option of `@task` is wrong. The system checks tell this from other import errors."""
 
 
 @overload
@@ -51,6 +51,7 @@ def task(function: Callable[..., Any] | None = None, **options: Any) -> Any:
 
 
 def check_against(function: Callable[..., Any], options: dict[str, Any]) -> None:
+    """Raise `ValueError` if the options do not fit the function or name unknown arguments."""
     if options.get("atomic") and inspect.iscoroutinefunction(function):
         raise ValueError("atomic: Django has no transactions in async code")
     parameters = signature_of(function).parameters

@@ -63,7 +63,7 @@ async def aeffect(
     reconcile: Callable[[str], Any] | None = None,
     aliases: Sequence[str] = (),
 ) -> Any:
-    """`effect` for async handlers. `fn` and `reconcile` may return awaitables."""
+    """Do what `effect` does, in an async handler. `fn` and `reconcile` may return awaitables."""
     journal = _find_journal()
     call = _checked(journal, name, fn, repeat_within, reconcile, aliases, is_async=True)
     call = replace(call, fn=_awaiting(fn), reconcile=reconcile and _awaiting(reconcile))
@@ -100,7 +100,7 @@ class MissingResult:
 
 
 def dump_result(result: Any) -> tuple[str, str]:
-    """The stored text of what an effect's function returned, or else why there is none."""
+    """Return an effect's result as stored text and "", or else "" and why it is not kept."""
     if isinstance(result, MissingResult):
         return "", f"{encoding.NOT_KEPT}: it is the missing result of another effect"
     return encoding.dump_effect_result(result)
@@ -114,7 +114,11 @@ def _run(journal: EffectRunner | None, call: EffectCall) -> Any:
 
 
 def _find_journal() -> EffectRunner | None:
-    """The journal of this thread's job, or None outside any job. It raises rather than guess."""
+    """
+    Return the journal of this thread's job, or None outside any job.
+
+    Where the job cannot be known it raises, because a guess could give the effect the wrong key.
+    """
     job, starter = context.job_here(), context.started_by.get()
     active = running_as.active.copy()
     if job and id(job) in active:
@@ -169,7 +173,7 @@ def _checked(
 
 
 def _callers() -> list[tuple[str, CodeType]]:
-    """The functions between the call of `effect` and this package's call of the handler."""
+    """Return the functions between this package's call of the handler and the call of `effect`."""
     callers: list[tuple[str, CodeType]] = []
     for frame, _line in walk_stack(sys._getframe()):
         module = str(frame.f_globals.get("__name__"))
@@ -185,5 +189,5 @@ def _awaiting(fn: Callable[[str], Any]) -> Callable[[str], Any]:
         result = fn(key)
         return await result if isinstance(result, Awaitable) else result
 
-    # It runs back on the handler's own event loop.
+    # The coroutine runs on the handler's own event loop.
     return lambda key: async_to_sync(call)(key)

@@ -1,4 +1,4 @@
-"""From calls of a task to stored jobs. Every call is checked before any is written."""
+"""Storing calls of a task as jobs. Every call is checked before any job is written."""
 
 import logging
 import weakref
@@ -100,10 +100,10 @@ class _ParentSecrets(NamedTuple):
 
 
 def _parent_secrets() -> _ParentSecrets | None:
-    """Return None outside a job, and in a job that has no secrets."""
+    """Return the secrets of the job whose handler enqueues, or None if there are none."""
     if (job := context.running.get() or context.started_by.get()) is None:
         return None
-    # Kept on the job, because a handler may enqueue thousands and its payload may be large.
+    # They are cached on the job, as a handler may enqueue thousands and its payload may be large.
     learned = len(job._journal.secrets) if job._journal else 0
     if vars(job).get("_as_parent", [None])[0] != learned:
         redactor, parent = job._redactor(), None
@@ -127,6 +127,7 @@ def add_metadata(job: jobs.NewJob, metadata: str) -> None:
 def add_keys(
     job: jobs.NewJob, definition: Definition, arguments: Arguments, rules: dict[str, Any]
 ) -> None:
+    """Set the job's tags, and the label and the digest of each key in `rules`."""
     named, redactor = definition.with_defaults(arguments), definition.redactor(arguments)
     job.tags = keys.tags(definition.policy.tags, named, redactor)
     computed = ((name, keys.compute(rule, named)) for name, rule in rules.items())
@@ -136,7 +137,7 @@ def add_keys(
     for name in made.keys() - {"unique_key"}:
         setattr(job, name, keys.label(made[name], rules[name], named, redactor))
 
-    # Under its oldest name, where the jobs from before a rename are.
+    # Digests use the task's oldest name, so that they match those of jobs from before a rename.
     oldest = definition.names[-1]
     if "idempotency_key" in made:
         key = made["idempotency_key"]

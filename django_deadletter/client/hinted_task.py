@@ -64,7 +64,7 @@ class HintedTask(_Task):
 
 
 class _ReturnsJson(HintedTask):
-    """For the immediate backend, which fails a task whose result is not JSON."""
+    """A task for the immediate backend, which fails any task whose result is not JSON."""
 
     __slots__ = ()
 

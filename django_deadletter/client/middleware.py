@@ -34,7 +34,7 @@ def _instances() -> list[Any]:
 
 
 def capture(task: "Task[Any, Any]") -> str:
-    """The metadata for a new job, as stored text."""
+    """Return the metadata that the middleware gives a new job, as stored text."""
     metadata: dict[str, Any] = {}
     for hook in hooks("capture"):
         metadata.update(hook(task) or {})
@@ -42,6 +42,7 @@ def capture(task: "Task[Any, Any]") -> str:
 
 
 def wrap(job: CurrentJob, call: Callable[[], T]) -> T:
+    """Return `call()`, run inside each middleware's `wrap`. No middleware can swallow its error."""
     if not (wrappers := hooks("wrap")):
         return call()
     failure: BaseException = RuntimeError("A middleware swallowed another middleware's error.")
@@ -58,7 +59,7 @@ def wrap(job: CurrentJob, call: Callable[[], T]) -> T:
 
 
 def frames_within(frames: TracebackType | None) -> TracebackType | None:
-    """While a middleware holds an error, its own frames lead the traceback. Leave them out."""
+    """Return a traceback without the frames of the middleware that is handling the error."""
     inner = frames
     while inner and inner.tb_frame.f_code is not wrap.__code__:
         inner = inner.tb_next

@@ -35,13 +35,13 @@ else:
 
 @dataclass(frozen=True)
 class _Missing:
-    """Stands in for a return value. It is the value itself so that `refresh()` copies it."""
+    """A return value that is gone. It is stored in the value's place, so `refresh()` copies it."""
 
     why: str
 
 
 class JobResult(_TaskResult):
-    """A result that raises for a return value that is gone, because `None` would be a lie."""
+    """A result that raises an error for a return value that is gone, as `None` would mislead."""
 
     __slots__ = ()
 
@@ -117,7 +117,7 @@ def _value_of(job: Job) -> Any:
         return _Missing("it ran in another system, which has its result.")
     if not job.duplicate_of:
         return _stored_value(job.result, job.reason)
-    # With the key, because a database that was moved can give a pruned job's id to another.
+    # Match the key too, because a moved database can give a pruned job's id to another.
     originals = Job.objects.filter(
         pk=job.duplicate_of, key_digest=job.key_digest, state="succeeded"
     )
@@ -187,7 +187,11 @@ def _error(error_type: str, traceback: str) -> TaskError:
 
 
 def _task_of(job: Job | Claim, run_after: datetime | None) -> "Task[Any, Any]":
-    """Like `Task.using()`, without the validation: a stored job may outlive its queue or code."""
+    """
+    Return a stored job's task, with the job's queue, priority and time.
+
+    It skips the validation of `Task.using()`, because a job may outlive its queue or its code.
+    """
     try:
         found = find_task(job.task)
         # Tasks are equal only if their classes are. Another backend's class may have more fields.
@@ -211,6 +215,8 @@ def _task_of(job: Job | Claim, run_after: datetime | None) -> "Task[Any, Any]":
 
 @cache  # Definitions are cached by function, and would pile up.
 def _stand_in(name: str) -> Any:
+    """Return a function with the name of a task that this code lacks."""
+
     def missing(*args: Any, **kwargs: Any) -> Any:
         return find_task(name).call(*args, **kwargs)
 

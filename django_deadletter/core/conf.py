@@ -19,12 +19,17 @@ MIB = 1024 * KIB
 
 
 def option(default: T, check: Callable[[Any], Any], mark: str = "") -> T:
-    """A dataclass field that knows how to check what people give for it."""
+    """
+    Declare a dataclass field that a project may set.
+
+    `check` takes the given value and returns the one to use, or raises `ValueError`. `mark` lets
+    code find a group of fields without a list of their names.
+    """
     return field(default_factory=lambda: default, metadata={"check": check, "mark": mark})
 
 
 def checked(schema: Any, given: dict[str, Any], kind: str) -> dict[str, Any]:
-    """Check `given` against a dataclass of `option` fields."""
+    """Return the checked values of `given`, whose keys must be `option` fields of `schema`."""
     checks = {item.name: item.metadata["check"] for item in fields(schema)}
     result = {}
     for name, value in values.mapping(given).items():
@@ -37,7 +42,7 @@ def checked(schema: Any, given: dict[str, Any], kind: str) -> dict[str, Any]:
     return result
 
 
-def patterns(value: object) -> tuple[re.Pattern[str], ...]:
+def _patterns(value: object) -> tuple[re.Pattern[str], ...]:
     if not isinstance(value, list | tuple):
         raise ValueError(f"expected a list of regular expressions, got {value!r}")
     result = []
@@ -58,20 +63,26 @@ _PERIOD = values.optional(values.positive_seconds)
 
 @dataclass(frozen=True)
 class Retention:
-    """How many seconds each is kept. None is for ever."""
+    """The seconds for which each kind of row is kept. None is for ever."""
 
     jobs: float | None = option(7 * _DAY, _PERIOD)
     dead_letters: float | None = option(90 * _DAY, _PERIOD)
-    # Somebody still has to decide about these.
+    # These are kept for ever, because somebody still has to decide about them.
     open_dead_letters: float | None = option(None, _PERIOD)
-    # And effects. While a key is kept, a job with that key does not run again.
+    # This covers effects too. While a key is kept, a job with that key does not run again.
     keys: float | None = option(90 * _DAY, _PERIOD)
     audit_entries: float | None = option(730 * _DAY, _PERIOD)
 
 
 @dataclass(frozen=True)
 class Config:
-    # Long enough to ride out a failover, short enough that a killed job is back within a minute.
+    """
+    The keys of the DEADLETTER setting.
+
+    A new key also needs a row in the reference docs, and a line in tests/public.txt.
+    """
+
+    # The lease outlasts a database failover, and a killed job is still back within a minute.
     LEASE: float = option(30.0, values.positive_seconds)
     POLL_INTERVAL: float = option(1.0, values.positive_seconds)
     POLICY: dict[str, Any] = option({}, values.mapping)
@@ -86,36 +97,36 @@ class Config:
     MAX_PAYLOAD_DEPTH: int = option(100, values.count)
     MAX_ERROR_BYTES: int = option(64 * KIB, values.count)
     SECRET_NAMES: tuple[str, ...] = option((), values.texts)
-    SECRET_PATTERNS: tuple[re.Pattern[str], ...] = option((), patterns)
+    SECRET_PATTERNS: tuple[re.Pattern[str], ...] = option((), _patterns)
     CHILD_MAX_JOBS: int = option(100_000, values.count)
     CHILD_MAX_GROWTH_MIB: int = option(512, values.count)
     # Without a token, the metrics are served only if the project opens them to everyone.
     METRICS_PUBLIC: bool = option(False, values.flag)
     METRICS_TOKEN: str = option("", values.token)
-    # Narrows people's permissions to some tasks or tags.
+    # The path of a function that narrows people's permissions to some tasks or tags.
     ACCESS: str = option("", values.text)
-    # Time to notice a mistake before thousands of jobs run.
+    # The delay gives people time to notice a mistake before thousands of jobs run.
     BULK_REPLAY_DELAY: float = option(60.0, values.seconds)
-    # Enough to tell an outage from bad luck, and few enough to do little harm.
+    # Ten jobs are enough to tell an outage from bad luck, and few enough to do little harm.
     REPLAY_CANARY: int = option(10, values.count)
-    # Three of the canary's ten. A few bad rows should not stop thousands of good ones.
+    # This is three of the first ten jobs. A few bad rows should not stop thousands of good ones.
     REPLAY_HALT_SHARE: float = option(0.25, values.share)
-    # Longer than a deploy, during which nothing runs.
+    # The default is longer than a deploy, during which nothing runs.
     STALL_AFTER: float = option(300.0, values.positive_seconds)
     RETENTION: Retention = option(
         Retention(), lambda given: Retention(**checked(Retention, given, "period"))
     )
     ALERT_BASE_URL: str = option("", lambda value: values.web_address(value).rstrip("/"))
-    # With SECRET in its name, Django's error pages and mails hide it.
+    # Django's error pages and mails hide a setting that has SECRET in its name.
     ALERT_WEBHOOK_SECRET_URL: str = option("", values.web_address)
     ALERT_EMAIL: bool = option(True, values.flag)
     ALERT_DIGEST_INTERVAL: float = option(3600.0, values.positive_seconds)
-    # Longer than a weekend.
+    # The default is longer than a weekend.
     ALERT_OPEN_AGE: float = option(3 * 24 * 3600.0, values.positive_seconds)
-    # Longer than most deploys and migrations.
+    # The default is longer than most deploys and migrations.
     ALERT_PAUSE_AGE: float = option(3600.0, values.positive_seconds)
     ALERT_SKIPPED: int = option(100, values.count)
-    # As many as our own `max_attempts`. Left alone, django-q2 redelivers for ever.
+    # The default equals that of `max_attempts`. Without a limit, django-q2 redelivers for ever.
     Q2_MAX_DELIVERIES: int = option(5, values.count)
 
     @property

@@ -1,4 +1,4 @@
-"""Numbers and spans of time, to be taken in at a glance."""
+"""Numbers and durations, rounded and formatted for people."""
 
 from datetime import datetime, timedelta
 
@@ -19,11 +19,11 @@ def number(value: float) -> str:
 
 def duration(span: timedelta) -> str:
     seconds = max(0, int(span.total_seconds()))
-    # A unit takes over at two, because "1 day" could hide 23 hours.
+    # A unit is used from two upwards, because "1 day" could hide 23 hours.
     size, text = next((unit for unit in _UNITS if seconds >= 2 * unit[0]), (1, _SECONDS))
     return text % {"count": seconds // size}
 
 
 def age(moment: datetime, now: datetime) -> str:
-    # Through timestamps, because `moment` is naive where USE_TZ is off.
+    # Subtract timestamps, because `moment` is naive where USE_TZ is off.
     return duration(timedelta(seconds=now.timestamp() - moment.timestamp()))

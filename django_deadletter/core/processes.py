@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 
 def new_worker_name() -> str:
-    # It is new at each start, because a restarted container has the same host name and process id.
+    # The random part is needed because a restarted container has the same host name and pid.
     return f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(3)}"
 
 

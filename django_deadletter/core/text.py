@@ -8,7 +8,7 @@ _GAP = "\n[… cut …]\n"
 
 
 def storable(text: str, limit: int) -> str:
-    """At most `limit` bytes, keeping both ends, and nothing that a database refuses."""
+    """Return text that any database accepts, cut in the middle to at most `limit` bytes."""
     data = text.replace("\0", "\\x00").encode(errors="backslashreplace")
     if len(data) > limit:
         keep = max(1, (limit - len(_GAP.encode())) // 2)
@@ -17,7 +17,7 @@ def storable(text: str, limit: int) -> str:
 
 
 def one_line(text: str, limit: int = 200) -> str:
-    """A short line that cannot forge a log record or move a terminal's cursor."""
+    """Return a short line that cannot forge a log record or move a terminal's cursor."""
     line = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text[: limit + 1])
     line = line.encode(errors="backslashreplace").decode()
     return line if len(line) <= limit else line[: limit - 1] + "…"

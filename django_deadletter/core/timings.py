@@ -4,7 +4,7 @@ from .conf import cached_until_settings_change, config
 
 
 class Timings:
-    """They all scale with the lease, so one setting makes the whole engine quicker or slower."""
+    """The waits scale with the lease, so one setting makes the whole engine quicker or slower."""
 
     def __init__(self, lease: float, poll: float) -> None:
         # Workers

@@ -8,7 +8,7 @@ from typing import Any
 
 from django.utils.module_loading import import_string
 
-# Far past any real wait, and well inside what both databases can add to a date.
+# The longest duration. It is past any real wait, and both databases can add it to a date.
 LONGEST = 100 * 365 * 24 * 3600.0
 
 
@@ -63,14 +63,14 @@ def secret_texts(value: object) -> tuple[str, ...]:
 
 
 def token(value: object) -> str:
-    """Fit for a header. The message does not repeat it."""
+    """Check text for an HTTP header. The error leaves the text out, as it may be a secret."""
     if not isinstance(value, str) or not all("!" <= character <= "~" for character in value):
         raise ValueError("expected text of printable ASCII characters, with no spaces")
     return value
 
 
 def web_address(value: object) -> str:
-    """Empty for none. It may be a secret, so the error does not repeat it."""
+    """Check a URL, which may be empty. The error leaves the URL out, as it may be a secret."""
     pattern = r"(https?://[\w.:\[\]-]+([/?][!-~]*)?)?"
     if not isinstance(value, str) or not re.fullmatch(pattern, value, re.ASCII):
         raise ValueError("expected an http:// or https:// URL in ASCII, with no user or password")
@@ -84,7 +84,7 @@ def mapping(value: object) -> dict[str, Any]:
 
 
 def function(value: object) -> Callable[..., Any]:
-    """A callable, or its dotted path, because settings cannot import application code."""
+    """Return a callable, importing it if it is a dotted path. Settings cannot import app code."""
     if isinstance(value, str):
         try:
             value = import_string(value)
@@ -100,6 +100,6 @@ def optional(check: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
-    """The message for a name that is not among the known ones."""
+    """Return the error message for an unknown name, with the closest known name."""
     close = get_close_matches(str(name), list(known), n=1)
     return f"unknown {kind} {name!r}" + (f" (did you mean {close[0]!r}?)" if close else "")

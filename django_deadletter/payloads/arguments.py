@@ -16,6 +16,8 @@ _INHERITED = "(inherited)"
 
 @dataclass
 class Arguments:
+    """A job's arguments as JSON values, and which of them are secret."""
+
     args: list[Any]
     kwargs: dict[str, Any]
     # The parameters that `args` were passed for, then "*rest" if some were left over. They are
@@ -24,17 +26,17 @@ class Arguments:
     # The declared secrets, and the arguments that repeat one of this job or of the job that
     # enqueued it. They are stored encrypted, and MASK stands in for each in the payload.
     secret: dict[str, Any] = field(default_factory=dict)
-    # Other arguments may hold recognised secrets. They are stored encrypted too, and the payload
-    # has a copy in which only those parts are masked. These are the texts under secret-looking
-    # names when it was loaded, and those that were recognised in the job that enqueued it.
+    # The texts under secret-looking names, which `load` finds. An argument that holds one is
+    # stored encrypted too, and the payload has a copy in which only those parts are masked.
     recognised: Collection[str] = field(default=(), compare=False)
+    # The texts that repeat a recognised secret of the job that enqueued this one.
     inherited: Collection[str] = field(default=(), compare=False)
-    # False if it was loaded without its encrypted values, so that masks stand in for them.
+    # This is False if the encrypted values were not loaded, so that masks stand in for them.
     is_complete: bool = field(default=True, compare=False)
 
     @classmethod
     def of_call(cls, args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str]) -> Self:
-        """`names` are all the positional parameters, and end with the one for the rest."""
+        """Return a call's arguments as JSON. `names` is the task's `positional_names`."""
         call = cls(list(args), dict(kwargs), list(names[: len(args)]))
         if not encoding.PLAIN.issuperset(map(type, (*args, *kwargs.values()))):
             labels = call.names + call.names[-1:] * (len(args) - len(call.names))
@@ -46,7 +48,7 @@ class Arguments:
 
     @classmethod
     def load(cls, payload: str, secrets: str = "") -> Self:
-        """Raises `UnknownTask` if the secrets cannot be decrypted."""
+        """Read stored arguments. Raises `UnknownTask` if the secrets cannot be decrypted."""
         stored = cls(**encoding.from_json(payload))
         if not (secrets or stored.secret):
             return stored
@@ -57,14 +59,14 @@ class Arguments:
             return replace(stored, secret=declared, is_complete=False)
         exact = encoding.load(secrets)
         stored.inherited = exact.pop(_INHERITED, ())
-        # Its own copies, which stay the same whatever a handler or an upgrade does to theirs.
+        # Copy the values, because a handler or an upgrade may change its arguments in place.
         stored.secret = deepcopy({k: v for k, v in exact.items() if k not in recognised})
         stored.recognised = storage.named_secrets(exact)
         return stored.with_values(exact)
 
     @classmethod
     def load_what_can_be(cls, payload: str, secrets: str = "") -> Self:
-        """For showing a job, which has to work however damaged it is."""
+        """Read as much of the arguments as possible, so that a damaged job can still be shown."""
         try:
             try:
                 return cls.load(payload, secrets)
@@ -80,7 +82,7 @@ class Arguments:
         return replace(self, secret=secret, inherited=recognised.echoes_in(list(named.values())))
 
     def dump(self, secret_args: Collection[str] = ()) -> tuple[str, str]:
-        """The payload and the secrets. An argument that repeats a secret is a secret too."""
+        """Return the payload and the secrets. An argument that repeats a secret is a secret too."""
         shown, hidden, listed = self._split(secret_args)
         stored: dict[str, Any] = {"args": shown.args, "kwargs": shown.kwargs}
         if self.names:
@@ -104,7 +106,7 @@ class Arguments:
         return {**named, **self.kwargs}
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
-        """A copy with other values for some arguments, each passed as it was before."""
+        """Return a copy with other values for some arguments, each passed as it was before."""
         args, left = list(self.args), dict(values)
         for index, name in enumerate(self.names):
             if name.lstrip("*") in left and name not in self.kwargs:
@@ -148,18 +150,19 @@ class Arguments:
         return self.with_values(masked), hidden, listed
 
     def _check_sizes(self) -> None:
-        """Slow, and only for finding the argument to blame."""
+        """Raise an error that names the argument which cannot be stored. This check is slow."""
         sizes = {name: len(encoding.dump(v, label(name))) for name, v in self.by_name().items()}
         if sizes:
             encoding.check_size(sum(sizes.values()), label(max(sizes, key=sizes.__getitem__)))
 
 
 def label(name: str) -> str:
+    """Return how an error message refers to an argument."""
     return f"Argument {name!r}"
 
 
 def without_secrets(text: str) -> str:
-    """Return what may stay in clear of a text from `Arguments.protect`. It needs no key."""
+    """Return the readable part of a text from `Arguments.protect`, without using a key."""
     if not encryption.is_encrypted(text):
         return text
     # Release 0.1.0 stored no readable copy.

@@ -56,12 +56,12 @@ def to_json(value: Any) -> str:
 
 
 def from_json(text: str) -> Any:
-    """For text from `to_json`. It has no white space around it, and looking for some is slow."""
+    """Parse text from `to_json`. This is faster than `json.loads`, which skips white space."""
     return _scan(text)[0]
 
 
 class _Unstorable(Exception):
-    """Collects the path to a bad value on its way up."""
+    """A value cannot be stored. Each enclosing list or dictionary adds its step to `path`."""
 
     def __init__(self, kind: type[Exception], problem: str) -> None:
         self.kind, self.problem, self.path = kind, problem, ""
@@ -124,7 +124,7 @@ def _normalize(value: Any, depth: int, typed: bool) -> Any:
 
 
 def _simplified(value: Any) -> Any:
-    """Return a typed value one step nearer to JSON. Keys are made from these forms: keep them."""
+    """Return a typed value one step nearer to JSON. Stored keys depend on these exact forms."""
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, UUID | Decimal):
@@ -155,7 +155,7 @@ def in_order(items: Iterable[Any]) -> list[Any]:
 
 
 def is_json(value: Any) -> bool:
-    """Whether it is made only of the types that loading JSON gives."""
+    """Whether a value is made only of the types that loading JSON gives."""
     if type(value) is dict:
         return all(type(key) is str and is_json(item) for key, item in value.items())
     return all(map(is_json, value)) if type(value) is list else type(value) in PLAIN
@@ -163,10 +163,10 @@ def is_json(value: Any) -> bool:
 
 def dump(value: Any, name: str) -> str:
     """
-    Return one value as stored text.
+    Return one value as stored text. `name` is what an error calls the value.
 
-    Only a `RESULT` may hold typed values. No hint is about a checkpoint or about metadata, so a
-    Decimal in one of those would silently come back as text.
+    Only a `RESULT` may hold typed values. A checkpoint and metadata have no hints, so a Decimal in
+    one of those would silently come back as text.
     """
     value = normalize(value, name, typed=name == RESULT)
     try:
@@ -178,7 +178,11 @@ def dump(value: Any, name: str) -> str:
 
 
 def dump_effect_result(value: Any) -> tuple[str, str]:
-    """The stored text, or else why it is not kept. It never raises: the effect has happened."""
+    """
+    Return an effect's result as stored text and "", or else "" and why it is not kept.
+
+    It never raises, because the effect has already happened.
+    """
     try:
         return dump(json.loads(json.dumps(value, default=_from_sdk)), RESULT), ""
     except Exception as error:
@@ -197,6 +201,7 @@ def _from_sdk(value: Any) -> Any:
 
 
 def load(text: str) -> Any:
+    """Return the value of a stored text, which may be encrypted or empty."""
     if not text:
         return None
     return json.loads(encryption.decrypt(text) if encryption.is_encrypted(text) else text)

@@ -18,18 +18,18 @@ from ..errors import UnknownTask
 if TYPE_CHECKING:
     from cryptography.fernet import MultiFernet
 
-# No JSON starts with it.
+# This marks an encrypted text. No JSON starts with it.
 PREFIX = "!"
-# Part of every stored secret's key, so it can never change.
+# The salt is part of every stored secret's key, so it can never change.
 _SALT = "django_deadletter.encryption"
 
 
 @cached_until_settings_change
 def _fernet() -> "MultiFernet":
-    # Imported late: it takes memory in every process, and most tasks have no secrets.
+    # The import is late because it takes memory in every process, and few tasks need it.
     from cryptography.fernet import Fernet, MultiFernet
 
-    # The first encrypts and all decrypt, so a project can move from SECRET_KEY to its own key.
+    # The first key encrypts and all decrypt, so a project can move from SECRET_KEY to its own.
     secrets = [*config().ENCRYPTION_KEYS, settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS]
     keys = (salted_hmac(_SALT, "", secret, algorithm="sha256").digest() for secret in secrets)
     return MultiFernet([Fernet(urlsafe_b64encode(key)) for key in keys])
@@ -50,12 +50,12 @@ def readable_copy(text: str) -> str:
 
 
 def readable_copy_sql(column: str) -> str:
-    """`readable_copy` in SQL. It leaves JSON that is not encrypted as it is, if it is an object."""
+    """Return the SQL for `readable_copy`, which leaves an unencrypted JSON object as it is."""
     return f"ltrim({column}, '{PREFIX}-_= {ascii_letters}{digits}')"
 
 
 def decrypt(text: str) -> str:
-    """Like a missing task, a missing key may come with the next deploy."""
+    """Return the clear text. Without the key, raise `UnknownTask`: the next deploy may have it."""
     from cryptography.fernet import InvalidToken
 
     try:

@@ -1,4 +1,4 @@
-"""A brokered job's own message, and its arguments as well as JSON can show them."""
+"""A brokered job's original message, and a copy of its arguments in JSON."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,12 +15,14 @@ from .arguments import Arguments
 
 
 class Envelope(msgspec.Struct):
+    """The message that is stored, encrypted, with a brokered job so that it can be sent again."""
+
     message: dict[str, Any]
-    # As in `Message`.
+    # How often the broker has delivered the message, as in the bridges' `Message`.
     deliveries: int
     # The parameters that its positional arguments were passed for.
     names: list[str]
-    # The arguments of which the payload has only a likeness. They cannot be edited.
+    # The arguments of which the payload has no exact copy. They cannot be edited.
     opaque: list[str]
 
     def dump(self) -> str:
@@ -28,14 +30,14 @@ class Envelope(msgspec.Struct):
 
     @classmethod
     def load(cls, text: str) -> Self:
-        """Raises `UnknownTask` if it cannot be decrypted."""
+        """Read a stored envelope. Raises `UnknownTask` if it cannot be decrypted."""
         return cls(**json.loads(encryption.decrypt(text)))
 
 
 def likeness(
     args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str]
 ) -> tuple[Arguments, list[str]]:
-    """A copy in JSON, and the names of the arguments that it does not have exactly."""
+    """Return the nearest JSON copy of any arguments, and the names of those that are not exact."""
     names, opaque, depth = list(names[: len(args)]), set(), config().MAX_PAYLOAD_DEPTH
 
     def copy(value: Any, name: str, within: tuple[int, ...] = ()) -> Any:

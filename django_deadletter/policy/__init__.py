@@ -1,1 +1,1 @@
-"""What a project declares about its tasks. Nothing here uses the database."""
+"""What a project declares about its tasks, and the rules that follow without a database."""

@@ -1,4 +1,4 @@
-"""Reading signatures and type hints, also those that name what only a type checker imports."""
+"""Evaluating annotations, also those that name what only a type checker imports."""
 
 import ast
 import dataclasses
@@ -19,6 +19,8 @@ _QUALIFIERS = ("Final", "NotRequired", "ReadOnly", "Required")
 
 
 class _Absorbing(type):
+    """A metaclass whose classes return themselves for any attribute or subscript."""
+
     def __getattr__(cls, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -33,7 +35,7 @@ class Unknown(metaclass=_Absorbing):
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    """Like `inspect.signature`, but an undefined name in a hint is no error."""
+    """Return `inspect.signature(function)`, without failing on an undefined name in a hint."""
     if sys.version_info >= (3, 14):
         return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
     return inspect.signature(function)
@@ -93,9 +95,8 @@ def fields_of(hint: Any) -> dict[str, Any]:
         inner = {name: item for name, item in vars(base).items() if inspect.isclass(item)}
         known = inner | {p.__name__: p for p in getattr(base, "__type_params__", ())}
         for name, annotation in _annotations_of(base).items():
-            found[name] = _filled_in(
-                resolve(annotation, base.__module__, known), generics.get(base)
-            )
+            resolved = resolve(annotation, base.__module__, known)
+            found[name] = _filled_in(resolved, generics.get(base))
     if dataclasses.is_dataclass(record):
         return {field.name: found[field.name] for field in dataclasses.fields(record)}
     return {name: found.get(name, Any) for name in getattr(record, "_fields", found)}
@@ -136,8 +137,8 @@ def _import_for_hint(name: str, module: ModuleType) -> Any:
     Linters move imports there, and `amount: Decimal` has to mean the same afterwards. Only the
     standard library and the project's packages are imported: another library may be slow to load.
     """
-    homes = (module.__name__, *(app.name for app in apps.app_configs.values()))
-    allowed = {*sys.stdlib_module_names, *(home.partition(".")[0] for home in homes)}
+    packages = (module.__name__, *(app.name for app in apps.app_configs.values()))
+    allowed = {*sys.stdlib_module_names, *(path.partition(".")[0] for path in packages)}
     with suppress(Exception):  # The source may be missing, and the import may fail.
         for statement, alias in _type_checking_imports(module):
             if name != (alias.asname or alias.name.partition(".")[0]):

@@ -1,4 +1,4 @@
-"""Which of our errors an exception amounts to."""
+"""Deciding which category of failure an exception belongs to."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,11 @@ from .recognise import recognise
 
 
 def cause_chain(error: BaseException) -> Iterator[BaseException]:
-    """`error`, then what it was raised `from`. A bug in an `except` block is not its context."""
+    """
+    Yield `error`, and then each error that it was raised `from`.
+
+    `__context__` is not followed, because a bug in an `except` block is a failure of its own.
+    """
     seen = set()
     link: BaseException | None = error
     while link is not None and id(link) not in seen:
@@ -18,7 +22,7 @@ def cause_chain(error: BaseException) -> Iterator[BaseException]:
 
 
 def classify(error: BaseException, policy: Policy) -> JobError:
-    """The outermost exception that anything knows decides."""
+    """Return the `JobError` for an exception. The outermost cause that has a category decides."""
     for link in cause_chain(error):
         if (known := _classify_one(link, policy)) is not None:
             return known
@@ -26,7 +30,7 @@ def classify(error: BaseException, policy: Policy) -> JobError:
 
 
 def stated_by_project(error: BaseException, policy: Policy) -> JobError | None:
-    """`error` if it is one of ours, or else what the task's `classify` makes of it."""
+    """Return `error` if it is a `JobError`, or else the answer of the task's `classify`."""
     return error if isinstance(error, JobError) else _call_task_classifier(error, policy)
 
 

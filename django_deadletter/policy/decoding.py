@@ -1,4 +1,4 @@
-"""From a stream's message to its task's arguments, and how one that gave none is kept."""
+"""Decoding a stream's message into its task's arguments, and storing one that cannot be decoded."""
 
 import json
 import re
@@ -21,8 +21,8 @@ Body = bytes | Mapping[Any, Any]
 UNDECODED = 0
 # No parameter can have these names.
 _KEPT, _SIZE = "(message)", "(size)"
-# Times MAX_PAYLOAD_BYTES. A message that is somewhat too large can run once that is raised.
-_ROOM = 4
+# A message is kept up to this many times MAX_PAYLOAD_BYTES, so it can run once that is raised.
+_SIZE_FACTOR = 4
 # A word that is not the name of a field.
 _WORD = re.compile(r"""(?<![\w.@+-])[\w.@+-]{3,}+(?!["']?[:=])""")
 _MOST_TEXT = 100_000
@@ -37,7 +37,7 @@ def decode(policy: Policy, body: Body) -> Mapping[str, Any]:
 
 @contextmanager
 def refusals(policy: Policy) -> Iterator[None]:
-    """Whatever goes wrong here is the message's fault, unless it passes by itself."""
+    """Turn an error in the block into `InvalidInput`, unless it is a skip or can be retried."""
     try:
         yield
     except Exception as error:
@@ -48,7 +48,11 @@ def refusals(policy: Policy) -> Iterator[None]:
 
 
 def keep(body: Body) -> tuple[str, str]:
-    """A payload and secrets. Nobody can tell which part is secret, so all of it is."""
+    """
+    Return the payload and the secrets that store an undecoded message.
+
+    All of the message is encrypted, because nobody can tell which part is secret.
+    """
     if isinstance(body, bytes):
         kept: Any = body.decode(errors="surrogateescape")
     else:
@@ -56,24 +60,25 @@ def keep(body: Body) -> tuple[str, str]:
         kept = likeness([named], {}, [_KEPT])[0].args[0]
     text = encoding.to_json({_KEPT: kept})
     shown: dict[str, Any] = {_SIZE: len(body if isinstance(body, bytes) else text)}
-    if len(text) > _ROOM * config().MAX_PAYLOAD_BYTES:
+    if len(text) > _SIZE_FACTOR * config().MAX_PAYLOAD_BYTES:
         return Arguments([], shown).dump()[0], ""
     stored = {"args": [], "kwargs": {_KEPT: MASK, **shown}, "secret": {_KEPT: None}}
     return encoding.to_json(stored), encryption.encrypt(text)
 
 
 def kept_in(stored: Arguments) -> Body:
+    """Return the undecoded message that a job holds."""
     if (kept := stored.secret.get(_KEPT)) is None:
         raise InvalidInput(
             f"The message has {stored.kwargs.get(_SIZE, 0):,} bytes, and what takes more than "
-            f"{_ROOM} times MAX_PAYLOAD_BYTES is not kept. Read it from its stream.",
+            f"{_SIZE_FACTOR} times MAX_PAYLOAD_BYTES is not kept. Read it from its stream.",
             reason="message_not_kept",
         )
     return kept.encode(errors="surrogateescape") if isinstance(kept, str) else dict(kept)
 
 
 def words_in(stored: Arguments) -> list[str]:
-    """Of a kept message. Each counts as a secret, because a decoder's error may quote it."""
+    """Return an undecoded message's words. All count as secrets, as an error may quote them."""
     if (kept := stored.secret.get(_KEPT)) is None:
         return []
     text = kept if isinstance(kept, str) else json.dumps(kept)

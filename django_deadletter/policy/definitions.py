@@ -117,7 +117,7 @@ class Definition(TypedSignature):
         return converted
 
     def prepare(self, stored: Arguments, version: int) -> Arguments:
-        """Return what today's function is called with: upgraded, checked and converted."""
+        """Return the arguments to call the function with: upgraded, checked and converted."""
         arguments = stored if version == self.policy.version else self.upgraded(stored, version)
         try:
             converted = self.check(arguments)
@@ -128,6 +128,7 @@ class Definition(TypedSignature):
         return arguments
 
     def upgraded(self, stored: Arguments, version: int) -> Arguments:
+        """Return a stored job's JSON arguments as the task's current version takes them."""
         if version == decoding.UNDECODED:
             body = decoding.kept_in(stored)
             with decoding.refusals(self.policy):
@@ -161,7 +162,7 @@ def define(task: "Task[Any, Any]") -> Definition:
 
 
 def define_bridged(name: str, function: Callable[..., Any]) -> Definition:
-    """For another system's task, whose policy is in the settings."""
+    """Return the definition of another system's task, whose policy is in the settings."""
     return _define(function, False, name)
 
 
@@ -184,6 +185,7 @@ def _define(function: Callable[..., Any], takes_context: bool, name: str = "") -
 
 
 def import_definition(name: str) -> Definition:
+    """Import the task with this name or alias: one of ours, or else a bridge's."""
     try:
         return define(find_task(name))
     except UnknownTask:
@@ -199,12 +201,12 @@ loader: Callable[[str], Definition] = import_definition
 
 
 def load_definition(name: str) -> Definition:
-    """Of a task of ours, or else of a bridge's. Raises `UnknownTask`."""
+    """Return the definition for a stored task name, or raise `UnknownTask`."""
     return loader(name)
 
 
 def find_definition(name: str) -> Definition:
-    """For a task that this code lacks, it has only what the settings say."""
+    """Return the definition for a stored task name, from the settings if the task is unknown."""
     try:
         return load_definition(name)
     except UnknownTask:

@@ -1,5 +1,5 @@
 """
-Whether a key, a tag or a name is made from a secret that can be guessed.
+Noticing a key, a tag or a name that is made from a secret which can be guessed.
 
 Digests are not salted, so that they survive a change of SECRET_KEY. Whoever reads the database can
 therefore try every PIN against one.
@@ -18,7 +18,7 @@ from .options import Rule
 _UNGUESSABLE_LENGTH = 16
 # A shorter secret is often in a text by chance, as an id or a counter.
 _DISTINCT_LENGTH = 6
-# It continues a sentence whose subject is the key or the name.
+# This message continues a sentence whose subject is the key or the name.
 PROBLEM = (
     f"is made from a secret that can be guessed (under {_UNGUESSABLE_LENGTH} characters, or a card "
     "number), so whoever reads the database could find the secret even after it is erased. "
@@ -65,7 +65,7 @@ def is_in_tags(
     def shown(**named: Any) -> list[str]:
         return tags(functions, named, Redactor.for_arguments(named, secret_args))
 
-    # Both, because an id that equals the secret by chance changes only what is shown.
+    # Check both, because an id that equals the secret by chance changes only what is shown.
     return all(is_in_key(rule, arguments, secret_args) for rule in (made, shown))
 
 

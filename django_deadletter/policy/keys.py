@@ -10,18 +10,19 @@ from ..core.text import one_line
 from ..payloads.redaction import MASK, Redactor
 from .options import KEY, Rule, options_marked
 
+# The names of the options that make a key.
 OPTIONS = options_marked(KEY)
 _MOST_TAGS = 100
 
 
 def fields_of(template: str) -> set[str]:
-    """The arguments that a format string uses."""
+    """Return the names of the arguments that a format string uses."""
     fields = (field for _, field, _, _ in Formatter().parse(template) if field is not None)
     return {re.split(r"[.\[]", field)[0] for field in fields}
 
 
 def compute(rule: Rule, arguments: Mapping[str, Any]) -> str | None:
-    """A function may return None, for a job that has no key."""
+    """Return the key for these arguments, or None if a key function gives the job no key."""
     key = rule(**arguments) if callable(rule) else _format(rule, arguments)
     if key == "":
         raise ValueError("The key is empty, so unrelated jobs would share it.")
@@ -29,17 +30,17 @@ def compute(rule: Rule, arguments: Mapping[str, Any]) -> str | None:
 
 
 def digest(key: str) -> str:
-    # Not salted with SECRET_KEY: a key must still match after that is rotated.
+    # The digest has no salt, because a key must still match after SECRET_KEY is rotated.
     return sha256(key.encode(errors="surrogatepass")).hexdigest()
 
 
 def flow_digest(kind: str, task: str, key: str) -> str:
-    """For the keys that are found by their digest alone, so it includes whose they are."""
+    """Return a digest that includes a key's kind and task, for look-ups by digest alone."""
     return digest("\0".join([kind, task, key]))
 
 
 def label(key: str, rule: Rule, arguments: Mapping[str, Any], redactor: Redactor) -> str:
-    """The key as people may see it."""
+    """Return the key as people may see it, with its secrets masked."""
     used = arguments.keys() if callable(rule) else fields_of(rule)
     hidden = {name for name in used if redactor.hides(name)}
     if hidden and callable(rule):
@@ -54,7 +55,7 @@ def label(key: str, rule: Rule, arguments: Mapping[str, Any], redactor: Redactor
 
 
 def tags(rules: Iterable[Rule], arguments: Mapping[str, Any], redactor: Redactor) -> list[str]:
-    """As people may see them. A function may return one tag, several or None."""
+    """Return a job's tags, with secrets masked. A function may return one tag, several or None."""
     found: list[str] = []
     for rule in rules:
         if not callable(rule):

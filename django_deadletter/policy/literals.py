@@ -1,4 +1,4 @@
-"""Which string literals name effects, in a task's function and in the code that it leads to."""
+"""Finding the string literals that name effects, in a handler and in the code that it refers to."""
 
 import re
 import sys
@@ -32,18 +32,22 @@ class Naming(Struct, frozen=True):
 
 @dataclass
 class Literals:
-    """What some functions, and the project's functions that they lead to, could name effects."""
+    """The literals that could name effects, in some functions and in those that they refer to."""
 
     # The literals that are the first argument of `effect`, each with its site.
     direct: dict[Literal, str] = field(default_factory=dict)
-    # Those that may reach `effect` through a variable or a parameter.
+    # The literals that may be passed to `effect` through a variable or a parameter.
     indirect: dict[Literal, str] = field(default_factory=dict)
     aliases: set[Literal] = field(default_factory=set)
     has_indirect_calls: bool = False
 
     @property
     def may_name_indirectly(self) -> bool:
-        """It is true too where no call was found, as when `effect` is imported under a name."""
+        """
+        Whether an indirect literal may name an effect.
+
+        This is also true if no call was found, as when `effect` is imported under another name.
+        """
         return self.has_indirect_calls or not self.direct
 
     def has(self, literal: Literal) -> bool:
@@ -52,22 +56,24 @@ class Literals:
 
 
 def naming_of(name: str, handler: Any, callers: Iterable[tuple[str, CodeType]]) -> Naming | None:
-    """Find the literal that gave an effect its name. None if the name is all data."""
+    """Return the literal that gave an effect its name, or None if the name is all data."""
     found = _scan_once(handler, _sites(callers))
     fitting = [Naming(parts, site) for parts, site in found.direct.items() if _fits(parts, name)]
     if found.may_name_indirectly:
-        fitting += (Naming(p, site) for p, site in found.indirect.items() if _spans(p, name))
+        fitting += (
+            Naming(p, site) for p, site in found.indirect.items() if _is_name_or_end(p, name)
+        )
     best = max(fitting, key=lambda naming: len("".join(naming.literal)), default=None)
-    # Only a literal that a later run would find again, so that unchanged code is never stopped.
+    # A later run must be able to find the literal again, or unchanged code would be stopped.
     return best if best and _scan_once(handler, (best.site,)).has(best.literal) else None
 
 
 def scan(
     handler: Any, sites: Iterable[str], callers: Iterable[tuple[str, CodeType]] = ()
 ) -> Literals:
-    """The literals that the running code has, as far as the handler and these sites lead."""
+    """Return the literals in the handler, in these sites and in the project code they refer to."""
     found, seen = Literals(), set()
-    home = str(getattr(handler, "__module__", "")).partition(".")[0]
+    own_package = str(getattr(handler, "__module__", "")).partition(".")[0]
     waiting = [handler, *map(_resolve, (*sites, *_sites(callers)))]
     while waiting:
         if id(item := waiting.pop()) in seen:
@@ -77,7 +83,7 @@ def scan(
             waiting += _held_by(item)
             is_library = item.__code__.co_filename.startswith(_LIBRARIES)
             package = str(item.__module__).partition(".")[0]
-            if package != "django_deadletter" and (package == home or not is_library):
+            if package != "django_deadletter" and (package == own_package or not is_library):
                 waiting += _read(item, found)
         else:
             waiting += _functions_in(item)
@@ -98,7 +104,7 @@ def _site(module: str, code: CodeType) -> str:
 
 
 def _resolve(site: str) -> Any:
-    """The function at a site, or else its class, in which it may have been renamed."""
+    """Return the function at a site, or else its class, in which it may have been renamed."""
     module, _, qualname = site.partition(":")
     found = None
     with suppress(Exception):
@@ -112,7 +118,7 @@ def _fits(literal: Literal, name: str) -> bool:
     return bool(re.search(".*".join(map(re.escape, literal)), name))
 
 
-def _spans(literal: Literal, name: str) -> bool:
+def _is_name_or_end(literal: Literal, name: str) -> bool:
     """Whether a literal that is not known to name an effect is this name, or one end of it."""
     is_at_an_end = name.startswith(literal[0]) or name.endswith(literal[-1])
     is_long = len("".join(literal)) >= _SHORTEST_PART
@@ -120,7 +126,7 @@ def _spans(literal: Literal, name: str) -> bool:
 
 
 def _held_by(function: FunctionType) -> Iterator[Any]:
-    """What a decorator has wrapped."""
+    """Yield what a function wraps or closes over, such as the function inside a decorator."""
     yield vars(function).get("__wrapped__")
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # An empty cell.
@@ -128,7 +134,7 @@ def _held_by(function: FunctionType) -> Iterator[Any]:
 
 
 def _functions_in(item: Any) -> Iterable[Any]:
-    # Not isinstance(), which would wake a lazy object.
+    # isinstance() would evaluate a lazy object.
     kind = type(item)
     if issubclass(kind, type):
         return [member for member in vars(item).values() if not issubclass(type(member), type)]

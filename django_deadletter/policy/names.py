@@ -1,4 +1,4 @@
-"""From a stored name to its task, also after a rename."""
+"""Finding the task for a stored name, also after a rename, and checking that a name finds it."""
 
 import inspect
 import sys
@@ -15,13 +15,13 @@ from ..errors import UnknownTask
 
 # Each old name and its new one, filled in as tasks are declared.
 renamed: dict[str, str] = {}
-# It holds the function beside its options, because `wraps` copies attributes to a wrapper.
+# This attribute holds the function with its options, as `wraps` copies attributes to a wrapper.
 _DECLARED_ATTRIBUTE = "_deadletter_declared"
 
 
 @cached_until_settings_change
 def find_task(name: str) -> "Task[Any, Any]":
-    """Import a task. Whatever goes wrong is the cause of an `UnknownTask`."""
+    """Import a task by its name or an alias. Any failure is raised as an `UnknownTask`."""
     try:
         try:
             return _import_task(name)
@@ -54,7 +54,7 @@ def scheduled_in_settings() -> list[str]:
 
 @cached_until_settings_change
 def import_task_modules() -> dict[str, BaseException | None]:
-    """Every app's `tasks` and TASK_MODULES, each with its error. A broken one stops no other."""
+    """Import every app's `tasks` and TASK_MODULES, and return each one's error or None."""
     modules: dict[str, BaseException | None] = {}
     for module in task_modules():
         try:
@@ -70,9 +70,9 @@ def declared_tasks() -> "dict[str, Task[Any, Any]]":
 
 
 def tasks_in(loaded: Iterable[str]) -> "dict[str, Task[Any, Any]]":
-    """By name: those in these modules, in what they load of their packages, and in classes."""
-    homes = tuple(f"{module}." for module in loaded)
-    modules = [m for name, m in sys.modules.copy().items() if m and f"{name}.".startswith(homes)]
+    """Return the tasks by name in these modules, their loaded submodules and their classes."""
+    prefixes = tuple(f"{module}." for module in loaded)
+    modules = [m for name, m in sys.modules.copy().items() if m and f"{name}.".startswith(prefixes)]
     found = [pair for module in modules for pair in vars(module).items()]
     found += [pair for _, c in found if issubclass(type(c), type) for pair in vars(c).items()]
     tasks = [(name, item) for name, item in found if _is_task(item)]
@@ -133,13 +133,13 @@ def _tasks_of(holder: object) -> "list[Task[Any, Any]]":
 
 
 def _is_task(item: object) -> bool:
-    # Not isinstance(), which would wake a lazy object.
+    # isinstance() would evaluate a lazy object.
     return issubclass(type(item), Task)
 
 
 def _import_task(name: str) -> "Task[Any, Any]":
-    home, _, attribute = name.rpartition(".")
-    holder = _import_holder(home)
+    path, _, attribute = name.rpartition(".")
+    holder = _import_holder(path)
     if _is_task(found := getattr(holder, attribute)):
         return found  # type: ignore[no-any-return]
     # `send_later = task(send)` leaves the plain function under the task's name, and so does
@@ -153,7 +153,7 @@ def _import_task(name: str) -> "Task[Any, Any]":
 
 
 def _import_holder(path: str) -> Any:
-    """A module, or a class in one."""
+    """Import a module, or a class in a module."""
     try:
         return import_module(path)
     except ModuleNotFoundError as error:

@@ -93,7 +93,7 @@ def _starts_per_period(value: object) -> tuple[int, float]:
     raise ValueError(f'expected starts and a period, such as "100/m" or (5, 30), got {value!r}')
 
 
-def _rate(value: object) -> float:
+def _jobs_per_second(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
         raise ValueError(f"expected jobs a second, above zero, got {value!r}")
     return float(value)
@@ -113,14 +113,14 @@ class Policy:
     """
 
     max_attempts: dict[str, int] = option(_DEFAULT_ATTEMPTS, _attempts)
-    # 15 s, then 1, 4 and 16 minutes: five attempts ride out a twenty-minute outage.
+    # 15 s, then 1, 4 and 16 minutes: five attempts outlast a twenty-minute outage.
     backoff: Callable[[int], Any] = option(_backoff(15), _backoff)
     jitter: float = option(10.0, values.seconds)
     timeout: float = option(300.0, values.positive_seconds)
     retry_window: float = option(3600.0, values.seconds)
     retry_on: tuple[type[BaseException], ...] = option((), _exception_types)
     classify: Callable[[BaseException], Any] | None = option(None, values.optional(values.function))
-    # Off, because an outage looks the same each time.
+    # This is off by default, because an outage looks the same each time.
     max_same_error: int | None = option(None, values.optional(values.count))
     best_effort: bool = option(False, values.flag)
 
@@ -145,7 +145,7 @@ class Policy:
     # None is every argument but the secrets and those that a key is made from.
     editable: tuple[str, ...] | None = option(None, values.optional(values.texts), ARGUMENT_NAMES)
     needs_approval: bool = option(False, values.flag)
-    replay_rate: float = option(50.0, _rate)
+    replay_rate: float = option(50.0, _jobs_per_second)
 
     unique_key: Rule | None = option(None, values.optional(_key), KEY)
     ordering_key: Rule | None = option(None, values.optional(_key), KEY)
@@ -157,7 +157,7 @@ class Policy:
 
     @cached_property
     def limits(self) -> str:
-        """As the gate stores them, or nothing if there are none."""
+        """The limits as the JSON that the gate stores, or "" if there are none."""
         rate, period = self.rate_limit or (None, 0.0)
         # A concurrency key that nothing else uses can only be meant as "one at a time".
         lone_key = self.concurrency_key and not (rate or self.breaker)
@@ -176,7 +176,7 @@ def check_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def for_one_run(policy: Policy, overrides: str) -> Policy:
-    """With the time-out or attempts that a person gave one job for its replay."""
+    """Return the policy with the time-out or attempts that a person set for one job's replay."""
     return replace(policy, **check_options(json.loads(overrides))) if overrides else policy
 
 
@@ -188,7 +188,7 @@ def _from_settings(where: str, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def build_policy(name: str, declared: Mapping[str, Any]) -> Policy:
-    """OVERRIDES beats what the decorator declared, which beats POLICY."""
+    """Return a task's policy. OVERRIDES beats what the decorator declared, which beats POLICY."""
     project = _from_settings('["POLICY"]', config().POLICY)
     override = _from_settings(f'["OVERRIDES"]["{name}"]', config().OVERRIDES.get(name, {}))
     options = {**project, **declared, **override}

@@ -1,5 +1,5 @@
 """
-Recognise other libraries' errors by their shape, so that none of them has to be installed.
+Recognising other libraries' errors by class name and attributes, without importing them.
 
 Here `performed=False` says only that the request which raised the error was refused. Other requests
 may have gone before it, so `execution.traffic` decides whether an effect was performed.
@@ -68,7 +68,7 @@ HTTP: dict[int, type[errors.JobError]] = {
 
 
 def recognise(error: BaseException) -> errors.JobError | None:
-    """One of our errors that says what kind of failure `error` is, or None. Never raises."""
+    """Return the `JobError` that a library's error stands for, or None. It never raises."""
     for family in (_django, _database, _stripe, _http, _smtp, _network):
         # Any attribute of another library's exception may be missing, of another type, or raise.
         with suppress(Exception):
@@ -131,7 +131,7 @@ def _http(error: Any) -> errors.JobError | None:
 
 
 def read_response(response: Any) -> tuple[int | None, Any]:
-    """The status and headers of anything that has both, or two Nones. Never raises."""
+    """Return the status and headers of anything that has both, or two Nones. It never raises."""
     with suppress(Exception):
         # httplib2's response is the dictionary of its headers.
         headers = response if "httplib2.Response" in _classes(response) else response.headers
@@ -147,7 +147,7 @@ def is_refusal(status: int) -> bool:
 
 
 def recognise_status(status: object, headers: Any) -> errors.JobError | None:
-    """The error that an HTTP status stands for, or None if it is no failure."""
+    """Return the error that an HTTP status stands for, or None if the status is no failure."""
     if not isinstance(status, int) or not 400 <= status < 600:
         return None
     kind = HTTP.get(status, errors.InvalidInput if status < 500 else errors.Transient)
@@ -164,7 +164,7 @@ def _retry_after(headers: Any) -> float | None:
         if re.fullmatch(r"[0-9]+(\.[0-9]+)?", found["retry-after"]):
             return float(found["retry-after"])
         if until := _date(found["retry-after"]):
-            # The server's own clock, because ours may differ from it by more than the wait.
+            # Use the server's own clock, because ours may differ from it by more than the wait.
             now = _date(found.get("date", "")) or datetime.now(UTC)
             return max(0.0, (until - now).total_seconds())
     return None
@@ -197,7 +197,7 @@ def _smtp(error: Any) -> errors.JobError | None:
 
 
 def mark_failure_to_connect(error: OSError) -> None:
-    """Note that connecting raised `error`. A time-out in waiting for an answer looks the same."""
+    """Mark an error as raised while connecting, as a later time-out looks just the same."""
     vars(error)[_FAILED_TO_CONNECT] = True
 
 
@@ -216,10 +216,10 @@ def _network(error: BaseException) -> errors.JobError | None:
 
 
 def unwrap(error: BaseException) -> list[BaseException]:
-    """The error and, if it is an HTTP client's wrapper, the errors inside it."""
+    """Return the error and, if it is an HTTP client's wrapper, the errors inside it."""
     chain = [error]
     if _classes(error) & _WRAPPERS:
-        # Not `__context__`, which may be an earlier failure that the handler was dealing with.
+        # Ignore `__context__`, which may be an earlier failure that the handler had caught.
         while len(chain) < 10:
             last = chain[-1]
             held = (getattr(last, "reason", None), *last.args, last.__cause__)
@@ -237,5 +237,9 @@ def _classes(value: object) -> frozenset[str]:
 
 @lru_cache(1000)
 def _names_of(kind: type) -> frozenset[str]:
-    """Names such as "requests.Timeout": without the inner modules, which libraries rearrange."""
+    """
+    Return names such as "requests.Timeout" for a class and its bases.
+
+    The inner modules are left out, because libraries rearrange them.
+    """
     return frozenset(f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in kind.__mro__)

@@ -55,6 +55,8 @@ def _zone(value: object) -> str:
 
 @dataclass(frozen=True)
 class Timetable:
+    """When a task runs by itself: on a cron expression, or at an interval."""
+
     cron: str = option("", _cron)
     every: float = option(0.0, _interval)
     timezone: str = option("", _zone)
@@ -66,8 +68,9 @@ class Timetable:
         return (self.timezone or settings.TIME_ZONE) if self.cron else ""
 
     def after(self, moment: float) -> float:
+        """Return the first tick after a moment."""
         if self.every:
-            # Counted from the epoch, so all workers agree. Whole milliseconds do not drift.
+            # Ticks count from the epoch, so all workers agree. Whole milliseconds do not drift.
             step = round(self.every * 1000)
             return (round(moment * 1000) // step + 1) * step / 1000
         ticks = CronSim(self.cron, datetime.fromtimestamp(moment, ZoneInfo(self.zone)))
@@ -75,7 +78,7 @@ class Timetable:
         return next(tick for tick in map(datetime.timestamp, ticks) if tick > moment)
 
     def latest(self, due: float, now: float) -> float:
-        """The last tick up to `now`, given one that is due. It walks through few of the others."""
+        """Return the last tick up to `now`, given one that is due, without listing all between."""
         back = 1.0
         while now - back > due and self.after(now - back) > now:
             back *= 2
@@ -86,6 +89,7 @@ class Timetable:
 
 
 def timetable(value: object) -> Timetable:
+    """Check the `schedule` option: a cron expression, an interval or a dictionary."""
     if isinstance(value, str):
         return Timetable(cron=_cron(value))
     if not isinstance(value, dict):

@@ -1,8 +1,8 @@
 """
-The other systems whose workers run jobs of ours: django-q2 and Celery.
+The interface to other systems whose workers run our jobs: django-q2 and Celery.
 
 A bridge subclasses `Source`, and its app registers one in `ready()`. Its messages then go through
-`bridges.delivery`. A stream needs no `Source`, because our own worker runs what it parks.
+`bridges.delivery`. A stream needs no `Source`, because our own worker runs its failed messages.
 """
 
 from abc import ABC, abstractmethod
@@ -15,53 +15,59 @@ from msgspec import Struct
 
 class Ticket(Struct, frozen=True, omit_defaults=True):
     """
-    What ties a message to its job. `msgspec.to_builtins` makes it fit for a header.
+    The link from a message to its job. `msgspec.to_builtins` turns it into a header's value.
 
-    A message that carries none gets `Ticket(origin)`, from its id in its own system.
+    A message that carries no ticket gets `Ticket(origin)`, from its id in its own system.
     """
 
-    # The same in each delivery of a message, and in its retries and replays.
+    # This id is the same in each delivery of a message, and in its retries and replays.
     origin: str
-    # With more attempts than this the job has moved on, and the message is a duplicate.
+    # If the job has had more attempts than this, the message is a duplicate.
     after: int | None = None
-    # The outbox sent it, so it has the arguments from before any edit.
+    # The outbox sent the message, so it has the arguments from before any edit.
     is_sent: bool = False
-    # It may not run without its row, even if the database is down.
+    # The message may not run without claiming its job, even if the database is down.
     must_claim: bool = False
 
 
 class Outgoing(Struct, frozen=True):
     """A job that the outbox hands to its source."""
 
-    # The name that it has now, which after a rename is not the one in its message.
+    # The task's current name, which after a rename differs from the one in the message.
     task: str
     queue: str
-    # The message has to carry it to the source's worker.
+    # The message has to carry the ticket to the source's worker.
     ticket: Ticket
     # What `Message.seal` returned. Edits are applied on delivery, so it need not be decoded.
     message: dict[str, Any]
-    # Failed attempts since it was last replayed. Above zero, it stands in for a lost retry.
+    # Failed attempts since the last replay. If there are any, the message replaces a lost retry.
     spent: int
     # The seconds that a person gave this run, which replace the message's own limit.
     timeout: float | None
-    # Its arguments by name, redacted and cut short, for the source's logs.
+    # The arguments by name, redacted and cut short, for the source's logs.
     shown: dict[str, Any]
 
 
 class Source(ABC):
-    # In `Job.source`.
+    """Another system that runs jobs, as the outbox and the task look-up see it."""
+
+    # The value that is stored in `Job.source`.
     name: str
 
     @abstractmethod
     def find(self, task: str) -> Callable[..., Any] | None:
-        """The function behind a task's name, if this process has it. Web requests call this."""
+        """Return the function for a task's name, if this process has it. Web requests call this."""
 
     @abstractmethod
     def send(self, job: Outgoing) -> None:
-        """Publish it, or raise. It is called in a thread of its own, so it may hang."""
+        """Publish a job's message, or raise. It runs in a thread of its own, so it may hang."""
 
     def write_spooled(self) -> None:  # noqa: B027
-        """Write what its workers left on the broker while our database was down. It may hang."""
+        """
+        Store the outcomes that workers left on the broker while our database was down.
+
+        It may hang.
+        """
 
 
 registered: dict[str, Source] = {}

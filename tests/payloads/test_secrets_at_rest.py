@@ -309,6 +309,6 @@ def test_a_guessable_secret_cannot_become_the_key_of_the_next_job(script):
     assert "can be guessed" in result.errors[0].traceback
 
 
-def test_a_name_is_judged_by_the_secrets_that_stand_in_it():
+def test_a_name_is_guessable_by_the_secrets_in_it():
     names = [f"sms {PIN}", f"order {PIN}0", f"{BODY} {PIN}", "line 123"]
     assert [guessable.is_in_text(name, [PIN, BODY, 123]) for name in names] == [True] + [False] * 3

@@ -1,4 +1,4 @@
-"""The one redactor: everything that a person sees of a job goes through it."""
+"""The masking of secrets in everything that a person sees of a job."""
 
 from .names import is_secret_name
 from .redactor import Redactor

@@ -1,7 +1,8 @@
-"""Echoes of known secrets: whole or in part, plain or encoded.
+"""
+Finding echoes: places where a text repeats a known secret, whole or in part, plain or encoded.
 
-A secret is looked for as short overlapping pieces. That finds one that a repr has cut short or
-that overlaps another, and it makes the search a set look-up however many secrets there are.
+A secret is looked for as short overlapping pieces. That finds one that a repr has cut short or that
+overlaps another, and it makes the search a set look-up however many secrets there are.
 """
 
 import html
@@ -14,12 +15,13 @@ from urllib.parse import quote, quote_plus
 
 from .spans import MASK, Span
 
-# The shortest end that reprlib keeps. Shorter pieces would match ordinary words.
+# The length of a piece is that of the shortest end that reprlib keeps.
+# Shorter pieces would match ordinary words.
 _PIECE = 12
 # Past this many pieces they overlap less, and in a huge secret they are larger too.
 _MOST_PIECES = 200_000
 _LARGE_PIECE = 256
-# Up to here, a search for each piece beats a look-up at each position.
+# Up to this many pieces, a search for each is faster than a look-up at each position.
 _FEW_PIECES = 500
 
 _PLAIN = re.compile(r"[\w.~-]*", re.ASCII)
@@ -30,6 +32,8 @@ _END_SIZES = range(_PIECE - 1, 4, -1)
 
 
 class Echoes:
+    """A search for the echoes of some secrets."""
+
     def __init__(self, secrets: Collection[str]) -> None:
         self._secrets = secrets
         # A repr shows the ends of a long secret, so they are searched for in full detail.
@@ -83,12 +87,13 @@ class Echoes:
 
 
 def _forms(secret: str) -> set[str]:
+    """Return a secret as it may appear in text: plain, escaped, URL-quoted and in base64."""
     forms = {secret, secret.strip()}
     data = secret.encode(errors="surrogatepass")
     if not _PLAIN.fullmatch(secret):
         forms |= _escaped(secret)
         if len(secret) <= _LARGE_PIECE:
-            # As in the repr of a JSON body.
+            # The repr of a JSON body escapes the secret twice.
             forms |= {again for form in forms for again in _escaped(form)}
         if len(secret) <= _MOST_PIECES:
             forms |= {quote(data), quote(data, safe=""), quote_plus(data), html.escape(secret)}
@@ -112,6 +117,7 @@ def _escaped(text: str) -> set[str]:
 
 
 def _pieces(form: str, share: int) -> list[str]:
+    """Cut one form of a secret into overlapping pieces, about `share` of them at most."""
     step = len(form) // share + 1
     size = _LARGE_PIECE if step > 4 * _PIECE and len(form) > 16 * _LARGE_PIECE else _PIECE
     starts = range(0, len(form) - size, min(step, size))
@@ -119,7 +125,7 @@ def _pieces(form: str, share: int) -> list[str]:
 
 
 def _is_common(piece: str) -> bool:
-    """Whether it turns up by chance inside other words and numbers."""
+    """Whether a piece is so short that it turns up by chance in other words and numbers."""
     return len(piece) < 4 or (len(piece) < 6 and (piece.isdigit() or piece.isalpha()))
 
 

@@ -12,7 +12,7 @@ _WORD = re.compile(r"[^\W\d_]+|\d+")
 # Both are matched against lower-case words joined by underscores.
 _SECRET = re.compile(
     r"""
-    # Wherever they stand.
+    # These count anywhere in a name.
       (?:pass_?(?:word|wd|phrase|code)|secret|credential|authori[sz]ation|cookie)s?(?:_|$)
     | (?:^|_)(?:
           cvv|cvc|ssn|iban|creds|mnemonic|sessionid|jsessionid|phpsessid
@@ -22,7 +22,7 @@ _SECRET = re.compile(
         | (?:card|cc|account|social_security)_?(?:number|num|no)s?
         | (?:security|verification|recovery|backup|reset|auth|access|otp|mfa|fa|pin)_?codes?
     )(?:_|$)
-    # Only at the end, because a `token_bucket` is no token.
+    # These count only at the end, because a `token_bucket` is no token.
     | (?:
           token
         | (?:^|(?:access|refresh|auth|api|card|device|push)_?)tokens

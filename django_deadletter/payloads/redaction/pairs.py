@@ -56,7 +56,7 @@ _LITERAL = re.compile(r"""[(\[{]?(?:[bfru]{0,2}["']|\d)""")
 
 
 def is_in(text: str) -> bool:
-    """Whether `find` yields anything. It is quick for text that has no secret-looking name."""
+    """Whether `find` would find anything. This is quick for text with no secret-looking name."""
     for name in _NAME_BEFORE_SIGN.findall(text[::-1]):
         if name == "yek" or is_secret_name(name[::-1]):
             return any(find(text))
@@ -96,7 +96,7 @@ def _is_secret(pair: re.Match[str]) -> bool:
     if not is_secret_name(name):
         return name == "key" and _before(pair).endswith(("?", "&"))
     if pair["sign"] == ":":
-        # Neither a host and its port, nor an exception and its message.
+        # A host and its port are no such pair, and nor are an exception and its message.
         return not (_before(pair).endswith(("//", "@")) or _EXCEPTION.match(name))
     if pair["sign"] or pair["tag"] or pair[0].startswith("--"):
         return True
@@ -121,7 +121,7 @@ def _unquoted_end(pair: re.Match[str]) -> int:
 
 
 def _closed_at(text: str, start: int) -> int:
-    """Where the bracket at `start` is closed, or else where its indented lines end."""
+    """Return where the bracket at `start` is closed, or else where its indented lines end."""
     depth = 0
     for token in _NESTING.finditer(text, start):
         if token["end"]:
@@ -133,7 +133,7 @@ def _closed_at(text: str, start: int) -> int:
 
 
 def _code(text: str) -> bytearray:
-    """For each character, whether it is a traceback's source code outside strings and comments."""
+    """Return a flag for each character: is it a traceback's code, outside strings and comments?"""
     code = bytearray(len(text))
     for frame in _FRAME.finditer(text):
         start, end = frame.span("code")

@@ -1,4 +1,4 @@
-"""Scrubbing and cutting of text and JSON values."""
+"""The redactor, which masks secrets in text and in JSON values, and cuts both to a length."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -14,7 +14,7 @@ from .spans import CUT, MASK, Span, replace
 # How far past a cut to look for a secret that crosses it: more than an 8,192-bit PEM key.
 _MARGIN = 8192
 _PASSES = 8
-# Deeper than payloads go, and well inside the recursion limit.
+# This is deeper than payloads go, and well inside the recursion limit.
 _DEEPEST = 200
 # A string cut shorter than this tells nobody anything.
 _SHORTEST = 60
@@ -36,7 +36,7 @@ class Redactor:
     def for_arguments(
         cls, arguments: Mapping[str, Any], secret_args: Collection[str] = ()
     ) -> "Redactor":
-        """The redactor for one job, given its arguments by parameter name."""
+        """Return the redactor for one job, given its arguments by parameter name."""
         redactor = cls([*map(arguments.get, secret_args), *under_secret_names(dict(arguments))])
         redactor.declared = [(name, arguments.get(name)) for name in secret_args]
         redactor._secret_args = frozenset(secret_args)
@@ -44,7 +44,7 @@ class Redactor:
 
     @classmethod
     def joined(cls, redactors: Iterable["Redactor"]) -> "Redactor":
-        """One that masks whatever any of these does."""
+        """Return a redactor that masks whatever any of these does."""
         joined = cls()
         for redactor in redactors:
             joined._secrets |= redactor._secrets
@@ -58,7 +58,7 @@ class Redactor:
         return self._secrets.difference(leaves(value for _, value in self.declared))
 
     def text(self, text: str, limit: int | None = None) -> str:
-        """Scrub free text. Past `limit` characters, only its two ends are kept."""
+        """Return free text with its secrets masked. Past `limit` characters, only its ends stay."""
         # A mask or a cut makes new word boundaries, and so can uncover another secret.
         for _ in range(_PASSES):
             scrubbed = self._scrub(text, limit)
@@ -69,12 +69,12 @@ class Redactor:
         return MASK
 
     def brief(self, error: BaseException) -> str:
-        """An error's type and first line. A database quotes rows in its later ones."""
+        """Return an error's type and first line. A database quotes rows in the later lines."""
         first_line = str(error).strip().partition("\n")[0]
         return one_line(self.text(f"{type(error).__name__}: {first_line}", 2000), 300)
 
     def value(self, value: Any, limit: int | None = None) -> Any:
-        """A redacted copy of a JSON value, visibly cut to about `limit` characters."""
+        """Return a redacted copy of a JSON value, visibly cut to about `limit` characters."""
         if limit is not None and _size(value, limit) <= limit:
             limit = None
         return self._copy(value, limit, 0)[0]
@@ -121,7 +121,7 @@ class Redactor:
         return (*shapes.find(text), *shapes.addresses(text), *pairs.find(text))
 
     def _copy(self, value: Any, room: int | None, depth: int) -> tuple[Any, int]:
-        """The copy, and about how many characters it takes."""
+        """Return a redacted copy that fits `room`, and about how many characters it takes."""
         if not isinstance(value, Mapping | list | tuple):
             return self._scalar(value, room)
         if depth > _DEEPEST:
@@ -183,14 +183,15 @@ def _as_text(value: Any) -> str:
 
 
 def is_secret_pair(item: Any) -> bool:
-    """Headers and query parameters often come as a list of [name, value]."""
+    """Whether an item is [name, value] with a secret-looking name, as in a list of headers."""
     if not isinstance(item, list | tuple) or len(item) != 2:
         return False
     return isinstance(item[0], str) and is_secret_name(item[0])
 
 
 def under_secret_names(values: dict[str, Any] | list[Any]) -> Iterator[Any]:
-    # Concrete types, because this walks over every node of every payload.
+    """Yield each value, at any depth, whose name looks secret."""
+    # Concrete types are faster than ABCs, and this runs for every node of every payload.
     containers = (dict, list, tuple)
     stack: list[Any] = [values]
     while stack:
@@ -228,7 +229,7 @@ def leaves(secrets: Iterable[Any]) -> Iterator[str]:
 
 
 def _size(value: Any, enough: int) -> int:
-    """About how many characters a value takes, counted no further than `enough`."""
+    """Return about how many characters a value takes, counting no further than `enough`."""
     size = _PUNCTUATION
     stack = [value]
     while stack and size <= enough:

@@ -71,7 +71,7 @@ _WEBHOOKS = re.compile(
 # urllib3 reports a path without its host.
 _SLACK_PATH = re.compile(r"/services/(?P<secret>T[A-Z0-9]{2,20}/B[A-Z0-9]{2,20}/\w+)")
 
-# A look-ahead, because a number before a card must not use up its first digits.
+# It uses a look-ahead, because a number before a card must not use up its first digits.
 _CARD = re.compile(
     r"""
     [2-6](?<!\d.)(?<!\d\..)
@@ -84,19 +84,19 @@ _ISSUED = re.compile(
     r"(?:4\d|5[0-8]|2[2-7]|3[0568]|6\d)\d{14}|3[47]\d{13}|3[068]\d{12}|62\d{15,17}|4\d{18}"
 )
 
-# Not the version in `python@3.12`.
+# This is an at sign, but not the one before a version as in `python@3.12`.
 _AT = re.compile(r"@(?!\d[\d.]*+(?![A-Za-z-]))|%40|%2540")
-# Read backwards from the at sign. It takes in `%2B`, and stops at any other escape and at `b'`.
+# This reads backwards from the at sign. It accepts `%2B`, and stops at other escapes and at `b'`.
 _MAILBOX = re.compile(r"(?:[Bb]2%|(?![0-9A-F]{2}%)[\w.+-]|'(?=\w)(?![bfr]\b))*")
 
 _PATTERNS = (_SCHEMES, _USERINFO, _WEBHOOKS, _SLACK_PATH)
-# Turns a text into its word lengths. `_KEYS` is slow, and needs a long word or a PEM's dashes.
+# This table keeps only word lengths. `_KEYS` is slow, and needs a long word or a PEM's dashes.
 _WORDS = bytes(byte if byte in b" \n" else ord("x") for byte in range(256))
 _LONG_WORD = b"x" * 13
 
 
 def is_in(text: str) -> bool:
-    """Whether `find` yields anything. It is several times as quick for ordinary text."""
+    """Whether `find` would find anything. This is several times as quick for ordinary text."""
     may_have_key = "-----" in text or _LONG_WORD in text.encode(errors="replace").translate(_WORDS)
     if may_have_key and _KEYS.search(text):
         return True
@@ -116,6 +116,7 @@ def find(text: str) -> Iterator[Span]:
 
 
 def cards(text: str) -> Iterator[Span]:
+    """Yield the part of each card number to mask, which is all but the last four digits."""
     for match in _CARD.finditer(text):
         for end in (match.end(1), match.end(2)):
             digits = text[match.start() : max(end, 0)].replace(" ", "").replace("-", "")
@@ -130,7 +131,11 @@ def _luhn(digits: str) -> bool:
 
 
 def addresses(text: str) -> Iterator[Span]:
-    """Anything before an at sign counts, because the addresses that fail are the malformed ones."""
+    """
+    Yield the part of each email address to mask.
+
+    Anything before an at sign counts, because the addresses that make jobs fail are malformed.
+    """
     done = 0
     for at in _AT.finditer(text):
         match = _MAILBOX.match(text[done : at.start()][::-1])

@@ -1,4 +1,4 @@
-"""Every rule marks spans of the same text, so that no rule can hide a secret from another."""
+"""Spans of text to mask. All rules mark the same text, so none can hide a secret from another."""
 
 import re
 from collections.abc import Iterable

@@ -1,4 +1,8 @@
-"""Which parts of a JSON value may be stored in clear. Every enqueue asks, so "all" is quick."""
+"""
+Finding the parts of a JSON value that must not be stored in clear.
+
+Every enqueue runs this, so the case of a value with no secrets has to be quick.
+"""
 
 import json
 from collections.abc import Collection, Iterable
@@ -17,7 +21,7 @@ _NUMBERS = frozenset({int, float, bool, type(None)})
 
 
 class _StorageRedactor(Redactor):
-    """Leaves email addresses alone. Pages mask them, but they are not secrets."""
+    """A redactor that leaves email addresses alone. Pages mask them, but they are no secrets."""
 
     def _recognise(self, text: str) -> Iterable[Span]:
         return (*shapes.find(text), *pairs.find(text))
@@ -34,7 +38,7 @@ def named_secrets(values: dict[str, Any] | list[Any]) -> set[str]:
 
 
 def is_plain(names: Iterable[str], values: Iterable[Any]) -> bool:
-    """Whether a call passes only numbers under harmless names. It spares most jobs the search."""
+    """Whether a call passes only numbers under harmless names, and so needs no search."""
     return _NUMBERS.issuperset(map(type, values)) and _harmless_names().issuperset(names)
 
 
@@ -42,7 +46,7 @@ def masked(value: Any, known: Collection[Any]) -> Any:
     """Return a copy without its own secrets and the `known` ones, or `value` if it has none."""
     if not (_holds_secret(value) or (known and Redactor(known).is_echoed_in(value))):
         return value
-    # In a list, where a [name, value] pair is recognised.
+    # The value goes in a list, because only there is a [name, value] pair recognised.
     copy = _StorageRedactor([*known, *named_secrets([value])]).value([value])[0]
     return value if _is_same(copy, value) else copy
 
@@ -65,7 +69,7 @@ def masked_arguments(
 
 
 def _holds_secret(value: Any) -> bool:
-    """Whether a name or a shape in it looks secret. A flag or an empty value holds nothing."""
+    """Whether a name or a shape in a value looks secret. Flags and empty values never do."""
     texts, stack, harmless = [], [value], _harmless_names()
     while stack:
         value = stack.pop()
@@ -95,10 +99,10 @@ def _is_in_text(text: str) -> bool:
 
 @cached_until_settings_change
 def _harmless_names() -> set[str]:
-    """The dictionary keys that were seen to be neither a secret nor the name of one."""
+    """Return the cache of dictionary keys that are neither a secret nor the name of one."""
     return set()
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    # As text, because NaN is not equal to itself.
+    # Compare as text, because NaN is not equal to itself.
     return json.dumps(one) == json.dumps(other)

@@ -1,5 +1,5 @@
 """
-The string literals in one function, and how it uses each.
+Reading the string literals in one function, and how the function uses each.
 
 This reads bytecode and not source, because a deploy may replace the files under a running worker.
 """
@@ -24,7 +24,7 @@ _TAKE_ITEMS = ("BUILD_LIST", "BUILD_TUPLE", "LIST_EXTEND")
 
 
 class CodeFacts(Struct):
-    """The facts of one function, with those of the functions inside it."""
+    """What one function refers to and which literals it has, including its inner functions."""
 
     # The globals and attributes that it reads, and the modules that it imports.
     names: frozenset[str]
