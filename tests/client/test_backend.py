@@ -1,3 +1,5 @@
+"""The backend as Django's tasks API sees it: enqueueing, results, signals and middleware."""
+
 import math
 from contextlib import contextmanager
 from dataclasses import dataclass

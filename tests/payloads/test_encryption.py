@@ -1,3 +1,5 @@
+"""Declared secrets are stored encrypted, erased in the end, and survive a change of key."""
+
 import json
 from io import StringIO
 

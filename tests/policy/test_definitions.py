@@ -1,3 +1,5 @@
+"""Arguments are checked at enqueue and again, after any upgrade, when their job runs."""
+
 from datetime import date
 from functools import wraps
 from typing import TYPE_CHECKING, Annotated, Literal, TypedDict
