@@ -37,17 +37,19 @@ class EffectCall:
 class EffectRunner(Protocol):
     """What `effect` needs of the attempt's `execution.journal.Journal`."""
 
-    # The recognised secrets in the results that its effects have given so far.
+    # The recognised secrets in the results that the job's effects have given so far.
     secrets: set[str]
 
     def run_effect(self, call: EffectCall) -> Any: ...
 
     def stop(self, error: Exception) -> Exception:
-        """Make the attempt fail with this error, even if the handler catches it. Returns it."""
+        """Make the attempt fail with this error, even if the handler catches it, and return it."""
 
 
 @dataclass
 class CurrentJob:
+    """What `current_job()` returns. The attempt that runs the job sets the private fields."""
+
     # `TaskResult.id`, or None outside a job.
     id: str | None
     task: str
@@ -61,11 +63,11 @@ class CurrentJob:
     _redactor: Callable[[], Redactor] = field(default=Redactor, repr=False)
 
     def is_final(self, error: BaseException) -> bool:
-        """For middleware: whether this error ends the job as a failure, with no retry to come."""
+        """Whether this error ends the job as a failure, with no retry to come. Middleware asks."""
         return self._is_final(error)
 
     def redact(self, text: str) -> str:
-        """The text without this job's secrets, or anything that looks like one."""
+        """Return the text without this job's secrets, or anything that looks like one."""
         return self._redactor().text(text)
 
     def save_checkpoint(self, value: Any) -> None:
@@ -78,14 +80,14 @@ class CurrentJob:
 running: ContextVar[CurrentJob | None] = ContextVar("django_deadletter.running", default=None)
 # In a `threading.Thread`, the job that started it. The thread may since have served other jobs.
 started_by: ContextVar[CurrentJob | None] = ContextVar("django_deadletter.starter", default=None)
-# It has `runs_jobs` in a thread that calls handlers itself, and so does no other job's work.
+# A thread that calls handlers itself sets `runs_jobs` here. It does no other job's work.
 this_thread = threading.local()
 
 
 class running_as:
     """Make a job the current one. It is a class because a generator would slow every job down."""
 
-    # Those in progress in this process, by the `id()` of their jobs.
+    # The instances that are entered in this process, by the `id()` of their jobs.
     active: "dict[int, running_as]" = {}
     # How often a job has begun while another one was in progress.
     overlaps = 0
@@ -113,7 +115,7 @@ class running_as:
 
 
 def job_here() -> CurrentJob | None:
-    """The job that this thread works for, where that is certain. It may have ended."""
+    """Return the job that this thread works for, if that is certain. The job may have ended."""
     if job := running.get():
         return job
     starter = running_as.active.get(id(started_by.get()))
@@ -122,9 +124,9 @@ def job_here() -> CurrentJob | None:
 
 def current_job() -> CurrentJob:
     """
-    The job that this code runs in.
+    Return the job that this code runs in.
 
-    Outside one it is a stand-in whose `id` is None, so a handler also works when it is called
-    directly or under Django's immediate backend.
+    Outside a job it returns a stand-in whose `id` is None, so a handler also works when it is
+    called directly or under Django's immediate backend.
     """
     return job_here() or CurrentJob(id=None, task="", attempt=1, scheduled_at=timezone.now())

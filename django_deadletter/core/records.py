@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Claim(Struct, array_like=True, gc=False):
-    """A job as one worker holds it. Times are the database's, in seconds since the epoch."""
+    """A job that one worker has claimed. Times are the database's, in seconds since the epoch."""
 
     id: int
     token: int
@@ -36,13 +36,14 @@ class Claim(Struct, array_like=True, gc=False):
     cancel: str
     is_edited: bool | int
     is_brokered: bool | int
-    # None where they are large: the child that runs the job reads them itself.
+    # These are None if they are large. The child that runs the job then reads them itself.
     payload: str | None
     metadata: str | None
     checkpoint: str | None
     secrets: str | None
-    # The gate sets these. Its idempotency key has a `KeyUse`, and this job has succeeded with it.
+    # The gate sets these two. The job's idempotency key has a `KeyUse`.
     key_was_used: bool = False
+    # The job that has already succeeded with that key.
     duplicate_of: int | None = None
 
 
@@ -70,7 +71,7 @@ class Failure(Struct, gc=False):
 
 
 class Ending(StrEnum):
-    """How an attempt ended. Each is the name of a transition."""
+    """How an attempt ended. Each value is the name of a transition."""
 
     SUCCEED = "succeed"
     SKIP = "skip"
@@ -85,6 +86,8 @@ class Ending(StrEnum):
 
 
 class Outcome(Struct, array_like=True, gc=False):
+    """The end of one claim, with all that its transition writes."""
+
     id: int
     token: int
     ending: Ending
@@ -98,9 +101,9 @@ class Outcome(Struct, array_like=True, gc=False):
     seconds: float = 0.0
     # An atomic job writes its own success, in the handler's transaction.
     is_recorded: bool = False
-    # The `Limits` of the code that ran it, as JSON, for a job that has some.
+    # The `Limits` of the code that ran the job, as JSON, for a job that has some.
     limits: str | None = None
-    # A person stopped it. If it was being replayed, it still ends dead.
+    # A person stopped the job. If it was being replayed, it still ends dead.
     is_cancelled: bool = False
     # For a success, the `KeyUse` to store with its idempotency key.
     key_use: str = ""
@@ -109,9 +112,11 @@ class Outcome(Struct, array_like=True, gc=False):
 
 
 class SlotState(Struct, gc=False):
-    # "0.1" is the second thread of the first child. Its replacement keeps the name.
+    """What one of a worker's threads is doing, as the worker's heartbeat reports it."""
+
+    # "0.1" is the second thread of the first child. A replacement child keeps the name.
     name: str
-    # Seconds since it last went round its loop: idle, or between two jobs or steps.
+    # Seconds since the thread last passed through its loop: idle, or between two jobs or steps.
     looped_ago: float
     job_id: int | None = None
     task: str = ""

@@ -22,7 +22,7 @@ class Timings:
         # A slot counts as hung once it is this much past its job's time-out.
         self.hung_slot = lease
 
-        # Maintenance
+        # Maintenance. The alert detectors' intervals are in `monitoring.alerts.detectors`.
 
         # The supervisor replaces a maintenance process whose one service runs for this long.
         self.maintenance_timeout = max(lease, 30.0)
