@@ -18,7 +18,7 @@ from functools import wraps
 from platform import python_version
 
 from django_deadletter import task
-from django_deadletter.compat import task as django_task
+from django_deadletter.core.compat import task as django_task
 
 
 def wrapper(function):
