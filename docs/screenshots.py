@@ -1,4 +1,4 @@
-"""Take the README's screenshots from the example shop's real failures: make screenshots"""
+"""Take the docs' screenshots from the example shop's real failures: make screenshots"""
 
 import argparse
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import django
 from django.core.management import call_command
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import Page, sync_playwright
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "example_project"))
 
@@ -19,11 +19,12 @@ import demo
 from provider import Provider
 
 WIDTH = 1100
+WALK_WIDTH = 900
 
 
 @contextmanager
-def shop_after_a_bad_day(folder: str) -> Iterator[str]:
-    """The demo with a larger outage, in a database of its own. Yields its address."""
+def shop_after_a_bad_day(folder: str) -> Iterator[tuple[str, Provider]]:
+    """Run the demo with a larger outage in a new database, and yield its address and provider."""
     os.environ.pop("SHOP_POSTGRES", None)
     os.environ.update(DJANGO_SETTINGS_MODULE="config.settings", SHOP_DATA=folder)
     django.setup()
@@ -42,12 +43,29 @@ def shop_after_a_bad_day(folder: str) -> Iterator[str]:
 
         with demo.site(0) as address, demo.worker(provider, "--processes", "3") as worker:
             demo.wait(worker, until=lambda: not Job.objects.filter(finished_at=None).exists())
-            yield address
+            yield address, provider
 
 
-def photograph(site: str, folder: Path) -> None:
+@contextmanager
+def logged_in(site: str, username: str) -> Iterator[Page]:
     from shop.staging import PASSWORD
 
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
+        )
+        page = browser.new_page(base_url=f"{site}/admin/django_deadletter/")
+        page.add_init_script("localStorage['django.admin.navSidebarIsOpen'] = 'false'")
+        page.goto("/admin/login/?next=/admin/")
+        page.fill("[name=username]", username)
+        page.fill("[name=password]", PASSWORD)
+        page.click("[type=submit]")
+        page.wait_for_url(f"{site}/admin/")
+        yield page
+
+
+def photograph_pages(site: str, folder: Path) -> None:
+    """Take the README's pictures."""
     from django_deadletter.models import DeadLetter
 
     payment = DeadLetter.objects.filter(task__endswith="pay_order").earliest("pk")
@@ -58,22 +76,38 @@ def photograph(site: str, folder: Path) -> None:
         "preview": (f"deadletter/replay/?fingerprint={payment.fingerprint}", 1120),
         "dead-letter": (f"deadletter/{typo.pk}/change/", 785),
     }
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
-        )
-        page = browser.new_page()
-        page.add_init_script("localStorage['django.admin.navSidebarIsOpen'] = 'false'")
-        page.goto(f"{site}/admin/login/?next=/admin/")
-        page.fill("[name=username]", "supervisor")
-        page.fill("[name=password]", PASSWORD)
-        page.click("[type=submit]")
-        page.wait_for_url(f"{site}/admin/")
+    with logged_in(site, "supervisor") as page:
         for name, (path, height) in pages.items():
             page.set_viewport_size({"width": WIDTH, "height": height})
-            if not page.goto(f"{site}/admin/django_deadletter/{path}").ok:
+            if not page.goto(path).ok:
                 sys.exit(f"{path} did not open.")
             page.screenshot(path=folder / f"{name}.png")
+
+
+def photograph_replay(site: str, folder: Path) -> None:
+    """Replay the largest failure group, with a picture of each step for replay-in-the-admin.md."""
+    with logged_in(site, "operator") as page:
+        page.set_viewport_size({"width": WALK_WIDTH, "height": 400})
+        content = page.locator("#content")
+        replay = page.get_by_role("link", name="Replay…")
+
+        page.goto("overview/")
+        page.locator("article", has=replay).first.screenshot(path=folder / "walk-group.png")
+
+        replay.first.click()
+        page.fill("[name=reason]", "The mail provider is back")
+        page.check("[name=start][value=now]")
+        content.screenshot(path=folder / "walk-preview.png")
+
+        page.get_by_role("button", name="Continue…").click()
+        confirm = page.get_by_role("button", name="Yes, replay")
+        confirm.wait_for()
+        content.screenshot(path=folder / "walk-confirm.png")
+
+        confirm.click()
+        # The page reloads itself until the replay has ended.
+        page.locator("dt", has_text="Finished").wait_for(timeout=120_000)
+        content.screenshot(path=folder / "walk-finished.png")
 
 
 def main() -> None:
@@ -81,8 +115,10 @@ def main() -> None:
     parser.add_argument("--into", type=Path, default=Path(__file__).with_name("images"))
     into = parser.parse_args().into
     into.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as folder, shop_after_a_bad_day(folder) as site:
-        photograph(site, into)
+    with tempfile.TemporaryDirectory() as folder, shop_after_a_bad_day(folder) as (site, provider):
+        photograph_pages(site, into)
+        provider.service.switch("healthy")
+        photograph_replay(site, into)
 
 
 if __name__ == "__main__":

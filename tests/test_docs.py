@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("provider")
 
 
 def load(page):
-    """Without whatever its examples enqueue as they are read."""
+    """Run a page's examples, delete the jobs that they enqueue, and return them as a module."""
     module = docs.run(page)
     Job.objects.all().delete()
     return module
@@ -68,9 +68,8 @@ def test_the_runbook_has_every_kind_of_alert():
         section = (docs.ROOT / page).read_text().split(f"## {title}\n")[1].split("\n## ")[0]
         return set(re.findall(r"(?m)^\| `(\w+)`", section)) - {"kind"}
 
-    assert kinds("docs/operate/runbook.md", "Our alerts") == kinds(
-        "docs/operate/alerts.md", "What raises one"
-    )
+    raised = kinds("docs/operate/alerts.md", "What raises one")
+    assert kinds("docs/operate/runbook.md", "Our alerts") == raised
 
 
 def test_the_quickstart_ends_with_a_resolved_dead_letter(deadletter):

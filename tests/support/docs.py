@@ -1,5 +1,5 @@
 """
-The Python on a page of the docs, run as one module.
+Run the Python blocks on a page of the docs as one module.
 
 A block that cannot run by itself opens with ```python fragment, and only has to parse.
 """
@@ -18,7 +18,7 @@ _BLOCK = re.compile(r"^( *)```python( fragment)?\n(.*?)^\1```$", re.MULTILINE | 
 
 
 def blocks(page):
-    """Whether each is a fragment, and its code, which keeps the page's line numbers."""
+    """Yield `(is_fragment, code)` for each block. The code keeps the page's line numbers."""
     text = (ROOT / page).read_text()
     for block in _BLOCK.finditer(text):
         source = "\n" * text.count("\n", 0, block.start(3)) + dedent(block[3])
