@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 
-from celery import Celery, Task, signals
+from celery import Celery, Task
 from celery.exceptions import Ignore, Reject
 
 from django_deadletter import effect, errors
@@ -18,13 +18,6 @@ app = Celery(
 app.conf.accept_content = ["json", "pickle"]
 app.conf.worker_lost_wait = 0.1
 app.conf.CELERY_DB_REUSE_MAX = 10_000
-
-
-@signals.worker_ready.connect
-def replace_children_soon(sender, **kwargs):
-    """Celery may take five seconds to replace a child that has done its share of tasks."""
-    if sender.controller.max_tasks_per_child:
-        sender.timer.call_repeatedly(0.05, sender.pool._pool.maintain_pool)
 
 
 def mark(name, **more):

@@ -460,8 +460,7 @@ def test_what_an_outage_holds_up_outlives_its_worker(workers, redis, stop):
         task.apply_async(args, queue="spooled")
 
     with Relay(connection.settings_dict["PORT"]) as relay:
-        flags = "--max-tasks-per-child=1", "-c1"
-        worker = start(workers, redis, "spooled", *flags, database={"PORT": relay.port})
+        worker = start(workers, redis, "spooled", "-c1", database={"PORT": relay.port})
         send(project.keyed, "paid")
         wait_until(lambda: states(Job) == ["succeeded"])
         relay.cut_off()
