@@ -8,7 +8,7 @@ from typing import Any
 from django.db import Error
 from django.utils.functional import cached_property
 
-from . import statements
+from .connections import session_changes
 
 # These attributes describe the open connection and its transaction, so an old value would be false.
 _BOOKKEEPING = {
@@ -34,11 +34,11 @@ _SET_SCOPE = "SELECT set_config('role', %s, true), set_config('search_path', %s,
 
 def in_usual_scope(db: Any) -> AbstractContextManager[None]:
     """Within a job's transaction, set aside the role, search path and tenant that the job chose."""
-    baseline = getattr(db, "_deadletter_baseline", None)
-    return baseline.in_usual_scope() if baseline and db.vendor == "postgresql" else nullcontext()
+    state = getattr(db, "_deadletter_state", None)
+    return state.in_usual_scope() if state and db.vendor == "postgresql" else nullcontext()
 
 
-class Baseline:
+class ConnectionState:
     """
     Watches one thread's connection to one database, and undoes what a job does to it.
 
@@ -62,7 +62,7 @@ class Baseline:
         self._usual_scope: tuple[str, str] | None = None
         self._changed_scope = False
 
-        db._deadletter_baseline = self
+        db._deadletter_state = self
         self._connect, db.connect = db.connect, self._connect_and_watch
         if db.vendor == "sqlite":
             self._open, db.get_new_connection = db.get_new_connection, self._open_sqlite
@@ -83,20 +83,20 @@ class Baseline:
             jobs_scope = None
             # Any function may have changed it, until the server has said that it is harmless.
             if self._changed_scope or self._session_changed or self.needs_server:
-                jobs_scope = self._ask(_READ_SCOPE)
+                jobs_scope = self._execute(_READ_SCOPE)
             if self._has_tenants and db.tenant is not usual["tenant"]:
-                jobs_scope = jobs_scope or self._ask(_READ_SCOPE)
+                jobs_scope = jobs_scope or self._execute(_READ_SCOPE)
                 stack.callback(db.set_tenant, db.tenant, db.include_public_schema)
                 db.set_tenant(usual["tenant"], usual["include_public_schema"])
             if jobs_scope:
-                self._ask(_SET_SCOPE, self._usual_scope)
+                self._execute(_SET_SCOPE, self._usual_scope)
                 if self._has_tenants:
                     db.search_path_set_schemas = None  # It sends the usual path itself.
             yield
             if jobs_scope:
-                self._ask(_SET_SCOPE, jobs_scope)
+                self._execute(_SET_SCOPE, jobs_scope)
 
-    def _ask(self, sql: str, params: Any = None) -> Any:
+    def _execute(self, sql: str, params: Any = None) -> Any:
         """Use the driver's cursor, which the project's wrappers and django-tenants do not see."""
         with self.db.wrap_database_errors, self.db.connection.cursor() as cursor:
             cursor.execute(sql, params)
@@ -106,10 +106,12 @@ class Baseline:
         db, usual = self.db, self._attributes
         if vars(db) != usual:
             changed = _differences(vars(db), usual)
-            _assign(vars(db), {name: changed[name] for name in changed if self._restores(name)})
+            _assign(
+                vars(db), {name: changed[name] for name in changed if self._should_restore(name)}
+            )
             self._left_usual_path |= self._has_tenants and "tenant" in changed
         db.execute_wrappers[:] = self._execute_wrappers
-        if self._leads_elsewhere():
+        if self._destination_changed():
             db.settings_dict.update(_copy_of(self._settings))
         if self._left_usual_path:
             # This also empties the caches that depend on the tenant.
@@ -141,11 +143,11 @@ class Baseline:
             return False
         return True
 
-    def _restores(self, attribute: str) -> bool:
+    def _should_restore(self, attribute: str) -> bool:
         is_cached = isinstance(getattr(type(self.db), attribute, None), cached_property)
         return not is_cached and attribute not in _BOOKKEEPING
 
-    def _leads_elsewhere(self) -> bool:
+    def _destination_changed(self) -> bool:
         now, usual = self.db.settings_dict, self._settings
         return now != usual and any(now.get(name) != usual.get(name) for name in _DESTINATION)
 
@@ -153,7 +155,7 @@ class Baseline:
         """Connect, and add to the baseline what the project sets up meanwhile, even in a job."""
         db = self.db
         attributes, wrappers = vars(db).copy(), db.execute_wrappers.copy()
-        leads_elsewhere = self._leads_elsewhere()
+        destination_changed = self._destination_changed()
         try:
             self._connect()
         finally:
@@ -165,26 +167,26 @@ class Baseline:
             ]
             # A receiver that raises leaves the connection open, unwatched and half set up.
             self._session_changed = True
-        if not leads_elsewhere:
+        if not destination_changed:
             self._settings = _copy_of(db.settings_dict)
-        self._session_changed, self._left_usual_path = leads_elsewhere, self._has_tenants
+        self._session_changed, self._left_usual_path = destination_changed, self._has_tenants
         self._driver_options = _options_of(db.connection)
         if db.vendor == "postgresql":
-            self._usual_scope = self._ask(_READ_SCOPE)
+            self._usual_scope = self._execute(_READ_SCOPE)
             usual = db.connection.cursor_factory or db.Database.extensions.cursor
-            db.connection.cursor_factory = _reporting_cursor(usual, self._see_statement)
+            db.connection.cursor_factory = _reporting_cursor(usual, self._inspect_statement)
 
-    def _see_statement(self, sql: str) -> None:
+    def _inspect_statement(self, sql: str) -> None:
         if sql in (_READ_SCOPE, _SET_SCOPE):
             return
         if self._has_tenants and sql.startswith("SET search_path = ") and ";" not in sql:
             self._last_path = sql
             self._left_usual_path |= sql != self._usual_path
-        elif statements.changes_session(sql):
+        elif session_changes.changes_session(sql):
             self._session_changed = True
         else:
-            self._changed_scope |= statements.changes_scope(sql)
-            for name in statements.functions_called(sql):
+            self._changed_scope |= session_changes.changes_scope(sql)
+            for name in session_changes.functions_called(sql):
                 if name not in self._is_volatile:
                     self._called.add(name)
                 elif self._is_volatile[name]:
@@ -193,10 +195,10 @@ class Baseline:
     def _open_sqlite(self, parameters: dict[str, Any]) -> Any:
         """Watch from before `connection_created`, so that a project's own authorizer wins."""
         driver = self._open(parameters)
-        driver.set_authorizer(self._see_sqlite_action)
+        driver.set_authorizer(self._inspect_sqlite_action)
         return driver
 
-    def _see_sqlite_action(self, action: int, _: Any, value: Any, schema: Any, __: Any) -> int:
+    def _inspect_sqlite_action(self, action: int, _: Any, value: Any, schema: Any, __: Any) -> int:
         if (
             action in (sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_DETACH)
             or (action == sqlite3.SQLITE_PRAGMA and value is not None)

@@ -8,8 +8,7 @@ from django.db.models import Max
 from ..core.records import Claim
 from ..models import Job, Key
 from . import db, gate, jobs, transitions, wakeups
-from .db import JOB
-from .sessions import Often
+from .db import JOB, QUEUED_INDEX, Prepare
 
 # After this many losses among other jobs, a job runs alone.
 ALONE_AFTER = 2
@@ -18,7 +17,7 @@ MAY_SHARE = range(ALONE_AFTER)
 MUST_RUN_ALONE = range(ALONE_AFTER, 2**15)
 
 BATCH = 1000
-_JUDGING = "its worker is lost"
+_WORKER_LOST = "its worker is lost"
 
 
 def take(
@@ -32,7 +31,7 @@ def take(
 
 def peek(queues: Collection[str]) -> int | None:
     """None if nothing is queued, else the most `shared_losses` at a queue's head. No lock."""
-    rows = db.query(peek_sql(queues), rows=db.queue_rows(queues), often=Often.READ)
+    rows = db.query(peek_sql(queues), rows=db.queue_rows(queues), prepare=Prepare.IF_DEDICATED)
     losses: int | None = rows[0][0]
     return losses
 
@@ -41,15 +40,17 @@ def peek_sql(queues: Collection[str]) -> str:
     sql = db.dialect()
     return f"""WITH RECURSIVE {transitions.queues_table(sql, every_queue=not queues)}
         SELECT max((
-            SELECT shared_losses {transitions.queued(sql)} AND queue = queues.name
+            SELECT shared_losses FROM {JOB} {sql.indexed_by(QUEUED_INDEX)}
+            WHERE state = 'queued' AND is_brokered = false AND queue = queues.name
             ORDER BY priority DESC, id LIMIT 1
         )) FROM queues"""
 
 
 def any_due(queues: Collection[str]) -> bool:
-    due = f"state = 'scheduled' AND run_at <= {db.dialect().now} AND {db.in_queues(queues)}"
-    rows = db.queue_rows(queues)
-    return bool(db.query(f"SELECT 1 FROM {JOB} WHERE {due} LIMIT 1", rows=rows))
+    statement = f"""SELECT 1 FROM {JOB}
+        WHERE state = 'scheduled' AND run_at <= {db.dialect().now} AND {db.in_queues(queues)}
+        LIMIT 1"""
+    return bool(db.query(statement, rows=db.queue_rows(queues)))
 
 
 def next_due_sql() -> str:
@@ -123,16 +124,22 @@ def begin_judging(claim: Claim) -> float | None:
     Returns None if this reaper is the first, else the seconds since another one began.
     """
     sql = db.dialect()
-    job = f"id = {claim.id:d} AND token = {claim.token:d} AND state = 'running'"
-    since = "state_changed_at"
-    mark = (
-        f"UPDATE {JOB} SET reason = '{_JUDGING}', {since} = {sql.now} WHERE {job} AND reason = ''"
+    params = {"id": claim.id, "token": claim.token, "reason": _WORKER_LOST}
+    marked = db.query(
+        f"""UPDATE {JOB} SET reason = %(reason)s, state_changed_at = {sql.now}
+            WHERE id = %(id)s AND token = %(token)s AND state = 'running' AND reason = ''
+            RETURNING id""",
+        params,
     )
-    if db.query(f"{mark} RETURNING id"):
+    if marked:
         return None
-    rows = db.query(f"SELECT {sql.age(since)} FROM {JOB} WHERE {job}")
+    rows = db.query(
+        f"""SELECT {sql.age("state_changed_at")} FROM {JOB}
+            WHERE id = %(id)s AND token = %(token)s AND state = 'running'""",
+        params,
+    )
     return float(rows[0][0]) if rows else 0.0
 
 
 def end_judging(claim: Claim) -> None:
-    Job.objects.filter(pk=claim.id, token=claim.token, reason=_JUDGING).update(reason="")
+    Job.objects.filter(pk=claim.id, token=claim.token, reason=_WORKER_LOST).update(reason="")

@@ -14,7 +14,7 @@ import msgspec
 
 from ..models import CounterBatch
 from . import db
-from .sessions import Often
+from .db import Prepare
 
 # A counter's name and label values.
 Series = tuple[str, ...]
@@ -40,6 +40,7 @@ BUCKET_LABELS = [f"{bound:g}" for bound in BUCKETS]
 MOST_VALUES = {"queue": 100, "task": 500, "reason": 200}
 _LABEL_LIKE = re.compile(r"[\w .-]{1,40}")
 _FOLD_BATCH = 2000
+_TABLE = CounterBatch._meta.db_table
 
 
 class Counts(defaultdict[Series, float]):
@@ -65,10 +66,8 @@ def reason_label(reason: str) -> str:
 def add(counts: Mapping[Series, float]) -> None:
     """Call it in the transaction that did the things counted."""
     if counts:
-        statement = (
-            f"INSERT INTO {CounterBatch._meta.db_table} (counts) VALUES (%(counts)s) RETURNING id"
-        )
-        db.query(statement, {"counts": _encode(counts)}, often=Often.WRITE)
+        statement = f"INSERT INTO {_TABLE} (counts) VALUES (%(counts)s) RETURNING id"
+        db.query(statement, {"counts": _encode(counts)}, prepare=Prepare.ALWAYS)
 
 
 def totals() -> Counts:
@@ -88,11 +87,8 @@ def fold() -> tuple[int, float]:
         return 0, math.inf
     with db.transaction():
         # The lock on the oldest row makes this the only worker that folds now.
-        if (
-            not CounterBatch.objects.filter(pk=oldest[0])
-            .select_for_update(skip_locked=True)
-            .exists()
-        ):
+        lock = CounterBatch.objects.filter(pk=oldest[0]).select_for_update(skip_locked=True)
+        if not lock.exists():
             return 0, math.inf
         rows = dict(CounterBatch.objects.order_by("pk").values_list("pk", "counts")[:_FOLD_BATCH])
         first, *rest = rows

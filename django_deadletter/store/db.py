@@ -16,8 +16,8 @@ from ..core.timings import timings
 from ..errors import Category
 from ..models.base import database
 from ..policy.recognise import recognise
-from . import sessions
-from .sessions import Often
+from .connections import postgres_session
+from .connections.postgres_session import Prepare as Prepare
 
 T = TypeVar("T")
 
@@ -26,6 +26,8 @@ ATTEMPT = "django_deadletter_attempt"
 LETTER = "django_deadletter_deadletter"
 KEY = "django_deadletter_key"
 WORKER = "django_deadletter_worker"
+# Queries name this index, because after ANALYZE on a full queue SQLite would scan and sort instead.
+QUEUED_INDEX = "deadletter_job_queued"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class Dialect:
     _epoch: str
     _from_epoch: str
     _size: str
+    _json: str
+    _among: str
+    _indexed_by: str
     _column: str
     _rows: str
     skip_locked: str
@@ -55,6 +60,16 @@ class Dialect:
     def size(self, text: str) -> str:
         return self._size.format(text)
 
+    def json(self, text: str) -> str:
+        return self._json.format(text)
+
+    def among(self, select: str) -> str:
+        """Return `IN (select)`, in a form that uses an index however few rows a table has."""
+        return self._among.format(select)
+
+    def indexed_by(self, index: str) -> str:
+        return self._indexed_by.format(index)
+
     def rows(self, **types: str) -> str:
         """A table `v`, read from the parameter `rows`. A batch of any size is one parameter."""
         columns = (self._column.format(name=name, type=type_) for name, type_ in types.items())
@@ -67,6 +82,9 @@ POSTGRES = Dialect(
     _epoch="date_part('epoch', {})",
     _from_epoch="to_timestamp({})",
     _size="octet_length({})",
+    _json="CAST({} AS jsonb)",
+    _among="= ANY(ARRAY({}))",
+    _indexed_by="",
     _column="{name} {type}",
     _rows="json_to_recordset(CAST(%(rows)s AS json)) AS v({})",
     skip_locked="FOR NO KEY UPDATE SKIP LOCKED",
@@ -76,6 +94,9 @@ SQLITE = Dialect(
     _epoch="round((julianday({}) - 2440587.5) * 86400.0, 3)",
     _from_epoch="strftime('%%Y-%%m-%%d %%H:%%M:%%f', {}, 'unixepoch')",
     _size="length({})",
+    _json="{}",
+    _among="IN ({})",
+    _indexed_by="INDEXED BY {}",
     _column="json_extract(value, '$.{name}') AS {name}",
     _rows="(SELECT {} FROM json_each(%(rows)s)) AS v",
     # An immediate transaction already keeps every other writer out.
@@ -95,19 +116,22 @@ def dialect() -> Dialect:
 
 
 def query(
-    sql: str, params: Mapping[str, Any] | None = None, rows: Any = None, often: Often | None = None
+    sql: str,
+    params: Mapping[str, Any] | None = None,
+    rows: Any = None,
+    prepare: Prepare | None = None,
 ) -> list[Any]:
     """Run one statement. `rows` is a list of dictionaries or structs for `Dialect.rows`."""
     db = connection()
     params = {**(params or {}), "rows": msgspec.json.encode(rows).decode()}
-    with sessions.cursor(db, often) if often else db.cursor() as cursor:
+    with postgres_session.cursor(db, prepare) if prepare else db.cursor() as cursor:
         cursor.execute(sql, params)
         # These always return rows, and psycopg's `description` makes an object for each column.
-        return cursor.fetchall() if often or cursor.description else []
+        return cursor.fetchall() if prepare or cursor.description else []
 
 
 def keep_session(lock_timeout: float) -> None:
-    sessions.keep(connection(), _limits(lock_timeout))
+    postgres_session.dedicate(connection(), _timeouts(lock_timeout))
 
 
 def require_migrations() -> None:
@@ -155,7 +179,7 @@ def transaction(lock_timeout: float | None = None) -> Iterator[None]:
             db.transaction_mode = usual
     else:
         with atomic(using=db.alias):
-            if not sessions.is_kept(db):
+            if not postgres_session.is_dedicated(db):
                 query(f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {_set_local(lock_timeout)}")
             yield
 
@@ -178,13 +202,17 @@ def limit_idling() -> None:
 
 
 def _set_local(lock_timeout: float | None = None) -> str:
-    return "; ".join(f"SET LOCAL {name} = {value}" for name, value in _limits(lock_timeout).items())
+    timeouts = _timeouts(lock_timeout).items()
+    return "; ".join(f"SET LOCAL {name} = {value}" for name, value in timeouts)
 
 
-def _limits(lock_timeout: float | None) -> dict[str, int]:
+def _timeouts(lock_timeout: float | None) -> dict[str, int]:
     # It frees our row locks if this process freezes or its host vanishes.
-    limits = {"idle_in_transaction_session_timeout": int(timings().idle_transaction_timeout * 1000)}
-    return limits | {"lock_timeout": int(lock_timeout * 1000) + 1} if lock_timeout else limits
+    idle = timings().idle_transaction_timeout
+    timeouts = {"idle_in_transaction_session_timeout": int(idle * 1000)}
+    if lock_timeout:
+        timeouts["lock_timeout"] = int(lock_timeout * 1000) + 1
+    return timeouts
 
 
 def in_transaction() -> bool:

@@ -48,7 +48,7 @@ def erase(job: Job) -> None:
             arguments=""
         )
     FailureGroup.objects.filter(pk__in=fingerprints, reason__in=reasons).update(reason=ERASED)
-    _forget_labels(job, {*history.values_list("reason", flat=True), job.reason})
+    _erase_counter_labels(job, {*history.values_list("reason", flat=True), job.reason})
     history.update(reason=ERASED, message="", causes="", traceback="")
     DeadLetter.objects.filter(job=job).update(
         reason=ERASED, idempotency_key="", revision=F("revision") + 1
@@ -74,7 +74,7 @@ def erase(job: Job) -> None:
         )
 
 
-def _forget_labels(job: Job, reasons: set[str]) -> None:
+def _erase_counter_labels(job: Job, reasons: set[str]) -> None:
     """A short reason is also a counter's label. It stays only while another job has it."""
     others = Job.objects.filter(task=job.task).exclude(pk=job.pk)
     series = {
@@ -89,9 +89,9 @@ def _forget_labels(job: Job, reasons: set[str]) -> None:
     if not series:
         return
     # In the order in which a fold locks them.
-    for tally in CounterBatch.objects.order_by("pk").select_for_update():
-        counts = json.loads(tally.counts)
+    for batch in CounterBatch.objects.order_by("pk").select_for_update():
+        counts = json.loads(batch.counts)
         if found := [count for count in counts if tuple(count[:-1]) in series]:
             for count in found:
                 count[-2] = counters.OTHER
-            CounterBatch.objects.filter(pk=tally.pk).update(counts=json.dumps(counts))
+            CounterBatch.objects.filter(pk=batch.pk).update(counts=json.dumps(counts))

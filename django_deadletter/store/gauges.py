@@ -41,8 +41,8 @@ def jobs(state: str) -> list[tuple[str, int, float, float]]:
         f"""SELECT queue, CAST(sum(jobs) AS bigint), {sql.age("min(since)")}, {sql.age("min(due)")}
             FROM (
                 SELECT queue, count(*) AS jobs, min(state_changed_at) AS since, min(run_at) AS due
-                FROM {JOB} {_by(f"deadletter_job_{state}")} WHERE state = '{state}'
-                GROUP BY is_brokered, queue
+                FROM {JOB} {sql.indexed_by(f"deadletter_job_{state}")}
+                WHERE state = '{state}' GROUP BY is_brokered, queue
             ) AS parts GROUP BY queue"""
     )
 
@@ -51,7 +51,8 @@ def open_letters() -> list[tuple[str, int, float]]:
     """By queue: how many, and the longest since a first death."""
     return db.query(
         f"""SELECT queue, count(*), {db.dialect().age("min(created_at)")}
-            FROM {LETTER} {_by("deadletter_letter_state")} WHERE state = 'open' GROUP BY queue"""
+            FROM {LETTER} {db.dialect().indexed_by("deadletter_letter_state")}
+            WHERE state = 'open' GROUP BY queue"""
     )
 
 
@@ -62,7 +63,8 @@ def effects_in_doubt() -> list[tuple[str, int]]:
                 SELECT (
                     SELECT queue FROM {LETTER} WHERE job_id = effect.job_id AND state || '' = 'open'
                 ) AS queue
-                FROM {Effect._meta.db_table} AS effect {_by("deadletter_effect_in_doubt")}
+                FROM {Effect._meta.db_table} AS effect
+                {db.dialect().indexed_by("deadletter_effect_in_doubt")}
                 WHERE state = 'started'
             ) AS started WHERE queue IS NOT NULL GROUP BY queue"""
     )
@@ -71,10 +73,6 @@ def effects_in_doubt() -> list[tuple[str, int]]:
 def unfinished_replays() -> list[tuple[str, int]]:
     return db.query(
         f"""SELECT state, count(*)
-            FROM {Replay._meta.db_table} {_by("deadletter_replay_unfinished")}
+            FROM {Replay._meta.db_table} {db.dialect().indexed_by("deadletter_replay_unfinished")}
             WHERE finished_at IS NULL GROUP BY state"""
     )
-
-
-def _by(index: str) -> str:
-    return f"INDEXED BY {index}" if db.dialect() is db.SQLITE else ""

@@ -15,8 +15,7 @@ from ..errors import ClaimLost
 from ..models import Job, Key, Tag
 from ..policy.definitions import Definition
 from . import db, transitions, wakeups
-from .db import JOB, Dialect
-from .sessions import Often
+from .db import JOB, Dialect, Prepare
 from .sets import id_set
 
 _CHUNK_ROWS = 5000
@@ -97,7 +96,7 @@ def insert(
 
 def _write(statement: str, params: dict[str, Any], jobs: Sequence[NewJob]) -> list[Stored]:
     # Ids are drawn in the order of the rows, but RETURNING promises no order.
-    return list(starmap(Stored, sorted(db.query(statement, params, jobs, Often.WRITE))))
+    return list(starmap(Stored, sorted(db.query(statement, params, jobs, Prepare.ALWAYS))))
 
 
 def _write_unique(statement: str, params: dict[str, Any], jobs: Sequence[NewJob]) -> list[Stored]:
@@ -131,7 +130,7 @@ def _upsert(statement: str, params: dict[str, Any], jobs: list[NewJob]) -> list[
         # Before the insert, so that ids follow the order of the calls, as an `ordering_key` needs.
         if any(any(_other_keys(job)) for job in jobs):
             db.query(_release_statement(db.dialect()), rows=[*map(_digests, jobs)])
-        rows += starmap(_Upserted, db.query(statement, params, jobs, Often.WRITE))
+        rows += starmap(_Upserted, db.query(statement, params, jobs, Prepare.ALWAYS))
         # A job is left only if the statement met a row that it could not update, and locked it.
         written = {row.digest for row in rows}
         jobs = [job for job in jobs if job.unique_digest and job.unique_digest not in written]
@@ -146,11 +145,11 @@ def _digests(job: NewJob) -> dict[str, str | None]:
 
 
 def _release_statement(sql: Dialect) -> str:
-    """Clear the unique key of each stored job whose other keys differ from the new job's."""
-    differ = " OR ".join(f"{JOB}.{name} <> v.{name}" for name in _OTHER_KEYS)
-    return f"""UPDATE {JOB} SET unique_digest = NULL
+    """Return the update that takes the unique key from stored jobs whose other keys differ."""
+    return f"""UPDATE {JOB} AS job SET unique_digest = NULL
         FROM {sql.rows(**dict.fromkeys(("unique_digest", *_OTHER_KEYS), "text"))}
-        WHERE {JOB}.unique_digest = v.unique_digest AND ({differ})"""
+        WHERE job.unique_digest = v.unique_digest AND (job.key_digest <> v.key_digest
+            OR job.order_digest <> v.order_digest OR job.limit_digest <> v.limit_digest)"""
 
 
 def _leave_paused_queue(blocked: list[_Upserted], queue: str) -> None:
@@ -178,38 +177,34 @@ def _chunks(jobs: Sequence[NewJob]) -> Iterator[Sequence[NewJob]]:
 
 @cache
 def _insert_statement(sql: Dialect, columns: tuple[str, ...], is_delayed: bool) -> str:
-    given = {name: f"%({name})s" for name in ("task", "backend", "queue", "priority", "version")}
-    given |= {
-        name: name if name == "unique_digest" else f"coalesce({name}, '')" for name in columns
-    }
-    given["state"] = "'queued'"
+    values = {name: f"%({name})s" for name in ("task", "backend", "queue", "priority", "version")}
+    for name in columns:
+        values[name] = name if name == "unique_digest" else f"coalesce({name}, '')"
+    values["state"] = "'queued'"
     if is_delayed:
         due = sql.from_epoch("CAST(%(run_after)s AS float8)")
-        state = f"CASE WHEN {due} > {sql.now} THEN 'scheduled' ELSE 'queued' END"
-        given |= {"state": state, "scheduled_at": due, "run_at": due}
-    ending = f"RETURNING id, {sql.epoch('enqueued_at')}"
-    if "unique_digest" in columns:
-        is_due = f"state = 'scheduled' AND run_at <= {sql.now}"
-        ending += f", unique_digest, merged, {is_due}, blocked_on"
-        ending = f"WHERE true {_on_conflict()} {ending}"
-    return f"""INSERT INTO {JOB} ({", ".join(given)}) SELECT {", ".join(given.values())}
-               FROM {sql.rows(**dict.fromkeys(columns, "text"))} {ending}"""
-
-
-def _on_conflict() -> str:
-    """The update also locks the waiting job, so no worker claims it before the caller commits."""
-
-    def best(name: str, better: str) -> str:
-        old, new = f"{JOB}.{name}", f"excluded.{name}"
-        return f"{name} = CASE WHEN {new} {better} {old} THEN {new} ELSE {old} END"
+        values["state"] = f"CASE WHEN {due} > {sql.now} THEN 'scheduled' ELSE 'queued' END"
+        values["scheduled_at"] = values["run_at"] = due
+    insert = f"""INSERT INTO {JOB} ({", ".join(values)}) SELECT {", ".join(values.values())}
+        FROM {sql.rows(**dict.fromkeys(columns, "text"))}"""
+    if "unique_digest" not in columns:
+        return f"{insert} RETURNING id, {sql.epoch('enqueued_at')}"
 
     newest = ("task", "backend", "queue", "version", *_COLUMNS)
-    changes = [f"{name} = excluded.{name}" for name in newest if not name.endswith("_digest")]
-    changes += [best("run_at", "<"), best("scheduled_at", "<"), best("priority", ">")]
-    same_keys = " AND ".join(f"{JOB}.{name} = excluded.{name}" for name in _OTHER_KEYS)
-    return f"""ON CONFLICT (unique_digest) WHERE unique_digest IS NOT NULL
-        DO UPDATE SET merged = {JOB}.merged + 1, {", ".join(changes)}
-        WHERE {JOB}.state <> 'running' AND {same_keys}"""
+    replaced = (f"{name} = excluded.{name}" for name in newest if not name.endswith("_digest"))
+    least, greatest = ("least", "greatest") if sql is db.POSTGRES else ("min", "max")
+    # The update also locks the waiting job, so no worker claims it before the caller commits.
+    return f"""{insert} WHERE true
+        ON CONFLICT (unique_digest) WHERE unique_digest IS NOT NULL
+        DO UPDATE SET merged = {JOB}.merged + 1, {", ".join(replaced)},
+            run_at = {least}({JOB}.run_at, excluded.run_at),
+            scheduled_at = {least}({JOB}.scheduled_at, excluded.scheduled_at),
+            priority = {greatest}({JOB}.priority, excluded.priority)
+        WHERE {JOB}.state <> 'running' AND {JOB}.key_digest = excluded.key_digest
+            AND {JOB}.order_digest = excluded.order_digest
+            AND {JOB}.limit_digest = excluded.limit_digest
+        RETURNING id, {sql.epoch("enqueued_at")}, unique_digest, merged,
+            state = 'scheduled' AND run_at <= {sql.now}, blocked_on"""
 
 
 def load_large_parts(claim: Claim) -> None:

@@ -25,22 +25,21 @@ _ATTEMPT_OUTCOMES = {
     Ending.CANCEL: Attempt.Outcome.CANCELLED,
     Ending.DIE: Attempt.Outcome.DEAD,
 }
-_COPIED = ("task", "queue", "source", "idempotency_key", "key_digest", "key_scope")
-_SUMMARY = ("category", "reason", "error_type", "fingerprint", "code_version")
-_DETAIL = ("message", "causes", "traceback")
+# The fields of a `Failure` that its dead letter and its group repeat.
+_SUMMARY = dict.fromkeys(
+    ("category", "reason", "error_type", "fingerprint", "code_version"), "text"
+)
 _summary = attrgetter(*_SUMMARY)
 
 
 def join_stored_groups(deaths: Sequence[Outcome], jobs: Mapping[int, Moved]) -> None:
     """Give each death the fingerprint of the group that has its stack's signature, if one has."""
-    signed = [
-        (f, signature)
-        for death in deaths
-        if (f := death.failure)
-        if (
-            signature := stack_signature(jobs[death.id].task, f.category, f.error_type, f.traceback)
-        )
-    ]
+    signed = []
+    for death in deaths:
+        if failure := death.failure:
+            stack = failure.category, failure.error_type, failure.traceback
+            if signature := stack_signature(jobs[death.id].task, *stack):
+                signed.append((failure, signature))
     if signed:
         groups = FailureGroup.objects.filter(signature__in={signature for _, signature in signed})
         stored = dict(groups.order_by("last_seen_at").values_list("signature", "fingerprint"))
@@ -57,13 +56,15 @@ def add_history(outcomes: Sequence[Outcome]) -> None:
     if not rows:
         return
     sql = db.dialect()
-    given = dict.fromkeys(("outcome", *_SUMMARY, *_DETAIL), "text")
+    details = dict.fromkeys(("outcome", "message", "causes", "traceback"), "text")
     db.query(
-        f"""INSERT INTO {ATTEMPT}
-                (job_id, number, started_at, finished_at, worker, {", ".join(given)})
-            SELECT job.id, job.attempts, job.attempted_at, {sql.now}, job.worker,
-                {", ".join(f"v.{name}" for name in given)}
-            FROM {sql.rows(id="bigint", **given)} JOIN {JOB} AS job ON {db.by_id("job")}""",
+        f"""INSERT INTO {ATTEMPT} (job_id, number, started_at, finished_at, worker, outcome,
+                category, reason, error_type, fingerprint, code_version, message, causes, traceback)
+            SELECT job.id, job.attempts, job.attempted_at, {sql.now}, job.worker, v.outcome,
+                v.category, v.reason, v.error_type, v.fingerprint, v.code_version,
+                v.message, v.causes, v.traceback
+            FROM {sql.rows(id="bigint", **_SUMMARY, **details)}
+            JOIN {JOB} AS job ON {db.by_id("job")}""",
         rows=rows,
     )
 
@@ -84,28 +85,39 @@ def open_for(deaths: Sequence[Outcome], moved: Sequence[Moved]) -> None:
         _end_replay([id for id, old in before if fingerprints[id] == old], "failed_same")
         _end_replay(replayed, "failed_new")
 
-    sql = db.dialect()
-    given = dict.fromkeys(("owner", *_SUMMARY), "text")
-    _add_to_groups(rows, given)
+    _add_to_groups(rows)
     effects.disown([job.id for job in moved if not (job.has_effects or job.key_digest)])
     if owners := [effects.owner_of(job) for job in moved if job.has_effects or job.key_digest]:
         Effect.objects.filter(owner__in=owners, has_dead_job=False).update(has_dead_job=True)
     alerts.add_deaths([(job.id, job.attempts) for job in moved])
-    renewed = (f"{name} = excluded.{name}" for name in (*_COPIED, "environment", *_SUMMARY))
+    _write_letters(rows)
+
+
+def _write_letters(rows: list[dict[str, Any]]) -> None:
+    sql = db.dialect()
     db.query(
-        f"""INSERT INTO {LETTER} (job_id, state, environment, {", ".join([*_COPIED, *given])})
-            SELECT job.id, 'open', %(environment)s, {", ".join(f"job.{name}" for name in _COPIED)},
-                {", ".join(f"v.{name}" for name in given)}
-            FROM {sql.rows(id="bigint", **given)} JOIN {JOB} AS job ON {db.by_id("job")}
-            WHERE true ORDER BY job.id
+        f"""INSERT INTO {LETTER} (job_id, state, environment,
+                task, queue, source, idempotency_key, key_digest, key_scope,
+                owner, category, reason, error_type, fingerprint, code_version)
+            SELECT job.id, 'open', %(environment)s,
+                job.task, job.queue, job.source, job.idempotency_key, job.key_digest, job.key_scope,
+                v.owner, v.category, v.reason, v.error_type, v.fingerprint, v.code_version
+            FROM {sql.rows(id="bigint", owner="text", **_SUMMARY)}
+            JOIN {JOB} AS job ON {db.by_id("job")} WHERE true ORDER BY job.id
             ON CONFLICT (job_id) DO UPDATE SET state = 'open', revision = {LETTER}.revision + 1,
-                died_at = {sql.now}, state_changed_at = {sql.now}, {", ".join(renewed)}""",
+                died_at = {sql.now}, state_changed_at = {sql.now},
+                environment = excluded.environment, task = excluded.task, queue = excluded.queue,
+                source = excluded.source, idempotency_key = excluded.idempotency_key,
+                key_digest = excluded.key_digest, key_scope = excluded.key_scope,
+                category = excluded.category, reason = excluded.reason,
+                error_type = excluded.error_type, fingerprint = excluded.fingerprint,
+                code_version = excluded.code_version""",
         {"environment": config().environment},
         rows,
     )
 
 
-def _add_to_groups(rows: list[dict[str, Any]], given: dict[str, str]) -> None:
+def _add_to_groups(rows: list[dict[str, Any]]) -> None:
     """Before their dead letters are written, while a cleared group still has none open."""
     sql = db.dialect()
     deaths = Counter(row["fingerprint"] for row in rows)
@@ -126,7 +138,7 @@ def _add_to_groups(rows: list[dict[str, Any]], given: dict[str, str]) -> None:
                 (fingerprint, task, category, error_type, reason, owner, first_code_version, deaths)
             SELECT v.fingerprint, job.task, v.category, v.error_type, v.reason, v.owner,
                 v.code_version, v.deaths
-            FROM {sql.rows(id="bigint", deaths="bigint", **given)}
+            FROM {sql.rows(id="bigint", deaths="bigint", owner="text", **_SUMMARY)}
             JOIN {JOB} AS job ON {db.by_id("job")} WHERE true ORDER BY v.fingerprint
             ON CONFLICT (fingerprint) DO UPDATE SET deaths = {table}.deaths + excluded.deaths,
                 reason = excluded.reason, owner = excluded.owner, last_seen_at = {sql.now}""",

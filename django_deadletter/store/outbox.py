@@ -8,31 +8,38 @@ from django.db.models.functions import Now
 from ..core.timings import timings
 from ..models import Job
 from ..models.base import as_local
-from . import db, transitions
+from . import db
+from .db import JOB, QUEUED_INDEX
 
 UNSENT = "(sent_at IS NULL OR sent_at < state_changed_at)"
 
 
-def _due() -> str:
+def _due_sql() -> str:
+    """Return the condition that a job of the parameter `source` is due to be sent."""
     # Each further send waits as long as the job has already, so that a long backlog in the broker
     # is not filled with copies.
     sql = db.dialect()
     age, waited = sql.age("sent_at"), f"{sql.epoch('sent_at')} - {sql.epoch('state_changed_at')}"
-    return f"""{transitions.queued(sql, brokered=True)} AND source = %(source)s AND ({UNSENT}
+    return f"""state = 'queued' AND is_brokered = true AND source = %(source)s AND (
+        {UNSENT}
         OR {age} > {timings().message_lost} AND {age} > {waited}
-        OR {age} > {timings().longest_resend_delay})"""
+        OR {age} > {timings().longest_resend_delay}
+    )"""
 
 
 def any_due(source: str) -> bool:
-    return bool(db.query(f"SELECT 1 {_due()} LIMIT 1", {"source": source}))
+    statement = f"""SELECT 1 FROM {JOB} {db.dialect().indexed_by(QUEUED_INDEX)}
+        WHERE {_due_sql()} LIMIT 1"""
+    return bool(db.query(statement, {"source": source}))
 
 
 def take(source: str, limit: int) -> list[int]:
     """Restart the clocks of jobs that are to be sent, so that nobody else sends them too."""
     sql = db.dialect()
-    order = "coalesce(sent_at < state_changed_at, false), id"
+    due = f"""SELECT id FROM {JOB} {sql.indexed_by(QUEUED_INDEX)} WHERE {_due_sql()}
+        ORDER BY coalesce(sent_at < state_changed_at, false), id
+        LIMIT {limit:d} {sql.skip_locked}"""
     with db.transaction():
-        due = f"SELECT id {_due()} ORDER BY {order} LIMIT {limit:d} {sql.skip_locked}"
         ids = [job_id for (job_id,) in db.query(due, {"source": source})]
         Job.objects.filter(pk__in=ids).update(sent_at=Now())
     return ids

@@ -38,7 +38,7 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
     if len({outcome.id for outcome in outcomes}) < len(outcomes):
         # A late outcome beside its successor's. Only the id tells which rows of a batch moved.
         return [held for outcome in outcomes for held in record([outcome], lock_timeout)]
-    gate.spare_while_broken(outcomes)
+    gate.hand_back_behind_breakers(outcomes)
     by_ending: dict[Ending, list[Outcome]] = defaultdict(list)
     for outcome in outcomes:
         by_ending[outcome.ending].append(outcome)

@@ -7,7 +7,9 @@ from django.db.models import Q, QuerySet
 from ..models import Key
 from ..policy import keys
 from . import db
-from .gate import rows, rules, waking
+from .db import KEY
+from .gate import locking, waking
+from .gate.rules.pause import in_force_sql
 
 
 def in_force() -> QuerySet[Key]:
@@ -19,28 +21,29 @@ def in_force() -> QuerySet[Key]:
 def pause(kind: Key.Kind, names: Collection[str], until: float | None, note: str) -> None:
     """In the caller's transaction. Pausing again changes the end and the note."""
     digests = {keys.flow_digest(kind, name, ""): name for name in names}
-    rows.create((digest, name, kind) for digest, name in digests.items())
-    with rows.locked(digests) as found:
+    locking.create_missing((digest, name, kind) for digest, name in digests.items())
+    with locking.lock(digests) as found:
         now = db.now()
         for key in found:
-            since = now if rules.room(key, now) else key.paused_at
-            key.paused_at, key.paused_until, key.note = since, until, note
+            if key.room(now):
+                key.row.paused_at = now
+            key.row.paused_until, key.row.note = until, note
         waking.wake(found, now)
 
 
 def resume(digests: Collection[str]) -> bool:
     """In the caller's transaction. It resets a tripped breaker too. False if none was paused."""
-    with rows.locked(digests) as found:
+    with locking.lock(digests) as found:
         was_paused = in_force().filter(digest__in=digests).exists()
         for key in found:
-            key.paused_at, key.paused_until, key.note, key.failures = None, None, "", 0
+            key.resume()
         waking.wake(found, db.now())
     return was_paused
 
 
 def names_sql(kind: Key.Kind) -> str:
     """A subquery of the queues, or the tasks, that are paused now."""
-    return f"(SELECT task {rows.paused_now(kind)})"
+    return f"(SELECT task FROM {KEY} WHERE kind = '{kind}' AND {in_force_sql()})"
 
 
 def applies(task: str, queue: str) -> bool:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core.conf import config
-from ..models import AuditEvent, AuditSubject, Effect, FailureGroup, Key, Replay, ReplayItem, Tag
-from ..models.deadletter import UNCLOSED
+from ..models import AuditEvent, AuditSubject, Effect, FailureGroup, Replay, ReplayItem, Tag
 from ..models.job import FINISHED_SQL, TERMINAL, JobState
 from . import audit, db
 from .db import ATTEMPT, JOB, KEY, LETTER
@@ -30,77 +29,74 @@ class Rule:
     # SQL about the row `old`. It may use `{cutoff}`.
     condition: str = "true"
     # For rows that belong to these, and must go with them.
-    first: Callable[[Sequence[int]], None] | None = None
+    delete_first: Callable[[Sequence[int]], None] | None = None
     pk: str = "id"
 
 
 def _delete(table: str, column: str, values: Sequence[int | str], returning: str = "") -> list[int]:
     sql = db.dialect()
     listed = sql.rows(id="text" if values and isinstance(values[0], str) else "bigint")
-    # As an array, so that PostgreSQL uses the index however few rows it believes there are.
-    among = "= ANY(ARRAY(SELECT id FROM {}))" if sql is db.POSTGRES else "IN (SELECT id FROM {})"
     rows = db.query(
-        f"""DELETE FROM {table} WHERE {column} {among.format(listed)}
+        f"""DELETE FROM {table} WHERE {column} {sql.among(f"SELECT id FROM {listed}")}
             {returning and f"RETURNING {returning}"}""",
         rows=[{"id": value} for value in values],
     )
     return [value for (value,) in rows]
 
 
-def _parts_of_jobs(ids: Sequence[int]) -> None:
+def _delete_parts_of_jobs(ids: Sequence[int]) -> None:
     _delete(ATTEMPT, "job_id", ids)
     _delete(Tag._meta.db_table, "job_id", ids)
 
 
-def _letters_and_their_jobs(ids: Sequence[int]) -> None:
+def _delete_letters_and_jobs(ids: Sequence[int]) -> None:
     _delete(_ITEM, "letter_id", ids)
     jobs = _delete(LETTER, "id", ids, returning="job_id")
-    _parts_of_jobs(jobs)
+    _delete_parts_of_jobs(jobs)
     _delete(JOB, "id", jobs)
 
 
-def _open_letters(ids: Sequence[int]) -> None:
+def _audit_and_delete_letters(ids: Sequence[int]) -> None:
     days = (config().RETENTION.open_dead_letters or 0) / 86400
     reason = f"RETENTION keeps open dead letters for {days:g} days."
     audit.record(
         AuditEvent.Action.PRUNE, ids, actor="(retention)", actor_id="", reason=reason, details={}
     )
-    _letters_and_their_jobs(ids)
+    _delete_letters_and_jobs(ids)
 
 
-def _subjects(ids: Sequence[int]) -> None:
+def _delete_subjects(ids: Sequence[int]) -> None:
     _delete(AuditSubject._meta.db_table, "event_id", ids)
 
 
-def _jobs(condition: str) -> str:
-    return f"EXISTS (SELECT 1 FROM {JOB} AS job WHERE {condition})"
-
-
-def _key_is_idle() -> str:
-    """Nothing holds it, waits for it or has paused it. A pause's own row is one for each name."""
-    kinds = f"'{Key.Kind.IDEMPOTENCY}', '{Key.Kind.ORDERING}', '{Key.Kind.LIMIT}'"
-    return f"""kind IN ({kinds}) AND holders = '[]' AND paused_at IS NULL
-        AND NOT {_jobs("state = 'blocked' AND blocked_on = old.id")}"""
-
-
-def _key_is_used() -> str:
-    # A limit's digest has no index, so those in use are listed once, through the states' indexes.
-    unfinished = (f"state = '{state}'" for state in JobState.values if state not in TERMINAL)
-    unclosed = f"id IN (SELECT job_id FROM {LETTER} WHERE state IN {UNCLOSED})"
-    limits = (f"SELECT limit_digest FROM {JOB} WHERE {some}" for some in (*unfinished, unclosed))
-    # Its effects go together, and only after it: one that stayed behind would let the rest repeat.
-    kept_effects = f"""EXISTS (SELECT 1 FROM {_EFFECT} WHERE owner = old.digest
-        AND (state = 'started' OR state_changed_at >= {{cutoff}}))"""
-    return f"""({_jobs(f"key_digest = old.digest AND key_digest > '' AND {_MAY_RUN}")}
-        OR {_jobs("order_digest = old.digest AND order_digest > '' AND finished_at IS NULL")}
-        OR {kept_effects}
-        OR old.kind = '{Key.Kind.ORDERING}'
-            AND old.digest IN (SELECT order_digest FROM {JOB} WHERE {unclosed})
-        OR old.kind = '{Key.Kind.LIMIT}' AND old.digest IN ({" UNION ".join(limits)}))"""
-
-
-_EFFECT_IS_USED = f"""({_jobs(f"job.id = old.job_id AND {_MAY_RUN}")}
-    OR {_jobs(f"key_digest = old.owner AND key_digest > '' AND {_MAY_RUN}")}
+# No job holds the key or waits for it, and it is not paused. A pause's row is never deleted,
+# because there is only one for each name.
+_KEY_IS_IDLE = f"""kind IN ('idempotency', 'ordering', 'limit')
+    AND holders = '[]' AND paused_at IS NULL
+    AND NOT EXISTS (SELECT 1 FROM {JOB} WHERE state = 'blocked' AND blocked_on = old.id)"""
+_HAS_UNCLOSED_LETTER = f"id IN (SELECT job_id FROM {LETTER} WHERE state IN ('open', 'replaying'))"
+# A limit's digest has no index, so those in use are listed once, through the states' indexes.
+_UNFINISHED_LIMITS = " UNION ".join(
+    f"SELECT limit_digest FROM {JOB} WHERE state = '{state}'"
+    for state in JobState.values
+    if state not in TERMINAL
+)
+# A key's effects go together and only after the key: if some went first, they could be repeated.
+_KEY_IS_USED = f"""(
+    EXISTS (SELECT 1 FROM {JOB} AS job
+        WHERE key_digest = old.digest AND key_digest > '' AND {_MAY_RUN})
+    OR EXISTS (SELECT 1 FROM {JOB}
+        WHERE order_digest = old.digest AND order_digest > '' AND finished_at IS NULL)
+    OR EXISTS (SELECT 1 FROM {_EFFECT}
+        WHERE owner = old.digest AND (state = 'started' OR state_changed_at >= {{cutoff}}))
+    OR old.kind = 'ordering' AND old.digest IN (
+        SELECT order_digest FROM {JOB} WHERE {_HAS_UNCLOSED_LETTER})
+    OR old.kind = 'limit' AND old.digest IN (
+        {_UNFINISHED_LIMITS} UNION SELECT limit_digest FROM {JOB} WHERE {_HAS_UNCLOSED_LETTER}))"""
+_EFFECT_IS_USED = f"""(
+    EXISTS (SELECT 1 FROM {JOB} AS job WHERE job.id = old.job_id AND {_MAY_RUN})
+    OR EXISTS (SELECT 1 FROM {JOB} AS job
+        WHERE key_digest = old.owner AND key_digest > '' AND {_MAY_RUN})
     OR EXISTS (SELECT 1 FROM {_EFFECT} WHERE owner = old.owner AND state = 'started')
     OR EXISTS (SELECT 1 FROM {KEY} WHERE digest = old.owner AND task = old.task))"""
 # A replay that has not finished still judges itself by its items.
@@ -116,7 +112,7 @@ RULES = (
         JOB,
         "finished_at",
         f"{FINISHED_SQL} AND NOT EXISTS (SELECT 1 FROM {LETTER} WHERE job_id = old.id)",
-        _parts_of_jobs,
+        _delete_parts_of_jobs,
     ),
     Rule(
         "dead_letters",
@@ -124,7 +120,7 @@ RULES = (
         LETTER,
         "state_changed_at",
         f"state IN ('resolved', 'dismissed') AND {_NO_REPLAY_NEEDS_IT}",
-        _letters_and_their_jobs,
+        _delete_letters_and_jobs,
     ),
     Rule(
         "open_dead_letters",
@@ -132,7 +128,7 @@ RULES = (
         LETTER,
         "died_at",
         f"state = 'open' AND state_changed_at < {{cutoff}} AND {_NO_REPLAY_NEEDS_IT}",
-        _open_letters,
+        _audit_and_delete_letters,
     ),
     Rule(
         "replays",
@@ -149,25 +145,30 @@ RULES = (
         f"NOT EXISTS (SELECT 1 FROM {LETTER} WHERE fingerprint = old.fingerprint)",
         pk="fingerprint",
     ),
-    Rule("keys", "keys", KEY, "used_at", f"{_key_is_idle()} AND NOT {_key_is_used()}"),
+    Rule("keys", "keys", KEY, "used_at", f"{_KEY_IS_IDLE} AND NOT {_KEY_IS_USED}"),
     Rule("effects", "keys", _EFFECT, "state_changed_at", f"NOT {_EFFECT_IS_USED}"),
-    Rule("audit_entries", "audit_entries", AuditEvent._meta.db_table, "at", first=_subjects),
+    Rule(
+        "audit_entries",
+        "audit_entries",
+        AuditEvent._meta.db_table,
+        "at",
+        delete_first=_delete_subjects,
+    ),
 )
 
 
 def _expired(rule: Rule) -> str:
-    """FROM and WHERE."""
+    """Return the condition that the rule deletes the row `old`."""
     if (period := getattr(config().RETENTION, rule.period)) is None:
-        return f"FROM {rule.table} AS old WHERE false"
+        return "false"
     cutoff = db.dialect().after(f"{-period}")
-    return f"""FROM {rule.table} AS old WHERE old.{rule.time} < {cutoff}
-        AND {rule.condition.format(cutoff=cutoff)}"""
+    return f"old.{rule.time} < {cutoff} AND {rule.condition.format(cutoff=cutoff)}"
 
 
 def _oldest(rule: Rule, limit: int) -> str:
     # The order keeps the planner on the time's index.
-    order = f"ORDER BY old.{rule.time}"
-    return f"SELECT old.{rule.pk} {_expired(rule)} {order} LIMIT {limit}"
+    return f"""SELECT old.{rule.pk} FROM {rule.table} AS old WHERE {_expired(rule)}
+        ORDER BY old.{rule.time} LIMIT {limit}"""
 
 
 def _select(statement: str) -> list[Any]:
@@ -183,7 +184,7 @@ def due() -> list[Rule]:
 
 
 def count(rule: Rule) -> int:
-    return int(_select(f"SELECT count(*) {_expired(rule)}")[0][0])
+    return int(_select(f"SELECT count(*) FROM {rule.table} AS old WHERE {_expired(rule)}")[0][0])
 
 
 def prune_batch(rule: Rule) -> int:
@@ -192,7 +193,7 @@ def prune_batch(rule: Rule) -> int:
     with db.transaction():
         if not (ids := [pk for (pk,) in _select(f"{_oldest(rule, BATCH)} {lock}")]):
             return 0
-        if rule.first:
-            rule.first(ids)
+        if rule.delete_first:
+            rule.delete_first(ids)
         _delete(rule.table, rule.pk, ids)
     return len(ids)

@@ -11,7 +11,7 @@ from ..core.conf import config
 from ..models import Job, Key, Watch, Worker
 from ..models.job import FINISHED_SQL
 from . import alerts, db, outbox, pauses, transitions
-from .db import JOB, WORKER
+from .db import JOB, QUEUED_INDEX, WORKER
 
 
 def live_workers() -> list[Worker]:
@@ -42,10 +42,12 @@ def any_finished(queue: str, workers: Collection[str], within: float) -> bool:
 def waiting(queue: str) -> tuple[int, float, float]:
     """How many jobs are queued, the longest that one has been due, and the longest untouched."""
     sql = db.dialect()
-    ages = (sql.age(f"min({time})") for time in ("run_at", "enqueued_at", "state_changed_at"))
     count, due, enqueued, untouched = db.query(
-        f"""SELECT count(*), {", ".join(ages)} {transitions.queued(sql)}
-            AND queue = %(queue)s AND {_not_paused()}""",
+        f"""SELECT count(*), {sql.age("min(run_at)")}, {sql.age("min(enqueued_at)")},
+                {sql.age("min(state_changed_at)")}
+            FROM {JOB} {sql.indexed_by(QUEUED_INDEX)}
+            WHERE state = 'queued' AND is_brokered = false AND queue = %(queue)s
+                AND {_not_paused()}""",
         {"queue": queue},
     )[0]
     # A job may be enqueued for a time that is long past.
@@ -80,7 +82,8 @@ def undelivered(longer_than: float) -> list[tuple[str, int, float, int]]:
     return db.query(
         f"""SELECT queue, count(*), {sql.age("min(state_changed_at)")},
                 count(*) FILTER (WHERE {outbox.UNSENT})
-            {transitions.queued(sql, brokered=True)} AND {_not_paused()}
+            FROM {JOB} {sql.indexed_by(QUEUED_INDEX)}
+            WHERE state = 'queued' AND is_brokered = true AND {_not_paused()}
                 AND state_changed_at < {sql.after(f"{-longer_than}")}
             GROUP BY queue"""
     )

@@ -1,9 +1,10 @@
 """Every change of a job's state. Each is one guarded write, and nothing else writes `state`."""
 
+import re
 import secrets
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from itertools import starmap
 from operator import attrgetter
 from typing import Any
@@ -14,125 +15,132 @@ from ..core.records import Claim
 from ..models.job import TERMINAL, JobState
 from ..payloads.encryption import readable_copy_sql
 from . import db
-from .db import JOB, Dialect
-from .sessions import Often
-
-# Payloads up to this size travel with the claim. It keeps a ticket inside one datagram.
-INLINE_BYTES = 8192
+from .db import JOB, QUEUED_INDEX, Dialect, Prepare
 
 
 @dataclass(frozen=True, eq=False)
 class Transition:
     source: JobState | tuple[JobState, ...]
     target: JobState
-    # Assignments besides the state and its times. They may use the columns of the row `v`.
-    changes: tuple[str, ...] = ()
-    columns: dict[str, str] = field(default_factory=dict)
+    # SQL assignments, besides the state and its times. `v` is the row that the caller gives for
+    # each job, and `_assignments` defines each `{name}`.
+    changes: str
 
+    @cached_property
+    def columns(self) -> dict[str, str]:
+        """The names and types of the columns of `v` that the assignments use."""
+        used = re.findall(r"\bv\.(\w+)", _assignments(self, db.POSTGRES))
+        return {name: _COLUMN_TYPES[name] for name in used}
 
-_DROP_CLAIM = "token = NULL"
-_REFUND = (
-    _DROP_CLAIM,
-    "attempts = attempts - 1",
-    "started_at = CASE WHEN attempts > 1 THEN started_at END",
-    "attempted_at = CASE WHEN attempts > 1 THEN attempted_at END",
-)
-# The window's stopwatch goes back to where it stood at the claim, and stops until the next one.
-_STOP_WINDOW = ("window_used = window_used + {window_at_claim}", "window_since = NULL")
-_REASON = "reason = v.reason"
-# A job that was cancelled meanwhile comes back at once, to be ended.
-_WAIT = (_REASON, "run_at = CASE WHEN cancel = '' THEN {after_delay} ELSE {now} END")
-_REASON_COLUMN = {"reason": "text"}
-_WAIT_COLUMNS = {"reason": "text", "delay": "float8"}
 
 S = JobState
-PROMOTE = Transition(S.SCHEDULED, S.QUEUED)
-UNBLOCK = Transition(S.BLOCKED, S.QUEUED, ("blocked_on = NULL", "reason = ''"))
-CLAIM = Transition(
-    S.QUEUED,
-    S.RUNNING,
-    (
-        "attempts = attempts + 1",
-        "worker = %(worker)s",
-        "token = %(token)s",
-        "reason = ''",
-        "attempted_at = {now}",
-        "started_at = coalesce(started_at, {now})",
-        "window_since = coalesce(window_since, {now})",
-    ),
-)
-# A person's claim on a waiting job, which the same transaction then ends.
+
+# A scheduled job has become due.
+PROMOTE = Transition(S.SCHEDULED, S.QUEUED, "")
+# A person makes a scheduled job due.
+RUN_NOW = Transition(S.SCHEDULED, S.QUEUED, "run_at = {now}")
+# A periodic task's tick is recorded without being run.
+SKIP_TICK = Transition(S.QUEUED, S.SKIPPED, "reason = v.reason")
+
+# A worker takes the job, and an attempt begins.
+CLAIM = Transition(S.QUEUED, S.RUNNING, "{claim}")
+# A person takes a waiting job, which the same transaction then ends.
 CLAIM_TO_CANCEL = Transition(
-    (S.SCHEDULED, S.BLOCKED, S.QUEUED), S.RUNNING, (*CLAIM.changes, "blocked_on = NULL")
+    (S.SCHEDULED, S.BLOCKED, S.QUEUED), S.RUNNING, "{claim}, blocked_on = NULL"
 )
-# Another system's worker has the job's message. A retry of theirs may come before it is due here.
+# Another system's worker has the job's message, perhaps before the job is due here.
 DELIVER = Transition(
     (S.SCHEDULED, S.QUEUED),
     S.RUNNING,
-    (
-        *CLAIM.changes,
-        "sent_at = NULL",
-        "run_at = CASE WHEN run_at < {now} THEN run_at ELSE {now} END",
-    ),
+    "{claim}, sent_at = NULL, run_at = CASE WHEN run_at < {now} THEN run_at ELSE {now} END",
 )
-RUN_NOW = Transition(S.SCHEDULED, S.QUEUED, ("run_at = {now}",))
-BLOCK_BACKLOG = Transition(
-    S.QUEUED,
-    S.BLOCKED,
-    (
-        _REASON,
-        "blocked_on = v.key_id",
-        "window_used = window_used + {window_so_far}",
-        "window_since = NULL",
-    ),
-    {"reason": "text", "key_id": "bigint"},
-)
+
+# The gate refuses a claimed job.
 BLOCK = Transition(
-    S.RUNNING,
-    S.BLOCKED,
-    (*_REFUND, *_STOP_WINDOW, _REASON, "blocked_on = v.key_id"),
-    {"reason": "text", "key_id": "bigint"},
+    S.RUNNING, S.BLOCKED, "{undo_claim}, {rewind_window}, reason = v.reason, blocked_on = v.key_id"
 )
+# The gate blocks a queued job that it would refuse, to save the claim.
+BLOCK_BACKLOG = Transition(
+    S.QUEUED, S.BLOCKED, "{stop_window}, reason = v.reason, blocked_on = v.key_id"
+)
+# The key that the job was blocked on has room for it.
+UNBLOCK = Transition(S.BLOCKED, S.QUEUED, "blocked_on = NULL, reason = ''")
+
+# The handler returned. The token stays, so that a worker can tell this from a job that it lost.
+SUCCEED = Transition(S.RUNNING, S.SUCCEEDED, "reason = v.reason, result = v.result")
+# The handler skipped the job, or a best-effort job failed for the last time.
+SKIP = Transition(S.RUNNING, S.SKIPPED, "token = NULL, reason = v.reason")
+# Another job has already succeeded with the idempotency key.
 SKIP_DUPLICATE = Transition(
-    S.RUNNING,
-    S.SKIPPED,
-    (*_REFUND, _REASON, "duplicate_of = v.original"),
-    {"reason": "text", "original": "bigint"},
+    S.RUNNING, S.SKIPPED, "{undo_claim}, reason = v.reason, duplicate_of = v.original"
 )
-SKIP_TICK = Transition(S.QUEUED, S.SKIPPED, (_REASON,), _REASON_COLUMN)
-HAND_BACK = Transition(S.RUNNING, S.QUEUED, (*_REFUND, *_STOP_WINDOW))
-SUSPECT = Transition(
-    S.RUNNING, S.QUEUED, (_DROP_CLAIM, *_STOP_WINDOW, "shared_losses = shared_losses + 1")
-)
-DEFER = Transition(S.RUNNING, S.SCHEDULED, (*_REFUND, *_WAIT), _WAIT_COLUMNS)
+# The attempt failed, and another one follows after a delay.
 RETRY = Transition(
-    S.RUNNING,
-    S.SCHEDULED,
-    (_DROP_CLAIM, *_WAIT, "budget = v.budget"),
-    {**_WAIT_COLUMNS, "budget": "text"},
+    S.RUNNING, S.SCHEDULED, "token = NULL, reason = v.reason, {delay}, budget = v.budget"
 )
-# It keeps the token, so that a worker can tell a job that it finished from one that it lost.
-SUCCEED = Transition(
-    S.RUNNING, S.SUCCEEDED, (_REASON, "result = v.result"), {"reason": "text", "result": "text"}
+# The job has to wait, and the attempt does not count.
+DEFER = Transition(S.RUNNING, S.SCHEDULED, "{undo_claim}, reason = v.reason, {delay}")
+# The job goes back to its queue as if it had not been claimed.
+HAND_BACK = Transition(S.RUNNING, S.QUEUED, "{undo_claim}, {rewind_window}")
+# A process died while it ran several jobs, and this one may be the cause.
+SUSPECT = Transition(
+    S.RUNNING, S.QUEUED, "token = NULL, {rewind_window}, shared_losses = shared_losses + 1"
 )
-SKIP = Transition(S.RUNNING, S.SKIPPED, (_DROP_CLAIM, _REASON), _REASON_COLUMN)
-DIE = Transition(S.RUNNING, S.DEAD, (_DROP_CLAIM, _REASON, "overrides = ''"), _REASON_COLUMN)
-CANCEL = Transition(S.RUNNING, S.CANCELLED, (_DROP_CLAIM, _REASON), _REASON_COLUMN)
-CANCEL_UNSTARTED = Transition(S.RUNNING, S.CANCELLED, (*_REFUND, _REASON), _REASON_COLUMN)
-# `shared_losses` stays: a job that takes workers down still runs alone when it is replayed.
+# The job has failed for good, and gets a dead letter.
+DIE = Transition(S.RUNNING, S.DEAD, "token = NULL, reason = v.reason, overrides = ''")
+# A person stopped the job while it ran.
+CANCEL = Transition(S.RUNNING, S.CANCELLED, "token = NULL, reason = v.reason")
+# A person stopped the job before its handler began.
+CANCEL_UNSTARTED = Transition(S.RUNNING, S.CANCELLED, "{undo_claim}, reason = v.reason")
+
+# A replay queues a dead job. `shared_losses` stays, so one that kills workers still runs alone.
 REPLAY = Transition(
     S.DEAD,
     S.QUEUED,
-    (
-        "replays = replays + 1",
-        "finished_at = NULL",
-        "run_at = {now}",
-        "reason = ''",
-        "budget = ''",
-        "window_used = 0",
-        "window_since = NULL",
-    ),
+    """replays = replays + 1, finished_at = NULL, run_at = {now}, reason = '',
+       budget = '', window_used = 0, window_since = NULL""",
 )
+
+_COLUMN_TYPES = {
+    "reason": "text",
+    "result": "text",
+    "budget": "text",
+    "delay": "float8",
+    "key_id": "bigint",
+    "original": "bigint",
+}
+# Payloads up to this size travel with the claim, which then still fits in one datagram.
+INLINE_BYTES = 8192
+
+
+@cache
+def _assignments(transition: Transition, sql: Dialect) -> str:
+    """Return the SET clause of a transition."""
+    now = sql.now
+    own = transition.changes.format(
+        now=now,
+        claim=f"""attempts = attempts + 1, worker = %(worker)s, token = %(token)s, reason = '',
+            attempted_at = {now}, started_at = coalesce(started_at, {now}),
+            window_since = coalesce(window_since, {now})""",
+        undo_claim="""token = NULL, attempts = attempts - 1,
+            started_at = CASE WHEN attempts > 1 THEN started_at END,
+            attempted_at = CASE WHEN attempts > 1 THEN attempted_at END""",
+        # The retry window stops until the next claim: where it is, or where it was at this claim.
+        stop_window=f"""window_used = window_used + coalesce({sql.age("window_since")}, 0),
+            window_since = NULL""",
+        rewind_window=f"window_used = window_used + {_window_at_claim(sql)}, window_since = NULL",
+        # A job that was cancelled meanwhile comes back at once, to be ended.
+        delay=f"run_at = CASE WHEN cancel = '' THEN {sql.after('v.delay')} ELSE {now} END",
+    )
+    changes = [f"state = '{transition.target}', state_changed_at = {now}", own]
+    if transition.target in TERMINAL:
+        changes.append(f"finished_at = {now}, unique_digest = NULL, cancel = ''")
+        if transition.target != S.DEAD:  # Only a dead job can run again and need its secrets.
+            changes.append(
+                f"""secrets = '', original_secrets = '', checkpoint = '',
+                    metadata = {readable_copy_sql("metadata")}, envelope = NULL"""
+            )
+    return ", ".join(filter(None, changes))
 
 
 class Moved(Struct, gc=False):
@@ -186,34 +194,13 @@ def waits(job_ids: Sequence[int]) -> dict[int, float]:
     if not job_ids:
         return {}
     sql = db.dialect()
-    statement = (
-        f"SELECT v.id, {_waited(sql)} FROM {sql.rows(id='bigint')}, {JOB} WHERE {db.by_id(JOB)}"
-    )
+    statement = f"""SELECT v.id, {_waited(sql)}
+        FROM {sql.rows(id="bigint")}, {JOB} WHERE {db.by_id(JOB)}"""
     return dict(db.query(statement, rows=[{"id": job_id} for job_id in job_ids]))
 
 
 def _waited(sql: Dialect) -> str:
     return f"{sql.epoch('attempted_at')} - {sql.epoch('run_at')}"
-
-
-def _assignments(transition: Transition, sql: Dialect) -> str:
-    changes = [f"state = '{transition.target}'", "state_changed_at = {now}", *transition.changes]
-    if transition.target in TERMINAL:
-        changes += ["finished_at = {now}", "unique_digest = NULL", "cancel = ''"]
-        if transition.target != S.DEAD:  # Only a dead job can run again.
-            changes += [
-                "secrets = ''",
-                "original_secrets = ''",
-                "checkpoint = ''",
-                f"metadata = {readable_copy_sql('metadata')}",
-                "envelope = NULL",
-            ]
-    return ", ".join(changes).format(
-        now=sql.now,
-        after_delay=sql.after("v.delay"),
-        window_at_claim=_window_at_claim(sql),
-        window_so_far=f"coalesce({sql.age('window_since')}, 0)",
-    )
 
 
 def _window_at_claim(sql: Dialect) -> str:
@@ -231,8 +218,8 @@ def claim(worker: str, queues: Collection[str], limit: int, losses: range) -> li
     }
     statement = _claim_statement(db.dialect(), every_queue=not queues)
     # Only a plan made for the occasion can use the index of suspects.
-    often = None if losses.start else Often.READ
-    claims = list(starmap(Claim, db.query(statement, params, db.queue_rows(queues), often)))
+    prepare = None if losses.start else Prepare.IF_DEDICATED
+    claims = list(starmap(Claim, db.query(statement, params, db.queue_rows(queues), prepare)))
     claims.sort(key=attrgetter("id"))
     claims.sort(key=attrgetter("priority"), reverse=True)
     return claims
@@ -242,22 +229,21 @@ def claim(worker: str, queues: Collection[str], limit: int, losses: range) -> li
 def _claim_statement(sql: Dialect, every_queue: bool) -> str:
     # The head of each queue is read apart, so one queue's backlog costs the others nothing.
     head = f"""
-        {queued(sql)} AND queue = queues.name
+        FROM {JOB} {sql.indexed_by(QUEUED_INDEX)}
+        WHERE state = 'queued' AND is_brokered = false AND queue = queues.name
             AND shared_losses BETWEEN %(fewest)s AND %(most)s
         ORDER BY priority DESC, id LIMIT %(limit)s {sql.skip_locked}
     """
     if sql is db.POSTGRES:
         heads = f"queues, LATERAL (SELECT id, priority {head}) AS head"
-        picked = "= ANY(ARRAY(SELECT id FROM picked))"
     else:
         heads = f"queues CROSS JOIN {JOB} AS head ON head.id IN (SELECT id {head})"
-        picked = "IN (SELECT id FROM picked)"
     return f"""
         WITH RECURSIVE {queues_table(sql, every_queue)},
         picked AS MATERIALIZED (
             SELECT head.id FROM {heads} ORDER BY head.priority DESC, head.id LIMIT %(limit)s
         )
-        UPDATE {JOB} SET {_assignments(CLAIM, sql)} WHERE id {picked}
+        UPDATE {JOB} SET {_assignments(CLAIM, sql)} WHERE id {sql.among("SELECT id FROM picked")}
         RETURNING {claim_columns(sql)}
     """
 
@@ -274,21 +260,19 @@ def claim_by_id(
     return [Claim(*row) for row in rows]
 
 
-def queued(sql: Dialect, brokered: bool = False) -> str:
-    """The jobs that our workers may claim, or else those that wait for another system's."""
-    # After ANALYZE on a full queue, SQLite would rather scan and sort the table.
-    index = "INDEXED BY deadletter_job_queued" if sql is db.SQLITE else ""
-    return f"FROM {JOB} {index} WHERE state = 'queued' AND is_brokered = {brokered}"
-
-
 def queues_table(sql: Dialect, every_queue: bool) -> str:
-    """`queues(name)`: those in `queue_rows`, or every queue with work, by index hops."""
+    """Return the table `queues(name)`: those in `db.queue_rows`, or every queue that has work."""
     if not every_queue:
         return f"queues AS (SELECT name FROM {sql.rows(name='text')})"
-    first = f"SELECT queue {queued(sql)} {{}} ORDER BY queue LIMIT 1"
+    # Each step finds the next queue in the index, without reading the jobs in between.
     return f"""queues(name) AS (
-        SELECT ({first.format("")}) UNION ALL
-        SELECT ({first.format("AND queue > name")}) FROM queues WHERE name IS NOT NULL
+        SELECT (
+            SELECT queue FROM {JOB} {sql.indexed_by(QUEUED_INDEX)}
+            WHERE state = 'queued' AND is_brokered = false ORDER BY queue LIMIT 1
+        ) UNION ALL SELECT (
+            SELECT queue FROM {JOB} {sql.indexed_by(QUEUED_INDEX)}
+            WHERE state = 'queued' AND is_brokered = false AND queue > name ORDER BY queue LIMIT 1
+        ) FROM queues WHERE name IS NOT NULL
     )"""
 
 

@@ -3,7 +3,8 @@
 import time
 from typing import Any
 
-from . import db, sessions
+from . import db
+from .connections.postgres_session import is_direct
 
 CHANNEL = "django_deadletter"
 # A process sends at most one notification in this time. A worker that hears one looks again
@@ -36,7 +37,7 @@ class Listener:
         self._heard = False
         self._driver: Any = None
         connection = db.connection()
-        if sessions.is_direct(connection) and hasattr(connection.connection, "add_notify_handler"):
+        if is_direct(connection) and hasattr(connection.connection, "add_notify_handler"):
             self._driver = connection.connection
             self._driver.add_notify_handler(self._hear)
             db.query(f"LISTEN {CHANNEL}")

@@ -10,14 +10,16 @@ from django.db import connection, transaction
 
 from django_deadletter import enqueue_many, task
 from django_deadletter.models import Job
-from django_deadletter.store import claims, db, pending_work, sessions
+from django_deadletter.store import claims, db, pending_work
+from django_deadletter.store.connections import postgres_session
 from tests.support import inline
 from tests.support.network import find_pgbouncer, pgbouncer
 from tests.testapp import tasks
 
 pytestmark = [pytest.mark.postgres, pytest.mark.django_db(transaction=True)]
 prepares = pytest.mark.skipif(
-    not sessions.notices_discards(psycopg.__version__), reason="this psycopg is too old to prepare"
+    not postgres_session.notices_discards(psycopg.__version__),
+    reason="this psycopg is too old to prepare",
 )
 
 BACKLOG = 1200

@@ -1,12 +1,15 @@
 """
-The one gate, for every job that waits on something else: a key, a limit or a pause.
+The gate, which makes a claimed job wait for a key, a limit or a pause.
 
-All of it runs inside the caller's transaction. Locks are taken on a job first, then on its keys
-in sorted order, and then, without waiting, on the jobs behind them.
+Each of those is a `Key` row, and `rules/` has a class for each kind. `admission` lets a claimed job
+pass or blocks it, `release` frees its keys when its attempt ends, and `waking` queues blocked jobs.
+
+The gate runs inside the caller's transaction. It locks a job first, then the job's keys in the
+order of their ids, and then, without waiting, the jobs that are blocked on those keys.
 """
 
 from .admission import DUPLICATE, admit
-from .release import release, spare_while_broken
+from .release import hand_back_behind_breakers, release
 from .waking import any_due, check_due, check_soon, next_check_sql
 
 __all__ = [
@@ -15,7 +18,7 @@ __all__ = [
     "any_due",
     "check_due",
     "check_soon",
+    "hand_back_behind_breakers",
     "next_check_sql",
     "release",
-    "spare_while_broken",
 ]

@@ -1,50 +1,54 @@
-"""Letting claimed jobs through, or making them wait."""
+"""Letting claimed jobs pass the gate, or blocking them."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ...core.records import Claim
 from ...models import Job, Key
-from .. import counters, db, key_uses, letters, transitions
-from ..db import JOB
-from ..sessions import Often
-from . import rows, rules, waking
-from .rules import Kind
+from .. import counters, db, letters, transitions
+from ..db import JOB, KEY, QUEUED_INDEX, Prepare
+from . import locking, waking
+from .locking import KeyName
+from .rules import LockedKey, idempotency, ordering, pause
 
 DUPLICATE = "duplicate"
-# How far down a queue to look for more jobs that would be refused like one just was.
+# How far down a queue to look for more jobs that a key would refuse.
 _BACKLOG_BATCH = 5000
 
-# A key's digest, task and kind.
-Name = tuple[str, str, str]
+Kind = Key.Kind
 
 
 def admit(claims: Sequence[Claim]) -> tuple[list[Claim], list[Claim]]:
-    """Returns the claims that may run and those skipped as duplicates. The rest are blocked."""
+    """Return the claims that may run and those skipped as duplicates. Block the rest."""
     if not claims:
         return [], []
-    pauses = {(kind, task): digest for digest, task, kind in _pauses()}
-    # A cancelled job goes through, to a child that will end it without running it.
-    gated = {
-        claim.id: names
-        for claim in claims
-        if (claim.key_scope or pauses) and not claim.cancel and (names := [*_names(claim, pauses)])
-    }
-    admitted, duplicates = _pass(claims, gated) if gated else (list(claims), [])
-    # From here on it may read its data, so it must not swallow a newer request.
+    pauses = _pauses_in_force()
+    needs: dict[int, list[KeyName]] = {}
+    for claim in claims:
+        # A cancelled job passes, to a child that ends it without running it.
+        is_gated = (claim.key_scope or pauses) and not claim.cancel
+        if is_gated and (names := list(_keys_needed(claim, pauses))):
+            needs[claim.id] = names
+    admitted, duplicates = _check_keys(claims, needs) if needs else (list(claims), [])
+    # An admitted job may read its data at any moment, so it must not absorb a newer enqueue.
     if unique := [claim.id for claim in admitted if claim.is_unique]:
         Job.objects.filter(pk__in=unique).update(unique_digest=None)
     return admitted, duplicates
 
 
-def _pauses() -> list[Name]:
-    paused = rows.paused_now(Kind.TASK_PAUSE, Kind.QUEUE_PAUSE)
-    return db.query(f"SELECT digest, task, kind {paused}", often=Often.READ)
+def _pauses_in_force() -> dict[tuple[str, str], str]:
+    """Return the digest of each pause, by its kind and the name of its task or queue."""
+    rows = db.query(
+        f"""SELECT kind, task, digest FROM {KEY}
+            WHERE kind IN ('task_pause', 'queue_pause') AND {pause.in_force_sql()}""",
+        prepare=Prepare.IF_DEDICATED,
+    )
+    return {(kind, name): digest for kind, name, digest in rows}
 
 
-def _names(claim: Claim, pauses: dict[tuple[str, str], str]) -> Iterator[Name]:
-    """The first that refuses is the one that it waits for."""
+def _keys_needed(claim: Claim, pauses: dict[tuple[str, str], str]) -> Iterator[KeyName]:
+    """Yield the keys that a job must pass. It is blocked on the first one that refuses it."""
     scope = claim.key_scope.split()
     if claim.key_digest:
         yield from ((claim.key_digest, task, Kind.IDEMPOTENCY) for task in scope)
@@ -57,94 +61,84 @@ def _names(claim: Claim, pauses: dict[tuple[str, str], str]) -> Iterator[Name]:
         yield claim.limit_digest, scope[-1], Kind.LIMIT
 
 
-def _pass(claims: Sequence[Claim], gated: dict[int, list[Name]]) -> tuple[list[Claim], list[Claim]]:
-    wanted = {name for names in gated.values() for name in names}
-    rows.create(wanted)
-    admitted, duplicates, skips, blocks = [], [], [], []
-    refusing: dict[int, Key] = {}
-    passed_over: dict[int, Key] = {}
-    with rows.locked({digest for digest, _, _ in wanted}) as keys:
-        now, turns = db.now(), rows.next_in_order(keys)
-        by_name = {(key.digest, key.task): key for key in keys}
-
-        used = Key.objects.filter(
-            pk__in=[k.pk for k in keys if k.succeeded_by and rows.was_used(k)]
-        )
-        uses = dict(used.values_list("pk", "arguments"))
-
-        def refuses(key: Key, claim: Claim) -> bool:
-            if key.kind == Kind.ORDERING:
-                return turns[key.digest] != claim.id
-            if key.kind == Kind.LIMIT:
-                rules.adopt(key, claim.limits, claim.enqueued_at)
-            return claim.id not in key.holders and not rules.room(key, now)
+def _check_keys(
+    claims: Sequence[Claim], needs: dict[int, list[KeyName]]
+) -> tuple[list[Claim], list[Claim]]:
+    """Do the work of `admit`. A job takes all its keys or none."""
+    needed = {name for names in needs.values() for name in names}
+    locking.create_missing(needed)
+    admitted, duplicates, blocked = [], [], []
+    refusing: set[LockedKey] = set()
+    not_taken: dict[int, LockedKey] = {}
+    with locking.lock({digest for digest, _, _ in needed}) as keys:
+        now = db.now()
+        ordering.load_turns(keys)
+        idempotency.load_uses(keys)
+        by_name = {(key.row.digest, key.row.task): key for key in keys}
 
         for claim in claims:
-            mine = [by_name[digest, task] for digest, task, _ in gated.get(claim.id, ())]
-            row = {"id": claim.id, "token": claim.token}
-            done = next((key for key in mine if key.succeeded_by), None)
-            claim.key_was_used = any(map(rows.was_used, mine))
-            claim.duplicate_of = done.succeeded_by if done else None
-            # Any other duplicate goes to a child, which compares by the task's own rules.
-            if done and key_uses.is_plain_duplicate(claim, uses.get(done.pk, "")):
+            own = [by_name[digest, task] for digest, task, _ in needs.get(claim.id, ())]
+            if idempotency.check_duplicate(claim, own):
                 duplicates.append(claim)
-                skips.append({**row, "reason": DUPLICATE, "original": done.succeeded_by})
-                for key in mine:
-                    key.holders = [holder for holder in key.holders if holder != claim.id]
-            elif busy := next((key for key in mine if refuses(key, claim)), None):
-                blocks.append(row | _waiting_for(busy))
-                refusing[busy.pk] = busy
+                for key in own:
+                    key.drop_holder(claim.id)
+            elif closed := next((key for key in own if not key.lets_pass(claim, now)), None):
+                blocked.append({"token": claim.token, **_blocked_on(closed, claim.id)})
+                refusing.add(closed)
             else:
                 admitted.append(claim)
-                for key in mine:
-                    rules.take(key, claim.id, now)
+                for key in own:
+                    key.take(claim.id, now)
                 continue
-            # It may have been woken for one of these, whose next job then deserves the place.
-            passed_over |= {key.pk: key for key in mine}
+            # One of these may have woken the job, and can give the place to its next job.
+            not_taken |= {key.row.pk: key for key in own}
 
-        transitions.apply(transitions.BLOCK, blocks)
-        letters.resolve(transitions.apply(transitions.SKIP_DUPLICATE, skips))
-        counts = Counter(("finished", claim.queue, "skipped") for claim in duplicates)
-        counters.add(counts + Counter(("skipped", claim.task, DUPLICATE) for claim in duplicates))
-        if crowded := [key for key in refusing.values() if key.kind != Kind.IDEMPOTENCY]:
-            _sweep({claim.queue for claim in claims}, crowded, turns)
-        waking.wake(list(passed_over.values()), now)
+        transitions.apply(transitions.BLOCK, blocked)
+        _skip(duplicates)
+        _block_backlog({claim.queue for claim in claims}, refusing)
+        waking.wake(list(not_taken.values()), now)
     return admitted, duplicates
 
 
-def _waiting_for(key: Key) -> dict[str, Any]:
-    return {"reason": rules.REASONS[Kind(key.kind)], "key_id": key.pk}
+def _blocked_on(key: LockedKey, job_id: int) -> dict[str, Any]:
+    return {"id": job_id, "reason": key.reason, "key_id": key.row.pk}
 
 
-def _sweep(queues: set[str], crowded: list[Key], turns: dict[str, int]) -> None:
-    """Block a backlog in bulk. Claimed and refused one by one, it would hold up other jobs."""
+def _skip(duplicates: Sequence[Claim]) -> None:
+    rows = [
+        {"id": claim.id, "token": claim.token, "reason": DUPLICATE, "original": claim.duplicate_of}
+        for claim in duplicates
+    ]
+    letters.resolve(transitions.apply(transitions.SKIP_DUPLICATE, rows))
+    counts = Counter(("finished", claim.queue, "skipped") for claim in duplicates)
+    counters.add(counts + Counter(("skipped", claim.task, DUPLICATE) for claim in duplicates))
+
+
+def _block_backlog(queues: Collection[str], refusing: Collection[LockedKey]) -> None:
+    """Block the queued jobs that these keys would refuse. One by one, they would delay others."""
+    if not (keys := {backlog: key for key in refusing if (backlog := key.backlog())}):
+        return
     sql = db.dialect()
-    refusing = {
-        (key.kind, key.task if key.kind.endswith("pause") else key.digest): key for key in crowded
-    }
-    found: dict[int, Key] = {}
+    found: dict[int, LockedKey] = {}
     for queue in queues:
         head = db.query(
-            f"""SELECT id, order_digest, task, limit_digest {transitions.queued(sql)}
-                AND queue = %(queue)s AND cancel = ''
+            f"""SELECT id, order_digest, task, limit_digest FROM {JOB} {sql.indexed_by(QUEUED_INDEX)}
+                WHERE state = 'queued' AND is_brokered = false AND queue = %(queue)s AND cancel = ''
                 ORDER BY priority DESC, id LIMIT {_BACKLOG_BATCH}""",
             {"queue": queue},
         )
         for job_id, order, task, limit in head:
-            key = (
-                (turns.get(order) != job_id and refusing.get((Kind.ORDERING, order)))
-                or refusing.get((Kind.QUEUE_PAUSE, queue))
-                or refusing.get((Kind.TASK_PAUSE, task))
-                or refusing.get((Kind.LIMIT, limit))
-            )
-            if key:
-                found[job_id] = key
+            # The keys are tried in the order of `_keys_needed`.
+            own = ("order_digest", order), ("queue", queue), ("task", task), ("limit_digest", limit)
+            for backlog in own:
+                if (key := keys.get(backlog)) and key.blocks_in_bulk(job_id):
+                    found[job_id] = key
+                    break
     if found:
-        free = db.query(
+        unlocked = db.query(
             f"""SELECT job.id FROM {JOB} AS job
                 WHERE id IN (SELECT id FROM {sql.rows(id="bigint")}) {sql.skip_locked}""",
             rows=[{"id": job_id} for job_id in found],
         )
-        transitions.apply(
-            transitions.BLOCK_BACKLOG, [{"id": n} | _waiting_for(found[n]) for (n,) in free]
-        )
+        rows = [_blocked_on(found[job_id], job_id) for (job_id,) in unlocked]
+        transitions.apply(transitions.BLOCK_BACKLOG, rows)

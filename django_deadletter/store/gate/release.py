@@ -1,74 +1,56 @@
 """What the end of an attempt does to the job's keys."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from ...core.records import Ending, Outcome
 from ...models import Job, Key
-from .. import db, key_uses
+from .. import db
 from ..transitions import Moved
-from . import rows, rules, waking
-from .rules import Kind
-
-_FOR_GOOD = (Ending.SUCCEED, Ending.SKIP, Ending.DUPLICATE, Ending.CANCEL, Ending.CANCEL_UNSTARTED)
-# The endings that free each kind. A dead job stops its ordering key until a person acts.
-_FREED_BY = {
-    Kind.IDEMPOTENCY: (*_FOR_GOOD, Ending.DIE),
-    Kind.ORDERING: _FOR_GOOD,
-    Kind.LIMIT: tuple(Ending),
-}
+from . import locking, waking
+from .rules import IdempotencyKey, LimitKey, OrderingKey, idempotency
+from .rules.limit import limits_of, trips_breaker
 
 
 def release(recorded: Sequence[Outcome], jobs: Mapping[int, Moved]) -> None:
-    """Free the keys that these endings free, and wake the jobs behind them."""
-    freed: dict[str, list[Outcome]] = {}
+    """Release the keys that these endings free, and wake the jobs that are blocked on them."""
+    by_digest: dict[str, list[Outcome]] = defaultdict(list)
     for outcome in recorded:
         job = jobs[outcome.id]
-        if not (job.key_digest or job.order_digest or job.limit_digest):
-            continue
-        digests = job.key_digest, job.order_digest, job.limit_digest
-        for endings, digest in zip(_FREED_BY.values(), digests, strict=True):
-            if digest and outcome.ending in endings:
-                freed.setdefault(digest, []).append(outcome)
-    if not freed:
+        if job.key_digest and outcome.ending in IdempotencyKey.released_by:
+            by_digest[job.key_digest].append(outcome)
+        if job.order_digest and outcome.ending in OrderingKey.released_by:
+            by_digest[job.order_digest].append(outcome)
+        if job.limit_digest and outcome.ending in LimitKey.released_by:
+            by_digest[job.limit_digest].append(outcome)
+    if not by_digest:
         return
-    with rows.locked(freed) as keys:
-        now, uses = db.now(), {}
+    with locking.lock(by_digest) as keys:
+        now = db.now()
         for key in keys:
-            for outcome in freed[key.digest]:
-                if key.kind == Kind.IDEMPOTENCY and outcome.ending is Ending.DIE:
-                    key.failures += 1
-                if outcome.id in key.holders:
-                    _free(key, outcome, now)
-                    if key.kind == Kind.IDEMPOTENCY and outcome.key_use:
-                        uses[key.pk] = outcome.key_use
-        key_uses.write(uses)
-        waking.wake([key for key in keys if key.check_at is not None], now)
+            for outcome in by_digest[key.row.digest]:
+                key.release(outcome, now)
+        idempotency.save_uses(keys)
+        waking.wake([key for key in keys if key.row.check_at is not None], now)
 
 
-def _free(key: Key, outcome: Outcome, now: float) -> None:
-    key.holders = [holder for holder in key.holders if holder != outcome.id]
-    if key.kind == Kind.IDEMPOTENCY and outcome.ending is Ending.SUCCEED:
-        key.succeeded_by = outcome.id
-    if key.kind == Kind.LIMIT:
-        if outcome.limits is not None:
-            rules.adopt(key, outcome.limits, now)
-        rules.count_for_breaker(key, outcome, now)
-
-
-def spare_while_broken(outcomes: Sequence[Outcome]) -> None:
-    """Turn failures behind a tripped breaker, a probe's too, into uncharged hand-backs."""
+def hand_back_behind_breakers(outcomes: Sequence[Outcome]) -> None:
+    """Turn failures behind a tripped breaker, a probe's too, into hand-backs that do not count."""
     failed = [
-        o for o in outcomes if o.limits and rules.trips(o) and rules.limits_of(o.limits).breaker
+        (outcome, breaker)
+        for outcome in outcomes
+        if outcome.limits and trips_breaker(outcome)
+        if (breaker := limits_of(outcome.limits).breaker)
     ]
     if not failed:
         return
-    jobs = Job.objects.filter(pk__in=[outcome.id for outcome in failed])
+    jobs = Job.objects.filter(pk__in=[outcome.id for outcome, _ in failed])
     digests = dict(jobs.values_list("pk", "limit_digest"))
-    # Unlocked, because the jobs' rows come first. A stale count only charges one attempt more.
+    # The keys are not locked, because jobs are locked first. A stale count costs only one attempt.
     keys = Key.objects.filter(digest__in=set(digests.values()))
     failures = dict(keys.values_list("digest", "failures"))
-    for outcome in failed:
+    for outcome, breaker in failed:
         if (digest := digests.get(outcome.id, "")) in failures:
-            if failures[digest] >= (rules.limits_of(outcome.limits or "").breaker or 0):
+            if failures[digest] >= breaker:
                 outcome.ending, outcome.delay = Ending.HAND_BACK, 0.0
             failures[digest] += 1

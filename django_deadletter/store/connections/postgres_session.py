@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,7 +14,7 @@ from django.db import Error
 
 # A connection that lasts for one request would only pay for preparing.
 _WORTH_PREPARING = 20
-_KEPT_SETTINGS = {
+_DEDICATED_SETTINGS = {
     "default_transaction_isolation": "'read committed'",
     # A plan that was made for an empty table has to serve when it holds millions.
     "plan_cache_mode": "force_generic_plan",
@@ -24,18 +24,20 @@ _KEPT_SETTINGS = {
 }
 
 
-class Often(Enum):
-    """A statement that is worth planning only once. It has to return rows."""
+class Prepare(Enum):
+    """Where the server keeps the plan of a frequent statement. The statement has to return rows."""
 
-    WRITE = "reads no table, so any plan will do"
-    READ = "needs the settings of a kept session"
+    # For a statement that reads no table, so that any plan will do.
+    ALWAYS = auto()
+    # For one whose plan needs `_DEDICATED_SETTINGS`.
+    IF_DEDICATED = auto()
 
 
 @dataclass
 class _Session:
     writes: int = 0
     prepares: bool = False
-    is_kept: bool = False
+    is_dedicated: bool = False
 
 
 # By the driver's connection, which a pool hands from thread to thread.
@@ -60,36 +62,40 @@ def end_statements_with_their_client(connection: Any, **kwargs: Any) -> None:
             cursor.execute("SET client_connection_check_interval = 1000")
 
 
-def keep(db: Any, limits: Mapping[str, int]) -> None:
+def dedicate(db: Any, timeouts: Mapping[str, int]) -> None:
     """For a connection that runs only our statements: set once what each transaction would."""
     if is_direct(db) and (session := _session(db)):
-        settings = {**_KEPT_SETTINGS, **limits}
+        settings = {**_DEDICATED_SETTINGS, **timeouts}
         with db.cursor() as cursor:
             for name, value in settings.items():
                 cursor.execute(f"SET {name} = {value}")
         db.connection.isolation_level = None
         # With `server_side_binding`, every plan would be generic, and blind to partial indexes.
         db.connection.cursor_factory = db.Database.ClientCursor
-        session.prepares, session.is_kept = _may_prepare(db), True
+        session.prepares, session.is_dedicated = _may_prepare(db), True
 
 
-def is_kept(db: Any) -> bool:
-    return bool((session := _session(db)) and session.is_kept)
+def is_dedicated(db: Any) -> bool:
+    return bool((session := _session(db)) and session.is_dedicated)
 
 
-def cursor(db: Any, often: Often) -> Any:
+def cursor(db: Any, prepare: Prepare) -> Any:
     """Django's cursor. Where it can, it has the server keep the statement's plan."""
     wrapper = db.cursor()
     if session := _session(db):
-        session.writes += often is Often.WRITE
+        session.writes += prepare is Prepare.ALWAYS
         if session.writes == _WORTH_PREPARING and not session.prepares and not db.needs_rollback:
             session.writes += 1
             is_safe = _may_prepare(db) and notices_discards(db.Database.__version__)
             session.prepares = is_safe and is_direct(db)
         # A wrapper may put a statement before ours, and two cannot be prepared as one. In the
         # query log of Django 5.2, a prepared statement has no text.
-        is_watched = db.execute_wrappers or db.queries_logged
-        if session.prepares and (session.is_kept or often is Often.WRITE) and not is_watched:
+        is_observed = db.execute_wrappers or db.queries_logged
+        if (
+            session.prepares
+            and (session.is_dedicated or prepare is Prepare.ALWAYS)
+            and not is_observed
+        ):
             wrapper.cursor = _preparing_cursor()(db.connection)
     return wrapper
 

@@ -1,0 +1,99 @@
+"""Cleaning a thread's connections between jobs, so that no job inherits another's leftovers."""
+
+import time
+from typing import Any
+
+from django.db import connections
+
+from ...core.processes import readable
+from ..baseline import ConnectionState
+from .lifecycle import cut_if_silent, discard
+
+_PING_EVERY = 1.0
+
+
+def _in_transaction(connection: Any) -> bool:
+    if connection.in_atomic_block:
+        return True
+    driver = connection.connection
+    if connection.vendor == "postgresql":
+        # psycopg's `info` is made anew each time.
+        status = getattr(driver, "pgconn", None) or driver.info
+        return bool(status.transaction_status) and not driver.closed
+    return bool(getattr(driver, "in_transaction", False))
+
+
+class Keeper:
+    """Looks after one thread's connections from job to job."""
+
+    def __init__(self) -> None:
+        self._states = {each.alias: ConnectionState(each) for each in connections.all()}
+        self._pinged_at = time.monotonic()
+
+    def replace_dead(self) -> None:
+        """A connection that died while it was idle must not cost the next job an attempt."""
+        if stale := time.monotonic() - self._pinged_at > _PING_EVERY:
+            self._pinged_at = time.monotonic()
+        for state in self._states.values():
+            connection = state.db
+            if connection.connection is not None and (stale or _has_unread_input(connection)):
+                with cut_if_silent(connection):
+                    if not connection.is_usable():
+                        discard(connection)
+
+    def __enter__(self) -> None:
+        """Begin a job. What was set up before it, as by importing its module, is kept."""
+        for state in self._states.values():
+            state.record()
+
+    def __exit__(self, error_type: object, *exc_info: object) -> None:
+        if (left_open := self.tidy()) and not error_type:
+            raise RuntimeError(
+                f"The handler returned with a transaction open on {left_open!r}. "
+                "Its writes were rolled back."
+            )
+
+    def tidy(self) -> str | None:
+        """Undo what was left on the connections. Return the alias of one left in a transaction."""
+        if len(connections.settings) > len(self._states):
+            self._watch_new_aliases()
+        left_open = None
+        for state in self._states.values():
+            connection = state.db
+            state.restore_wrapper()
+            connection.queries_log.clear()
+            if connection.connection is None:
+                continue
+            if _in_transaction(connection):
+                left_open = left_open or connection.alias
+                discard(connection)
+            elif not connection.autocommit or not _restore_session(state):
+                discard(connection)
+            elif connection.errors_occurred:
+                connection.errors_occurred = False
+                self._pinged_at = float("-inf")
+        return left_open
+
+    def _watch_new_aliases(self) -> None:
+        """Watch the databases that a job has added to the settings."""
+        for connection in connections.all(initialized_only=True):
+            if connection.alias not in self._states:
+                self._states[connection.alias] = ConnectionState(connection)
+
+
+def _restore_session(state: ConnectionState) -> bool:
+    """Return whether the session is now as it was when the connection opened."""
+    if state.session_changed:
+        return False
+    if not state.needs_server:
+        return True
+    with cut_if_silent(state.db):
+        return state.restore_session()
+
+
+def _has_unread_input(connection: Any) -> bool:
+    """An idle connection has something to read when the server has said goodbye."""
+    driver = connection.connection
+    if connection.vendor != "postgresql":
+        return False
+    return bool(driver.closed or readable([driver.fileno()], 0))
