@@ -1,0 +1,1 @@
+"""The migrations. One that has been released never changes."""

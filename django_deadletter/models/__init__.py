@@ -1,3 +1,5 @@
+"""The package's tables, as Django models."""
+
 from .alert import AlertDelivery, Watch
 from .audit import AuditEvent, AuditSubject
 from .counter import CounterBatch

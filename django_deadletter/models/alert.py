@@ -1,3 +1,5 @@
+"""The state of alerts, and the queue of those to send."""
+
 from django.db import models
 from django.db.models import Q
 from django.db.models.functions import Now
@@ -9,7 +11,7 @@ JOB_DEAD = "job_dead"
 
 
 class Watch(Model):
-    """What people were last told about one subject. Of the workers that see news, one moves it."""
+    """What people were last told about one subject, so that only one worker sends each alert."""
 
     topic = models.CharField(max_length=32)
     subject = models.TextField()
@@ -29,14 +31,14 @@ class Watch(Model):
 
 
 class AlertDelivery(Model):
-    """An alert, or deaths, that one channel has yet to take."""
+    """An alert, or a batch of deaths, that has yet to be sent to one channel."""
 
     channel = models.CharField(max_length=16)
     # JSON: the alert, or a list with each job's id and attempt.
     body = models.TextField()
     tries = models.IntegerField(db_default=0)
     due_at = InstantField(db_default=Now())
-    # Set while it is being sent, so it stays set when the channel hangs.
+    # It is set while the delivery is being sent, so it stays set when the channel hangs.
     busy_until = InstantField(null=True)
 
     class Meta(Model.Meta):

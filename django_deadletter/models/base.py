@@ -14,7 +14,7 @@ M = TypeVar("M", bound=models.Model)
 
 
 def database() -> str:
-    """The alias that every statement uses. A replica may lag, so reads come here too."""
+    """Return the alias that every statement uses. A replica may lag, so reads use it too."""
     return router.db_for_write(_job())
 
 
@@ -39,14 +39,14 @@ class Model(models.Model):
 
 
 def as_local(moment: datetime) -> datetime:
-    """An aware time, in the form that USE_TZ asks for."""
+    """Return an aware time in the form that USE_TZ asks for."""
     if settings.USE_TZ:
         return moment
     return timezone.make_naive(moment, timezone.get_default_timezone())
 
 
 def as_aware(moment: datetime, zone: tzinfo | None = None) -> datetime:
-    """A naive time is in `zone`, or else in the project's, as the models' are without USE_TZ."""
+    """Return a time as an aware one. A naive time is taken to be in `zone`, or the project's."""
     if timezone.is_aware(moment):
         return moment
     return timezone.make_aware(moment, zone or timezone.get_default_timezone())
@@ -59,7 +59,7 @@ else:
 
 
 class InstantField(_DateTimeField):
-    """Always UTC on SQLite, whatever USE_TZ says, because SQLite's own clock writes UTC."""
+    """A time that is stored as UTC on SQLite whatever USE_TZ says, as SQLite's clock is UTC."""
 
     def get_db_prep_value(
         self, value: Any, connection: BaseDatabaseWrapper, prepared: bool = False

@@ -1,3 +1,5 @@
+"""The rows behind the metrics' counters."""
+
 from django.db import models
 
 from .base import Model

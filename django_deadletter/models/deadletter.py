@@ -1,3 +1,5 @@
+"""Dead letters, and the groups of those that failed in the same way."""
+
 import re
 from hashlib import sha256
 
@@ -23,7 +25,7 @@ CLOSED = (LetterState.RESOLVED, LetterState.DISMISSED)
 
 
 class DeadLetter(Model):
-    """The case file of a job that needs a person. Its columns describe the latest death."""
+    """The record of a job that needs a person. Its columns describe the latest death."""
 
     State = LetterState
 
@@ -104,29 +106,29 @@ class DeadLetter(Model):
 
 
 _FRAME = re.compile(r'(?m)^  File "(.*)", line \d+, in (.*)$')
-_PLUMBING = re.compile(
+_LIBRARY_PATH = re.compile(
     "/(django_deadletter|django/tasks|django_tasks|asgiref|asyncio|concurrent/futures)/"
 )
 
 
 def stack_signature(task: str, category: str, error_type: str, traceback: str) -> str | None:
-    """Identify a failure by its stored traceback. None if no frame of it is in this package."""
+    """Return a digest of a stored traceback, or None if none of its frames is in this package."""
     frames = _FRAME.findall(traceback.rpartition("Traceback (most recent call last):")[2])
     if not any("/django_deadletter/" in path for path, _name in frames):
         return None
-    places = (f"{p.rpartition('/')[2]} {name}" for p, name in frames if not _PLUMBING.search(p))
+    places = (f"{p.rpartition('/')[2]} {name}" for p, name in frames if not _LIBRARY_PATH.search(p))
     parts = task, category, error_type, *dict.fromkeys(places)
     return sha256("\n".join(parts).encode(errors="replace")).hexdigest()[:16]
 
 
 class FailureGroup(Model):
-    """The dead letters with one fingerprint. It remembers those that are gone."""
+    """The dead letters with one fingerprint. Its counts include those that have been pruned."""
 
     fingerprint = models.CharField(_("fingerprint"), max_length=16, primary_key=True)
     task = models.TextField(_("task"))
     category = models.CharField(_("category"), max_length=16, choices=Category)
     error_type = models.TextField(_("error type"))
-    # Of the latest death.
+    # The reason of the latest death.
     reason = models.TextField(_("reason"))
     owner = models.TextField(_("owner"))
 
@@ -156,7 +158,7 @@ class FailureGroup(Model):
 
 
 class Overview(FailureGroup):
-    """Gives the overview its line in the admin's index, which lists nothing but models."""
+    """A proxy that lists the overview in the admin's index, which shows nothing but models."""
 
     class Meta(Model.Meta):
         proxy = True

@@ -1,3 +1,5 @@
+"""The record of what jobs have done to the outside world."""
+
 from django.db import models
 from django.db.models import Q
 from django.db.models.functions import Now
@@ -17,7 +19,8 @@ class Effect(Model):
     # Whose it is: an idempotency key's digest, or "job:" and the id of a job that has no key.
     owner = models.CharField(max_length=64)
     task = models.TextField(_("task"))
-    # As people may see them. The digest of the exact name is what identifies it.
+    # The key and the name as people may see them. The digest of the exact name identifies the
+    # effect.
     idempotency_key = models.TextField(_("idempotency key"), db_default="")
     name = models.TextField(_("name"))
     name_digest = models.CharField(max_length=64)
@@ -69,7 +72,7 @@ class Effect(Model):
             models.Index(
                 name="deadletter_effect_in_doubt", fields=["owner"], condition=Q(state="started")
             ),
-            # It has all that a preview reads.
+            # This index has every column that a preview reads.
             models.Index(
                 name="deadletter_effect_dead",
                 fields=["owner", "task", "name", "state", "starts", "id"],
@@ -78,5 +81,5 @@ class Effect(Model):
         ]
 
     def __str__(self) -> str:
-        # Not its name, which is only shown through the redactor.
+        # The name is left out, because it is only shown through the redactor.
         return f"{self._meta.verbose_name} {self.pk}"

@@ -1,3 +1,5 @@
+"""Jobs, with their tags and their failed attempts."""
+
 from typing import Any
 
 from django.db import models
@@ -66,7 +68,7 @@ class Job(Model):
     # Why it waits, why it ended as it did, or why its result was not kept.
     reason = models.TextField(_("reason"), db_default="")
     attempts = models.IntegerField(_("attempts"), db_default=0)
-    # It fences the writes of the last claim.
+    # A random number for each claim. A worker's write succeeds only while it has this token.
     token = models.BigIntegerField(null=True)
 
     enqueued_at = InstantField(_("enqueued"), db_default=Now())
@@ -89,7 +91,7 @@ class Job(Model):
     overrides = models.TextField(db_default="")
     # The task's `version` when the payload was written.
     version = models.IntegerField(_("version"), db_default=1)
-    # Whether it has met an effect. Other jobs are spared the look for unsettled ones.
+    # Whether it has begun an effect. Other jobs need no query for effects in doubt.
     has_effects = models.BooleanField(db_default=False)
 
     # Its keys as people may see them, and the task names that share them (space-separated).
@@ -125,7 +127,7 @@ class Job(Model):
         verbose_name = _("job")
         verbose_name_plural = _("jobs")
         default_permissions = ("view",)
-        # Each is partial, so finished jobs slow nothing down and a success writes to few of them.
+        # Each index is partial, so finished jobs slow nothing down and a success writes to few.
         indexes = [
             models.Index(
                 name="deadletter_job_queued",
@@ -212,7 +214,7 @@ class Attempt(Model):
 
     class Outcome(models.TextChoices):
         RETRIED = "retried", _("Retried")
-        SUSPECT = "suspect", _("Lost with other jobs, not charged")
+        SUSPECT = "suspect", _("Lost with other jobs, not counted")
         SKIPPED = "skipped", _("Given up (best effort)")
         CANCELLED = "cancelled", _("Cancelled")
         DEAD = "dead", _("Dead")

@@ -1,3 +1,5 @@
+"""The keys, limits and pauses that jobs wait for at the gate."""
+
 from django.db import models
 from django.db.models import Q
 from django.db.models.functions import Now
@@ -8,8 +10,9 @@ from .base import InstantField, Model
 
 class Key(Model):
     """
-    Something that jobs wait for at the gate. It names jobs by plain ids, because it outlives them.
+    Something that jobs wait for at the gate. It names jobs by plain ids, as it outlives them.
 
+    Each kind has a class in `store.gate.rules`, which says what it does and which columns it uses.
     Times in floats are the database's, in seconds since the epoch.
     """
 
@@ -23,21 +26,23 @@ class Key(Model):
 
     kind = models.CharField(max_length=16, choices=Kind, db_default=Kind.IDEMPOTENCY)
     digest = models.CharField(max_length=64)
-    # For a paused queue, the queue.
+    # The task's name, or for a paused queue the queue's.
     task = models.TextField()
+    # The ids of the jobs that have passed it and not yet released it.
     holders = models.JSONField(default=list)
+    # For an idempotency key, the job that succeeded with it.
     succeeded_by = models.BigIntegerField(null=True)
     # For an idempotency key, the arguments that it was used with: a `KeyUse`, encrypted.
     arguments = models.TextField(db_default="")
     # For an ordering key, the highest id of the jobs that it has let through.
     last_job = models.BigIntegerField(null=True)
 
-    # `records.Limits` as JSON, and when the code that they came from was running.
+    # For a limit: `records.Limits` as JSON, and when the code that they came from was running.
     limits = models.TextField(db_default="")
     limits_at = models.FloatField(db_default=0)
-    # For the rate: [until when they count, how many starts].
+    # For a rate limit, the recent starts: a list of [until when they count, how many].
     starts = models.JSONField(default=list)
-    # For a breaker, those in a row. For an idempotency key, the deaths of its jobs.
+    # For a breaker, the failures in a row. For an idempotency key, the deaths of its jobs.
     failures = models.IntegerField(db_default=0)
 
     # Paused, by a person or a breaker: since when, until when or until the next probe, and why.
@@ -45,7 +50,7 @@ class Key(Model):
     paused_until = models.FloatField(null=True)
     note = models.TextField(db_default="")
 
-    # When maintenance looks at it next. Null while no job waits for it.
+    # When maintenance checks it next. Null while no job waits for it.
     check_at = models.FloatField(null=True)
     used_at = InstantField(db_default=Now())
 
@@ -55,7 +60,7 @@ class Key(Model):
         ]
         indexes = [
             models.Index(name="deadletter_key_age", fields=["used_at"]),
-            # The few that can stand in the way of a replay.
+            # These two have the few keys that can stand in the way of a replay.
             models.Index(
                 name="deadletter_key_overtaken",
                 fields=["digest"],
@@ -77,7 +82,7 @@ class Key(Model):
 
 
 class Pause(Key):
-    """Gives the pauses their line in the admin's index."""
+    """A proxy that lists the pauses in the admin's index."""
 
     class Meta(Model.Meta):
         proxy = True

@@ -1,3 +1,5 @@
+"""Replays, their items, and the pace at which their jobs are released."""
+
 from django.db import models
 from django.db.models import Case, Q, When
 from django.db.models.functions import Now
@@ -14,7 +16,7 @@ class Replay(Model):
 
     class State(models.TextChoices):
         AWAITING_APPROVAL = "awaiting_approval", _("Awaiting approval")
-        # Also while it waits for `start_at`.
+        # A replay is also running while it waits for `start_at`.
         RUNNING = "running", _("Running")
         PAUSED = "paused", _("Paused")
         HALTED = "halted", _("Halted")
@@ -24,7 +26,7 @@ class Replay(Model):
     state = models.CharField(_("state"), max_length=24, choices=State, db_default="running")
     state_changed_at = InstantField(_("state changed"), db_default=Now())
     is_bulk = models.BooleanField(db_default=True)
-    # The first attempts that last halted it.
+    # When it last halted: how many first attempts had failed, and how many had been made.
     halt_failed = models.IntegerField(db_default=0)
     halt_tried = models.IntegerField(db_default=0)
 
@@ -76,7 +78,7 @@ class ReplayItem(Model):
     # Copied from the dead letter, so that pacing needs no join.
     task = models.TextField(_("task"))
     released_at = InstantField(null=True)
-    # Its first attempt failed, however it ends.
+    # Whether its first attempt failed, however the job ends.
     was_retried = models.BooleanField(db_default=False)
     # Why it was blocked when its turn came: a verdict's cause, and the job that it names. Until
     # then, the cause that a person accepted.
@@ -84,7 +86,7 @@ class ReplayItem(Model):
     other_job = models.BigIntegerField(null=True)
 
     class Meta(Model.Meta):
-        # Few, because a person waits while each gets an entry for every dead letter.
+        # There are few indexes, because a person waits while each gets an entry for every item.
         indexes = [
             models.Index(name="deadletter_item_state", fields=["replay", "state", "task", "id"]),
             models.Index(

@@ -1,3 +1,5 @@
+"""The progress of periodic tasks."""
+
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
@@ -22,7 +24,7 @@ class Schedule(Model):
     # A digest of the declaration in force, and of those that it replaced.
     version = models.CharField(max_length=64)
     replaced = models.JSONField(default=list)
-    # When a worker with that declaration last looked.
+    # When a worker with that declaration last marked it as seen.
     seen_at = models.FloatField()
 
     next_at = models.FloatField()

@@ -1,3 +1,5 @@
+"""Workers' leases."""
+
 from typing import ClassVar
 
 from django.db import models
@@ -23,14 +25,14 @@ class Worker(Model):
     heartbeat_at = InstantField(_("last heartbeat"))
     # When it last got through after being cut off from the database.
     recovered_at = InstantField(null=True)
-    # The worker's own LEASE, so that a reaper with other settings judges it fairly.
+    # The worker's own LEASE, which a reaper with other settings goes by.
     lease = models.FloatField(_("lease"))
-    # Empty means all.
+    # An empty list means every queue.
     queues = models.JSONField(_("queues"), default=list)
-    # A `records.SlotState` for each, as it was at the last heartbeat.
+    # A `records.SlotState` for each slot, as it was at the last heartbeat.
     slots = models.JSONField(_("slots"), default=list)
 
-    # Without the leases of other sources, which only `store` deals with.
+    # It leaves out the leases of other sources, which only `store` deals with.
     objects: ClassVar[OwnWorkers] = OwnWorkers()
 
     class Meta(Model.Meta):

@@ -1,4 +1,4 @@
-"""What people have been told, and what is still to be sent."""
+"""The rows behind alerts: what people have been told, and what is still to be sent."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,12 @@ _DELIVERY = AlertDelivery._meta.db_table
 def move_watch(
     topic: str, subject: str, quiet_for: float, seen: int = 0, mark: int = 0, urgent: bool = False
 ) -> bool:
-    """False if its mark is no longer `seen`, or if it is still quiet and this is not urgent."""
+    """
+    Set a subject's mark and keep it quiet for a while, and return whether this call did.
+
+    It does not if the mark is no longer `seen`, or if the subject is still quiet and this is not
+    urgent.
+    """
     sql = db.dialect()
     moved = db.query(
         f"""INSERT INTO {_WATCH} (topic, subject, mark, gain, moved_at, quiet_until)
@@ -33,7 +38,7 @@ def move_watch(
 
 
 def count_up(topic: str, subject: str, period: float = 0.0) -> int:
-    """Add one to its mark, and return that. With a period, each one counts from 1 again."""
+    """Add one to a subject's mark and return the mark. With a period, each period counts from 1."""
     sql = db.dialect()
     is_over = f"{_WATCH}.quiet_until <= {sql.now}" if period else "false"
     counted = db.query(
@@ -51,14 +56,14 @@ def count_up(topic: str, subject: str, period: float = 0.0) -> int:
 
 
 def forget_spent_watches(topic: str) -> None:
-    """One that counts nothing and is no longer quiet is the same as none."""
+    """Delete a batch of the watches that count nothing and are no longer quiet."""
     spent = Watch.objects.filter(topic=topic, mark=0, quiet_until__lte=Now())
     ids = list(spent.select_for_update(skip_locked=True).values_list("pk", flat=True)[:500])
     Watch.objects.filter(pk__in=ids).delete()
 
 
 def forget_pruned_groups() -> None:
-    """A group that comes again after it was pruned is a new one."""
+    """Delete the watches of pruned failure groups, so that one that returns counts as new."""
     group = FailureGroup.objects.filter(
         pk=OuterRef("subject"), first_seen_at__lte=OuterRef("moved_at")
     )
@@ -74,13 +79,17 @@ def add_alert(body: str, channels: Iterable[str]) -> None:
 
 
 def add_deaths(deaths: Sequence[tuple[int, int]]) -> None:
-    """Ids and attempts. In the transaction that records them, so that no crash can lose one."""
+    """
+    Queue `job_dead` for these job ids and attempts.
+
+    Call it in the transaction that records the deaths, so that no crash can lose one.
+    """
     statement = f"INSERT INTO {_DELIVERY} (channel, body) VALUES ('{JOB_DEAD}', %(rows)s)"
     db.query(statement, rows=sorted(deaths))
 
 
 def split_deaths(batch: AlertDelivery) -> None:
-    """Give each its own delivery, so that one which a receiver refuses holds up no other."""
+    """Give each death its own delivery, so that one which a receiver refuses delays no other."""
     with db.transaction():
         if remove([batch.pk]):
             AlertDelivery.objects.bulk_create(
@@ -90,14 +99,18 @@ def split_deaths(batch: AlertDelivery) -> None:
 
 
 def due(channels: Sequence[str]) -> QuerySet[AlertDelivery]:
-    """Oldest first. A channel that is busy or hung waits, and leaves the time to the others."""
+    """Return the due deliveries, oldest first, without those of a busy or hung channel."""
     busy = AlertDelivery.objects.filter(busy_until__gt=Now()).values("channel")
     waiting = AlertDelivery.objects.filter(channel__in=channels, due_at__lte=Now())
     return waiting.exclude(channel__in=busy).order_by("due_at", "pk")
 
 
 def begin(delivery: AlertDelivery, busy_for: float, again_in: float) -> bool:
-    """Count the try and set the next one now, in case this one never returns."""
+    """
+    Claim a delivery for one try, and return False if another worker was first.
+
+    The next try is scheduled at once, in case this one never returns.
+    """
     sql = db.dialect()
     with db.transaction():
         taken = db.query(
@@ -110,6 +123,7 @@ def begin(delivery: AlertDelivery, busy_for: float, again_in: float) -> bool:
 
 
 def release(delivery: AlertDelivery, rest: float) -> None:
+    """End a try that did not deliver, and leave its channel alone for `rest` seconds."""
     until = db.dialect().after("%(rest)s") if rest else "NULL"
     with db.transaction():
         statement = f"UPDATE {_DELIVERY} SET busy_until = {until} WHERE id = %(id)s"

@@ -1,4 +1,4 @@
-"""What a connection was like before a job, so that nothing the job leaves reaches the next one."""
+"""A connection's state before a job, so that nothing the job leaves reaches the next one."""
 
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -33,7 +33,7 @@ _SET_SCOPE = "SELECT set_config('role', %s, true), set_config('search_path', %s,
 
 
 def in_usual_scope(db: Any) -> AbstractContextManager[None]:
-    """Within a job's transaction, set aside the role, search path and tenant that the job chose."""
+    """Set aside, within a job's transaction, the role, search path and tenant that it chose."""
     state = getattr(db, "_deadletter_state", None)
     return state.in_usual_scope() if state and db.vendor == "postgresql" else nullcontext()
 
@@ -70,14 +70,18 @@ class ConnectionState:
         self.record()
 
     def record(self) -> None:
-        """Take the wrapper as it is now for the baseline."""
+        """Remember the present attributes of Django's wrapper as the ones to restore."""
         self._attributes = vars(self.db).copy()
         self._execute_wrappers = self.db.execute_wrappers.copy()
         self._changed_scope = False
 
     @contextmanager
     def in_usual_scope(self) -> Iterator[None]:
-        """The job's own scope comes back afterwards, for its deferred triggers and commit hooks."""
+        """
+        Switch to the scope that the connection opened with, for the length of the block.
+
+        The job's own scope comes back afterwards, for its deferred triggers and commit hooks.
+        """
         db, usual = self.db, self._attributes
         with ExitStack() as stack:
             jobs_scope = None
@@ -97,12 +101,13 @@ class ConnectionState:
                 self._execute(_SET_SCOPE, jobs_scope)
 
     def _execute(self, sql: str, params: Any = None) -> Any:
-        """Use the driver's cursor, which the project's wrappers and django-tenants do not see."""
+        """Run SQL on the driver's cursor, which project wrappers and django-tenants do not see."""
         with self.db.wrap_database_errors, self.db.connection.cursor() as cursor:
             cursor.execute(sql, params)
             return cursor.fetchone()
 
     def restore_wrapper(self) -> None:
+        """Put back the attributes, execute wrappers and settings of Django's wrapper."""
         db, usual = self.db, self._attributes
         if vars(db) != usual:
             changed = _differences(vars(db), usual)
@@ -124,10 +129,11 @@ class ConnectionState:
 
     @property
     def needs_server(self) -> bool:
+        """Whether `restore_session` has a function to look up or a search path to send."""
         return bool(self._called) or self._left_usual_path
 
     def restore_session(self) -> bool:
-        """Do what `needs_server` is true for. Return whether the connection may be kept."""
+        """Finish the clean-up on the server, and return whether the connection may be kept."""
         called, self._called = self._called, set()
         try:
             # django-tenants sends the search path when a cursor is made.
@@ -152,7 +158,7 @@ class ConnectionState:
         return now != usual and any(now.get(name) != usual.get(name) for name in _DESTINATION)
 
     def _connect_and_watch(self) -> None:
-        """Connect, and add to the baseline what the project sets up meanwhile, even in a job."""
+        """Connect, and keep whatever the project sets up while connecting, even during a job."""
         db = self.db
         attributes, wrappers = vars(db).copy(), db.execute_wrappers.copy()
         destination_changed = self._destination_changed()
@@ -193,7 +199,7 @@ class ConnectionState:
                     self._session_changed = True
 
     def _open_sqlite(self, parameters: dict[str, Any]) -> Any:
-        """Watch from before `connection_created`, so that a project's own authorizer wins."""
+        """Open a connection and watch it at once, so that a project's own authorizer wins."""
         driver = self._open(parameters)
         driver.set_authorizer(self._inspect_sqlite_action)
         return driver

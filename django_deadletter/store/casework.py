@@ -16,7 +16,7 @@ def lock_closed(letter_ids: Collection[int]) -> None:
 
 
 def assign(letter_id: int, owner: str) -> str:
-    """Returns the owner that it had. No verdict depends on it, so previews stay fresh."""
+    """Set the owner and return the previous one. Previews stay fresh, as none depends on it."""
     letter = DeadLetter.objects.filter(pk=letter_id)
     before = letter.select_for_update(no_key=True).values_list("owner", flat=True).get()
     letter.update(owner=owner)
@@ -24,6 +24,7 @@ def assign(letter_id: int, owner: str) -> str:
 
 
 def set_run(letter: DeadLetter, queue: str, overrides: str) -> None:
+    """Set the queue and the policy overrides with which a dead letter's job is replayed."""
     if queue != letter.queue:
         counters.add({("finished", letter.queue, "dead"): -1, ("finished", queue, "dead"): 1})
     Job.objects.filter(pk=letter.job_id).update(queue=queue, overrides=overrides)
@@ -38,7 +39,7 @@ def set_arguments(
     tags: Sequence[str],
     names: Collection[str],
 ) -> None:
-    """`names` are those that its task has in the running code."""
+    """Replace a dead job's arguments and tags. `names` are its task's in the running code."""
     job = Job.objects.filter(pk=letter.job_id)
     original = {f"original_{name}": F(name) for name in ("payload", "secrets", "version")}
     job.filter(original_payload="").update(**original)

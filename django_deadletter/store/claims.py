@@ -1,4 +1,4 @@
-"""Taking jobs, and looking for jobs to take."""
+"""Claiming jobs, and the queries that tell a worker whether there are any to claim."""
 
 import math
 from collections.abc import Collection
@@ -6,11 +6,12 @@ from collections.abc import Collection
 from django.db.models import Max
 
 from ..core.records import Claim
-from ..models import Job, Key
-from . import db, gate, jobs, transitions, wakeups
+from ..models import Job
+from . import db, gate, jobs, key_uses, transitions, wakeups
 from .db import JOB, QUEUED_INDEX, Prepare
 
-# After this many losses among other jobs, a job runs alone.
+# A job runs alone once its process has died this often while it ran several jobs. The ranges are of
+# `shared_losses`.
 ALONE_AFTER = 2
 UNSUSPECTED = range(1)
 MAY_SHARE = range(ALONE_AFTER)
@@ -23,14 +24,14 @@ _WORKER_LOST = "its worker is lost"
 def take(
     worker: str, queues: Collection[str], limit: int, losses: range
 ) -> tuple[list[Claim], list[Claim], int]:
-    """Returns the jobs to run, those skipped as duplicates, and how many were claimed in all."""
+    """Claim jobs. Return those to run, those skipped as duplicates, and the number claimed."""
     with db.transaction():
         claims = transitions.claim(worker, queues, limit, losses)
         return (*gate.admit(claims), len(claims))
 
 
 def peek(queues: Collection[str]) -> int | None:
-    """None if nothing is queued, else the most `shared_losses` at a queue's head. No lock."""
+    """Return the most `shared_losses` at a queue's head, or None if no job is queued."""
     rows = db.query(peek_sql(queues), rows=db.queue_rows(queues), prepare=Prepare.IF_DEDICATED)
     losses: int | None = rows[0][0]
     return losses
@@ -47,6 +48,7 @@ def peek_sql(queues: Collection[str]) -> str:
 
 
 def any_due(queues: Collection[str]) -> bool:
+    """Return whether a scheduled job of these queues is due."""
     statement = f"""SELECT 1 FROM {JOB}
         WHERE state = 'scheduled' AND run_at <= {db.dialect().now} AND {db.in_queues(queues)}
         LIMIT 1"""
@@ -54,12 +56,12 @@ def any_due(queues: Collection[str]) -> bool:
 
 
 def next_due_sql() -> str:
-    """The seconds until a scheduled job is due, or null."""
+    """Return a query for the seconds until a scheduled job is due, or null."""
     return f"SELECT -{db.dialect().age('min(run_at)')} FROM {JOB} WHERE state = 'scheduled'"
 
 
 def promote() -> tuple[int, float]:
-    """Queue a batch of due jobs. Returns how many, and the seconds until it is worth repeating."""
+    """Queue a batch of due jobs. Return how many, and the seconds until it is worth repeating."""
     sql = db.dialect()
     wait = db.query(next_due_sql())[0][0]
     if wait is None or wait > 0:
@@ -75,7 +77,7 @@ def promote() -> tuple[int, float]:
 
 
 def end_next_wait() -> None:
-    """For tests: make the next scheduled job due, as if the time until then had passed."""
+    """Make the next scheduled job due, as if the time until then had passed. Tests use it."""
     sql = db.dialect()
     db.query(
         f"""UPDATE {JOB} SET run_at = {sql.now}, window_used = window_used
@@ -86,7 +88,7 @@ def end_next_wait() -> None:
 
 
 def held_by(worker: str, lock: bool = False) -> list[Claim]:
-    """The jobs that the database says a worker holds. With `lock`, those that could be locked."""
+    """Return the claims of a worker's running jobs, or with `lock` those that it could lock."""
     sql = db.dialect()
     rows = db.query(
         f"""SELECT {transitions.claim_columns(sql)} FROM {JOB}
@@ -97,20 +99,19 @@ def held_by(worker: str, lock: bool = False) -> list[Claim]:
 
 
 def as_if_replayed(job: Job) -> Claim:
-    """The claim that a worker would get for a dead job's replay. It takes nothing."""
+    """Return the claim that a worker would get for a dead job's replay, without claiming it."""
     statement = f"SELECT {transitions.claim_columns(db.dialect())} FROM {JOB} WHERE id = %(id)s"
     claim = Claim(*db.query(statement, {"id": job.pk})[0])
     claim.attempts, claim.budget, claim.window_used = job.attempts + 1, "", 0.0
     jobs.load_large_parts(claim)
     if job.key_digest:
-        keys = Key.objects.filter(digest=job.key_digest, task__in=job.key_scope.split())
         claim.key_was_used = True
-        claim.duplicate_of = keys.aggregate(job=Max("succeeded_by"))["job"]
+        claim.duplicate_of = key_uses.keys_of(job).aggregate(job=Max("succeeded_by"))["job"]
     return claim
 
 
 def succeeded(claims: Collection[tuple[int, int]]) -> set[tuple[int, int]]:
-    """Which of these ids and tokens ended in success."""
+    """Return those of these job ids and tokens that ended in success."""
     if not claims:
         return set()
     done = Job.objects.filter(pk__in=[job_id for job_id, _ in claims], state=Job.State.SUCCEEDED)
@@ -119,9 +120,9 @@ def succeeded(claims: Collection[tuple[int, int]]) -> set[tuple[int, int]]:
 
 def begin_judging(claim: Claim) -> float | None:
     """
-    Note that a reaper is loading this lost job's policy, which may hang or kill it.
+    Record that a reaper is loading a lost job's policy, which may hang or kill the reaper.
 
-    Returns None if this reaper is the first, else the seconds since another one began.
+    Return None if this reaper is the first, or else the seconds since another one began.
     """
     sql = db.dialect()
     params = {"id": claim.id, "token": claim.token, "reason": _WORKER_LOST}

@@ -21,7 +21,7 @@ Series = tuple[str, ...]
 
 # Each counter's labels. A histogram's last label is a bucket's upper bound, or "sum".
 LABELS = {
-    # The only one that can go down: a replay takes a job out of "dead".
+    # This is the only counter that can go down: a replay takes a job out of "dead".
     "finished": ("queue", "state"),
     "attempts": ("task", "outcome", "category"),
     "skipped": ("task", "reason"),
@@ -44,10 +44,13 @@ _TABLE = CounterBatch._meta.db_table
 
 
 class Counts(defaultdict[Series, float]):
+    """Amounts by series."""
+
     def __init__(self) -> None:
         super().__init__(float)
 
     def observe(self, histogram: str, label: str, seconds: Iterable[float]) -> None:
+        """Add durations to a histogram's buckets and its sum."""
         ordered, counted = sorted(seconds), 0
         for bound, name in zip(BUCKETS, BUCKET_LABELS, strict=True):
             if (within := bisect_right(ordered, bound)) > counted:
@@ -58,30 +61,34 @@ class Counts(defaultdict[Series, float]):
 
 
 def reason_label(reason: str) -> str:
-    """A short phrase as it is. A sentence is more likely to be about one job than about a kind."""
+    """Return a reason's short phrase as a label, or OTHER for a sentence, which fits one job."""
     phrase = reason.partition(" (")[0]
     return phrase if _LABEL_LIKE.fullmatch(phrase) else OTHER
 
 
 def add(counts: Mapping[Series, float]) -> None:
-    """Call it in the transaction that did the things counted."""
+    """Add to the counters. Call it in the transaction that did the things counted."""
     if counts:
         statement = f"INSERT INTO {_TABLE} (counts) VALUES (%(counts)s) RETURNING id"
         db.query(statement, {"counts": _encode(counts)}, prepare=Prepare.ALWAYS)
 
 
 def totals() -> Counts:
-    """One statement and no lock. A fold changes nothing that it returns."""
+    """Return all counters. It takes one statement and no lock, and a fold cannot change them."""
     return _merge(CounterBatch.objects.order_by("pk").values_list("counts", flat=True))
 
 
 def of(counts: Counts, name: str) -> dict[Series, float]:
-    """One counter's amounts, by its label values."""
+    """Return one counter's amounts, by its label values."""
     return {series[1:]: amount for series, amount in counts.items() if series[0] == name}
 
 
 def fold() -> tuple[int, float]:
-    """Returns how many rows went, and the seconds until it is worth repeating."""
+    """
+    Merge a batch of rows into the oldest row.
+
+    Return how many were deleted, and the seconds until it is worth repeating.
+    """
     oldest = list(CounterBatch.objects.order_by("pk").values_list("pk", flat=True)[:2])
     if len(oldest) < 2:
         return 0, math.inf

@@ -32,7 +32,7 @@ QUEUED_INDEX = "deadletter_job_queued"
 
 @dataclass(frozen=True)
 class Dialect:
-    """Pieces of SQL. Times are added and subtracted as seconds, which no time zone can bend."""
+    """The SQL that differs by database. Times are added as seconds, so no time zone applies."""
 
     now: str
     _epoch: str
@@ -71,13 +71,13 @@ class Dialect:
         return self._indexed_by.format(index)
 
     def rows(self, **types: str) -> str:
-        """A table `v`, read from the parameter `rows`. A batch of any size is one parameter."""
+        """Return a table `v` that is read from the parameter `rows`, a batch of any size."""
         columns = (self._column.format(name=name, type=type_) for name, type_ in types.items())
         return self._rows.format(", ".join(columns))
 
 
 POSTGRES = Dialect(
-    # Not now(), which stands still in a caller's long transaction.
+    # now() would stand still in a caller's long transaction.
     now="statement_timestamp()",
     _epoch="date_part('epoch', {})",
     _from_epoch="to_timestamp({})",
@@ -131,6 +131,7 @@ def query(
 
 
 def keep_session(lock_timeout: float) -> None:
+    """Set up this thread's connection for running only our statements."""
     postgres_session.dedicate(connection(), _timeouts(lock_timeout))
 
 
@@ -142,29 +143,30 @@ def require_migrations() -> None:
 
 
 def by_id(table: str) -> str:
-    """The condition that joins `Dialect.rows` to a table."""
+    """Return the condition that joins `Dialect.rows` to a table."""
     # With `+ 0` the planner expects one row, so it looks each up and reads no small table whole.
     return f"{table}.id = v.id AND v.id + 0 = v.id"
 
 
 def queue_rows(queues: Collection[str]) -> list[dict[str, str]]:
+    """Return queue names as the `rows` of a query."""
     return [{"name": name} for name in set(queues)]
 
 
 def in_queues(queues: Collection[str]) -> str:
-    """A condition on jobs, for a statement whose rows are `queue_rows`. None means all."""
+    """Return the condition that a job is in `queue_rows`. With no queues, every job is."""
     return f"queue IN (SELECT name FROM {dialect().rows(name='text')})" if queues else "true"
 
 
 def now() -> float:
-    """The database's clock, in seconds since the epoch."""
+    """Return the database's time, in seconds since the epoch."""
     sql = dialect()
     return float(query(f"SELECT {sql.epoch(sql.now)}")[0][0])
 
 
 @contextmanager
 def transaction(lock_timeout: float | None = None) -> Iterator[None]:
-    """A write transaction in which our locks behave the same, whatever the project's settings."""
+    """Open a write transaction whose locks behave the same under any project's settings."""
     db = connection()
     if db.in_atomic_block or not db.get_autocommit():
         with atomic(using=db.alias):
@@ -186,7 +188,11 @@ def transaction(lock_timeout: float | None = None) -> Iterator[None]:
 
 @contextmanager
 def for_large_joins() -> Iterator[None]:
-    """PostgreSQL's defaults would join 100,000 rows on disk, and compile a query used once."""
+    """
+    Raise `work_mem` and switch off the JIT compiler, until the transaction ends.
+
+    PostgreSQL's defaults would join 100,000 rows on disk, and compile a query that is used once.
+    """
     if dialect() is not POSTGRES:
         yield
         return
@@ -196,7 +202,7 @@ def for_large_joins() -> Iterator[None]:
 
 
 def limit_idling() -> None:
-    """In a project's own transaction, before it takes our locks."""
+    """Limit how long a project's own transaction may idle. Call it before taking our locks."""
     if dialect() is POSTGRES:
         query(_set_local())
 
@@ -207,7 +213,7 @@ def _set_local(lock_timeout: float | None = None) -> str:
 
 
 def _timeouts(lock_timeout: float | None) -> dict[str, int]:
-    # It frees our row locks if this process freezes or its host vanishes.
+    # The idle time-out frees our row locks if this process freezes or its host vanishes.
     idle = timings().idle_transaction_timeout
     timeouts = {"idle_in_transaction_session_timeout": int(idle * 1000)}
     if lock_timeout:
@@ -216,7 +222,7 @@ def _timeouts(lock_timeout: float | None) -> dict[str, int]:
 
 
 def in_transaction() -> bool:
-    """The blocks that a `TestCase` wraps around a test do not count."""
+    """Return whether a transaction is open, other than one that a `TestCase` opened."""
     db = connection()
     if db.in_atomic_block:
         return not all(block._from_testcase for block in db.atomic_blocks)
@@ -224,7 +230,11 @@ def in_transaction() -> bool:
 
 
 def patiently(work: Callable[[], T]) -> T:
-    """Wait out an outage, for a write that must not be given up. A time-out bounds the wait."""
+    """
+    Call `work`, and again for as long as the database is down or busy.
+
+    It is for a write that must not be given up. Only the caller's own time-out ends the wait.
+    """
     delay = 0.05
     while True:
         try:
@@ -238,6 +248,6 @@ def patiently(work: Callable[[], T]) -> T:
 
 
 def is_outage(error: Exception) -> bool:
-    """A lost connection or a busy database, as opposed to a statement that is wrong."""
+    """Return whether an error is a lost connection or a busy database, not a wrong statement."""
     known = recognise(error)
     return known is not None and known.category == Category.TRANSIENT

@@ -13,6 +13,8 @@ from .jobs import NewJob
 
 
 class Row(NamedTuple):
+    """The columns of a message's job that a bridge decides by."""
+
     id: int
     state: str
     attempts: int
@@ -28,7 +30,11 @@ def find(source: str, origin: str, lock: bool = False) -> Row | None:
 
 
 def add(job: NewJob, source: str, origin: str, worker: str, ago: float, **columns: Any) -> Row:
-    """In the transaction that claims it. Its `worker` is another if that one was first."""
+    """
+    Store a message's job, in the transaction that claims it, and return the locked row.
+
+    If another process stored it first, the row's `worker` is that process.
+    """
     columns |= {name: value for name, value in asdict(job).items() if name != "tags"}
     new = Job(source=source, origin=origin, worker=worker, state=Job.State.QUEUED, **columns)
     Job.objects.bulk_create([new], ignore_conflicts=True)
@@ -41,7 +47,7 @@ def add(job: NewJob, source: str, origin: str, worker: str, ago: float, **column
 
 
 def claim(row: Row, source: str, worker: str, ago: float) -> Claim:
-    """For a locked row that is queued or scheduled. The attempt began `ago` seconds ago."""
+    """Claim a locked job that is queued or scheduled, for an attempt begun `ago` seconds ago."""
     (claimed,) = transitions.claim_by_id(row.id, transitions.DELIVER, worker)
     _backdate(row.id, ago, "attempted_at")
     now = db.dialect().now
@@ -55,12 +61,12 @@ def claim(row: Row, source: str, worker: str, ago: float) -> Claim:
 
 
 def take_over(row: Row) -> Claim:
-    """The claim of a locked, running row."""
+    """Return the claim of a locked, running job."""
     return next(held for held in claims.held_by(row.worker) if held.id == row.id)
 
 
 def renew(worker: str) -> None:
-    """A lease that was reaped stays ended: its one job is gone."""
+    """Renew a lease. One that was reaped stays ended, because its only job is gone."""
     statement = f"UPDATE {WORKER} SET heartbeat_at = {db.dialect().now} WHERE name = %(name)s"
     db.query(statement, {"name": worker})
 

@@ -18,11 +18,12 @@ State = Effect.State
 
 
 def owner_of(job: Job | Claim | Moved) -> str:
+    """Return the `Effect.owner` of a job's effects."""
     return job.key_digest or f"job:{job.id}"
 
 
 def of_job(job: Job | Claim, names: Collection[str] = ()) -> QuerySet[Effect]:
-    """`names` are those that its task has in the running code."""
+    """Return a job's effects, oldest first. `names` are its task's in the running code."""
     tasks = {job.task, *job.key_scope.split(), *names}
     found = Effect.objects.filter(owner=owner_of(job), task__in=tasks).order_by("pk")
     if job.key_digest:
@@ -33,7 +34,7 @@ def of_job(job: Job | Claim, names: Collection[str] = ()) -> QuerySet[Effect]:
 
 def disown(job_ids: Collection[int]) -> None:
     """
-    Take from jobs that have begun no effect those that are stored under their ids.
+    Detach the effects that are stored under these jobs' ids, if the job has begun none itself.
 
     An effect outlives its job, and a database that was moved or restored gives out ids again.
     """
@@ -44,6 +45,7 @@ def disown(job_ids: Collection[int]) -> None:
 
 
 def age(effect: Effect) -> float:
+    """Return the seconds since the effect's `started_at`."""
     table, sql = Effect._meta.db_table, db.dialect()
     statement = f"SELECT {sql.age('started_at')} FROM {table} WHERE id = %(id)s"
     return float(db.query(statement, {"id": effect.pk})[0][0])
@@ -53,7 +55,7 @@ def begin(claim: Claim, effect: Effect, key_use: str) -> Effect | None:
     """
     Commit "started" for a new or a stored effect, if the claim holds.
 
-    Returns None if the effect has changed meanwhile. A `key_use` is stored with the start.
+    Return None if the effect has changed meanwhile. A `key_use` is stored with the start.
     """
     with db.transaction():
         if not (claim.has_effects or claim.key_digest):
@@ -68,8 +70,8 @@ def begin(claim: Claim, effect: Effect, key_use: str) -> Effect | None:
 
 def _start_new(claim: Claim, effect: Effect) -> Effect | None:
     label = Job.objects.values_list("idempotency_key", flat=True).get(pk=claim.id)
-    new = {**_start(claim, effect), "key": _provider_key(claim, effect), "name": effect.name}
-    new |= {"named_by": effect.named_by, "idempotency_key": label}
+    new = _started_columns(claim, effect) | {"name": effect.name, "named_by": effect.named_by}
+    new |= {"key": _provider_key(claim, effect), "idempotency_key": label}
     stored, is_new = Effect.objects.get_or_create(
         new, owner=owner_of(claim), task=claim.task, name_digest=effect.name_digest
     )
@@ -77,8 +79,9 @@ def _start_new(claim: Claim, effect: Effect) -> Effect | None:
 
 
 def _start_again(claim: Claim, effect: Effect) -> Effect | None:
-    changes = _start(claim, effect) | {"starts": F("starts") + 1, "renews_key": False}
-    changes |= {
+    changes = _started_columns(claim, effect) | {
+        "starts": F("starts") + 1,
+        "renews_key": False,
         "state_changed_at": Now(),
         "settled_at": None,
         "note": "",
@@ -107,25 +110,30 @@ def _provider_key(claim: Claim, effect: Effect) -> str:
     return str(UUID(bytes=digest[:16], version=4))
 
 
-def _start(claim: Claim, effect: Effect) -> dict[str, Any]:
-    return {"state": State.STARTED, "job_id": claim.id, "token": claim.token, **_terms(effect)}
+def _started_columns(claim: Claim, effect: Effect) -> dict[str, Any]:
+    return {
+        "state": State.STARTED,
+        "job_id": claim.id,
+        "token": claim.token,
+        **_settling_columns(effect),
+    }
 
 
-def _terms(effect: Effect) -> dict[str, Any]:
+def _settling_columns(effect: Effect) -> dict[str, Any]:
     return {"can_settle_itself": effect.can_settle_itself, "settles_within": effect.settles_within}
 
 
 def note_terms(effect: Effect) -> None:
     """Store whether, and for how long, the running code could settle this doubt by itself."""
-    Effect.objects.filter(pk=effect.pk).update(**_terms(effect))
+    Effect.objects.filter(pk=effect.pk).update(**_settling_columns(effect))
 
 
 def finish(effect: Effect, result: str, note: str, is_suspect: bool) -> None:
     """
-    Record that it happened, over whatever a person has said of it.
+    Record that an effect happened, over whatever a person has said of it.
 
-    The claim does not fence this, because it is true even if the job is now another worker's.
-    It `is_suspect` if its function returned although every request was refused.
+    The claim does not fence this, because it is true even if the job belongs to another worker. The
+    effect `is_suspect` if its function returned although every request was refused.
     """
     Effect.objects.filter(pk=effect.pk).exclude(state=State.DONE, settled_at=None).update(
         state=State.DONE,

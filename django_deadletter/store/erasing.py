@@ -6,18 +6,9 @@ import re
 from django.db.models import F, QuerySet
 from django.db.models.functions import Now
 
-from ..models import (
-    Attempt,
-    AuditEvent,
-    CounterBatch,
-    DeadLetter,
-    FailureGroup,
-    Job,
-    Key,
-    Tag,
-)
+from ..models import Attempt, AuditEvent, CounterBatch, DeadLetter, FailureGroup, Job, Key, Tag
 from ..payloads.arguments import Arguments
-from . import counters, db
+from . import counters, db, key_uses
 from .gate import DUPLICATE
 
 ERASED = "[erased]"
@@ -28,25 +19,24 @@ _EMPTIED = (
 
 
 def lock(job_id: int) -> None:
-    """Its dead letter first, as a replay, a reopening and pruning do."""
+    """Lock a job's dead letter and then the job, in the order that replays and pruning use."""
     for rows in DeadLetter.objects.filter(job=job_id), Job.objects.filter(pk=job_id):
         list(rows.select_for_update(no_key=True).values_list("pk"))
 
 
 def edits(job_id: int) -> QuerySet[AuditEvent]:
+    """Return the audit entries of the edits of a job's arguments."""
     return AuditEvent.objects.filter(subjects__job_id=job_id, action=AuditEvent.Action.EDIT)
 
 
 def erase(job: Job) -> None:
-    """Digests stay, so that its key still counts as used."""
+    """Erase a job's data wherever it is stored. Digests stay, so its key still counts as used."""
     history = Attempt.objects.filter(job=job)
     reasons, fingerprints = history.values("reason"), history.values("fingerprint")
-    # These quote the latest failure, which may be another job's.
+    # A breaker and a failure group quote their latest failure, which may be another job's.
     Key.objects.filter(digest=job.limit_digest, note__in=reasons).update(note=ERASED)
     if job.key_digest:
-        Key.objects.filter(digest=job.key_digest, task__in=job.key_scope.split()).update(
-            arguments=""
-        )
+        key_uses.write_for(job, "")
     FailureGroup.objects.filter(pk__in=fingerprints, reason__in=reasons).update(reason=ERASED)
     _erase_counter_labels(job, {*history.values_list("reason", flat=True), job.reason})
     history.update(reason=ERASED, message="", causes="", traceback="")
@@ -67,7 +57,7 @@ def erase(job: Job) -> None:
             {"field": re.split(r"[.\[]", change["field"])[0], "old": ERASED, "new": ERASED}
             for change in event.details.get("changes", ())
         ]
-        # In SQL, because the model refuses every change.
+        # This is raw SQL, because the model refuses every change.
         db.query(
             f"UPDATE {AuditEvent._meta.db_table} SET details = %(details)s WHERE id = %(id)s",
             {"id": event.pk, "details": json.dumps(event.details | {"changes": changes})},
@@ -75,7 +65,7 @@ def erase(job: Job) -> None:
 
 
 def _erase_counter_labels(job: Job, reasons: set[str]) -> None:
-    """A short reason is also a counter's label. It stays only while another job has it."""
+    """Remove the job's short reasons from counters' labels, unless another job has them too."""
     others = Job.objects.filter(task=job.task).exclude(pk=job.pk)
     series = {
         series
@@ -88,7 +78,7 @@ def _erase_counter_labels(job: Job, reasons: set[str]) -> None:
     }
     if not series:
         return
-    # In the order in which a fold locks them.
+    # The rows are locked in the order in which a fold locks them.
     for batch in CounterBatch.objects.order_by("pk").select_for_update():
         counts = json.loads(batch.counts)
         if found := [count for count in counts if tuple(count[:-1]) in series]:

@@ -1,4 +1,4 @@
-"""What a scrape counts. Each query follows a state's index, so finished rows cost it nothing."""
+"""The counts behind the metrics. Each query uses a state's index, so finished jobs cost nothing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,13 +9,13 @@ from ..models import Effect, Replay
 from . import db
 from .db import JOB, LETTER
 
-# Inside Prometheus's default scrape time-out, so that a locked table is reported, not waited for.
+# This is below Prometheus's default scrape time-out, so that a locked table is reported.
 STATEMENT_TIMEOUT = 5
 
 
 @contextmanager
 def reading() -> Iterator[None]:
-    """On PostgreSQL, one snapshot, so that a job that moves is counted once."""
+    """Read from one snapshot on PostgreSQL, so that a job that moves is counted once."""
     connection = db.connection()
     # On SQLite a transaction may be an immediate one, which takes the write lock.
     if db.dialect() is db.SQLITE or not connection.get_autocommit():
@@ -34,9 +34,9 @@ def reading() -> Iterator[None]:
 
 
 def jobs(state: str) -> list[tuple[str, int, float, float]]:
-    """By queue: how many, the longest time in this state, and the longest past `run_at`."""
+    """Return by queue a state's count, longest time in the state and longest past `run_at`."""
     sql = db.dialect()
-    # Grouped first in the order of the queued jobs' index, or SQLite would sort a whole backlog.
+    # The inner groups follow the queued jobs' index, or SQLite would sort a whole backlog.
     return db.query(
         f"""SELECT queue, CAST(sum(jobs) AS bigint), {sql.age("min(since)")}, {sql.age("min(due)")}
             FROM (
@@ -48,7 +48,7 @@ def jobs(state: str) -> list[tuple[str, int, float, float]]:
 
 
 def open_letters() -> list[tuple[str, int, float]]:
-    """By queue: how many, and the longest since a first death."""
+    """Return by queue the number of open dead letters, and the longest since a first death."""
     return db.query(
         f"""SELECT queue, count(*), {db.dialect().age("min(created_at)")}
             FROM {LETTER} {db.dialect().indexed_by("deadletter_letter_state")}
@@ -57,7 +57,7 @@ def open_letters() -> list[tuple[str, int, float]]:
 
 
 def effects_in_doubt() -> list[tuple[str, int]]:
-    """By queue, those that wait for a person. One that is under way is "started" too."""
+    """Count by queue the started effects of open dead letters. Others may still be running."""
     return db.query(
         f"""SELECT queue, count(*) FROM (
                 SELECT (

@@ -23,6 +23,8 @@ _CHUNK_BYTES = 32 * 1024 * 1024
 
 
 class NewJob(Struct, omit_defaults=True, gc=False):
+    """The columns and tags that differ between the jobs of one `insert`."""
+
     payload: str
     secrets: str = ""
     metadata: str = ""
@@ -45,6 +47,8 @@ _other_keys = attrgetter(*_OTHER_KEYS)
 
 
 class Stored(Struct, gc=False):
+    """The job that one `NewJob` became, or was merged into."""
+
     id: int
     enqueued_at: float
     # False where it shares its job with a stored one, or with a later one of the same call.
@@ -78,7 +82,7 @@ def insert(
     }
     chunks = list(_chunks(jobs))
     has_tags = any(map(attrgetter("tags"), jobs))
-    # The others are left to their defaults, which is quicker to send and to plan.
+    # Empty columns are left to their defaults, which is quicker to send and to plan.
     columns = tuple(name for name in _COLUMNS if any(map(attrgetter(name), jobs)))
     statement = _insert_statement(db.dialect(), columns, is_delayed=run_after is not None)
     is_unique = "unique_digest" in columns
@@ -101,7 +105,7 @@ def _write(statement: str, params: dict[str, Any], jobs: Sequence[NewJob]) -> li
 
 def _write_unique(statement: str, params: dict[str, Any], jobs: Sequence[NewJob]) -> list[Stored]:
     """Write jobs, of which those with a `unique_key` may update a waiting job instead."""
-    # One statement cannot meet a key twice, so the newest request takes the place of the first.
+    # A statement cannot write one key twice, so the newest request takes the place of the first.
     slots = [job.unique_digest or index for index, job in enumerate(jobs)]
     newest = dict(zip(slots, jobs, strict=True))
     rows = _upsert(statement, params, list(newest.values()))
@@ -127,11 +131,11 @@ def _upsert(statement: str, params: dict[str, Any], jobs: list[NewJob]) -> list[
     """
     rows: list[_Upserted] = []
     while jobs:
-        # Before the insert, so that ids follow the order of the calls, as an `ordering_key` needs.
+        # This comes first, so that ids follow the order of the calls, as an `ordering_key` needs.
         if any(any(_other_keys(job)) for job in jobs):
             db.query(_release_statement(db.dialect()), rows=[*map(_digests, jobs)])
         rows += starmap(_Upserted, db.query(statement, params, jobs, Prepare.ALWAYS))
-        # A job is left only if the statement met a row that it could not update, and locked it.
+        # A job is left only if the statement found a row that it could not update, and locked it.
         written = {row.digest for row in rows}
         jobs = [job for job in jobs if job.unique_digest and job.unique_digest not in written]
         if jobs:
@@ -208,6 +212,7 @@ def _insert_statement(sql: Dialect, columns: tuple[str, ...], is_delayed: bool) 
 
 
 def load_large_parts(claim: Claim) -> None:
+    """Read the claim's payload and other JSON, if they were too large to come with it."""
     if claim.payload is None:
         job = Job.objects.filter(pk=claim.id)
         parts = job.values_list("payload", "metadata", "checkpoint", "secrets").get()
@@ -215,6 +220,7 @@ def load_large_parts(claim: Claim) -> None:
 
 
 def update_held(claim: Claim, **changes: object) -> None:
+    """Update a running job, or raise `ClaimLost` if the claim no longer holds."""
     # An UPDATE locks the row, so it waits for a reaper's uncommitted write and then sees it.
     held = Job.objects.filter(pk=claim.id, token=claim.token, state=Job.State.RUNNING)
     if not held.update(**changes):

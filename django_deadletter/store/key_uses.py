@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 import msgspec
+from django.db.models import QuerySet
 from msgspec import Struct
 
 from ..core.records import Claim
@@ -47,32 +48,37 @@ class KeyUse(Struct):
 
     @classmethod
     def load(cls, text: str) -> Self | None:
-        """None if there is none, or if its encryption key is gone."""
+        """Decrypt a stored use. Return None if there is none, or if its encryption key is gone."""
         with suppress(UnknownTask):
             if stored := encoding.load(text):
                 return cls(stored[0], stored[1], [Call(**call) for call in stored[2]])
         return None
 
 
+def keys_of(job: Job | Claim) -> QuerySet[Key]:
+    """Return the rows of a job's idempotency key: one for each name of its task."""
+    return Key.objects.filter(digest=job.key_digest, task__in=job.key_scope.split())
+
+
 def read(claim: Claim) -> KeyUse | None:
-    keys = Key.objects.filter(digest=claim.key_digest, task__in=claim.key_scope.split())
-    stored = keys.exclude(arguments="").order_by("-used_at").values_list("arguments", flat=True)
-    return KeyUse.load(stored.first() or "")
+    """Return the latest use of a job's idempotency key."""
+    used = keys_of(claim).exclude(arguments="").order_by("-used_at")
+    return KeyUse.load(used.values_list("arguments", flat=True).first() or "")
 
 
 def exists(digest: str) -> bool:
-    """Whether a stored key or a stored job has this digest."""
+    """Return whether a stored key or a stored job has this digest."""
     jobs = Job.objects.filter(key_digest=digest, key_digest__gt="")
     return Key.objects.filter(digest=digest).exists() or jobs.exists()
 
 
-def write_for(claim: Claim, text: str) -> None:
-    keys = Key.objects.filter(digest=claim.key_digest, task__in=claim.key_scope.split())
-    keys.update(arguments=text)
+def write_for(job: Job | Claim, text: str) -> None:
+    """Store a dumped `KeyUse` with a job's idempotency key."""
+    keys_of(job).update(arguments=text)
 
 
 def write(texts: Mapping[int, str]) -> None:
-    """By the ids of keys that the caller has locked."""
+    """Store dumped `KeyUse`s, by the ids of keys that the caller has locked."""
     if texts:
         db.query(
             f"""UPDATE {KEY} SET arguments = v.arguments
@@ -82,7 +88,7 @@ def write(texts: Mapping[int, str]) -> None:
 
 
 def is_plain_duplicate(claim: Claim, stored: str) -> bool:
-    """Whether a job is known to match its key's use, without running any of its task's code."""
+    """Return whether a job is known to match its key's use, without running its task's code."""
     if (use := KeyUse.load(stored)) is None:
         return True
     arguments = Arguments.load_what_can_be(claim.payload or "", claim.secrets or "")

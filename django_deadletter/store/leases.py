@@ -13,6 +13,8 @@ from .db import JOB, WORKER
 
 
 class Lost(NamedTuple):
+    """A worker whose lease has ended."""
+
     name: str
     code_version: str
     # Seconds since its last heartbeat.
@@ -22,7 +24,7 @@ class Lost(NamedTuple):
 def renew(
     name: str, queues: Collection[str], slots: Sequence[SlotState], after_outage: bool
 ) -> None:
-    """It also makes the row again, for a worker that was reaped while it was frozen."""
+    """Write a worker's heartbeat, and make its row again if it was reaped while frozen."""
     sql = db.dialect()
     cut_off = f"%(after_outage)s OR {sql.age(f'{WORKER}.heartbeat_at')} > {WORKER}.lease / 2"
     db.query(
@@ -48,6 +50,7 @@ def end(name: str) -> None:
 
 
 def _expired() -> str:
+    """Return the condition that a lease has ended. A restart of PostgreSQL extends them all."""
     sql = db.dialect()
     expired = f"{sql.age('heartbeat_at')} > lease"
     if sql is db.POSTGRES:
@@ -60,7 +63,7 @@ def lost() -> list[Lost]:
 
 
 def lost_sql() -> str:
-    """Workers whose lease has ended, and those that hold jobs with no lease at all."""
+    """Return a query for the workers whose lease has ended, or who hold jobs without one."""
     return f"""SELECT name, code_version, {db.dialect().age("heartbeat_at")}
         FROM {WORKER} WHERE {_expired()}
         UNION SELECT worker, '', 0 FROM {JOB}
@@ -68,34 +71,29 @@ def lost_sql() -> str:
 
 
 def end_if_expired(name: str) -> bool:
-    """False if the worker has come back. Otherwise its heartbeat waits for our transaction."""
+    """
+    End an expired lease, and return False if the worker has come back instead.
+
+    Once the lease is ended, the worker's next heartbeat waits for the caller's transaction.
+    """
     db.query(f"DELETE FROM {WORKER} WHERE name = %(name)s AND {_expired()}", {"name": name})
     return not db.query(f"SELECT 1 FROM {WORKER} WHERE name = %(name)s", {"name": name})
 
 
 def is_steady(name: str) -> bool:
-    """Whether this worker's heartbeats have been getting through for a whole lease."""
+    """Return whether a worker's heartbeats have been getting through for a whole lease."""
     sql = db.dialect()
-    return bool(
-        db.query(
-            f"""SELECT 1 FROM {WORKER} WHERE name = %(name)s
-                AND {sql.age("heartbeat_at")} <= lease / 2
-                AND (recovered_at IS NULL OR {sql.age("recovered_at")} > lease)""",
-            {"name": name},
-        )
-    )
+    statement = f"""SELECT 1 FROM {WORKER}
+        WHERE name = %(name)s AND {sql.age("heartbeat_at")} <= lease / 2
+            AND (recovered_at IS NULL OR {sql.age("recovered_at")} > lease)"""
+    return bool(db.query(statement, {"name": name}))
 
 
 def any_unproven(name: str, queues: Collection[str]) -> bool:
-    """Whether jobs are held by a worker that has shown no sign of life since this one started."""
-    return bool(
-        db.query(
-            f"""SELECT 1 FROM {JOB} WHERE state = 'running' AND {db.in_queues(queues)}
-                AND worker NOT IN (
-                    SELECT name FROM {WORKER} WHERE NOT ({_expired()})
-                    AND heartbeat_at >= (SELECT started_at FROM {WORKER} WHERE name = %(name)s)
-                ) LIMIT 1""",
-            {"name": name},
-            db.queue_rows(queues),
-        )
-    )
+    """Return whether a worker holds jobs and has sent no heartbeat since `name` started."""
+    statement = f"""SELECT 1 FROM {JOB} WHERE state = 'running' AND {db.in_queues(queues)}
+        AND worker NOT IN (
+            SELECT name FROM {WORKER} WHERE NOT ({_expired()})
+                AND heartbeat_at >= (SELECT started_at FROM {WORKER} WHERE name = %(name)s)
+        ) LIMIT 1"""
+    return bool(db.query(statement, {"name": name}, db.queue_rows(queues)))

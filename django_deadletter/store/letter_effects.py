@@ -1,4 +1,4 @@
-"""The effects of any number of dead letters at once, and a person's word on those in doubt."""
+"""Reading the effects of many dead letters at once, and storing a person's answers about them."""
 
 from collections.abc import Collection
 from itertools import repeat
@@ -15,7 +15,7 @@ from ..policy.definitions import find_definition
 from . import db
 from .sets import grouped, id_set, ids_of, one_of
 
-# `effects.owner_of`, in SQL.
+# This is `effects.owner_of` in SQL.
 _OWNER = Coalesce(
     NullIf("key_digest", Value("")), Concat(Value("job:"), Cast("job_id", CharField()))
 )
@@ -23,6 +23,8 @@ _BY_AGE = attrgetter("id")
 
 
 class Recorded(Struct, gc=False):
+    """What a replay's preview needs to know about one effect."""
+
     id: int
     name: str
     state: str
@@ -40,28 +42,25 @@ class Recorded(Struct, gc=False):
 
 
 def read(letters: QuerySet[DeadLetter]) -> dict[int, tuple[Recorded, ...]]:
-    """By dead letter, oldest first. Dead letters with one key share its effects."""
+    """Return each dead letter's effects, oldest first. Those with one key share its effects."""
     found = _read(letters, "has_dead_job OR state = 'started'")
     if doubts := [effect for some in found.values() for effect in some if effect.in_doubt]:
-        rows = Effect.objects.filter(_settles_itself(), state=Effect.State.STARTED)
-        settling = set(ids_of(rows))
+        settles_itself = RawSQL(_settles_itself_sql(), (), BooleanField())
+        settling = set(ids_of(Effect.objects.filter(settles_itself, state=Effect.State.STARTED)))
         for effect in doubts:
             effect.settles_itself = effect.id in settling
     return found
 
 
 def in_doubt(letters: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
+    """Return the dead letters that have an effect in doubt."""
     return DeadLetter.objects.filter(one_of("pk", _read(letters, "state = 'started'")))
 
 
 def needing_a_person(letters: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
-    """Those with an effect in doubt that no replay could settle."""
+    """Return the dead letters with an effect in doubt that no replay could settle."""
     found = _read(letters, f"state = 'started' AND NOT ({_settles_itself_sql()})")
     return DeadLetter.objects.filter(one_of("pk", found))
-
-
-def _settles_itself() -> RawSQL:
-    return RawSQL(_settles_itself_sql(), (), BooleanField())
 
 
 def _settles_itself_sql() -> str:
@@ -70,6 +69,7 @@ def _settles_itself_sql() -> str:
 
 
 def _read(letters: QuerySet[DeadLetter], which: str) -> dict[int, tuple[Recorded, ...]]:
+    """Return by dead letter the effects that satisfy the SQL condition `which`."""
     groups = grouped(
         letters.values("id", "task", "key_scope", effect_owner=_OWNER),
         by=["chosen.task", "key_scope", "effect.task", "name", "state", "starts"],
@@ -89,8 +89,9 @@ def _read(letters: QuerySet[DeadLetter], which: str) -> dict[int, tuple[Recorded
 
 
 def lock(letters: QuerySet[DeadLetter], name: str) -> None:
-    """Until the transaction ends, no attempt can start or finish these."""
-    list(_owned(letters).filter(name=name).select_for_update().values_list("pk"))
+    """Lock the dead letters' effects of this name, so that no attempt starts or finishes one."""
+    found = Effect.objects.filter(owner__in=letters.order_by().values_list(_OWNER), name=name)
+    list(found.order_by("pk").select_for_update().values_list("pk"))
 
 
 def settle(effect_ids: Collection[int], state: Effect.State, result: str, note: str) -> None:
@@ -109,22 +110,18 @@ def settle(effect_ids: Collection[int], state: Effect.State, result: str, note: 
 
 
 def rename(effect: Effect, *, name: str, name_digest: str, named_by: str) -> None:
-    """It takes the place of a start under the new name that did nothing, if there is one."""
+    """Rename an effect. It replaces one that has the new name and was not performed."""
     same_owner = Effect.objects.filter(owner=effect.owner, task=effect.task)
     same_owner.filter(name_digest=name_digest, state=Effect.State.NOT_PERFORMED).delete()
     same_owner.filter(pk=effect.pk).update(name=name, name_digest=name_digest, named_by=named_by)
 
 
 def with_successor(letters: QuerySet[DeadLetter]) -> dict[int, list[Effect]]:
-    """By dead letter, the effects that stopped its job because they may have been renamed."""
+    """Return by dead letter the effects that stopped its job, as they may have been renamed."""
     stopped = letters.filter(category=Category.EFFECT_CHANGED)
     found = _read(stopped, "successor <> '' AND state <> 'not_performed'")
+    if not found:
+        return {}
     ids = id_set(effect.id for some in found.values() for effect in some)
-    rows = (
-        {row.pk: row for row in Effect.objects.filter(pk__in=ids).defer("result")} if found else {}
-    )
+    rows = {row.pk: row for row in Effect.objects.filter(pk__in=ids).defer("result")}
     return {letter: [rows[effect.id] for effect in some] for letter, some in found.items()}
-
-
-def _owned(letters: QuerySet[DeadLetter]) -> QuerySet[Effect]:
-    return Effect.objects.filter(owner__in=letters.order_by().values_list(_OWNER)).order_by("pk")

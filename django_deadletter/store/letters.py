@@ -48,6 +48,7 @@ def join_stored_groups(deaths: Sequence[Outcome], jobs: Mapping[int, Moved]) -> 
 
 
 def add_history(outcomes: Sequence[Outcome]) -> None:
+    """Write an `Attempt` for each of these outcomes that has a failure."""
     rows = [
         {**asdict(outcome.failure), "id": outcome.id, "outcome": kind.value}
         for outcome in outcomes
@@ -118,12 +119,16 @@ def _write_letters(rows: list[dict[str, Any]]) -> None:
 
 
 def _add_to_groups(rows: list[dict[str, Any]]) -> None:
-    """Before their dead letters are written, while a cleared group still has none open."""
+    """
+    Count deaths in their failure groups.
+
+    Call it before their dead letters are written, while a cleared group still has none open.
+    """
     sql = db.dialect()
     deaths = Counter(row["fingerprint"] for row in rows)
     latest = {row["fingerprint"]: row for row in rows}
     table = FailureGroup._meta.db_table
-    # Locked first, so that the next statement sees the dead letters of whoever had the lock.
+    # The groups are locked first, so that the update sees the dead letters of whoever had the lock.
     known = FailureGroup.objects.filter(pk__in=latest).order_by("pk").select_for_update()
     db.query(
         f"""UPDATE {table} SET regressed_at = {sql.now}
@@ -156,13 +161,13 @@ def resolve(moved: Sequence[Moved]) -> None:
 
 
 def note_retries(moved: Sequence[Moved]) -> None:
-    """A canary is judged now, not when its retries have run out."""
+    """Mark the replay items whose jobs are retried, so that a canary's failure counts at once."""
     if replayed := [job.id for job in moved if job.replays]:
         _released(replayed).update(was_retried=True)
 
 
 def end_items(items: QuerySet[ReplayItem], state: str, **fields: Any) -> None:
-    """The caller has locked their replay or their jobs, so what is counted is what ends."""
+    """End replay items and count them. The caller has locked their replay or their jobs."""
     if by_task := list(items.values_list("task").annotate(count=Count("*"))):
         items.update(state=state, **fields)
         counters.add({("replay_outcomes", task, str(state)): count for task, count in by_task})

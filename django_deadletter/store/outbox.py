@@ -1,4 +1,4 @@
-"""The queued jobs that wait for another system's worker, and the clock of their last send."""
+"""The queued jobs that wait for another system's worker, and when each was last sent."""
 
 from collections.abc import Collection
 from datetime import UTC, datetime
@@ -34,7 +34,7 @@ def any_due(source: str) -> bool:
 
 
 def take(source: str, limit: int) -> list[int]:
-    """Restart the clocks of jobs that are to be sent, so that nobody else sends them too."""
+    """Return the ids of jobs to send, and mark them as sent so that nobody else sends them."""
     sql = db.dialect()
     due = f"""SELECT id FROM {JOB} {sql.indexed_by(QUEUED_INDEX)} WHERE {_due_sql()}
         ORDER BY coalesce(sent_at < state_changed_at, false), id
@@ -46,7 +46,7 @@ def take(source: str, limit: int) -> list[int]:
 
 
 def put_back(refused: Collection[int], untried: Collection[int]) -> None:
-    """Both are due again. The refused go last, so that they cannot hold up the others."""
+    """Make unsent jobs due again. The refused go last, so that they cannot delay the others."""
     with db.transaction():
         Job.objects.filter(pk__in=untried).update(sent_at=None)
         Job.objects.filter(pk__in=refused).update(sent_at=as_local(datetime.fromtimestamp(0, UTC)))

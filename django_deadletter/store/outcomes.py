@@ -32,11 +32,12 @@ _ATTEMPTS = {
 
 
 def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> list[Outcome]:
-    """Write outcomes in one transaction. Returns those whose claim still held."""
+    """Write outcomes in one transaction. Return those whose claim still held."""
     if not outcomes:
         return []
     if len({outcome.id for outcome in outcomes}) < len(outcomes):
-        # A late outcome beside its successor's. Only the id tells which rows of a batch moved.
+        # A job has a late outcome and a newer one. They go one by one, because only the id tells
+        # which rows of a batch moved.
         return [held for outcome in outcomes for held in record([outcome], lock_timeout)]
     gate.hand_back_behind_breakers(outcomes)
     by_ending: dict[Ending, list[Outcome]] = defaultdict(list)
@@ -55,8 +56,9 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
             held = {job.id: job for job in moved[ending]}
             if len(held) < len(some):
                 some[:] = [outcome for outcome in some if outcome.id in held]
-            for job in moved[ending] if ending is Ending.RETRY else ():
-                job.waited = waits[job.id]
+            if ending is Ending.RETRY:
+                for job in moved[ending]:
+                    job.waited = waits[job.id]
             jobs |= held
             recorded += some
             _count(counts, ending, some, held)
@@ -92,6 +94,7 @@ def _count(
     recorded: Sequence[Outcome],
     jobs: Mapping[int, transitions.Moved],
 ) -> None:
+    """Add to `counts` what the recorded outcomes of one ending mean for the metrics."""
     alike: dict[tuple[str, str], list[Outcome]] = defaultdict(list)
     for outcome in recorded:
         job = jobs[outcome.id]

@@ -13,13 +13,13 @@ from .gate.rules.pause import in_force_sql
 
 
 def in_force() -> QuerySet[Key]:
-    """People's pauses, and tripped breakers, whose `paused_until` is only their next probe."""
+    """Return the pauses in force and the tripped breakers, which never end by time alone."""
     lasting = Q(paused_until=None) | Q(paused_until__gt=db.now()) | Q(kind=Key.Kind.LIMIT)
     return Key.objects.filter(lasting, paused_at__isnull=False)
 
 
 def pause(kind: Key.Kind, names: Collection[str], until: float | None, note: str) -> None:
-    """In the caller's transaction. Pausing again changes the end and the note."""
+    """Pause queues or tasks, in the caller's transaction. A repeat changes the end and note."""
     digests = {keys.flow_digest(kind, name, ""): name for name in names}
     locking.create_missing((digest, name, kind) for digest, name in digests.items())
     with locking.lock(digests) as found:
@@ -32,7 +32,7 @@ def pause(kind: Key.Kind, names: Collection[str], until: float | None, note: str
 
 
 def resume(digests: Collection[str]) -> bool:
-    """In the caller's transaction. It resets a tripped breaker too. False if none was paused."""
+    """End pauses or reset breakers, in the caller's transaction. Return whether there was one."""
     with locking.lock(digests) as found:
         was_paused = in_force().filter(digest__in=digests).exists()
         for key in found:
@@ -42,11 +42,12 @@ def resume(digests: Collection[str]) -> bool:
 
 
 def names_sql(kind: Key.Kind) -> str:
-    """A subquery of the queues, or the tasks, that are paused now."""
+    """Return a subquery for the names of the paused queues, or of the paused tasks."""
     return f"(SELECT task FROM {KEY} WHERE kind = '{kind}' AND {in_force_sql()})"
 
 
 def applies(task: str, queue: str) -> bool:
+    """Return whether the task or the queue is paused."""
     statement = f"""SELECT %(task)s IN {names_sql(Key.Kind.TASK_PAUSE)}
         OR %(queue)s IN {names_sql(Key.Kind.QUEUE_PAUSE)}"""
     return bool(db.query(statement, {"task": task, "queue": queue})[0][0])

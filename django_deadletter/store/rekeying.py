@@ -32,8 +32,10 @@ _OVER = (Job.State.SUCCEEDED, Job.State.SKIPPED, Job.State.CANCELLED)
 
 def rekey() -> Counter[str]:
     """
-    Count the values "rekeyed", those that were "unreadable" and so left as they are, and the
-    rows that had a secret in clear and are now "protected".
+    Encrypt every stored secret with the newest key, and count what happened.
+
+    The counts are of the values "rekeyed", those that were "unreadable" and so left as they are,
+    and the rows that had a secret in clear and are "protected".
     """
     counts = Counter(rekeyed=0, unreadable=0)
     for model, column in _ENCRYPTED:
@@ -46,7 +48,7 @@ def rekey() -> Counter[str]:
             except UnknownTask:
                 counts["unreadable"] += 1
             else:
-                # Only if it is unchanged, so that a secret erased meanwhile stays erased.
+                # The value must be unchanged, so that a secret erased meanwhile stays erased.
                 counts["rekeyed"] += rows.filter(pk=pk, **{column: old}).update(**{column: new})
     if protected := _protect_all():
         counts["protected"] = protected
@@ -54,9 +56,10 @@ def rekey() -> Counter[str]:
 
 
 def _protect_all() -> int:
+    """Encrypt or erase the secrets that are stored in clear. Return how many rows changed."""
     secret_args = cache(lambda task: find_definition(task).policy.secret_args)
     changed = 0
-    # One row at a time, because each may take megabytes.
+    # Rows are read one at a time, because each may take megabytes.
     for pk in _ids(Job.objects.exclude(version=UNDECODED)):
         while job := Job.objects.filter(pk=pk).first():
             try:
@@ -112,7 +115,7 @@ def _protect_effect(effect: Effect, arguments: Arguments, is_needed: bool) -> in
 
 
 def _with_secrets(job: Job, secret_args: tuple[str, ...]) -> Arguments:
-    """Return its arguments as a job that is stored today would load them."""
+    """Return a job's arguments as they would load if the job were stored today."""
     return Arguments.load(*Arguments.load(job.payload, job.secrets).dump(secret_args))
 
 

@@ -19,19 +19,20 @@ def letters(ids: Collection[int]) -> QuerySet[DeadLetter]:
 
 
 def around(ids: Collection[int]) -> QuerySet[DeadLetter]:
-    """These and perhaps others. Reading most of a range is quicker than sending every id."""
+    """Return these dead letters and perhaps others: a range is quicker than a list of ids."""
     first, last = min(ids, default=0), max(ids, default=0)
     is_dense = last - first < 2 * len(ids)
     return DeadLetter.objects.filter(pk__range=(first, last)) if is_dense else letters(ids)
 
 
 def lock_open(letter_ids: Collection[int]) -> None:
-    """Wait for whoever else is acting on these. Workers write to the ones that are not open."""
+    """Lock those of these dead letters that are open. Workers write to the others."""
     still_open = in_state(letters(letter_ids), LetterState.OPEN).order_by("pk")
     list(still_open.select_for_update(no_key=True).values_list("pk"))
 
 
 def move(letter_ids: Collection[int], source: LetterState, target: LetterState) -> None:
+    """Change the state of those of these dead letters that are in `source`."""
     in_state(letters(letter_ids), source).update(
         state=target, revision=F("revision") + 1, state_changed_at=Now()
     )
@@ -40,7 +41,7 @@ def move(letter_ids: Collection[int], source: LetterState, target: LetterState) 
 
 
 def create(letter_ids: Collection[int], **fields: Any) -> Replay:
-    """A replay whose items all wait. Their jobs stay dead until they are released."""
+    """Create a replay whose items all wait. Their jobs stay dead until they are released."""
     replay = Replay.objects.create(**fields)
     move(letter_ids, LetterState.OPEN, LetterState.REPLAYING)
     shared = {"replay_id": Value(replay.pk), "state": Value("waiting")}
@@ -60,7 +61,7 @@ def waiting(replay_id: int) -> QuerySet[ReplayItem]:
 
 
 def set_state(replay_id: int, state: Replay.State, **fields: Any) -> None:
-    """The caller has locked the replay, and seen the state that it leaves."""
+    """Change a replay's state. The caller has locked the replay and checked its state."""
     Replay.objects.filter(pk=replay_id).update(state=state, state_changed_at=Now(), **fields)
 
 
@@ -71,7 +72,7 @@ def cancel(replay_id: int, letter_ids: Collection[int]) -> None:
 
 
 def finish(replay_id: int) -> int:
-    """For a replay whose items have all ended. Returns 0 if another worker was first."""
+    """Finish a replay whose items have all ended. Return 1, or 0 if another worker was first."""
     unfinished = Replay.objects.filter(pk=replay_id, finished_at=None)
     unfinished.exclude(state=Replay.State.CANCELLED).update(
         state=Replay.State.FINISHED, state_changed_at=Now()

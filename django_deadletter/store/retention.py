@@ -1,4 +1,4 @@
-"""What is old enough to go, and deleting it in small batches. Many workers may do so at once."""
+"""Finding the rows that are old enough to go, and deleting them in small batches."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from ..models.job import FINISHED_SQL, TERMINAL, JobState
 from . import audit, db
 from .db import ATTEMPT, JOB, KEY, LETTER
 
-# Small enough that SQLite's write lock is held for some milliseconds.
+# A batch is small enough that SQLite's write lock is held for some milliseconds.
 BATCH = 500
 
 _EFFECT = Effect._meta.db_table
@@ -21,6 +21,8 @@ _MAY_RUN = "(job.finished_at IS NULL OR job.state = 'dead')"
 
 @dataclass(frozen=True)
 class Rule:
+    """Deletes a table's rows whose `time` is older than a period and that satisfy a condition."""
+
     name: str
     # A field of `conf.Retention`.
     period: str
@@ -28,7 +30,7 @@ class Rule:
     time: str
     # SQL about the row `old`. It may use `{cutoff}`.
     condition: str = "true"
-    # For rows that belong to these, and must go with them.
+    # It deletes the rows that belong to these and must go with them.
     delete_first: Callable[[Sequence[int]], None] | None = None
     pk: str = "id"
 
@@ -81,7 +83,8 @@ _UNFINISHED_LIMITS = " UNION ".join(
     for state in JobState.values
     if state not in TERMINAL
 )
-# A key's effects go together and only after the key: if some went first, they could be repeated.
+# A key is kept while any of its effects must be. Effects are deleted after their key and all
+# together, because if only some were left, a later job would repeat the rest.
 _KEY_IS_USED = f"""(
     EXISTS (SELECT 1 FROM {JOB} AS job
         WHERE key_digest = old.digest AND key_digest > '' AND {_MAY_RUN})
@@ -99,12 +102,12 @@ _EFFECT_IS_USED = f"""(
         WHERE key_digest = old.owner AND key_digest > '' AND {_MAY_RUN})
     OR EXISTS (SELECT 1 FROM {_EFFECT} WHERE owner = old.owner AND state = 'started')
     OR EXISTS (SELECT 1 FROM {KEY} WHERE digest = old.owner AND task = old.task))"""
-# A replay that has not finished still judges itself by its items.
+# A replay that has not finished needs its items to decide whether to halt.
 _NO_REPLAY_NEEDS_IT = f"""NOT EXISTS (
     SELECT 1 FROM {_ITEM} JOIN {_REPLAY} AS replay ON replay.id = replay_id
     WHERE letter_id = old.id AND replay.finished_at IS NULL)"""
 
-# In this order, what one rule sets free goes in the same pass.
+# In this order, the rows that one rule frees are deleted in the same pass.
 RULES = (
     Rule(
         "jobs",
@@ -172,13 +175,13 @@ def _oldest(rule: Rule, limit: int) -> str:
 
 
 def _select(statement: str) -> list[Any]:
-    # The planner charges each key for every subquery, and would compile for seconds.
+    # The planner prices every subquery for each key, and would compile for seconds.
     with db.for_large_joins():
         return db.query(statement)
 
 
 def due() -> list[Rule]:
-    """The rules that have something to delete. One query, and no lock."""
+    """Return the rules that have something to delete. It takes one query and no lock."""
     found = _select("SELECT " + ", ".join(f"({_oldest(rule, 1)})" for rule in RULES))[0]
     return [rule for rule, pk in zip(RULES, found, strict=True) if pk is not None]
 
@@ -188,7 +191,12 @@ def count(rule: Rule) -> int:
 
 
 def prune_batch(rule: Rule) -> int:
-    """It leaves rows that are locked: by another worker that prunes, or a person who reopens."""
+    """
+    Delete one batch of a rule's rows, and return how many.
+
+    Locked rows are skipped, so several workers can prune at once, and a person can reopen a dead
+    letter meanwhile.
+    """
     lock = "FOR UPDATE OF old SKIP LOCKED" if db.dialect() is db.POSTGRES else ""
     with db.transaction():
         if not (ids := [pk for (pk,) in _select(f"{_oldest(rule, BATCH)} {lock}")]):

@@ -36,10 +36,11 @@ class Periodic:
         self.version = keys.digest(repr(declared))
 
     def among(self, rows: Iterable[Schedule]) -> list[Schedule]:
+        """Return the rows that have one of this task's names."""
         return [row for row in rows if not {row.task, *row.aliases}.isdisjoint(self.names)]
 
     def wants_at(self, rows: list[Schedule]) -> float:
-        """When it next has something to do with its rows."""
+        """Return when this schedule next has something to do with its rows."""
         if len(rows) == 1 and rows[0].version == self.version:
             return rows[0].next_at
         if len(rows) == 1 and self.version in rows[0].replaced:
@@ -48,9 +49,10 @@ class Periodic:
 
     def lock(self, known: list[Schedule], since: float, now: float) -> Schedule | None:
         """
-        Its row, up to date with this code, which began to run at `since`. The caller saves it.
+        Lock and return this schedule's row, updated to this code, which began to run at `since`.
 
-        None if it has only just been made, or is another worker's to deal with.
+        The caller saves the row. Return None if it has only just been made, or is another worker's
+        to deal with.
         """
         if not known:
             row = Schedule(next_at=self.timetable.after(since), seen_at=now, **self._columns())
@@ -70,6 +72,7 @@ class Periodic:
         return row
 
     def _take_over(self, row: Schedule, since: float) -> None:
+        """Replace the declaration in a row with this one."""
         if any(getattr(row, name) != value for name, value in self.ticks.items()):
             # A tick that is due, and that both declarations have, is not lost between them.
             shared = self.timetable.after(row.next_at - 0.001) == row.next_at
@@ -86,6 +89,7 @@ class Periodic:
         return {**names, "version": self.version, **self.ticks}
 
     def why_skip(self, row: Schedule, late_by: float) -> str:
+        """Return the reason to skip a tick, or "" if it should run."""
         if late_by > _ON_TIME and not self.timetable.catch_up:
             return f"{MISSED} (no worker ran at its time)"
         unfinished = Job.objects.filter(pk=row.job_id or 0, finished_at=None)
@@ -95,9 +99,9 @@ class Periodic:
 
 
 def record_skip(task: "Task[Any, Any]", tick: float, reason: str) -> None:
-    """In the caller's transaction, so that no worker sees the job before it has ended."""
+    """Store a tick as a skipped job, in the caller's transaction, so that no worker claims it."""
     definition = define(task)
-    # Without keys: under a `unique_key` it would turn into the job that it gives way to.
+    # The job has no keys, because under a `unique_key` it would merge into the unfinished one.
     job = jobs.NewJob(*definition.arguments((), {}).dump(()))
     (stored,) = jobs.insert([job], task, definition, task.backend, tick)
     for moved in transitions.apply(transitions.SKIP_TICK, [{"id": stored.id, "reason": reason}]):
@@ -106,6 +110,7 @@ def record_skip(task: "Task[Any, Any]", tick: float, reason: str) -> None:
 
 
 def mark_seen(rows: Collection[Schedule], now: float) -> None:
+    """Record that running code still declares these schedules."""
     # Whichever worker comes first does it for all.
     if stale := [row for row in rows if now - row.seen_at > timings().schedule_mark]:
         with db.transaction():
@@ -117,7 +122,7 @@ def mark_seen(rows: Collection[Schedule], now: float) -> None:
 
 
 def forget(rows: Collection[Schedule], now: float) -> None:
-    """Of these, which this code lacks, delete those that no other code has had for long."""
+    """Delete those of these undeclared schedules that no worker has marked as seen for a day."""
     long_ago = now - _FORGOTTEN_AFTER
     if gone := [row.pk for row in rows if row.seen_at < long_ago]:
         Schedule.objects.filter(pk__in=gone, seen_at__lt=long_ago).delete()

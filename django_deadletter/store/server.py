@@ -8,7 +8,7 @@ def journal_mode() -> str:
 
 
 def row_counts() -> list[tuple[str, int, int]]:
-    """Each of our tables, with its live rows and its dead ones."""
+    """Return each of our tables, with its numbers of live rows and dead rows."""
     return db.query(
         """SELECT relname, n_live_tup, n_dead_tup FROM pg_stat_user_tables
            WHERE starts_with(relname, 'django_deadletter_') AND pg_table_is_visible(relid)"""
@@ -16,7 +16,7 @@ def row_counts() -> list[tuple[str, int, int]]:
 
 
 def long_transactions(seconds: float) -> list[tuple[int, str, float]]:
-    """The process id, state and age of those that keep this database's dead rows in place."""
+    """Return the process id, state and age of the transactions that hold back vacuum."""
     age = db.POSTGRES.age("xact_start")
     return db.query(
         f"""SELECT pid, state, {age} FROM pg_stat_activity

@@ -1,4 +1,4 @@
-"""Moving any number of ids into and out of the database, each set as one value."""
+"""Sending any number of ids to the database, and reading them back, as one value."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -24,16 +24,16 @@ from django.db.models.lookups import Exact
 from ..models.base import M
 from . import db
 
-_MOST_WEIGHED = 20_000
+_LONG_LIST = 20_000
 
 
 def can_be_id(number: int) -> bool:
-    """The databases refuse even to compare with a larger one."""
+    """Return whether a number fits an id. The databases refuse to compare with a larger one."""
     return 0 < number < 2**63
 
 
 def id_set(ids: Iterable[int]) -> RawSQL:
-    """The right-hand side of an `__in` lookup. SQLite limits a statement's parameters."""
+    """Return ids as one parameter for an `__in` lookup, since SQLite limits their number."""
     listed = msgspec.json.encode(list(ids))[1:-1].decode()
     if db.dialect() is db.POSTGRES:
         # The planner knows the length of an array, and only guesses that of a JSON list.
@@ -42,7 +42,11 @@ def id_set(ids: Iterable[int]) -> RawSQL:
 
 
 def one_of(column: str, ids: Iterable[int]) -> Q:
-    """On PostgreSQL it is one scan, where `id_set` is an index lookup for each id."""
+    """
+    Return the condition that a column is one of these ids.
+
+    On PostgreSQL it takes one scan, where `id_set` takes an index lookup for each id.
+    """
     listed = id_set(ids)
     if db.dialect() is db.POSTGRES:
         return Q(_AnyOf(F(column), listed.params[0]))
@@ -50,18 +54,11 @@ def one_of(column: str, ids: Iterable[int]) -> Q:
 
 
 def looked_up(column: str, ids: QuerySet[Any, Any]) -> Q:
-    """An index lookup for each of `ids`, however rare the planner takes other conditions to be."""
+    """Return the condition that a column is one of `ids`, which forces an index lookup for each."""
     if db.dialect() is db.POSTGRES:
         array = Subquery(ids.order_by(), template="ANY(ARRAY(%(subquery)s))")
-        return Q(
-            Func(
-                F(column),
-                array,
-                template="%(expressions)s",
-                arg_joiner=" = ",
-                output_field=BooleanField(),
-            )
-        )
+        equals = {"template": "%(expressions)s", "arg_joiner": " = "}
+        return Q(Func(F(column), array, output_field=BooleanField(), **equals))
     return Q((f"{column}__in", ids))
 
 
@@ -71,24 +68,25 @@ class _AnyOf(Lookup):
     def as_sql(self, compiler: Any, connection: Any) -> Any:
         column, params = self.process_lhs(compiler, connection)
         sql = f"{column} = ANY(CAST(%s AS bigint[]))"
-        # The planner would weigh each of very many ids, only to choose a scan in the end.
-        is_long = self.rhs.count(",") > _MOST_WEIGHED
+        # COALESCE hides a long list from the planner, which would weigh each id and then scan
+        # anyway.
+        is_long = self.rhs.count(",") > _LONG_LIST
         return f"COALESCE({sql}, false)" if is_long else sql, (*params, self.rhs)
 
 
 def in_state(rows: QuerySet[M], state: str) -> QuerySet[M]:
     """
-    For rows chosen by id. It keeps the planner off the state's index.
+    Filter rows that are chosen by id by their state, without using the state's index.
 
-    After an outage or a bulk replay it believes that state to be rare, and would then go through
-    all the ids once for each row.
+    After an outage or a bulk replay the planner believes that state to be rare, and would go
+    through all the ids once for each row.
     """
     plain = Concat("state", Value(""), output_field=TextField())
     return rows.filter(Exact(plain, state))
 
 
 def insert(model: type[Model], rows: QuerySet[Any], **columns: Any) -> None:
-    """A row of `model` for each of `rows`, in the order of their ids, with these expressions."""
+    """Insert a row of `model` for each of `rows`, in their ids' order, from these expressions."""
     chosen = rows.order_by("pk").values_list(*columns.values())
     select, params = chosen.query.get_compiler(rows.db).as_sql()
     with db.connection().cursor() as cursor:
@@ -98,7 +96,7 @@ def insert(model: type[Model], rows: QuerySet[Any], **columns: Any) -> None:
 
 
 def ids_of(rows: QuerySet[Any], column: str = "pk") -> list[int]:
-    """In no order."""
+    """Return one integer column of these rows, in no order."""
     found = grouped(rows.values(number=F(column)), by=(), numbers=["number"])
     return next(found, [[]])[0]
 
@@ -111,9 +109,10 @@ def grouped(
     at_least: int = 1,
 ) -> Iterator[list[Any]]:
     """
-    Each group's values of `by`, and then a list for each of its `numbers`, all in one order.
+    Yield each group's values of `by`, and then a list for each of `numbers`, all in one order.
 
-    The SQL calls `rows` "chosen". Thousands of rows in one value cost Python next to nothing.
+    The SQL calls `rows` "chosen". Each list is read as one value, which is much quicker in Python
+    than thousands of rows.
     """
     try:
         inner, params = rows.order_by().query.get_compiler(rows.db).as_sql()

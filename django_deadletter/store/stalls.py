@@ -26,21 +26,17 @@ def queues_with_work() -> list[str]:
 
 
 def any_finished(queue: str, workers: Collection[str], within: float) -> bool:
-    """Whether a job of this queue, or any job of these workers, has finished lately."""
+    """Return whether a job of this queue, or any job of these workers, has finished lately."""
     sql = db.dialect()
-    return bool(
-        db.query(
-            f"""SELECT 1 FROM {JOB} WHERE {FINISHED_SQL} AND finished_at > {sql.after(f"{-within}")}
-                AND (queue = %(queue)s OR worker IN (SELECT name FROM {sql.rows(name="text")}))
-                ORDER BY finished_at DESC LIMIT 1""",
-            {"queue": queue},
-            [{"name": name} for name in workers],
-        )
-    )
+    statement = f"""SELECT 1 FROM {JOB}
+        WHERE {FINISHED_SQL} AND finished_at > {sql.after(f"{-within}")}
+            AND (queue = %(queue)s OR worker IN (SELECT name FROM {sql.rows(name="text")}))
+        ORDER BY finished_at DESC LIMIT 1"""
+    return bool(db.query(statement, {"queue": queue}, [{"name": name} for name in workers]))
 
 
 def waiting(queue: str) -> tuple[int, float, float]:
-    """How many jobs are queued, the longest that one has been due, and the longest untouched."""
+    """Return a queue's count of queued jobs, the longest due and the longest unchanged."""
     sql = db.dialect()
     count, due, enqueued, untouched = db.query(
         f"""SELECT count(*), {sql.age("min(run_at)")}, {sql.age("min(enqueued_at)")},
@@ -55,7 +51,7 @@ def waiting(queue: str) -> tuple[int, float, float]:
 
 
 def overdue(longer_than: float) -> list[tuple[str, int, float]]:
-    """For each queue, the scheduled jobs that should have been queued, and the longest delay."""
+    """Return by queue how many scheduled jobs should have been queued, and the longest delay."""
     sql = db.dialect()
     cutoff = sql.after(f"{-longer_than}")
     return db.query(
@@ -67,7 +63,7 @@ def overdue(longer_than: float) -> list[tuple[str, int, float]]:
 
 
 def abandoned(longer_than: float) -> list[tuple[str, int, float]]:
-    """For each queue, the running jobs whose lease has ended, and the longest since it did."""
+    """Return by queue how many running jobs have no lease, and the longest time without one."""
     sql = db.dialect()
     ended = f"coalesce({sql.age('heartbeat_at')} - lease, {sql.age('state_changed_at')})"
     return db.query(
@@ -77,7 +73,7 @@ def abandoned(longer_than: float) -> list[tuple[str, int, float]]:
 
 
 def undelivered(longer_than: float) -> list[tuple[str, int, float, int]]:
-    """For each queue, its queued brokered jobs: how many, the longest wait, how many unsent."""
+    """Return by queue the count of queued brokered jobs, the longest wait and the unsent."""
     sql = db.dialect()
     return db.query(
         f"""SELECT queue, count(*), {sql.age("min(state_changed_at)")},
@@ -90,7 +86,11 @@ def undelivered(longer_than: float) -> list[tuple[str, int, float, int]]:
 
 
 def awaited(longer_than: float) -> list[tuple[str, str, str, float]]:
-    """The running brokered jobs that a replay or a key waits for: queue, task, overrides, age."""
+    """
+    Return queue, task, overrides and age of running brokered jobs that others wait for.
+
+    Those are the jobs of a replay, and those that hold an ordering key or a limit.
+    """
     age = db.dialect().age("state_changed_at")
     return db.query(
         f"""SELECT queue, task, overrides, {age} FROM {JOB}
@@ -100,15 +100,17 @@ def awaited(longer_than: float) -> list[tuple[str, str, str, float]]:
 
 
 def note_reap() -> None:
+    """Record that `deadletter reap` has run."""
     alerts.move_watch("maintenance", "reap", config().STALL_AFTER, urgent=True)
 
 
 def was_reaped_lately() -> bool:
-    """Whether `deadletter reap` has run within STALL_AFTER."""
+    """Return whether `deadletter reap` has run within STALL_AFTER."""
     return Watch.objects.filter(topic="maintenance", quiet_until__gt=Now()).exists()
 
 
 def still_running(job_ids: Collection[int]) -> dict[str, list[int]]:
+    """Return by queue the ids of those of these jobs that are running."""
     by_queue = defaultdict(list)
     jobs = Job.objects.filter(pk__in=job_ids, state=Job.State.RUNNING)
     for queue, job_id in jobs.values_list("queue", "pk"):
@@ -117,6 +119,11 @@ def still_running(job_ids: Collection[int]) -> dict[str, list[int]]:
 
 
 def _not_paused() -> str:
-    """Only a claim blocks a paused job, so with its workers stopped it stays where it is."""
+    """
+    Return the condition that a job is not paused.
+
+    Its state does not tell, because only a claim blocks a paused job, and its workers may be
+    stopped.
+    """
     return f"""queue NOT IN {pauses.names_sql(Key.Kind.QUEUE_PAUSE)}
         AND task NOT IN {pauses.names_sql(Key.Kind.TASK_PAUSE)}"""

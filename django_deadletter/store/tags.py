@@ -14,7 +14,7 @@ _FEW = 10_000
 
 
 def any_of(rows: QuerySet[Any], names: Collection[str], job: str) -> Q:
-    """For these rows only."""
+    """Return the condition that a job has one of these tags. It is valid only for `rows`."""
     if rows.model is not DeadLetter or not names:
         return Q(exists(names, job))
     # A page reads the dead letters many times, and should look up their tags only once.
@@ -23,7 +23,7 @@ def any_of(rows: QuerySet[Any], names: Collection[str], job: str) -> Q:
 
 
 def of_jobs(names: Collection[str]) -> Q:
-    """A rare tag needs no join, so it stays quick in `joined_in_bulk`."""
+    """Return a condition on jobs that needs no join if the tags are rare, and so stays quick."""
     tagged = Tag.objects.filter(name__in=names).values_list("job", flat=True)
     few = list(tagged[: _FEW + 1])
     return one_of("pk", few) if len(few) <= _FEW else Q(exists(names, "pk"))
@@ -31,7 +31,11 @@ def of_jobs(names: Collection[str]) -> Q:
 
 @contextmanager
 def joined_in_bulk() -> Iterator[None]:
-    """PostgreSQL overprices EXISTS after OR, and would look up a million jobs to ask it less."""
+    """
+    Make PostgreSQL join tags in bulk, until the transaction ends.
+
+    It overprices EXISTS after OR, and would look up a million jobs one by one to avoid it.
+    """
     with db.for_large_joins():
         if db.dialect() is db.POSTGRES:
             db.query("SET LOCAL enable_nestloop = off")
@@ -39,5 +43,5 @@ def joined_in_bulk() -> Iterator[None]:
 
 
 def exists(names: Collection[str], job: str) -> Exists:
-    # Not IN: after OR, a subquery that outgrows the database's memory is read again for every row.
+    # With IN after OR, a subquery that outgrows the database's memory is read again for every row.
     return Exists(Tag.objects.filter(name__in=names, job=OuterRef(job)))

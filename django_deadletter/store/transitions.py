@@ -144,6 +144,8 @@ def _assignments(transition: Transition, sql: Dialect) -> str:
 
 
 class Moved(Struct, gc=False):
+    """A job that a transition has changed, as it is afterwards."""
+
     id: int
     key_digest: str
     order_digest: str
@@ -190,7 +192,7 @@ def _statement(transition: Transition, sql: Dialect) -> str:
 
 
 def waits(job_ids: Sequence[int]) -> dict[int, float]:
-    """For each of these running jobs, the seconds from when it was due to its claim."""
+    """Return for each of these running jobs the seconds from when it was due to its claim."""
     if not job_ids:
         return {}
     sql = db.dialect()
@@ -251,6 +253,7 @@ def _claim_statement(sql: Dialect, every_queue: bool) -> str:
 def claim_by_id(
     job_id: int, how: Transition = CLAIM_TO_CANCEL, worker: str = "(a person)"
 ) -> list[Claim]:
+    """Claim one job if it is in a source state of `how`. Return its claim, or none."""
     sql, waiting = db.dialect(), ", ".join(f"'{state}'" for state in how.source)
     rows = db.query(
         f"""UPDATE {JOB} SET {_assignments(how, sql)} WHERE id = %(id)s AND state IN ({waiting})

@@ -1,4 +1,4 @@
-"""NOTIFY and LISTEN. A notification is only a hint: workers also poll."""
+"""Waking workers with NOTIFY and LISTEN. A notification is only a hint, as workers also poll."""
 
 import time
 from typing import Any
@@ -15,6 +15,7 @@ _last_sent = float("-inf")
 
 
 def send_on_commit() -> None:
+    """Tell workers that there are jobs, once the caller's transaction has committed."""
     # Inside the caller's transaction, NOTIFY would take a cluster-wide lock at its commit.
     connection = db.connection()
     if connection.vendor != "postgresql":
@@ -43,11 +44,11 @@ class Listener:
             db.query(f"LISTEN {CHANNEL}")
 
     def fileno(self) -> int | None:
-        """Becomes readable when a notification waits."""
+        """Return a file descriptor that becomes readable when a notification waits."""
         return self._driver.fileno() if self._driver else None
 
     def take(self) -> bool:
-        """Whether a notification has come since the last call. It costs no statement."""
+        """Return whether a notification has come since the last call. It runs no statement."""
         if self._driver:
             self._driver.pgconn.consume_input()
             while self._driver.pgconn.notifies():

@@ -24,14 +24,14 @@ def _in_transaction(connection: Any) -> bool:
 
 
 class Keeper:
-    """Looks after one thread's connections from job to job."""
+    """Keeps one thread's connections clean and alive from job to job. Enter it around a job."""
 
     def __init__(self) -> None:
         self._states = {each.alias: ConnectionState(each) for each in connections.all()}
         self._pinged_at = time.monotonic()
 
     def replace_dead(self) -> None:
-        """A connection that died while it was idle must not cost the next job an attempt."""
+        """Discard the connections that died while idle, so that they cost no job an attempt."""
         if stale := time.monotonic() - self._pinged_at > _PING_EVERY:
             self._pinged_at = time.monotonic()
         for state in self._states.values():
@@ -92,7 +92,7 @@ def _restore_session(state: ConnectionState) -> bool:
 
 
 def _has_unread_input(connection: Any) -> bool:
-    """An idle connection has something to read when the server has said goodbye."""
+    """Return whether an idle connection is readable, as it is once the server has closed it."""
     driver = connection.connection
     if connection.vendor != "postgresql":
         return False

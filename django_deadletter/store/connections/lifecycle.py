@@ -15,6 +15,7 @@ from .postgres_session import end_statements_with_their_client
 
 
 def prepare_to_fork() -> None:
+    """Close this process's connections, and set the options that its children connect with."""
     connections.close_all()
     connection: Any
     for connection in connections.all():
@@ -40,7 +41,7 @@ def prepare_to_fork() -> None:
 
 
 def cut(connection: Any) -> None:
-    """From another thread: make the statement that waits on this connection fail."""
+    """Make the statement that waits on a connection fail. Call it from another thread."""
     if connection.vendor == "postgresql":
         with suppress(Exception), socket.socket(fileno=os.dup(connection.connection.fileno())) as s:
             s.shutdown(socket.SHUT_RDWR)

@@ -1,4 +1,4 @@
-"""What a PostgreSQL connection remembers for us. Behind a pooler it remembers nothing."""
+"""The settings and prepared statements of a PostgreSQL session. A pooler's sessions get neither."""
 
 import re
 import sys
@@ -40,30 +40,34 @@ class _Session:
     is_dedicated: bool = False
 
 
-# By the driver's connection, which a pool hands from thread to thread.
+# Sessions are found by the driver's connection, which a pool hands from thread to thread.
 _sessions: WeakKeyDictionary[Any, _Session] = WeakKeyDictionary()
 
 
 def is_direct(db: Any) -> bool:
-    """Whether session state is ours to keep. A pooler makes up the process id that it reports."""
+    """
+    Return whether the connection reaches PostgreSQL without a pooler in between.
+
+    A pooler gives itself away by making up the process id that it reports.
+    """
     if db.vendor != "postgresql":
         return False
     db.ensure_connection()
-    # On the driver's own cursor, so that it never shows in a project's count of queries.
+    # The driver's own cursor never shows in a project's count of queries.
     with db.wrap_database_errors, db.connection.cursor() as cursor:
         cursor.execute("SELECT pg_backend_pid()")
         return bool(cursor.fetchone()[0] == db.connection.info.backend_pid)
 
 
 def end_statements_with_their_client(connection: Any, **kwargs: Any) -> None:
-    """Otherwise a killed handler's slow query runs on in the server, with its locks."""
+    """Have the server end a killed process's query, which would run on with its locks."""
     if is_direct(connection):
         with suppress(Error), connection.cursor() as cursor:  # A server on Windows refuses.
             cursor.execute("SET client_connection_check_interval = 1000")
 
 
 def dedicate(db: Any, timeouts: Mapping[str, int]) -> None:
-    """For a connection that runs only our statements: set once what each transaction would."""
+    """Configure a connection that runs only our statements, so that no transaction has to."""
     if is_direct(db) and (session := _session(db)):
         settings = {**_DEDICATED_SETTINGS, **timeouts}
         with db.cursor() as cursor:
@@ -80,7 +84,7 @@ def is_dedicated(db: Any) -> bool:
 
 
 def cursor(db: Any, prepare: Prepare) -> Any:
-    """Django's cursor. Where it can, it has the server keep the statement's plan."""
+    """Return Django's cursor, set to prepare its statement where that is safe."""
     wrapper = db.cursor()
     if session := _session(db):
         session.writes += prepare is Prepare.ALWAYS
@@ -101,7 +105,7 @@ def cursor(db: Any, prepare: Prepare) -> Any:
 
 
 def _session(db: Any) -> _Session | None:
-    """None unless the driver is psycopg 3."""
+    """Return what is known of the connection's session, or None unless it uses psycopg 3."""
     if not hasattr(db.connection, "prepare_threshold"):
         return None
     return _sessions.get(db.connection) or _sessions.setdefault(db.connection, _Session())
@@ -112,7 +116,7 @@ def _may_prepare(db: Any) -> bool:
 
 
 def notices_discards(psycopg_version: str) -> bool:
-    """An older one goes on using statements that a project's DISCARD ALL has dropped."""
+    """Return whether psycopg forgets the statements that a project's DISCARD ALL has dropped."""
     return tuple(map(int, re.findall(r"\d+", psycopg_version))) >= (3, 3, 11)
 
 
@@ -122,7 +126,8 @@ def _preparing_cursor() -> Any:
 
     class Preparing(psycopg.Cursor[Any]):
         def execute(self, query: Any, params: Any = None, **kwargs: Any) -> Any:
-            # Only for now: with a threshold, psycopg keeps the text of the last 100 statements.
+            # The threshold is set only for this call, because with one psycopg keeps the text of
+            # the last 100 statements.
             driver = self.connection
             usual, driver.prepare_threshold = driver.prepare_threshold, sys.maxsize
             try:

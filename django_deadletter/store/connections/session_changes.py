@@ -1,4 +1,4 @@
-"""Tells from its text whether a PostgreSQL statement can leave state in its session."""
+"""Telling from its text whether a PostgreSQL statement can leave state in its session."""
 
 import re
 
@@ -28,18 +28,22 @@ _FUNCTION = re.compile(r'\b(\w+)"?\s*\(')
 
 
 def changes_session(sql: str) -> bool:
-    """Whether it may. A wrong yes costs only a new connection, so `DO` and `CALL` count too."""
+    """
+    Return whether a statement may change its session.
+
+    A wrong yes costs only a new connection, so `DO` and `CALL` count too.
+    """
     text = sql.lower()
     return bool(_FIRST_COMMAND.match(text)) or any(each.search(text) for each in _ANYWHERE)
 
 
 def changes_scope(sql: str) -> bool:
-    """Whether it may change the role or the search path, if only until its transaction ends."""
+    """Return whether a statement may change the role or the search path, even locally."""
     return bool(_LOCAL_SCOPE.search(sql.lower()))
 
 
 def functions_called(sql: str) -> list[str]:
-    """Return the names that a hand-written SELECT calls. The ORM's read from a quoted table."""
+    """Return the functions that a hand-written SELECT calls. The ORM's have a quoted table."""
     text = sql.lower().lstrip()
     if not text.startswith("select") or _QUOTED_TABLE.search(text):
         return []

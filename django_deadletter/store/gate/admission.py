@@ -122,7 +122,8 @@ def _block_backlog(queues: Collection[str], refusing: Collection[LockedKey]) -> 
     found: dict[int, LockedKey] = {}
     for queue in queues:
         head = db.query(
-            f"""SELECT id, order_digest, task, limit_digest FROM {JOB} {sql.indexed_by(QUEUED_INDEX)}
+            f"""SELECT id, order_digest, task, limit_digest
+                FROM {JOB} {sql.indexed_by(QUEUED_INDEX)}
                 WHERE state = 'queued' AND is_brokered = false AND queue = %(queue)s AND cancel = ''
                 ORDER BY priority DESC, id LIMIT {_BACKLOG_BATCH}""",
             {"queue": queue},
