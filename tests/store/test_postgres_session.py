@@ -1,4 +1,4 @@
-"""Kept plans: on a project's own connection, and on the supervisor's."""
+"""Prepared statements: on a project's own connection, and on the supervisor's."""
 
 import os
 import tracemalloc
@@ -191,6 +191,6 @@ def test_plans_made_for_an_empty_table_read_little_of_a_full_one(analysed, optio
         assert Job.objects.filter(finished_at__isnull=False).count() == 8
 
 
-def test_an_idle_workers_question_does_not_read_another_queues_backlog():
+def test_the_idle_poll_does_not_read_another_queues_backlog():
     add_backlog()
     assert rows_read(lambda: pending_work.read(["mail"])) < BACKLOG / 4

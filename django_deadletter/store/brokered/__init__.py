@@ -1,0 +1,1 @@
+"""The rows of jobs that another system's workers run."""

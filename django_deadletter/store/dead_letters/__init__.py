@@ -1,0 +1,1 @@
+"""The reads and writes behind dead letters: their opening, casework, replays and erasure."""

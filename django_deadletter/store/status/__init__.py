@@ -1,0 +1,1 @@
+"""The queries behind metrics, health checks and the doctor."""
