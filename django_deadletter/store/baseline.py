@@ -111,9 +111,8 @@ class ConnectionState:
         db, usual = self.db, self._attributes
         if vars(db) != usual:
             changed = _differences(vars(db), usual)
-            _assign(
-                vars(db), {name: changed[name] for name in changed if self._should_restore(name)}
-            )
+            restored = {name: changed[name] for name in changed if self._should_restore(name)}
+            _assign(vars(db), restored)
             self._left_usual_path |= self._has_tenants and "tenant" in changed
         db.execute_wrappers[:] = self._execute_wrappers
         if self._destination_changed():

@@ -78,7 +78,7 @@ SKIP_DUPLICATE = Transition(
 RETRY = Transition(
     S.RUNNING, S.SCHEDULED, "token = NULL, reason = v.reason, {delay}, budget = v.budget"
 )
-# The job has to wait, and the attempt does not count.
+# This worker cannot run the job, so it waits for another. The attempt does not count.
 DEFER = Transition(S.RUNNING, S.SCHEDULED, "{undo_claim}, reason = v.reason, {delay}")
 # The job goes back to its queue as if it had not been claimed.
 HAND_BACK = Transition(S.RUNNING, S.QUEUED, "{undo_claim}, {rewind_window}")
@@ -280,18 +280,14 @@ def queues_table(sql: Dialect, every_queue: bool) -> str:
 
 
 def claim_columns(sql: Dialect) -> str:
-    """The fields of a `Claim`, in their order."""
-    times = ("enqueued_at", "scheduled_at", "started_at", "attempted_at")
-    large = ("payload", "metadata", "checkpoint", "secrets")
-    size = " + ".join(map(sql.size, large))
-    return ", ".join(
-        [
-            "id, token, task, backend, queue, priority, attempts, worker, shared_losses, budget",
-            f"window_used + {_window_at_claim(sql)}",
-            *map(sql.epoch, times),
-            "key_digest, key_scope, version, has_effects, overrides",
-            "order_digest, limit_digest, limits, unique_digest IS NOT NULL, cancel",
-            "original_payload <> '', is_brokered",
-            *(f"CASE WHEN {size} <= {INLINE_BYTES} THEN {name} END" for name in large),
-        ]
-    )
+    """Return the columns that make a `Claim`, in the order of its fields."""
+    size = " + ".join(map(sql.size, ("payload", "metadata", "checkpoint", "secrets")))
+    is_small = f"{size} <= {INLINE_BYTES}"
+    return f"""id, token, task, backend, queue, priority, attempts, worker, shared_losses, budget,
+        window_used + {_window_at_claim(sql)},
+        {sql.epoch("enqueued_at")}, {sql.epoch("scheduled_at")},
+        {sql.epoch("started_at")}, {sql.epoch("attempted_at")},
+        key_digest, key_scope, version, has_effects, overrides, order_digest, limit_digest, limits,
+        unique_digest IS NOT NULL, cancel, original_payload <> '', is_brokered,
+        CASE WHEN {is_small} THEN payload END, CASE WHEN {is_small} THEN metadata END,
+        CASE WHEN {is_small} THEN checkpoint END, CASE WHEN {is_small} THEN secrets END"""

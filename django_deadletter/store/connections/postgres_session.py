@@ -95,11 +95,8 @@ def cursor(db: Any, prepare: Prepare) -> Any:
         # A wrapper may put a statement before ours, and two cannot be prepared as one. In the
         # query log of Django 5.2, a prepared statement has no text.
         is_observed = db.execute_wrappers or db.queries_logged
-        if (
-            session.prepares
-            and (session.is_dedicated or prepare is Prepare.ALWAYS)
-            and not is_observed
-        ):
+        is_wanted = session.is_dedicated or prepare is Prepare.ALWAYS
+        if session.prepares and is_wanted and not is_observed:
             wrapper.cursor = _preparing_cursor()(db.connection)
     return wrapper
 
