@@ -14,12 +14,13 @@ from django.utils.translation import gettext as _
 
 from .models import DeadLetter
 from .payloads import encoding
-from .services import casework, decisions, roles
+from .services import casework, dismissing, roles
 from .services.edit import editing
-from .services.plans import Plan
-from .services.replay import progress, steering
+from .services.exceptions import Refused
+from .services.plans import Plan, Receipt
+from .services.replay import controls, progress, starting
 from .services.replay.dry_run import dry_run as _dry_run
-from .services.settle import answers, corrections, doubts
+from .services.settle import corrections, effects_in_doubt
 from .store import replays
 from .store.sets import can_be_id
 
@@ -53,7 +54,7 @@ class _Preview:
 
 def preview(letters: _Letters, *, user: roles.User) -> _Preview:
     """Judge dead letters, given as a queryset or as ids. It only reads."""
-    plan = decisions.preview_replay(_visible(letters, user), user)
+    plan = starting.preview(_visible(letters, user), user)
     return _Preview(
         [verdict.letter for verdict in plan.ready],
         [verdict.letter for verdict in plan.needs_choice],
@@ -83,7 +84,7 @@ def replay(
 ) -> int:
     """Confirm exactly what `preview` returned. Returns the id of the replay."""
     plan = previewed._plan
-    receipt = decisions.replay(
+    receipt = starting.replay(
         plan.selection,
         user=user,
         reason=reason,
@@ -94,20 +95,20 @@ def replay(
     )
     if receipt.replay is None:
         causes = "".join(f" {cause.label}." for cause in Plan(receipt.left_out).by_cause)
-        raise decisions.Refused(_("There is nothing to replay.") + causes)
+        raise Refused(_("There is nothing to replay.") + causes)
     return receipt.replay.pk
 
 
 def dismiss(letters: _Letters, *, user: roles.User, reason: str) -> list[int]:
     """Close dead letters without running them. Returns the ids of those that it closed."""
-    plan = decisions.preview_dismissal(_visible(letters, user), user)
-    return _ids(decisions.dismiss(plan.selection, user=user, reason=reason))
+    plan = dismissing.preview(_visible(letters, user), user)
+    return _ids(dismissing.dismiss(plan.selection, user=user, reason=reason))
 
 
 def resolve(letters: _Letters, *, user: roles.User, reason: str) -> list[int]:
     """Like `dismiss`, for work that was done some other way."""
-    plan = decisions.preview_dismissal(_visible(letters, user), user)
-    return _ids(casework.resolve(plan.selection, user=user, reason=reason))
+    plan = dismissing.preview(_visible(letters, user), user)
+    return _ids(dismissing.resolve(plan.selection, user=user, reason=reason))
 
 
 def reopen(letters: _Letters, *, user: roles.User, reason: str) -> list[int]:
@@ -128,7 +129,7 @@ def edit(
 ) -> None:
     """Change a dead job before its replay. What is left out stays as it is."""
     if (letter := _visible([letter_id], user).first()) is None:
-        raise decisions.Refused(_("There is no dead letter %(id)s.") % {"id": letter_id})
+        raise Refused(_("There is no dead letter %(id)s.") % {"id": letter_id})
     options = {"timeout": timeout, "max_attempts": max_attempts}
     given = {name: value for name, value in options.items() if value is not None}
     wanted = editing.Edit(letter.pk, letter.revision, arguments or {}, queue=queue, overrides=given)
@@ -156,10 +157,12 @@ def settle(
             letter, effect, happened=happened, user=user, reason=reason, result=text
         )
         return [letter.pk]
-    found = doubts.preview(visible, user)
+    found = effects_in_doubt.preview(visible, user)
     chosen = next((doubt.plan.selection for doubt in found if doubt.name == effect), {})
     return _ids(
-        answers.settle(chosen, effect, happened=happened, user=user, reason=reason, result=text)
+        effects_in_doubt.settle(
+            chosen, effect, happened=happened, user=user, reason=reason, result=text
+        )
     )
 
 
@@ -173,25 +176,25 @@ def status(replay_id: int, *, user: roles.User) -> dict[str, Any]:
 
 def approve(replay_id: int, *, user: roles.User, reason: str) -> None:
     """Let another person's replay start."""
-    steering.steer(replay_id, "approve", user=user, reason=reason)
+    controls.apply(replay_id, "approve", user=user, reason=reason)
 
 
 def pause(replay_id: int, *, user: roles.User, reason: str = "") -> None:
     """Release no more of its jobs for now."""
-    steering.steer(replay_id, "pause", user=user, reason=reason)
+    controls.apply(replay_id, "pause", user=user, reason=reason)
 
 
 def resume(replay_id: int, *, user: roles.User, reason: str) -> None:
     """Go on after a pause or a halt, with a new canary."""
-    steering.steer(replay_id, "resume", user=user, reason=reason)
+    controls.apply(replay_id, "resume", user=user, reason=reason)
 
 
 def cancel(replay_id: int, *, user: roles.User, reason: str = "") -> None:
     """Open the dead letters again whose jobs have not been released."""
-    steering.steer(replay_id, "cancel", user=user, reason=reason)
+    controls.apply(replay_id, "cancel", user=user, reason=reason)
 
 
-def _ids(receipt: decisions.Receipt) -> list[int]:
+def _ids(receipt: Receipt) -> list[int]:
     return [verdict.letter for verdict in receipt.done]
 
 

@@ -20,7 +20,7 @@ from django.views.decorators.debug import sensitive_post_parameters, sensitive_v
 
 from ..models.base import database
 from ..payloads.redaction import MASK
-from ..services import decisions, roles
+from ..services import auditing, roles
 from ..services.visibility import visible
 from . import lists
 
@@ -182,7 +182,7 @@ class ReadOnlyAdmin(_ModelAdmin):
             "opts": self.opts,
             "navigation": self._navigation(request),
             "posted": {name: Unlogged(text) for name, text in request.POST.items()},
-            "reason_limit": decisions.REASON_LIMIT,
+            "reason_limit": auditing.REASON_LIMIT,
             "breadcrumbs": breadcrumbs,
             "breadcrumbs_are_a_list": django.VERSION >= (6, 1),
         }

@@ -8,7 +8,8 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, path
 
 from ..models import DeadLetter
-from ..services import decisions, roles
+from ..services import roles
+from ..services.exceptions import Refused
 from .base import ReadOnlyAdmin
 
 
@@ -35,7 +36,7 @@ class CasePage:
             roles.require(page.user, cls.permission, [page.letter.pk])
             try:
                 return page.post() if request.method == "POST" else page.get()
-            except decisions.Refused as error:
+            except Refused as error:
                 return page.get(str(error))
 
         name = f"django_deadletter_deadletter_{cls.name}"

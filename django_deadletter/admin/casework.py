@@ -9,9 +9,8 @@ from django.utils.translation import gettext_lazy as _
 
 from ..core.text import as_json
 from ..models import DeadLetter
-from ..services import casework, roles
-from ..services.decisions import Receipt
-from ..services.plans import Plan
+from ..services import casework, dismissing, roles
+from ..services.plans import Plan, Receipt
 from ..services.selection import Selection
 from ..services.verdicts import Letters
 from ..store import replays
@@ -30,7 +29,7 @@ class Resolving(Dismissal):
     )
 
     def decide(self, chosen: Selection, user: Any, reason: str) -> Receipt:
-        return casework.resolve(chosen, user=user, reason=reason)
+        return dismissing.resolve(chosen, user=user, reason=reason)
 
 
 class Reopening(Dismissal):

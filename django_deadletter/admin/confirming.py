@@ -9,9 +9,9 @@ from django.utils.translation import gettext
 
 from ..models import DeadLetter, Job
 from ..monitoring import next_steps
-from ..services import decisions, selection
-from ..services.decisions import Receipt
-from ..services.plans import Plan
+from ..services import selection
+from ..services.exceptions import Refused
+from ..services.plans import Plan, Receipt
 from ..services.selection import Selection
 from ..services.verdicts import Letters
 from ..services.visibility import hide_entries
@@ -88,7 +88,7 @@ class PlannedDecision(Decision):
             return self.refuse_preview()
         try:
             return self.answer(chosen)
-        except decisions.Refused as error:
+        except Refused as error:
             return self._render(self.review(chosen), str(error))
 
     def answer(self, chosen: Selection) -> HttpResponse:

@@ -12,7 +12,8 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..models import Job
-from ..services import decisions, job_controls, roles
+from ..services import job_controls, roles
+from ..services.exceptions import BadReason, Refused
 from .base import ReadOnlyAdmin
 
 
@@ -39,9 +40,9 @@ class _Control:
                 after = self.act(job, user=user, reason=request.POST.get("reason", ""))
                 admin.message_user(request, _outcome(after), messages.SUCCESS)
                 return HttpResponseRedirect(back)
-        except decisions.BadReason as refusal:
+        except BadReason as refusal:
             error = str(refusal)
-        except decisions.Refused as refusal:
+        except Refused as refusal:
             admin.message_user(request, str(refusal), messages.WARNING)
             return HttpResponseRedirect(back)
         context = {"job": job, "told": told, "error": error, "back_url": back}

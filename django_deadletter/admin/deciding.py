@@ -11,8 +11,7 @@ from django.urls import URLPattern, path
 from django.utils.translation import gettext, ngettext
 
 from ..services import roles
-from ..services.decisions import Receipt
-from ..services.plans import Plan
+from ..services.plans import Plan, Receipt
 from ..services.selection import Selection
 from ..services.verdicts import Letters
 from ..services.visibility import hide_entries

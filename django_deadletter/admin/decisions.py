@@ -5,9 +5,8 @@ from typing import Any
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext_lazy
 
-from ..services import decisions, roles
-from ..services.decisions import Receipt
-from ..services.plans import Plan
+from ..services import dismissing, roles
+from ..services.plans import Plan, Receipt
 from ..services.selection import Selection
 from ..services.verdicts import Letters
 from .confirming import PlannedDecision
@@ -24,13 +23,13 @@ class Dismissal(PlannedDecision):
     permissions = (roles.DISMISS,)
 
     def plan(self, letters: Letters) -> Plan:
-        return decisions.preview_dismissal(letters, self.user)
+        return dismissing.preview(letters, self.user)
 
     def review(self, chosen: Selection) -> Plan:
-        return decisions.review_dismissal(chosen)
+        return dismissing.review(chosen)
 
     def decide(self, chosen: Selection, user: Any, reason: str) -> Receipt:
-        return decisions.dismiss(chosen, user=user, reason=reason)
+        return dismissing.dismiss(chosen, user=user, reason=reason)
 
 
 DECISIONS = (Replaying, Dismissal, Settling)

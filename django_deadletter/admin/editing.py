@@ -12,10 +12,11 @@ from ..core.text import as_json
 from ..errors import UnknownTask
 from ..models import Effect
 from ..payloads import encryption
-from ..services import decisions, roles
+from ..services import roles
 from ..services.edit import editing
 from ..services.edit.drafts import BadEdit
 from ..services.edit.editing import Edit
+from ..services.exceptions import BadReason
 from ..store import effects
 from .cases import CasePage
 from .edit_form import EditForm
@@ -60,7 +61,7 @@ class Editing(CasePage):
             raise BadEdit(gettext("That preview is not valid, so nothing was done."))
         try:
             editing.edit(wanted, user=self.user, reason=self.posted("reason"))
-        except decisions.BadReason as error:
+        except BadReason as error:
             return self._diff(wanted, str(error))
         replays = Replaying(self.admin, self.request).is_allowed()
         onward = self.admin.url("deadletter_replay", self.letter.pk) if replays else ""

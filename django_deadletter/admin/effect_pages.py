@@ -8,7 +8,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ..models import DeadLetter, Job
 from ..services import roles, selection
-from ..services.decisions import Refused
+from ..services.exceptions import Refused
 from ..services.plans import Plan
 from ..services.settle import corrections, renames
 from ..services.visibility import visible

@@ -13,7 +13,8 @@ from ..client import results
 from ..errors import Category, ResultMissing
 from ..models import DeadLetter, Job
 from ..monitoring import next_steps, search
-from ..services import decisions, roles
+from ..services import roles
+from ..services.replay import starting
 from ..services.settle import corrections
 from ..services.verdicts import Cause
 from ..services.visibility import hide_entries
@@ -119,7 +120,7 @@ class DeadLetterAdmin(ReadOnlyAdmin):
 
     def detail_context(self, request: HttpRequest, obj: DeadLetter) -> dict[str, Any]:
         row = replays.letters([obj.pk])
-        (verdict,) = decisions.preview_replay(row).verdicts
+        (verdict,) = starting.preview(row).verdicts
         hide_entries(request.user, [verdict])
         needs = {"replay": roles.REPLAY, "dismiss": roles.DISMISS, "settle": roles.SETTLE}
         offered = casework.offered(request, obj)

@@ -10,11 +10,12 @@ from django.urls import URLPattern, path
 from django.utils.http import urlencode
 from django.utils.translation import gettext as _
 
-from ..models import DeadLetter, Job, Replay, ReplayItem
+from ..models import DeadLetter, Job, ReplayItem
 from ..models.base import as_local
 from ..monitoring import figures, trends
 from ..monitoring.groups import describe, ranked
 from ..services import roles
+from ..services.replay import progress
 from ..services.verdicts import Letters
 from ..services.visibility import visible
 from ..store import db
@@ -24,16 +25,7 @@ from .base import ReadOnlyAdmin
 from .decisions import DECISIONS
 
 _GROUPS_A_PAGE = 25
-_STOPPED = (Replay.State.HALTED, Replay.State.PAUSED, Replay.State.AWAITING_APPROVAL)
 _STOPPED_SHOWN = 10
-
-
-def _stopped_replays(user: Any) -> list[Replay]:
-    """Their dead letters count as being replayed, yet nothing runs until a person acts."""
-    if not roles.may(user, "view_replay"):
-        return []
-    stopped = Replay.objects.filter(finished_at=None, state__in=_STOPPED)
-    return list(visible(user, stopped).order_by("-pk")[:_STOPPED_SHOWN])
 
 
 class OverviewAdmin(ReadOnlyAdmin):
@@ -54,6 +46,7 @@ class OverviewAdmin(ReadOnlyAdmin):
     def overview(self, request: HttpRequest) -> HttpResponse:
         letters, now = visible(request.user, DeadLetter.objects.all()), trends.now()
         jobs = visible(request.user, Job.objects.all())
+        user: Any = request.user
         cleared = "cleared" in request.GET
         # A list, because counting the groups takes as long as reading them.
         rows = list(ranked(letters, cleared))
@@ -66,7 +59,7 @@ class OverviewAdmin(ReadOnlyAdmin):
             "groups": [groups.row(group) for group in describe(letters, list(page), now)],
             "page": page,
             "cleared": cleared,
-            "stopped_replays": _stopped_replays(request.user),
+            "stopped_replays": progress.stopped(user, _STOPPED_SHOWN),
             **pauses.listed(request),
             "workers": workers,
             "alive": sum(status.is_alive for status in workers),

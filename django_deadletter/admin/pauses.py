@@ -15,7 +15,7 @@ from django.utils.translation import gettext as _
 from ..models import DeadLetter, Key
 from ..monitoring import trends, waits
 from ..services import pausing, roles
-from ..services.decisions import Refused
+from ..services.exceptions import Refused
 from .base import ReadOnlyAdmin
 
 _KINDS = {"queue": Key.Kind.QUEUE_PAUSE, "task": Key.Kind.TASK_PAUSE}

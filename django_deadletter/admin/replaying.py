@@ -13,10 +13,10 @@ from django.utils.translation import gettext_lazy as _
 
 from ..core.conf import config
 from ..models import Replay
-from ..services import decisions, roles
-from ..services.decisions import Receipt
-from ..services.plans import Plan
-from ..services.replay import dry_run
+from ..services import auditing, roles
+from ..services.exceptions import Refused, StalePlan
+from ..services.plans import Plan, Receipt
+from ..services.replay import dry_run, starting
 from ..services.selection import Selection
 from ..services.verdicts import Cause, Letters
 from ..services.visibility import visible
@@ -38,10 +38,10 @@ class Replaying(PlannedDecision):
     permissions = (roles.REPLAY, roles.BULK_REPLAY)
 
     def plan(self, letters: Letters) -> Plan:
-        return decisions.preview_replay(letters, self.user)
+        return starting.preview(letters, self.user)
 
     def review(self, chosen: Selection) -> Plan:
-        return decisions.review_replay(chosen)
+        return starting.review(chosen)
 
     def answer(self, chosen: Selection) -> HttpResponse:
         posted = self.request.POST
@@ -56,12 +56,12 @@ class Replaying(PlannedDecision):
             return self._ask_again(chosen)
         try:
             return super().answer(chosen)
-        except decisions.StalePlan as error:
+        except StalePlan as error:
             return self._ask_again(chosen, str(error))
 
     def decide(self, chosen: Selection, user: Any, reason: str) -> Receipt:
         force, shown = bool(self.request.POST.get("force")), self._agreed_to()
-        return decisions.replay(
+        return starting.replay(
             chosen, user=user, reason=reason, force=force, shown=shown, **self._start()
         )
 
@@ -96,8 +96,8 @@ class Replaying(PlannedDecision):
 
     def _ask_again(self, chosen: Selection, error: str = "") -> HttpResponse:
         posted, start = self.request.POST, self._start()
-        reason = decisions.checked_reason(posted.get("reason", ""), chosen)
-        delay = decisions.checked_delay(bulk=True, **start)
+        reason = auditing.checked_reason(posted.get("reason", ""), chosen)
+        delay = starting.checked_delay(bulk=True, **start)
         plan, force = self.review(chosen), bool(posted.get("force"))
         if not (runs := plan.chosen(force)).verdicts:
             return self.conclude(chosen, Receipt([], plan.left_out(force)))
@@ -130,10 +130,10 @@ class Replaying(PlannedDecision):
         start, text = self.request.POST.get("start"), self.request.POST.get("at", "")
         if start != "at":
             if text:
-                raise decisions.Refused(gettext("Choose “At” for that time, or clear it."))
+                raise Refused(gettext("Choose “At” for that time, or clear it."))
             return {"now": start == "now", "at": None}
         try:
             at: datetime = forms.DateTimeField().clean(text)
         except ValidationError:
-            raise decisions.Refused(gettext("Give a valid date and time to start at.")) from None
+            raise Refused(gettext("Give a valid date and time to start at.")) from None
         return {"now": False, "at": at}

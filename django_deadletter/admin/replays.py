@@ -11,9 +11,10 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..core.conf import config
-from ..models import Attempt, AuditEvent, DeadLetter, Replay, ReplayItem
-from ..services import decisions, roles
-from ..services.replay import progress, steering
+from ..models import Replay, ReplayItem
+from ..services import roles
+from ..services.exceptions import Refused
+from ..services.replay import controls, progress
 from ..services.verdicts import Cause
 from .base import ReadOnlyAdmin, badge, time_cell
 from .deciding import EXAMPLES
@@ -72,7 +73,7 @@ class ReplayAdmin(ReadOnlyAdmin):
             path(
                 f"<object_id>/{move}/", guarded, {"move": move}, f"django_deadletter_replay_{move}"
             )
-            for move in steering.MOVES
+            for move in controls.CONTROLS
         ]
         return ours + super().get_urls()
 
@@ -81,9 +82,9 @@ class ReplayAdmin(ReadOnlyAdmin):
         if request.method == "POST":
             user: Any = request.user
             try:
-                steering.steer(replay.pk, move, user=user, reason=request.POST.get("reason", ""))
+                controls.apply(replay.pk, move, user=user, reason=request.POST.get("reason", ""))
                 self.message_user(request, _DONE[move], messages.SUCCESS)
-            except decisions.Refused as error:
+            except Refused as error:
                 self.message_user(request, str(error), messages.ERROR)
         return HttpResponseRedirect(self.url("replay_change", replay.pk))
 
@@ -92,7 +93,7 @@ class ReplayAdmin(ReadOnlyAdmin):
         items = ReplayItem.objects.filter(replay=obj).order_by("pk")
         blocked = items.filter(state=ReplayItem.State.BLOCKED)[:_BLOCKED_SHOWN]
         counts, (phase, _label) = progress.outcomes(obj.pk), progress.phase(obj)
-        moves = steering.offered(obj, user)
+        moves = controls.offered(obj, user)
         is_live = obj.state == Replay.State.RUNNING
         # An approver always sees the risk. A halt has to be seen at once, however large.
         is_asked = obj.state == Replay.State.AWAITING_APPROVAL
@@ -106,24 +107,21 @@ class ReplayAdmin(ReadOnlyAdmin):
             "counts": counts,
             "outcomes": [(state, counts[state.value]) for state in ReplayItem.State],
             "bar": _bar(counts),
-            "open_again": _open_again(obj) if obj.finished_at else 0,
+            "open_again": progress.open_again(obj) if obj.finished_at else 0,
             "retried": items.filter(state=ReplayItem.State.RELEASED, was_retried=True).count(),
             "blocked": [(item, Cause(item.cause).label) for item in blocked],
             "why_halted": progress.why_halted(obj),
-            "failures": _latest_failures(obj) if roles.may(user, roles.VIEW) else [],
-            "plan": steering.remaining(obj) if shows_risk else None,
+            "failures": progress.latest_failures(obj, EXAMPLES)
+            if roles.may(user, roles.VIEW)
+            else [],
+            "plan": controls.remaining(obj) if shows_risk else None,
             "moves": moves,
-            "is_own": steering.is_own(obj, user),
-            "events": _events(obj),
+            "is_own": controls.is_own(obj, user),
+            "events": controls.audit_entries(obj),
             "canary": config().REPLAY_CANARY,
             "is_live": is_live,
             "refreshes": is_live and "still" not in request.GET,
         }
-
-
-def _open_again(replay: Replay) -> int:
-    """Even a replay that ends well may leave work: the canary that halted it, for one."""
-    return DeadLetter.objects.filter(replay_items__replay=replay, state="open").count()
 
 
 def _bar(counts: dict[str, int]) -> list[tuple[str, str, str]]:
@@ -134,22 +132,3 @@ def _bar(counts: dict[str, int]) -> list[tuple[str, str, str]]:
             parts.append((state, f"{start / total:.2%}", f"{count / total:.2%}"))
             start += count
     return parts
-
-
-def _latest_failures(replay: Replay) -> list[tuple[int, Attempt]]:
-    """By dead letter, the first attempt in this replay of the jobs that failed last."""
-    items = ReplayItem.objects.filter(replay=replay, released_at__isnull=False)
-    failed = items.filter(was_retried=True) | items.filter(state__in=["failed_same", "failed_new"])
-    first = Attempt.objects.filter(
-        job=OuterRef("letter__job"), finished_at__gte=OuterRef("released_at")
-    ).order_by("pk")
-    latest = failed.order_by("-released_at", "-pk")[:EXAMPLES]
-    ids = dict(latest.values_list("letter", Subquery(first.values("pk")[:1])))
-    attempts = Attempt.objects.defer("causes", "traceback").in_bulk(ids.values())
-    return [(letter, attempts[pk]) for letter, pk in ids.items() if pk]
-
-
-def _events(replay: Replay) -> QuerySet[AuditEvent]:
-    actions = [move.action for move in steering.MOVES.values()]
-    since = AuditEvent.objects.filter(action__in=actions, at__gte=replay.created_at)
-    return since.filter(details__replay=replay.pk).order_by("pk")

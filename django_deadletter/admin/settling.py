@@ -10,9 +10,10 @@ from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
 from ..models import Effect, Job
-from ..services import decisions, roles, selection
-from ..services.settle import answers, doubts
-from ..services.settle.doubts import Doubt
+from ..services import roles, selection
+from ..services.exceptions import BadReason
+from ..services.settle import effects_in_doubt
+from ..services.settle.effects_in_doubt import EffectPlan
 from ..services.verdicts import Letters
 from .deciding import EXAMPLES, Decision
 from .jobs import job_context
@@ -27,7 +28,7 @@ class Settling(Decision):
     permissions = (roles.SETTLE,)
 
     def preview(self, letters: Letters) -> HttpResponse:
-        return self._render(doubts.preview(letters, self.user))
+        return self._render(effects_in_doubt.preview(letters, self.user))
 
     def confirm(self) -> HttpResponse:
         posted = self.request.POST
@@ -38,7 +39,7 @@ class Settling(Decision):
         except (BadSignature, Effect.DoesNotExist, ValueError):
             return self.refuse_preview()
         try:
-            receipt = answers.settle(
+            receipt = effects_in_doubt.settle(
                 chosen,
                 name,
                 happened={"yes": True, "no": False}.get(posted.get("happened", "")),
@@ -46,8 +47,8 @@ class Settling(Decision):
                 user=self.request.user,
                 reason=posted.get("reason", ""),
             )
-        except (decisions.BadReason, answers.BadAnswer) as error:
-            return self._render([doubts.review(chosen, name)], str(error))
+        except (BadReason, effects_in_doubt.BadAnswer) as error:
+            return self._render([effects_in_doubt.review(chosen, name)], str(error))
 
         if count := len(receipt.done):
             text = ngettext(
@@ -58,7 +59,7 @@ class Settling(Decision):
             self.admin.message_user(self.request, text % {"count": count}, messages.SUCCESS)
         return self.leave(chosen, receipt)
 
-    def _render(self, found: list[Doubt], error: str = "") -> HttpResponse:
+    def _render(self, found: list[EffectPlan], error: str = "") -> HttpResponse:
         shown = [self._shown(doubt) for doubt in found[:_NAMES_SHOWN]]
         jobs = {v.letter: v.job for doubt in found for v in doubt.plan.verdicts}
         context = {
@@ -75,7 +76,7 @@ class Settling(Decision):
             context["back_url"] = self.admin.url("deadletter_change", letter)
         return self.admin.page(self.request, "confirm_settle.html", str(self.title), context)
 
-    def _shown(self, doubt: Doubt) -> dict[str, Any]:
+    def _shown(self, doubt: EffectPlan) -> dict[str, Any]:
         plan, signed = doubt.plan, ""
         if plan.ready:
             # An effect's id stands for the name, which a browser might not send back as it is.
@@ -87,6 +88,6 @@ class Settling(Decision):
             "plan": plan,
             "selection": signed,
             "tasks": Counter(verdict.task for verdict in plan.ready).most_common(),
-            "examples": list(doubts.evidence(examples)),
+            "examples": list(effects_in_doubt.evidence(examples)),
             "more": len(plan.verdicts) - len(examples),
         }

@@ -11,11 +11,11 @@ from ..models import AuditEvent, DeadLetter, Job
 from ..models.deadletter import CLOSED, LetterState
 from ..payloads.redaction import MASK, Redactor
 from ..store import casework, db, replays
-from . import decisions, redacted, roles, verdicts
-from .decisions import Receipt, Refused
-from .plans import Plan
+from . import auditing, plans, redacted, roles, verdicts
+from .exceptions import Refused
+from .plans import Plan, Receipt
 from .selection import Selection
-from .verdicts import Letters, Verdict
+from .verdicts import Letters
 
 OWNER_LIMIT = 200
 
@@ -29,13 +29,8 @@ class Revealed:
     is_complete: bool
 
 
-def resolve(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
-    """Close dead letters whose work was done some other way. The preview is a dismissal's."""
-    return decisions.close(selection, LetterState.RESOLVED, AuditEvent.Action.RESOLVE, user, reason)
-
-
 def preview_reopening(letters: Letters, user: roles.User | None = None) -> Plan:
-    return decisions.narrowed(verdicts.for_reopening(letters), letters, user, roles.DISMISS)
+    return plans.for_user(verdicts.for_reopening(letters), letters, user, roles.DISMISS)
 
 
 def review_reopening(selection: Selection) -> Plan:
@@ -44,13 +39,13 @@ def review_reopening(selection: Selection) -> Plan:
 
 def reopen(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
     roles.require(user, roles.DISMISS, selection)
-    reason = decisions.checked_reason(reason, selection)
+    reason = auditing.checked_reason(reason, selection)
     with db.transaction():
         casework.lock_closed(selection)
         plan = review_reopening(selection)
         for state in CLOSED:
             replays.move(plan.selection, state, LetterState.OPEN)
-        return decisions.receipt_for(AuditEvent.Action.REOPEN, plan, user, reason)
+        return auditing.receipt_for(AuditEvent.Action.REOPEN, plan, user, reason)
 
 
 def assign(letter: DeadLetter, owner: str, *, user: roles.User) -> AuditEvent:
@@ -64,33 +59,28 @@ def assign(letter: DeadLetter, owner: str, *, user: roles.User) -> AuditEvent:
         owner = scrubbed
     with db.transaction():
         change = {"field": "(owner)", "old": casework.assign(letter.pk, owner), "new": owner}
-        return record(AuditEvent.Action.ASSIGN, letter, user, "", changes=[change])
+        return auditing.record_for_letter(
+            AuditEvent.Action.ASSIGN, letter, user, "", changes=[change]
+        )
 
 
 def note(letter: DeadLetter, text: str, *, user: roles.User) -> AuditEvent:
     roles.require(user, roles.DISMISS, [letter.pk])
     if not text.strip():
         raise Refused(_("Write a note."))
-    text = decisions.checked_reason(text, [letter.pk])
+    text = auditing.checked_reason(text, [letter.pk])
     with db.transaction():
-        return record(AuditEvent.Action.NOTE, letter, user, text)
+        return auditing.record_for_letter(AuditEvent.Action.NOTE, letter, user, text)
 
 
 @sensitive_variables()
 def reveal(letter: DeadLetter, *, user: roles.User, reason: str) -> Revealed:
     """The arguments with nothing masked. Nothing is returned unless it was audited."""
     roles.require(user, roles.REVEAL, [letter.pk])
-    reason = decisions.checked_reason(reason, [letter.pk])
+    reason = auditing.checked_reason(reason, [letter.pk])
     with db.transaction():
-        record(AuditEvent.Action.REVEAL, letter, user, reason)
+        auditing.record_for_letter(AuditEvent.Action.REVEAL, letter, user, reason)
     versions = redacted.opened(Job.objects.get(pk=letter.job_id))[0]
     named = [arguments.by_name() for arguments in versions]
     is_complete = all(arguments.is_complete for arguments in versions)
     return Revealed(named[0], named[1] if len(named) > 1 else None, is_complete)
-
-
-def record(
-    action: AuditEvent.Action, letter: DeadLetter, user: roles.User, reason: str, **details: Any
-) -> AuditEvent:
-    subject = Verdict(letter.pk, letter.job_id, letter.revision, letter.task)
-    return decisions.record(action, [subject], user, reason, details)

@@ -9,8 +9,9 @@ from ..models import Attempt, AuditEvent, DeadLetter, Effect, Job, Tag
 from ..models.deadletter import LetterState
 from ..policy.definitions import find_definition
 from ..store import audit, db, effects, erasing, replays
-from . import decisions, redacted, roles
-from .decisions import Refused
+from ..store.audit import Actor
+from . import auditing, redacted, roles
+from .exceptions import Refused
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def preview(job_id: int) -> Erasure:
 
 def erase(job_id: int, *, user: roles.User, reason: str) -> AuditEvent:
     roles.require(user, roles.ERASE)
-    reason = decisions.checked_reason(reason)
+    reason = auditing.checked_reason(reason)
     with db.transaction():
         erasing.lock(job_id)
         job = _find(job_id)
@@ -51,8 +52,7 @@ def erase(job_id: int, *, user: roles.User, reason: str) -> AuditEvent:
             task=job.task,
             job_id=job.pk,
             letter_id=plan.letter,
-            actor=decisions.actor_name(user),
-            actor_id=str(user.pk),
+            actor=Actor.of(user),
             reason=reason,
             details={"tasks": {job.task: 1}, "job": job.pk},
         )

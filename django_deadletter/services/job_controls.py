@@ -9,8 +9,9 @@ from ..execution import cancelling
 from ..models import AuditEvent, Effect, Job
 from ..policy.definitions import find_definition
 from ..store import audit, db, effects
-from . import decisions, redacted, roles
-from .decisions import Refused
+from ..store.audit import Actor
+from . import auditing, redacted, roles
+from .exceptions import Refused
 
 
 def preview_cancel(job: Job) -> list[str]:
@@ -75,7 +76,7 @@ def _audited(
 ) -> Job:
     roles.require_for_job(user, roles.CONTROL, job.pk)
     # Now, while the job still has the secrets that the reason may quote.
-    reason = redacted.opened(job)[1].text(decisions.checked_reason(reason))
+    reason = redacted.opened(job)[1].text(auditing.checked_reason(reason))
     row = Job.objects.filter(pk=job.pk).defer(*redacted.LARGE_FIELDS)
     with db.transaction():
         act(row.select_for_update(no_key=True).get(), reason)
@@ -83,8 +84,7 @@ def _audited(
             action,
             task=job.task,
             job_id=job.pk,
-            actor=decisions.actor_name(user),
-            actor_id=str(user.pk),
+            actor=Actor.of(user),
             reason=reason,
             details={"task": job.task, "job": job.pk},
         )

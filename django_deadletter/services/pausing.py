@@ -17,8 +17,9 @@ from ..models.base import as_aware
 from ..policy.definitions import define, find_definition
 from ..policy.names import declared_tasks
 from ..store import audit, db, pauses
-from . import decisions, roles
-from .decisions import Refused
+from ..store.audit import Actor
+from . import auditing, roles
+from .exceptions import Refused
 
 Action = AuditEvent.Action
 Kind = Key.Kind
@@ -90,7 +91,7 @@ def pause(
     """Jobs that are running go on. Pausing again changes the end and the reason."""
     roles.require(user, roles.CONTROL)
     require(user, kind, name := find(kind, name))
-    reason, end = decisions.checked_reason(reason), checked_until(until)
+    reason, end = auditing.checked_reason(reason), checked_until(until)
     names = [name] if kind == Kind.QUEUE_PAUSE else find_definition(name).names
     with db.transaction():
         pauses.pause(kind, names, end, reason)
@@ -106,7 +107,7 @@ def resume(key: Key, *, user: roles.User, reason: str) -> AuditEvent:
     """End the pause that this key is part of, or reset its breaker."""
     kind, name = Kind(key.kind), name_of(key)
     require(user, kind, name)
-    reason = decisions.checked_reason(reason)
+    reason = auditing.checked_reason(reason)
     keys = [key] if kind == Kind.LIMIT else keys_of(kind, name)
     with db.transaction():
         if not pauses.resume([each.digest for each in keys]):
@@ -128,8 +129,7 @@ def _record(
     return audit.record_one(
         action,
         task="" if is_queue else name,
-        actor=decisions.actor_name(user),
-        actor_id=str(user.pk),
+        actor=Actor.of(user),
         reason=reason,
         details={"queue" if is_queue else "task": name, **details},
     )

@@ -8,10 +8,15 @@ from functools import cached_property
 import msgspec
 from django.utils.translation import gettext as _
 
+from ..core.conf import config
+from ..models import AuditEvent, Replay
 from ..policy.definitions import find_definition
 from ..policy.options import Policy
+from ..store import db
+from ..store.sets import ids_of
+from . import roles, visibility
 from .selection import Selection
-from .verdicts import CHOICES, UNBLOCKED, Cause, Verdict
+from .verdicts import CHOICES, UNBLOCKED, Cause, Letters, Verdict
 
 
 @dataclass(frozen=True)
@@ -141,3 +146,28 @@ class Plan:
     @property
     def is_bulk(self) -> bool:
         return len(self.offered) > 1
+
+
+@dataclass(frozen=True)
+class Receipt:
+    done: list[Verdict]
+    # Blocked since the preview, or in need of a choice that was not made.
+    left_out: list[Verdict]
+    # None where nothing was done.
+    event: AuditEvent | None = None
+    replay: Replay | None = None
+    # Seconds until the replay starts.
+    delay: float = 0.0
+
+
+def for_user(
+    verdicts: list[Verdict], letters: Letters, user: roles.User | None, permission: str
+) -> Plan:
+    if user and config().ACCESS:
+        visibility.hide_entries(user, verdicts)
+        with db.for_large_joins():
+            outside = set(ids_of(roles.outside(user, permission, letters)))
+        for verdict in verdicts:
+            if verdict.letter in outside and verdict.cause in UNBLOCKED:
+                verdict.cause = Cause.NOT_PERMITTED
+    return Plan(verdicts)

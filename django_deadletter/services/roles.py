@@ -50,7 +50,7 @@ class User(Protocol):
 
 
 @dataclass(frozen=True)
-class _NamedOnly:
+class _ShellUser:
     """In a project without users, access to the shell is the only permission there is."""
 
     name: str
@@ -66,7 +66,7 @@ class _NamedOnly:
 
 def find_user(username: str) -> User:
     if not apps.is_installed("django.contrib.auth"):
-        return _NamedOnly(username)
+        return _ShellUser(username)
     model = get_user_model()
     try:
         return model._default_manager.get_by_natural_key(username)

@@ -270,6 +270,20 @@ def for_reopening(letters: Letters, revisions: Revisions | None = None) -> list[
     return verdicts
 
 
+@db.for_large_joins()
+def for_settle(letters: Letters) -> list[Verdict]:
+    """Whether a person may change the effects of each now."""
+    verdicts, recorded = for_dismissal(letters), letter_effects.read(letters)
+    # A job that only waits for its first turn is no obstacle: it needs the answer too.
+    is_working = Q(state=Job.State.RUNNING) | Q(has_effects=True)
+    busy = dict(unfinished_with_key(letters.order_by(), is_working))
+    for verdict in verdicts:
+        verdict.effects = recorded.get(verdict.letter, ())
+        if verdict.cause is None and verdict.letter in busy:
+            verdict.cause, verdict.other_job = Cause.EFFECT_IN_USE, busy[verdict.letter]
+    return verdicts
+
+
 def _read(
     letters: Letters,
     revisions: Revisions | None,

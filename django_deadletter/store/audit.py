@@ -1,28 +1,50 @@
 """Writing the audit log, and asking it who did something."""
 
 from collections.abc import Collection
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 from django.db.models import Value
 
+from ..core.text import one_line
 from ..models import AuditEvent, AuditSubject, DeadLetter
 from .sets import grouped, id_set, insert, one_of
 
 # These leave a dead letter's state and revision as they are.
-_ASIDES = (AuditEvent.Action.REVEAL, AuditEvent.Action.ASSIGN, AuditEvent.Action.NOTE)
+_CHANGE_NOTHING = (AuditEvent.Action.REVEAL, AuditEvent.Action.ASSIGN, AuditEvent.Action.NOTE)
+
+
+@dataclass(frozen=True)
+class Actor:
+    """Who did something, as an audit entry and a replay store it."""
+
+    name: str
+    # Empty for the system, and for a command in a project without users.
+    id: str = ""
+
+    @classmethod
+    def of(cls, user: Any) -> Self:
+        """Return the actor for a request's user, or for the one that a command's `--as` names."""
+        return cls(one_line(str(user.get_username()), 300), str(user.pk))
+
+    @classmethod
+    def system(cls, part: str) -> Self:
+        """Return the actor for a part of the queue that acts by itself, such as "retention"."""
+        return cls(f"({part})")
 
 
 def record(
     action: AuditEvent.Action,
     letter_ids: Collection[int],
     *,
-    actor: str,
-    actor_id: str,
+    actor: Actor | str,
+    actor_id: str = "",
     reason: str,
     details: dict[str, Any],
 ) -> AuditEvent:
     """Call it in the transaction that makes the change."""
-    event = _add(action, actor, actor_id, reason, len(letter_ids), details)
+    actor = Actor(actor, actor_id) if isinstance(actor, str) else actor
+    event = _add(action, actor, reason, len(letter_ids), details)
     letters = DeadLetter.objects.filter(one_of("pk", letter_ids))
     insert(
         AuditSubject,
@@ -41,22 +63,24 @@ def record_one(
     task: str = "",
     job_id: int | None = None,
     letter_id: int | None = None,
-    actor: str,
-    actor_id: str,
+    actor: Actor,
     reason: str,
     details: dict[str, Any],
 ) -> AuditEvent:
     """About a job, a task, or a queue that `details` names."""
-    event = _add(action, actor, actor_id, reason, int(letter_id is not None), details)
+    event = _add(action, actor, reason, int(letter_id is not None), details)
     AuditSubject.objects.create(event=event, letter_id=letter_id, job_id=job_id, task=task)
     return event
 
 
-def _add(
-    action: str, actor: str, actor_id: str, reason: str, count: int, details: dict[str, Any]
-) -> AuditEvent:
+def _add(action: str, actor: Actor, reason: str, count: int, details: dict[str, Any]) -> AuditEvent:
     return AuditEvent.objects.create(
-        action=action, actor=actor, actor_id=actor_id, reason=reason, count=count, details=details
+        action=action,
+        actor=actor.name,
+        actor_id=actor.id,
+        reason=reason,
+        count=count,
+        details=details,
     )
 
 
@@ -65,7 +89,7 @@ def latest(letter_ids: Collection[int]) -> dict[int, AuditEvent]:
     if not letter_ids:
         return {}
     subjects = AuditSubject.objects.filter(one_of("letter_id", letter_ids))
-    changed = subjects.exclude(event__action__in=_ASIDES).values("event_id", "letter_id")
+    changed = subjects.exclude(event__action__in=_CHANGE_NOTHING).values("event_id", "letter_id")
     found = sorted(grouped(changed, by=["event_id"], numbers=["letter_id"]))
     events = AuditEvent.objects.filter(pk__in=id_set(event_id for event_id, _ids in found))
     by_id = {event.pk: event for event in events}

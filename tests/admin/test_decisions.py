@@ -7,8 +7,8 @@ from django.utils import timezone
 
 from django_deadletter import errors
 from django_deadletter.models import AuditEvent, DeadLetter, Job, Replay
-from django_deadletter.services import decisions, selection
-from django_deadletter.services.replay import driver, dry_run
+from django_deadletter.services import dismissing, selection
+from django_deadletter.services.replay import driver, dry_run, starting
 from tests.support import inline
 from tests.support.letters import (
     dead,
@@ -128,7 +128,7 @@ def test_a_plan_that_went_stale_on_the_second_page_is_refused(client, operator, 
     if change == "the risk":
         policy(side_effects=["charges a card"])
     else:
-        decisions.dismiss(preview(first).selection, user=operator, reason="obsolete")
+        dismissing.dismiss(preview(first).selection, user=operator, reason="obsolete")
     again = agree(client, second)
     assert ("things have changed" in again.text, Replay.objects.exists()) == (True, False)
     agree(client, again)
@@ -266,13 +266,13 @@ def test_the_service_opens_its_own_transaction_under_atomic_requests(
     transactional_db, client, monkeypatch
 ):
     monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
-    inside, real = [], decisions.replay
+    inside, real = [], starting.replay
 
     def replay(*args, **kwargs):
         inside.append(connection.in_atomic_block)
         return real(*args, **kwargs)
 
-    monkeypatch.setattr(decisions, "replay", replay)
+    monkeypatch.setattr(starting, "replay", replay)
     dead()
     confirm(client, client.get(url("deadletter_replay")))
     assert (inside, states(Job)) == ([False], ["queued"])

@@ -13,8 +13,8 @@ from django.utils import timezone
 from django_deadletter import errors
 from django_deadletter.models import DeadLetter, Effect, Job, Worker
 from django_deadletter.monitoring import trends
-from django_deadletter.services import decisions
-from django_deadletter.services.replay import steering
+from django_deadletter.services import dismissing
+from django_deadletter.services.replay import controls
 from tests.support import inline, letters
 from tests.support.letters import dead, many_dead, person, url
 from tests.testapp import tasks
@@ -52,7 +52,7 @@ def age(letter, **span):
 
 
 def dismiss(user, *chosen):
-    decisions.dismiss(letters.preview(*chosen).selection, user=user, reason="not needed")
+    dismissing.dismiss(letters.preview(*chosen).selection, user=user, reason="not needed")
 
 
 def one_shop(user, action):
@@ -243,5 +243,5 @@ def test_a_replay_that_waits_for_a_person_is_listed(client, operator):
     many_dead(2)
     made = letters.replay(operator).replay
     assert url("replay_change", made.pk) not in client.get(OVERVIEW).text
-    steering.steer(made.pk, "pause", user=operator)
+    controls.apply(made.pk, "pause", user=operator)
     assert url("replay_change", made.pk) in client.get(OVERVIEW).text

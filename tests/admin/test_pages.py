@@ -6,7 +6,7 @@ from django.test.utils import CaptureQueriesContext
 
 from django_deadletter import errors
 from django_deadletter.models import AuditEvent, DeadLetter, Job, Replay
-from django_deadletter.services import decisions
+from django_deadletter.services import dismissing
 from django_deadletter.services.replay import driver
 from tests.support import inline
 from tests.support.letters import dead, many_dead, outage, person, preview, replay, states, url
@@ -53,7 +53,7 @@ def listed(client, name="deadletter", **filters):
 
 def test_the_list_starts_with_open_dead_letters_and_filters_them(client, operator, settings):
     closed, transient, keyed = dead(), dead(), dead(1, task=tasks.keyed, error=errors.NotFound())
-    decisions.dismiss(preview(closed).selection, user=operator, reason="obsolete")
+    dismissing.dismiss(preview(closed).selection, user=operator, reason="obsolete")
     settings.DEADLETTER = {"ENVIRONMENT": "staging"}
     staging = dead()
 
@@ -71,7 +71,7 @@ def test_the_detail_page_tells_the_whole_story(client, operator, script):
     script[:] = [first, errors.Transient("in between"), errors.NotFound("the last trouble")]
     tasks.keyed.enqueue(8821, note="gift wrap")
     inline.drain()
-    decisions.dismiss(preview().selection, user=operator, reason="the order was cancelled")
+    dismissing.dismiss(preview().selection, user=operator, reason="the order was cancelled")
 
     page = client.get(url("deadletter_change", DeadLetter.objects.get().pk)).text
     assert "order:8821" in page
@@ -198,7 +198,7 @@ def test_the_audit_log_finds_who_dealt_with_a_dead_letter_or_a_job(client, opera
     inline.drain()
     first, second = dead(), dead()
     replayed = replay(operator, first, reason="the key was rotated").event
-    dismissed = decisions.dismiss(preview(second).selection, user=person("bo"), reason="old").event
+    dismissed = dismissing.dismiss(preview(second).selection, user=person("bo"), reason="old").event
     assert listed(client, "auditevent", q=f"job:{first.job_id}") == [replayed]
     assert listed(client, "auditevent", q=f"letter {second.pk}") == [dismissed]
     assert dismissed in listed(client, "auditevent", q=second.job_id)

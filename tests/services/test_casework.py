@@ -6,7 +6,8 @@ from django.core.exceptions import PermissionDenied
 
 from django_deadletter import errors
 from django_deadletter.models import AuditEvent, DeadLetter, Job
-from django_deadletter.services import casework, decisions
+from django_deadletter.services import casework, dismissing
+from django_deadletter.services.replay import starting
 from django_deadletter.store import audit
 from tests.services.test_editing import arguments, edit, invite, invited, override
 from tests.support import inline
@@ -69,7 +70,7 @@ def test_all_that_match_are_resolved_and_reopened_without_javascript(client):
 
 def test_a_reopened_dead_letter_is_replayed_with_its_secrets(lead, script):
     letter = invited()
-    decisions.dismiss(preview().selection, user=lead, reason="obsolete")
+    dismissing.dismiss(preview().selection, user=lead, reason="obsolete")
     assert reopen(lead)[0].done
     assert arguments(letter)["phrase"] == "open sesame"
     script.append("done")
@@ -124,14 +125,14 @@ def test_an_owner_and_a_note_are_audited_and_leave_previews_fresh(client, lead, 
         ("<b>billing</b>", "lead"),
     ]
     script.append(errors.InvalidInput())
-    assert decisions.replay(plan.selection, user=lead, reason="go").done
+    assert starting.replay(plan.selection, user=lead, reason="go").done
     inline.drain()
     assert DeadLetter.objects.get().owner == "lead"
 
 
 def test_a_note_does_not_hide_who_closed_it_or_repeat_a_secret(lead):
     letter = invited()
-    decisions.dismiss(preview().selection, user=lead, reason="obsolete")
+    dismissing.dismiss(preview().selection, user=lead, reason="obsolete")
     assert casework.note(letter, "It was open sesame", user=person()).reason == "It was [redacted]"
     assert preview().verdicts[0].detail == "Dismissed by lead"
 
@@ -193,7 +194,7 @@ def nothing_but_viewing(user, action):
 def test_the_services_check_the_permission_and_the_access_hook(lead, settings, client):
     letter, chosen = dead(n=1), preview().selection
     calls = [
-        lambda user: casework.resolve(chosen, user=user, reason="x"),
+        lambda user: dismissing.resolve(chosen, user=user, reason="x"),
         lambda user: casework.reopen(chosen, user=user, reason="x"),
         lambda user: casework.assign(letter, "x", user=user),
         lambda user: casework.note(letter, "x", user=user),

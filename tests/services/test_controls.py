@@ -12,8 +12,8 @@ from django_deadletter.maintenance import alerter
 from django_deadletter.models import AuditEvent, DeadLetter, Job, Key, Watch
 from django_deadletter.monitoring import waits
 from django_deadletter.monitoring.health import stalled_queues
-from django_deadletter.services import decisions, job_controls, pausing
-from django_deadletter.services.replay import driver, steering
+from django_deadletter.services import dismissing, job_controls, pausing
+from django_deadletter.services.replay import controls, driver
 from django_deadletter.signals import alert_raised
 from django_deadletter.store import audit
 from tests.support import inline
@@ -241,7 +241,7 @@ def test_a_stopped_ordering_key_is_explained_measured_and_alerted(given, admin_c
     assert (news(), news()) == ([("ordering_key_stopped", 1)], [])
     assert scrape()["stopped_ordering_keys", "default"] == 1
 
-    decisions.dismiss(preview(letter).selection, user=person(), reason="obsolete")
+    dismissing.dismiss(preview(letter).selection, user=person(), reason="obsolete")
     assert scrape()["stopped_ordering_keys", "default"] == 0
 
 
@@ -253,7 +253,7 @@ def test_an_ordering_key_stays_stopped_until_a_replay_releases_its_job(given, ne
     assert states(DeadLetter) == ["replaying"]
     assert ("ordering_key_stopped", 1) in news()
 
-    steering.steer(waiting.pk, "approve", user=person("lead", "supervisors"), reason="checked")
+    controls.apply(waiting.pk, "approve", user=person("lead", "supervisors"), reason="checked")
     driver.drive()
     Watch.objects.update(quiet_until=later(days=-1))
     assert (states(Job), news()) == (["queued", "blocked"], [])

@@ -11,10 +11,11 @@ from django_deadletter import errors, task
 from django_deadletter.models import AuditEvent, DeadLetter, Job
 from django_deadletter.payloads.arguments import Arguments
 from django_deadletter.payloads.redaction import MASK, Redactor
-from django_deadletter.services import decisions
 from django_deadletter.services.edit import editing, masks
 from django_deadletter.services.edit.drafts import BadEdit
 from django_deadletter.services.edit.editing import Edit
+from django_deadletter.services.exceptions import BadReason
+from django_deadletter.services.replay import starting
 from django_deadletter.store import audit
 from tests.support import inline
 from tests.support.letters import dead, person, preview, replay, states
@@ -97,7 +98,7 @@ def test_an_edit_makes_older_previews_and_edits_stale(lead):
     letter = dead(n=1)
     plan, second = preview(), wanted(letter, arguments={"n": 3})
     edit(lead, letter, arguments={"n": 2})
-    (left_out,) = decisions.replay(plan.selection, user=lead, reason="go").left_out
+    (left_out,) = starting.replay(plan.selection, user=lead, reason="go").left_out
     assert (left_out.cause, left_out.detail) == ("changed", "Edited by lead")
     with pytest.raises(BadEdit, match="Edited by lead"):
         editing.edit(second, user=lead, reason="again")
@@ -211,7 +212,7 @@ def test_only_an_open_dead_letter_is_edited_and_only_with_the_permission_and_a_r
     letter = dead(n=1)
     with pytest.raises(PermissionDenied):
         edit(person(), letter, arguments={"n": 2})
-    with pytest.raises(decisions.BadReason):
+    with pytest.raises(BadReason):
         editing.edit(wanted(letter, arguments={"n": 2}), user=lead, reason=" ")
     replay(lead)
     with pytest.raises(BadEdit, match="Only an open"):

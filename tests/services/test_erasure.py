@@ -6,9 +6,10 @@ from django.core.exceptions import PermissionDenied
 
 from django_deadletter import effect, errors
 from django_deadletter.models import AuditEvent, DeadLetter, Effect, FailureGroup, Job
-from django_deadletter.services import casework, decisions, erasure
-from django_deadletter.services.decisions import Refused
+from django_deadletter.services import casework, dismissing, erasure
 from django_deadletter.services.edit import editing
+from django_deadletter.services.exceptions import Refused
+from django_deadletter.services.replay import starting
 from django_deadletter.store import counters
 from tests.support import doubts, inline
 from tests.support.letters import dead, person, preview, replay, url
@@ -75,11 +76,11 @@ def test_a_success_is_remembered_and_its_key_still_counts(script, admin_user, ad
 
 def test_an_erased_job_can_never_be_replayed_or_reopened(admin_user):
     letter, closed = dead(), dead()
-    decisions.dismiss(preview(closed).selection, user=admin_user, reason="old")
+    dismissing.dismiss(preview(closed).selection, user=admin_user, reason="old")
     to_replay = preview(letter).selection
     to_reopen = casework.preview_reopening(DeadLetter.objects.all()).selection
     erase(letter.job_id, admin_user), erase(closed.job_id, admin_user)
-    assert decisions.replay(to_replay, user=admin_user, reason="go", force=True).done == []
+    assert starting.replay(to_replay, user=admin_user, reason="go", force=True).done == []
     assert casework.reopen(to_reopen, user=admin_user, reason="go").done == []
     assert [v.cause for v in casework.preview_reopening(DeadLetter.objects.all()).verdicts] == [
         "erased"
@@ -146,6 +147,6 @@ def test_effects_that_another_dead_job_needs_are_not_erased(admin_user):
     with pytest.raises(Refused, match=f"Job {second.job_id} has the same key"):
         erase(first.job_id, admin_user)
     assert NAME in Effect.objects.get().result
-    decisions.dismiss({second.pk: second.revision}, user=admin_user, reason="not wanted")
+    dismissing.dismiss({second.pk: second.revision}, user=admin_user, reason="not wanted")
     erase(first.job_id, admin_user)
     assert Effect.objects.get().result == ""

@@ -14,8 +14,9 @@ from django.test.utils import CaptureQueriesContext
 
 from django_deadletter import errors
 from django_deadletter.models import AuditEvent, AuditSubject, DeadLetter, Job, Replay, ReplayItem
-from django_deadletter.services import decisions, selection
-from django_deadletter.services.replay import driver
+from django_deadletter.services import dismissing, selection
+from django_deadletter.services.exceptions import BadReason
+from django_deadletter.services.replay import driver, starting
 from django_deadletter.store import audit
 from tests.support import inline
 from tests.support.letters import dead, many_dead, outage, person, preview, replay, states
@@ -95,7 +96,7 @@ def test_a_task_that_is_gone_blocks():
 
 def test_a_dead_letter_that_is_not_open_blocks_and_says_who_closed_it(operator):
     dead()
-    decisions.dismiss(preview().selection, user=operator, reason="obsolete")
+    dismissing.dismiss(preview().selection, user=operator, reason="obsolete")
     (verdict,) = preview().verdicts
     assert (verdict.cause, verdict.detail) == ("not_open", "Dismissed by operator")
 
@@ -180,7 +181,7 @@ def test_force_does_not_lift_a_block_that_arose_after_the_preview(operator):
     dead(7, task=tasks.keyed, error=errors.InvalidInput())
     previewed = preview().selection
     tasks.keyed.enqueue(7)
-    receipt = decisions.replay(previewed, user=operator, reason="fixed", force=True)
+    receipt = starting.replay(previewed, user=operator, reason="fixed", force=True)
     assert [verdict.cause for verdict in receipt.left_out] == ["key_in_use"]
     assert (states(DeadLetter), Replay.objects.count()) == (["open"], 0)
 
@@ -189,20 +190,20 @@ def test_a_dead_letter_that_arrives_after_the_preview_is_not_swept_in(operator):
     many_dead(2)
     previewed = preview().selection
     dead()
-    decisions.replay(previewed, user=operator, reason="fixed")
+    starting.replay(previewed, user=operator, reason="fixed")
     assert states(DeadLetter) == ["replaying", "replaying", "open"]
 
 
 def test_an_old_preview_does_nothing_even_after_its_replay_failed_again(operator, script):
     dead()
     previewed = preview().selection
-    decisions.replay(previewed, user=operator, reason="first")
+    starting.replay(previewed, user=operator, reason="first")
     script.append(outage())
     inline.drain()
     assert states(DeadLetter) == ["open"]
 
     other = person("other")
-    for decide in (decisions.replay, decisions.dismiss):
+    for decide in (starting.replay, dismissing.dismiss):
         (verdict,) = decide(previewed, user=other, reason="again").left_out
         assert (verdict.cause, verdict.detail) == ("changed", "Replayed by operator")
     assert (Job.objects.get().replays, AuditEvent.objects.count()) == (1, 1)
@@ -223,7 +224,7 @@ def test_operators_who_confirm_at_once_act_once_and_the_others_learn_who(transac
             connection.close()
 
     with ThreadPoolExecutor(len(users)) as pool:
-        receipts = list(pool.map(confirm, users, [decisions.replay] * 3 + [decisions.dismiss]))
+        receipts = list(pool.map(confirm, users, [starting.replay] * 3 + [dismissing.dismiss]))
     assert sorted(len(receipt.done) for receipt in receipts) == [0, 0, 0, count]
     told = [verdict.event for receipt in receipts for verdict in receipt.left_out]
     assert told == [AuditEvent.objects.get()] * 3 * count
@@ -236,8 +237,8 @@ def test_more_dead_letters_than_sqlite_has_variables_are_replayed(operator, sett
     usual = connection.connection.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 100)
     try:
         previewed = preview().selection
-        decisions.replay(previewed, user=operator, reason="fixed", now=True)
-        assert len(decisions.review_replay(previewed).blocked) == 120
+        starting.replay(previewed, user=operator, reason="fixed", now=True)
+        assert len(starting.review(previewed).blocked) == 120
         assert driver.drive() == 120
     finally:
         connection.connection.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, usual)
@@ -255,7 +256,7 @@ def test_a_signed_selection_is_small_and_fits_only_its_action():
 # Permissions and reasons
 
 
-@pytest.mark.parametrize("decide", [decisions.replay, decisions.dismiss])
+@pytest.mark.parametrize("decide", [starting.replay, dismissing.dismiss])
 def test_viewers_and_inactive_users_may_not_decide(decide):
     dead()
     inactive = person("inactive")
@@ -274,11 +275,11 @@ def test_a_bulk_replay_needs_its_own_permission():
     assert replay(user, first).done
 
 
-@pytest.mark.parametrize("decide", [decisions.replay, decisions.dismiss])
+@pytest.mark.parametrize("decide", [starting.replay, dismissing.dismiss])
 @pytest.mark.parametrize("reason", ["", " \n", "\0\u200b", "long " * 500])
 def test_a_missing_or_endless_reason_is_refused(operator, decide, reason):
     dead()
-    with pytest.raises(decisions.BadReason):
+    with pytest.raises(BadReason):
         decide(preview().selection, user=operator, reason=reason)
     assert states(DeadLetter) == ["open"]
 
@@ -316,7 +317,7 @@ def test_migrate_makes_three_groups_and_keeps_what_a_project_added():
 # The audit log
 
 
-@pytest.mark.parametrize("decide", [decisions.replay, decisions.dismiss])
+@pytest.mark.parametrize("decide", [starting.replay, dismissing.dismiss])
 def test_nothing_changes_if_the_audit_entry_cannot_be_written(operator, monkeypatch, decide):
     dead()
     monkeypatch.setattr(audit, "record", lambda *args, **kwargs: 1 / 0)
@@ -327,7 +328,7 @@ def test_nothing_changes_if_the_audit_entry_cannot_be_written(operator, monkeypa
 
 def test_the_audit_log_outlives_the_user_and_the_job(operator):
     letter = dead()
-    decisions.dismiss(preview().selection, user=operator, reason="obsolete")
+    dismissing.dismiss(preview().selection, user=operator, reason="obsolete")
     for model in (type(operator), DeadLetter, Job):
         model.objects.all().delete()
     event = AuditEvent.objects.get(subjects__job_id=letter.job_id, subjects__letter_id=letter.pk)

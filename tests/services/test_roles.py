@@ -13,7 +13,7 @@ from django.utils import timezone
 from django_deadletter import effect
 from django_deadletter.models import AuditEvent, DeadLetter, Effect, Key, Replay
 from django_deadletter.payloads import encryption
-from django_deadletter.services import decisions, pausing, roles
+from django_deadletter.services import dismissing, pausing, roles
 from tests.support import docs, doubts
 from tests.support.letters import dead, person, preview, replay, selection_in, url
 from tests.testapp import tasks
@@ -91,7 +91,7 @@ def everything():
 def requests(script, admin_client, admin_user):
     """For each route, its address and fields that work. Only the role can make them fail."""
     letter, closed, doubted = dead(n=1), dead(), doubts.in_doubt()
-    decisions.dismiss(preview(closed).selection, user=admin_user, reason="old")
+    dismissing.dismiss(preview(closed).selection, user=admin_user, reason="old")
     ids = {
         "worker": "",
         "overview": letter.fingerprint,

@@ -9,8 +9,9 @@ from django.test.utils import CaptureQueriesContext
 from django_deadletter import effect, errors
 from django_deadletter.models import AuditEvent, DeadLetter, Effect, Job
 from django_deadletter.payloads import encoding, encryption
-from django_deadletter.services import decisions
-from django_deadletter.services.settle import answers, doubts
+from django_deadletter.services.exceptions import BadReason
+from django_deadletter.services.replay import starting
+from django_deadletter.services.settle import effects_in_doubt
 from django_deadletter.store import audit, effects
 from tests.support import inline
 from tests.support.doubts import in_doubt, offered, run, settle, time_out
@@ -42,7 +43,7 @@ def charged_then_down():
 @pytest.mark.parametrize("task", [tasks.scripted, tasks.keyed])
 def test_an_effect_in_doubt_blocks_even_a_forced_replay(lead, task):
     in_doubt(7, task=task)
-    receipt = decisions.replay({DeadLetter.objects.get().pk: 0}, user=lead, reason="x", force=True)
+    receipt = starting.replay({DeadLetter.objects.get().pk: 0}, user=lead, reason="x", force=True)
     assert (causes(receipt.left_out), states(Job)) == (["effect_in_doubt"], ["dead"])
 
 
@@ -159,7 +160,7 @@ def test_a_job_at_work_with_the_key_prevents_settling_and_one_that_only_waits_do
 def test_a_job_that_will_retry_the_effect_prevents_settling():
     in_doubt(7, task=tasks.keyed)
     run(lambda: effect("charge", time_out, repeat_within=60), 7, task=tasks.keyed)
-    (doubt,) = doubts.preview(DeadLetter.objects.all())
+    (doubt,) = effects_in_doubt.preview(DeadLetter.objects.all())
     assert (states(Job), causes(doubt.plan.verdicts)) == (["dead", "scheduled"], ["effect_in_use"])
 
 
@@ -196,7 +197,7 @@ def test_of_two_opposite_answers_at_once_one_is_recorded(transactional_db):
 def test_a_bad_answer_changes_nothing(lead, jobs, options):
     for _ in range(jobs):
         in_doubt()
-    with pytest.raises((answers.BadAnswer, decisions.BadReason)):
+    with pytest.raises((effects_in_doubt.BadAnswer, BadReason)):
         settle(lead, **options)
     assert (set(states(Effect)), AuditEvent.objects.count()) == ({"started"}, 0)
 
@@ -225,7 +226,7 @@ def test_a_result_that_repeats_a_secret_is_encrypted_and_not_audited(lead):
 def test_a_result_is_refused_when_the_secrets_cannot_be_read(lead):
     in_doubt(7, "tok_marked", task=tasks.with_secret)
     Job.objects.update(secrets="!damaged")
-    with pytest.raises(answers.BadAnswer, match="cannot be read"):
+    with pytest.raises(effects_in_doubt.BadAnswer, match="cannot be read"):
         settle(lead, result='"tok_marked"')
 
 

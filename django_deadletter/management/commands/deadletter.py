@@ -12,7 +12,7 @@ from django.core.serializers.json import DjangoJSONEncoder
 
 from ...core.text import one_line
 from ...monitoring import checks
-from ...services.decisions import Refused
+from ...services.exceptions import Refused
 from .. import subcommands
 from ..subcommands import Exit, Report
 

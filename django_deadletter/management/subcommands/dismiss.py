@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 
-from ...services import casework, decisions, roles
+from ...services import dismissing, roles
 from ...services.plans import Plan
 from . import Exit, Report, _choosing
 from ._choosing import capped, counted
@@ -19,10 +19,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> Report:
     if options.yes:
         _choosing.require_who_and_why(options)
-    plan = decisions.preview_dismissal(_choosing.chosen(options), _choosing.user(options))
+    plan = dismissing.preview(_choosing.chosen(options), _choosing.user(options))
     matched, state = len(plan.verdicts), "resolved" if options.resolved else "dismissed"
     if options.yes:
-        close = casework.resolve if options.resolved else decisions.dismiss
+        close = dismissing.resolve if options.resolved else dismissing.dismiss
         user = roles.find_user(options.username)
         receipt = close(plan.selection, user=user, reason=options.reason)
         plan = Plan(receipt.done + receipt.left_out + plan.blocked)

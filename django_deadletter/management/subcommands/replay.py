@@ -5,9 +5,9 @@ from datetime import datetime
 from typing import Any
 
 from ...models import Replay
-from ...services import decisions, roles
+from ...services import roles
 from ...services.plans import Plan
-from ...services.replay import dry_run
+from ...services.replay import dry_run, starting
 from ...services.verdicts import Verdict
 from . import Exit, Report, _choosing, _terminal
 from ._choosing import capped, counted
@@ -36,7 +36,7 @@ def run(options: Namespace) -> Report:
         return _dry_run(options)
     if options.yes:
         _choosing.require_who_and_why(options)
-    plan = decisions.preview_replay(_choosing.chosen(options), _choosing.user(options))
+    plan = starting.preview(_choosing.chosen(options), _choosing.user(options))
     if options.yes:
         return _confirm(plan, options)
 
@@ -70,7 +70,7 @@ def _dry_run(options: Namespace) -> Report:
 
 
 def _confirm(previewed: Plan, options: Namespace) -> Report:
-    receipt = decisions.replay(
+    receipt = starting.replay(
         previewed.selection,
         user=roles.find_user(options.username),
         reason=options.reason,

@@ -8,7 +8,7 @@ from django.core.management import CommandError
 
 from ...models import Replay, ReplayItem
 from ...services import roles
-from ...services.replay import progress, steering
+from ...services.replay import controls, progress
 from . import Exit, Report, _terminal
 
 _LISTED = 50
@@ -16,7 +16,7 @@ _LISTED = 50
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("verb", nargs="?", default="list", choices=["list", "show", *steering.MOVES])
+    add("verb", nargs="?", default="list", choices=["list", "show", *controls.CONTROLS])
     add("id", nargs="?", type=int, metavar="ID", help="a replay's id")
     add("--state", choices=Replay.State.values, help="list only those in this state")
     add("--wait", action="store_true", help="follow it until it ends or needs a person")
@@ -30,11 +30,11 @@ def run(options: Namespace) -> Report:
         raise CommandError(problem, returncode=Exit.USAGE)
     if options.verb == "list":
         return _list(options.state)
-    if options.verb in steering.MOVES:
+    if options.verb in controls.CONTROLS:
         if not options.username:
             raise CommandError(f"{options.verb} needs --as USERNAME.", returncode=Exit.USAGE)
         user = roles.find_user(options.username)
-        steering.steer(options.id, options.verb, user=user, reason=options.reason)
+        controls.apply(options.id, options.verb, user=user, reason=options.reason)
     if options.wait:
         _wait(options.id)
     return _show(progress.find(options.id), judge=options.wait)
@@ -81,7 +81,7 @@ def _show(replay: Replay, judge: bool) -> Report:
     if replay.state == Replay.State.HALTED:
         lines.append(progress.why_halted(replay))
     lines += (f"  {counts[s.value]:>7,}  {s.label}" for s in ReplayItem.State if counts[s.value])
-    tasks = steering.remaining(replay).tasks
+    tasks = controls.remaining(replay).tasks
     data["tasks"] = [{"task": t.name, "count": t.count, "risk": t.risk} for t in tasks]
     if tasks:
         lines.append("Yet to run:")

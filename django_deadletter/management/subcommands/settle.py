@@ -8,8 +8,8 @@ from django.core.management import CommandError
 
 from ...services import roles
 from ...services.plans import Plan
-from ...services.settle import answers, corrections, doubts
-from ...services.settle.doubts import Doubt
+from ...services.settle import corrections, effects_in_doubt
+from ...services.settle.effects_in_doubt import EffectPlan
 from . import Exit, Report, _choosing
 from ._choosing import capped, counted
 
@@ -44,7 +44,7 @@ def run(options: Namespace) -> Report:
             corrections.correct(letter, options.effect, **_answer(options))
             line = f"Corrected the effect of dead letter {letter.pk}. Nothing was replayed."
             return Report({"settled": 1, "left_out": []}, [line])
-    previewed = doubts.preview(_choosing.chosen(options), _choosing.user(options))
+    previewed = effects_in_doubt.preview(_choosing.chosen(options), _choosing.user(options))
     found = [doubt for doubt in previewed if options.effect in (None, doubt.name)]
     if options.yes:
         return _confirm(found[0].plan if found else Plan([]), options)
@@ -69,7 +69,7 @@ def _answer(options: Namespace) -> dict[str, Any]:
 
 
 def _confirm(previewed: Plan, options: Namespace) -> Report:
-    receipt = answers.settle(previewed.selection, options.effect, **_answer(options))
+    receipt = effects_in_doubt.settle(previewed.selection, options.effect, **_answer(options))
     done, left_out = len(receipt.done), Plan(receipt.left_out + previewed.blocked)
     data = {
         "settled": done,
@@ -90,7 +90,7 @@ def _confirm(previewed: Plan, options: Namespace) -> Report:
     return Report(data, lines)
 
 
-def _data(doubt: Doubt) -> dict[str, Any]:
+def _data(doubt: EffectPlan) -> dict[str, Any]:
     return {
         "name": doubt.name,
         "ready": len(doubt.plan.ready),
@@ -108,7 +108,7 @@ def _data(doubt: Doubt) -> dict[str, Any]:
                 "cause": verdict.cause,
                 "other_job": verdict.other_job,
             }
-            for verdict, letter, effect in doubts.evidence(doubt.plan.verdicts)
+            for verdict, letter, effect in effects_in_doubt.evidence(doubt.plan.verdicts)
         ],
     }
 

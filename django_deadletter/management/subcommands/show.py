@@ -10,7 +10,8 @@ from ...core.text import as_json
 from ...models import Attempt, Job
 from ...monitoring import export, next_steps, timeline
 from ...policy.definitions import find_definition
-from ...services import decisions, redacted
+from ...services import redacted
+from ...services.replay import starting
 from ...store import effects, replays
 from . import Report, _choosing, _listing
 from ._choosing import number
@@ -30,7 +31,7 @@ def run(options: Namespace) -> Report:
     job = Job.objects.get(pk=letter.job_id)
     (summary,) = export.summaries([letter.pk])
     user = _choosing.user(options)
-    (verdict,) = decisions.preview_replay(replays.letters([letter.pk])).verdicts
+    (verdict,) = starting.preview(replays.letters([letter.pk])).verdicts
     values = redacted.values_of(job, redacted.SHOWN)
     recorded = effects.of_job(job, find_definition(job.task).names)
     errors = Attempt.objects.filter(job=job).values(*_ERROR)

@@ -10,15 +10,16 @@ from django.utils.translation import gettext as _
 
 from ...core.text import one_line
 from ...errors import UnknownTask
-from ...models import Job
+from ...models import Effect, Job
 from ...payloads import encoding
 from ...payloads.arguments import Arguments
 from ...payloads.envelopes import Envelope
 from ...payloads.redaction import Redactor
 from ...policy import decoding, keys
 from ...policy.definitions import Definition, find_definition, load_definition, words_of
+from ...store import effects
 from .. import redacted
-from ..decisions import Refused
+from ..exceptions import Refused
 from . import masks
 from .changes import ABSENT
 
@@ -69,6 +70,10 @@ class Draft:
             return Envelope.load(self.job.envelope).opaque if self.job.envelope else []
         except UnknownTask:
             return list(self.values)
+
+    def has_started_effects(self) -> bool:
+        recorded = effects.of_job(self.job, self.definition.names)
+        return recorded.exclude(state=Effect.State.NOT_PERFORMED).exists()
 
     def shown(self, name: str) -> Any:
         if (value := self.values[name]) is ABSENT:
@@ -123,7 +128,7 @@ class Draft:
             texts = self.arguments.dump([*policy.secret_args, *echoes])
             return *texts, keys.tags(policy.tags, named, self.redactor)
         except Exception as error:  # Too large, or a tag function failed.
-            raise BadEdit(self._words(error)) from None
+            raise BadEdit(self._describe(error)) from None
 
     def _restored(self, name: str, typed: Any) -> Any:
         try:
@@ -136,7 +141,7 @@ class Draft:
         except masks.TouchedMask as error:
             raise BadEdit(str(error), name) from None
         except (TypeError, ValueError) as error:
-            raise BadEdit(self._words(error), name) from None
+            raise BadEdit(self._describe(error), name) from None
 
     def _with(self, changed: Mapping[str, Any]) -> Arguments:
         if not any(value is ABSENT for value in changed.values()):
@@ -151,9 +156,9 @@ class Draft:
             self.definition.as_json((), {k: v for k, v in changed.items() if v is not ABSENT})
             self.definition.check(self.arguments)
         except Exception as error:  # A validator may raise anything.
-            problem = self._words(error)
-            blamed = (name for name in changed if problem.startswith(f"Argument {name!r}"))
-            raise BadEdit(problem, next(blamed, "")) from None
+            problem = self._describe(error)
+            at_fault = (name for name in changed if problem.startswith(f"Argument {name!r}"))
+            raise BadEdit(problem, next(at_fault, "")) from None
 
     def _check_key(self, after: Self, changed: Mapping[str, Any]) -> None:
         for option in "ordering_key", "concurrency_key":
@@ -197,7 +202,7 @@ class Draft:
     def _shows_secret(self, draft: Self, name: str) -> bool:
         return self.redactor.is_echoed_in(draft.shown(name))
 
-    def _words(self, error: Exception) -> str:
+    def _describe(self, error: Exception) -> str:
         expected = isinstance(error, TypeError | ValueError | ValidationError)
         text = words_of(error) if expected else f"{type(error).__name__}: {error}"
         return one_line(self.redactor.text(text, 1000), 1000)

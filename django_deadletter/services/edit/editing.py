@@ -15,8 +15,7 @@ from ...payloads.redaction import Redactor
 from ...policy.definitions import find_definition
 from ...policy.options import check_options
 from ...store import audit, casework, db, replays
-from .. import decisions, redacted, roles
-from ..casework import record
+from .. import auditing, redacted, roles
 from ..visibility import visible
 from . import changes
 from .changes import ABSENT, Change
@@ -76,7 +75,7 @@ def preview(wanted: Edit, *, user: roles.User) -> list[Change]:
 
 def edit(wanted: Edit, *, user: roles.User, reason: str) -> AuditEvent:
     roles.require(user, roles.EDIT, [wanted.letter])
-    reason = decisions.checked_reason(reason)
+    reason = auditing.checked_reason(reason)
     # The project's own code runs before the lock. The revision tells that nothing moved since.
     checked = _check(wanted, user)
     reason = checked.redactor.text(reason)
@@ -91,7 +90,9 @@ def edit(wanted: Edit, *, user: roles.User, reason: str) -> AuditEvent:
             casework.set_arguments(
                 letter, payload, secrets, checked.version, tags, find_definition(letter.task).names
             )
-        return record(AuditEvent.Action.EDIT, letter, user, reason, changes=checked.changes)
+        return auditing.record_for_letter(
+            AuditEvent.Action.EDIT, letter, user, reason, changes=checked.changes
+        )
 
 
 def _unchanged(wanted: Edit, user: roles.User) -> DeadLetter:

@@ -56,7 +56,7 @@ def new(typed: Any) -> Any:
 
 def _text(stored: str, shown: str, typed: str, redactor: Redactor) -> Any:
     if stored == shown and has_marker(stored):
-        return typed  # It only looks like a mask.
+        return typed  # It only text like a mask.
     markers = _MARKER.findall(shown)
     # With several masks in one text, nothing tells which is which after an edit.
     if len(markers) != 1 or markers[0] in (_CUT, shown) or typed.count(markers[0]) != 1:
@@ -92,23 +92,23 @@ def _mapping(
 def _list(stored: list[Any], shown: list[Any], typed: list[Any], redactor: Redactor) -> list[Any]:
     is_cut = bool(shown) and bool(re.fullmatch(rf"{re.escape(_CUT)} \d+ more", str(shown[-1])))
     was, now = [to_json(item) for item in shown], [to_json(item) for item in typed]
-    # Items may be added, removed or moved, so each is found by its looks before its place.
+    # Items may be added, removed or moved, so each is found by its JSON before its place.
     places: dict[str, list[int]] = {}
-    for index, looks in enumerate(was):
-        places.setdefault(looks, []).append(index)
+    for index, text in enumerate(was):
+        places.setdefault(text, []).append(index)
     counts = Counter(now)
-    for looks in places.keys() & counts.keys():
-        alike = places[looks]
+    for text in places.keys() & counts.keys():
+        alike = places[text]
         differ = len(alike) > 1 and not all(is_same(stored[i], stored[alike[0]]) for i in alike)
-        if differ and counts[looks] != len(alike):
+        if differ and counts[text] != len(alike):
             # Which of those that look alike has gone? Only their places can tell.
-            kept = [i for i, other in enumerate(now) if other == looks]
+            kept = [i for i, other in enumerate(now) if other == text]
             if len(now) != len(was) or not set(kept) <= set(alike):
                 raise TouchedMask
-            places[looks] = kept
+            places[text] = kept
     sources: list[int | None] = []
-    for looks in now:
-        alike = places.get(looks, [])
+    for text in now:
+        alike = places.get(text, [])
         sources.append(None if not alike else alike.pop(0) if len(alike) > 1 else alike[0])
     # An edited item is known by its place alone, and so only while nothing has moved.
     in_place = len(now) == len(was) and all(

@@ -14,7 +14,7 @@ SAMPLE = 100
 
 
 @dataclass(frozen=True)
-class Evidence:
+class FirstAttempts:
     untried: int
     passed: int
     # Whether each of the latest first attempts failed.
@@ -22,8 +22,8 @@ class Evidence:
 
     @property
     def is_bad(self) -> bool:
-        judged = max(len(self.sample), min(config().REPLAY_CANARY, SAMPLE))
-        return sum(self.sample) / judged >= config().REPLAY_HALT_SHARE
+        size = max(len(self.sample), min(config().REPLAY_CANARY, SAMPLE))
+        return sum(self.sample) / size >= config().REPLAY_HALT_SHARE
 
     def room(self, most_untried: float = MOST_UNTRIED) -> int:
         """How many more may be released. After the canary, each success vouches for one."""
@@ -34,14 +34,14 @@ class Evidence:
         return max(0, trusted - self.untried - failed) if self.untried else trusted
 
 
-def read(released: QuerySet[ReplayItem]) -> Evidence:
+def read(released: QuerySet[ReplayItem]) -> FirstAttempts:
     # A job that a person stopped says nothing, unless it had failed by then.
-    telling = released.exclude(state=ReplayItem.State.CANCELLED, was_retried=False)
-    latest = telling.order_by("-released_at", "-pk").values_list("state", "was_retried")
+    relevant = released.exclude(state=ReplayItem.State.CANCELLED, was_retried=False)
+    latest = relevant.order_by("-released_at", "-pk").values_list("state", "was_retried")
     rows = list(latest[: 2 * max(MOST_UNTRIED, config().REPLAY_CANARY)])
     failed = [
         was_retried or state != "succeeded"
         for state, was_retried in rows
         if was_retried or state != "released"
     ]
-    return Evidence(len(rows) - len(failed), failed.count(False), failed[:SAMPLE])
+    return FirstAttempts(len(rows) - len(failed), failed.count(False), failed[:SAMPLE])

@@ -39,11 +39,11 @@ def has_work(queues: Collection[str]) -> bool:
         return True
     due = [pk for pk, is_due, has_waiting, _ in unfinished if is_due and has_waiting]
     for replay in Replay.objects.filter(pk__in=due):
-        whole, by_task = _evidence(replay)
-        if any(evidence.is_bad for evidence in (whole, *by_task.values())):
+        whole, by_task = _first_attempts(replay)
+        if any(attempts.is_bad for attempts in (whole, *by_task.values())):
             return True
         # The least room that any rate gives. The supervisor asks, and it imports no task.
-        tasks = [task for task, evidence in by_task.items() if evidence.room(0)]
+        tasks = [task for task, attempts in by_task.items() if attempts.room(0)]
         items = replays.waiting(replay.pk).filter(task__in=tasks)
         if whole.room() and (items.filter(letter__queue__in=queues) if queues else items).exists():
             return True
@@ -62,20 +62,20 @@ def _advance(replay_id: int) -> int:
         due = Replay.objects.filter(_IS_DUE, pk=replay_id)
         if (replay := due.select_for_update(skip_locked=True, no_key=True).first()) is None:
             return 0
-        whole, by_task = _evidence(replay)
-        for evidence in (whole, *by_task.values()):
-            if by_task and evidence.is_bad:
-                counts = {"halt_failed": sum(evidence.sample), "halt_tried": len(evidence.sample)}
+        whole, by_task = _first_attempts(replay)
+        for attempts in (whole, *by_task.values()):
+            if by_task and attempts.is_bad:
+                counts = {"halt_failed": sum(attempts.sample), "halt_tried": len(attempts.sample)}
                 replays.set_state(replay_id, Replay.State.HALTED, **counts)
                 return 1
         moved, room = 0, whole.room()
-        for task, evidence in by_task.items():
-            if limit := min(room - moved, _room(task, evidence)):
+        for task, attempts in by_task.items():
+            if limit := min(room - moved, _room(task, attempts)):
                 moved += _release(replay_id, task, limit)
     return moved
 
 
-def _evidence(replay: Replay) -> tuple[canary.Evidence, dict[str, canary.Evidence]]:
+def _first_attempts(replay: Replay) -> tuple[canary.FirstAttempts, dict[str, canary.FirstAttempts]]:
     """Each task is judged by itself too, so that a healthy one cannot vouch for another."""
     # A replay that is resumed starts afresh, with a new canary.
     released = ReplayItem.objects.filter(replay=replay, released_at__gte=replay.state_changed_at)
@@ -83,8 +83,8 @@ def _evidence(replay: Replay) -> tuple[canary.Evidence, dict[str, canary.Evidenc
     return canary.read(released), {task: canary.read(released.filter(task=task)) for task in tasks}
 
 
-def _room(task: str, evidence: canary.Evidence) -> int:
-    return evidence.room(_BACKLOG * find_definition(task).policy.replay_rate)
+def _room(task: str, attempts: canary.FirstAttempts) -> int:
+    return attempts.room(_BACKLOG * find_definition(task).policy.replay_rate)
 
 
 def _release(replay_id: int, task: str, limit: int) -> int:
@@ -104,8 +104,10 @@ def _release(replay_id: int, task: str, limit: int) -> int:
     letters = replays.letters(letter_ids)
     for verdict in verdicts.for_replay(letters, state=DeadLetter.State.REPLAYING):
         # Later jobs with its ordering key may have run since the preview.
-        is_news = verdict.cause is verdicts.Cause.OVERTAKEN and not accepted[verdict.letter]
-        if verdict.is_blocked or is_news:
+        is_newly_overtaken = (
+            verdict.cause is verdicts.Cause.OVERTAKEN and not accepted[verdict.letter]
+        )
+        if verdict.is_blocked or is_newly_overtaken:
             replays.block(verdict.letter, str(verdict.cause), verdict.other_job)
         else:
             released.append(verdict.letter)

@@ -9,10 +9,11 @@ from itertools import chain, islice, takewhile, zip_longest
 from ...core.records import Failure
 from ...execution.dry_run import dry_run as dry_run_job
 from ...models import Job
-from .. import decisions, roles
+from .. import roles
 from ..plans import Plan
 from ..selection import Selection
 from ..verdicts import Cause, Letters, Verdict
+from . import starting
 
 # A web request has to end, and a precheck may ask a provider.
 SAMPLE_SIZE = 100
@@ -20,7 +21,7 @@ SAMPLE_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class DryRunResult:
     plan: Plan
     # By dead letter: why its import, upgrade, validation or precheck failed.
     failures: dict[int, Failure]
@@ -36,32 +37,32 @@ def dry_run(
     letters: Letters,
     user: roles.User | None = None,
     watch: Callable[[list[Verdict]], Iterable[Verdict]] = iter,
-) -> Rehearsal:
+) -> DryRunResult:
     """It calls no handler and writes nothing. `watch` can show its progress."""
-    plan = decisions.preview_replay(letters, user)
+    plan = starting.preview(letters, user)
     # Other blocks can be lifted, so it is worth knowing what lies behind them.
     final = (Cause.NOT_OPEN, Cause.NOT_PERMITTED)
-    return _rehearse(plan, watch([v for v in plan.verdicts if v.cause not in final]))
+    return _check(plan, watch([v for v in plan.verdicts if v.cause not in final]))
 
 
-def sample(selection: Selection, user: roles.User) -> Rehearsal:
+def sample(selection: Selection, user: roles.User) -> DryRunResult:
     """A dry run of as much of a preview as there is time for, with a share of every task."""
     roles.require(user, roles.to_replay(len(selection) > 1), selection)
-    plan = decisions.review_replay(selection)
+    plan = starting.review(selection)
     by_task = defaultdict(list)
     for verdict in plan.offered:
         by_task[verdict.task].append(verdict)
     in_turn = filter(None, chain.from_iterable(zip_longest(*by_task.values())))
     deadline = time.monotonic() + SAMPLE_SECONDS
     in_time = takewhile(lambda _: time.monotonic() < deadline, in_turn)
-    return _rehearse(plan, islice(in_time, SAMPLE_SIZE))
+    return _check(plan, islice(in_time, SAMPLE_SIZE))
 
 
-def _rehearse(plan: Plan, chosen: Iterable[Verdict]) -> Rehearsal:
+def _check(plan: Plan, chosen: Iterable[Verdict]) -> DryRunResult:
     failures, checked = {}, 0
     for verdict in chosen:
         checked += 1
         # One at a time, because a payload can be many megabytes.
         if failure := dry_run_job(Job.objects.get(pk=verdict.job)):
             failures[verdict.letter] = failure
-    return Rehearsal(plan, failures, checked)
+    return DryRunResult(plan, failures, checked)

@@ -1,14 +1,17 @@
 """How far replays have come."""
 
-from django.db.models import Count, Q, QuerySet
+from django.db.models import Count, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Now
 from django.utils.translation import gettext as _
 
-from ...models import Replay, ReplayItem
+from ...models import Attempt, DeadLetter, Replay, ReplayItem
 from ...models.replay import UNENDED
-from ..decisions import Refused
+from .. import roles
+from ..exceptions import Refused
+from ..visibility import visible
 
 HAS_STARTED = Q(start_at__lte=Now())
+_STOPPED = (Replay.State.HALTED, Replay.State.PAUSED, Replay.State.AWAITING_APPROVAL)
 
 
 def replays() -> QuerySet[Replay]:
@@ -41,3 +44,29 @@ def ended(counts: dict[str, int]) -> int:
 def why_halted(replay: Replay) -> str:
     text = _("%(failed)s of the last %(tried)s jobs failed their first attempt.")
     return text % {"failed": replay.halt_failed, "tried": replay.halt_tried}
+
+
+def open_again(replay: Replay) -> int:
+    """Even a replay that ends well may leave work: the canary that halted it, for one."""
+    return DeadLetter.objects.filter(replay_items__replay=replay, state="open").count()
+
+
+def latest_failures(replay: Replay, limit: int) -> list[tuple[int, Attempt]]:
+    """By dead letter, the first attempt in this replay of the jobs that failed last."""
+    items = ReplayItem.objects.filter(replay=replay, released_at__isnull=False)
+    failed = items.filter(was_retried=True) | items.filter(state__in=["failed_same", "failed_new"])
+    first = Attempt.objects.filter(
+        job=OuterRef("letter__job"), finished_at__gte=OuterRef("released_at")
+    ).order_by("pk")
+    latest = failed.order_by("-released_at", "-pk")[:limit]
+    ids = dict(latest.values_list("letter", Subquery(first.values("pk")[:1])))
+    attempts = Attempt.objects.defer("causes", "traceback").in_bulk(ids.values())
+    return [(letter, attempts[pk]) for letter, pk in ids.items() if pk]
+
+
+def stopped(user: roles.User, limit: int) -> list[Replay]:
+    """Their dead letters count as being replayed, yet nothing runs until a person acts."""
+    if not roles.may(user, "view_replay"):
+        return []
+    found = Replay.objects.filter(finished_at=None, state__in=_STOPPED)
+    return list(visible(user, found).order_by("-pk")[:limit])

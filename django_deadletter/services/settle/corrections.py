@@ -7,11 +7,12 @@ from django.utils.translation import gettext as _
 from ...models import AuditEvent, DeadLetter, Effect, Job
 from ...policy.definitions import find_definition
 from ...store import db, effects, letter_effects, replays
-from .. import casework, decisions, roles
-from ..decisions import Refused
+from ...store.audit import Actor
+from .. import auditing, roles, verdicts
+from ..exceptions import Refused
 from ..verdicts import Letters
-from . import answers, doubts
-from .answers import BadAnswer
+from . import effects_in_doubt
+from .effects_in_doubt import BadAnswer
 
 
 def correctable(letter: DeadLetter) -> QuerySet[Effect]:
@@ -44,13 +45,13 @@ def correct(
 ) -> AuditEvent:
     """`revision` is the one that the person was looking at. It replays nothing."""
     roles.require(user, roles.SETTLE, [letter.pk])
-    reason = decisions.checked_reason(reason, [letter.pk])
-    result = answers.checked_answer(happened, result, [letter.job_id])
+    reason = auditing.checked_reason(reason, [letter.pk])
+    result = effects_in_doubt.checked_answer(happened, result, [letter.job_id])
     state = Effect.State.DONE if happened else Effect.State.NOT_PERFORMED
     with db.transaction():
         replays.lock_open([letter.pk])
         letter_effects.lock(row := replays.letters([letter.pk]), name)
-        (verdict,) = doubts.judge(row)
+        (verdict,) = verdicts.for_settle(row)
         if verdict.cause or revision not in (None, verdict.revision):
             cause = verdict.cause.label if verdict.cause else _("It has changed since you looked")
             raise Refused(_("Nothing was corrected. %(cause)s.") % {"cause": cause})
@@ -60,10 +61,10 @@ def correct(
             raise BadAnswer(_("A worker saw it happen. Only its result can be given."))
         if not result and all(effect.state == state and not effect.refusal for effect in found):
             raise BadAnswer(_("That is what is recorded already."))
-        note = f"corrected by {decisions.actor_name(user)}"
+        note = f"corrected by {Actor.of(user).name}"
         letter_effects.settle([effect.pk for effect in found], state, result, note)
         row.update(corrected_at=Now(), revision=F("revision") + 1)
         details = {"effect": name, "happened": happened, "with_result": bool(result)}
-        return casework.record(
+        return auditing.record_for_letter(
             AuditEvent.Action.SETTLE, letter, user, reason, **details, is_correction=True
         )

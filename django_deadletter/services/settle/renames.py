@@ -8,15 +8,15 @@ from django.db.models import F
 from django.utils.translation import gettext as _
 
 from ...execution.renames import NewEffect
-from ...models import AuditEvent, Effect
+from ...models import AuditEvent, DeadLetter, Effect
 from ...store import db, letter_effects, replays
 from ...store.sets import id_set
-from .. import decisions, roles, verdicts
-from ..decisions import Receipt, Refused
-from ..plans import Plan
+from .. import auditing, plans, roles, verdicts
+from ..exceptions import Refused
+from ..plans import Plan, Receipt
 from ..selection import Selection
 from ..verdicts import Letters
-from . import doubts
+from ..visibility import visible
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,20 @@ def preview(letters: Letters, user: roles.User | None = None) -> list[Question]:
     """The commonest first."""
     lost = verdicts.unanswered_renames(letters)
     letters, alike = replays.letters(lost), defaultdict(list)
-    for verdict in decisions.narrowed(doubts.judge(letters), letters, user, roles.SETTLE).verdicts:
+    for verdict in plans.for_user(
+        verdicts.for_settle(letters), letters, user, roles.SETTLE
+    ).verdicts:
         gone = lost[verdict.letter]
         alike[_successor(gone[0]).name, tuple(effect.name for effect in gone)].append(verdict)
     found = (Question(new, gone, Plan(group)) for (new, gone), group in alike.items())
     return sorted(found, key=lambda question: -len(question.plan.verdicts))
+
+
+def same_in_group(question: Question, letter: DeadLetter, user: roles.User) -> list[Question]:
+    """Return the same question for all the open dead letters of this one's failure group."""
+    group = DeadLetter.objects.filter(fingerprint=letter.fingerprint, state=DeadLetter.State.OPEN)
+    asked = preview(visible(user, group), user)
+    return [other for other in asked if (other.new, other.gone) == (question.new, question.gone)]
 
 
 def answer(
@@ -44,19 +53,19 @@ def answer(
 ) -> Receipt:
     """`same_as` is the earlier effect that `new` is. None says that none of them was renamed."""
     roles.require(user, roles.SETTLE, selection)
-    reason = decisions.checked_reason(reason, selection)
+    reason = auditing.checked_reason(reason, selection)
     with db.transaction():
         replays.lock_open(selection)
         lost = verdicts.unanswered_renames(letters := replays.letters(selection))
-        judged = doubts.judge(letters)
-        for verdict in judged:
+        current = verdicts.for_settle(letters)
+        for verdict in current:
             gone = lost.get(verdict.letter, [])
             is_asked = gone and _successor(gone[0]).name == new
             if not is_asked or verdict.revision != selection[verdict.letter]:
                 verdict.cause = verdict.cause or verdicts.Cause.CHANGED
             elif same_as is not None and same_as not in [effect.name for effect in gone]:
                 raise Refused(_("No effect %(name)r is gone from the code.") % {"name": same_as})
-        plan = Plan(judged)
+        plan = Plan(current)
         if not plan.ready:
             return Receipt([], plan.blocked)
         gone = [effect for verdict in plan.ready for effect in lost[verdict.letter]]
@@ -70,7 +79,7 @@ def answer(
         rows.update(successor="")
         replays.letters(plan.selection).update(revision=F("revision") + 1)
         details = {"effect": new, "same_as": same_as}
-        event = decisions.record(AuditEvent.Action.SETTLE, plan.ready, user, reason, details)
+        event = auditing.record(AuditEvent.Action.SETTLE, plan.ready, user, reason, details)
     return Receipt(plan.ready, plan.blocked, event)
 
 

@@ -1,0 +1,64 @@
+"""The reason that a decision needs, and the audit entry that it writes."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from django.utils.translation import gettext as _
+
+from ..core.text import storable
+from ..models import AuditEvent, DeadLetter, Job
+from ..payloads.redaction import Redactor
+from ..store import audit
+from ..store.audit import Actor
+from . import redacted, roles
+from .exceptions import BadReason
+from .plans import Plan, Receipt
+from .verdicts import Verdict
+
+REASON_LIMIT = 2000
+# With more dead letters than this, decrypting each one's secrets would take too long.
+_MOST_DECRYPTED = 20
+
+
+def checked_reason(reason: str, letter_ids: Collection[int] = ()) -> str:
+    """Scrubbed, also of these dead letters' own secrets where they are few."""
+    reason = reason.replace("\r\n", "\n").strip()
+    if not any(char.isprintable() and not char.isspace() for char in reason):
+        raise BadReason(_("Give a reason. It goes into the audit log."))
+    if len(reason) > REASON_LIMIT:
+        raise BadReason(_("Keep the reason to %(limit)s characters.") % {"limit": REASON_LIMIT})
+    # People paste the very key that they have just rotated. Escapes can only lengthen the text.
+    if len(letter_ids) <= _MOST_DECRYPTED:
+        for job in Job.objects.filter(dead_letter__in=list(letter_ids)):
+            reason = redacted.opened(job)[1].text(reason)
+    return storable(Redactor().text(reason), 8 * REASON_LIMIT)
+
+
+def record(
+    action: AuditEvent.Action,
+    done: list[Verdict],
+    user: roles.User,
+    reason: str,
+    details: dict[str, Any],
+) -> AuditEvent:
+    return audit.record(
+        action,
+        [verdict.letter for verdict in done],
+        actor=Actor.of(user),
+        reason=reason,
+        details={**details, "tasks": Counter(verdict.task for verdict in done)},
+    )
+
+
+def receipt_for(action: AuditEvent.Action, plan: Plan, user: roles.User, reason: str) -> Receipt:
+    """Audit what was just done to those that were ready."""
+    event = record(action, plan.ready, user, reason, {}) if plan.ready else None
+    return Receipt(plan.ready, plan.blocked, event)
+
+
+def record_for_letter(
+    action: AuditEvent.Action, letter: DeadLetter, user: roles.User, reason: str, **details: Any
+) -> AuditEvent:
+    subject = Verdict(letter.pk, letter.job_id, letter.revision, letter.task)
+    return record(action, [subject], user, reason, details)

@@ -1,0 +1,123 @@
+"""What people do to a replay that is confirmed: approve, pause, resume or cancel it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+
+from django.core.exceptions import PermissionDenied
+from django.db.models import QuerySet
+from django.utils.translation import gettext as _
+
+from ...models import AuditEvent, DeadLetter, Replay
+from ...store import audit, db, replays
+from ...store.audit import Actor
+from ...store.sets import ids_of
+from .. import auditing, roles, verdicts
+from ..exceptions import Refused
+from ..plans import Plan
+from . import progress
+
+State = Replay.State
+
+
+@dataclass(frozen=True)
+class ReplayControl:
+    sources: tuple[State, ...]
+    target: State
+    action: AuditEvent.Action
+
+    @property
+    def needs_reason(self) -> bool:
+        # Stopping is always safe, so nothing should slow it down.
+        return self.target == State.RUNNING
+
+
+_STOPPED = (State.PAUSED, State.HALTED)
+CONTROLS = {
+    "approve": ReplayControl((State.AWAITING_APPROVAL,), State.RUNNING, AuditEvent.Action.APPROVE),
+    "pause": ReplayControl((State.RUNNING,), State.PAUSED, AuditEvent.Action.PAUSE_REPLAY),
+    "resume": ReplayControl(_STOPPED, State.RUNNING, AuditEvent.Action.RESUME_REPLAY),
+    "cancel": ReplayControl(
+        (State.AWAITING_APPROVAL, State.RUNNING, *_STOPPED),
+        State.CANCELLED,
+        AuditEvent.Action.CANCEL_REPLAY,
+    ),
+}
+
+
+def apply(replay_id: int, name: str, *, user: roles.User, reason: str = "") -> None:
+    control = CONTROLS[name]
+    with db.transaction():
+        # It waits for a worker that is releasing, and then keeps them all out.
+        replay = progress.find(replay_id, Replay.objects.select_for_update(no_key=True))
+        waiting = dict(replays.waiting(replay_id).values_list("letter", "task"))
+        roles.require(user, _permission(replay, name, user), waiting)
+        if name == "approve" and is_own(replay, user):
+            raise PermissionDenied(_("Nobody approves their own replay."))
+        if replay.state not in control.sources:
+            state = replay.get_state_display()
+            raise Refused(_("Nothing was done. The replay is: %(state)s.") % {"state": state})
+        if not waiting:
+            raise Refused(_("Nothing was done. All its jobs have been released."))
+        has_reason = reason.strip() or control.needs_reason
+        reason = auditing.checked_reason(reason, waiting) if has_reason else ""
+
+        actor = Actor.of(user)
+        approval = {"approver": actor.name} if name == "approve" else {}
+        replays.set_state(replay_id, control.target, **approval)
+        if name == "cancel":
+            replays.cancel(replay_id, waiting)
+        audit.record(
+            control.action,
+            waiting,
+            actor=actor,
+            reason=reason,
+            details={"replay": replay_id, "tasks": Counter(waiting.values())},
+        )
+
+
+def offered(replay: Replay, user: roles.User) -> list[str]:
+    """The moves that `apply` would let this user make now."""
+    waiting = replays.waiting(replay.pk)
+    if not waiting.exists():
+        return []
+
+    @cache
+    def covers(permission: str) -> bool:
+        return roles.covers(user, permission, waiting, "letter__job_id")
+
+    def may(name: str) -> bool:
+        is_own_approval = name == "approve" and is_own(replay, user)
+        return not is_own_approval and covers(_permission(replay, name, user))
+
+    return [
+        name for name, control in CONTROLS.items() if replay.state in control.sources and may(name)
+    ]
+
+
+def remaining(replay: Replay) -> Plan:
+    """What it has yet to run, judged as the preview judged it."""
+    waiting = dict.fromkeys(ids_of(replays.waiting(replay.pk), "letter"))
+    return Plan(verdicts.for_replay(replays.around(waiting), waiting, DeadLetter.State.REPLAYING))
+
+
+def is_own(replay: Replay, user: roles.User) -> bool:
+    # A name can be changed. Only a project without users has nothing else to go by.
+    actor = Actor.of(user)
+    return replay.actor_id == actor.id if replay.actor_id else replay.actor == actor.name
+
+
+def audit_entries(replay: Replay) -> QuerySet[AuditEvent]:
+    actions = [control.action for control in CONTROLS.values()]
+    since = AuditEvent.objects.filter(action__in=actions, at__gte=replay.created_at)
+    return since.filter(details__replay=replay.pk).order_by("pk")
+
+
+def _permission(replay: Replay, name: str, user: roles.User) -> str:
+    if name == "approve":
+        return roles.APPROVE
+    # Someone who could approve a replay may also decline it.
+    declines = name == "cancel" and replay.state == State.AWAITING_APPROVAL
+    if declines and roles.may(user, roles.APPROVE) and not is_own(replay, user):
+        return roles.APPROVE
+    return roles.to_replay(replay.is_bulk)

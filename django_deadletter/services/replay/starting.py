@@ -1,0 +1,97 @@
+"""Preview a replay, and confirm it. `driver` then releases the jobs of a bulk or delayed one."""
+
+from datetime import datetime, timedelta
+
+from django.db.models.functions import Now
+from django.utils import timezone
+from django.utils.translation import gettext as _
+
+from ...core.conf import config
+from ...models import AuditEvent, Replay
+from ...models.base import as_aware, as_local
+from ...store import db, replays
+from ...store.audit import Actor
+from .. import auditing, plans, roles, verdicts
+from ..exceptions import Refused, StalePlan
+from ..plans import Plan, Receipt
+from ..selection import Selection
+from ..verdicts import Cause, Letters
+
+# A later start is probably a typing mistake, and would hide dead letters for years.
+_MOST_DAYS_AHEAD = 366
+
+
+def preview(letters: Letters, user: roles.User | None = None) -> Plan:
+    """With a user, what the ACCESS hook keeps from them is blocked."""
+    plan = Plan(verdicts.for_replay(letters))
+    if plan.is_bulk:
+        plan = plans.for_user(plan.verdicts, letters, user, roles.BULK_REPLAY)
+    # What is left of many may be one.
+    return plan if plan.is_bulk else plans.for_user(plan.verdicts, letters, user, roles.REPLAY)
+
+
+def review(selection: Selection) -> Plan:
+    """What has become of an earlier preview."""
+    return Plan(verdicts.for_replay(replays.around(selection), selection))
+
+
+def replay(
+    selection: Selection,
+    *,
+    user: roles.User,
+    reason: str,
+    force: bool = False,
+    now: bool = False,
+    at: datetime | None = None,
+    shown: str | None = None,
+) -> Receipt:
+    """
+    `force` includes those that need a choice. `now` skips the delay of a bulk replay.
+
+    `shown` is the digest of what the user agreed to. With it, either all of that runs or none.
+    """
+    bulk, actor = len(selection) > 1, Actor.of(user)
+    roles.require(user, roles.to_replay(bulk), selection)
+    reason = auditing.checked_reason(reason, selection)
+    delay = checked_delay(bulk, now, at)
+    with db.transaction():
+        replays.lock_open(selection)
+        plan = review(selection)
+        chosen, left_out = plan.chosen(force), plan.left_out(force)
+        if not (done := chosen.verdicts):
+            return Receipt(done, left_out)
+        if shown is not None and shown != chosen.digest:
+            raise StalePlan(
+                _("Nothing was replayed, because things have changed since you looked.")
+            )
+        ids = [verdict.letter for verdict in done]
+        after_delay = Now() + timedelta(seconds=delay) if delay else Now()
+        made = replays.create(
+            ids,
+            state=Replay.State.AWAITING_APPROVAL if chosen.needs_approval else Replay.State.RUNNING,
+            is_bulk=bulk,
+            actor=actor.name,
+            actor_id=actor.id,
+            reason=reason,
+            start_at=as_local(as_aware(at, timezone.get_current_timezone())) if at else after_delay,
+        )
+        replays.note_choice([v.letter for v in done if v.cause is Cause.OVERTAKEN], Cause.OVERTAKEN)
+        if not (bulk or delay or chosen.needs_approval):
+            replays.release(ids)
+        details = {"replay": made.pk, "forced": len(done) - len(plan.ready)}
+        event = auditing.record(AuditEvent.Action.REPLAY, done, user, reason, details)
+    return Receipt(done, left_out, event, made, delay)
+
+
+def checked_delay(bulk: bool, now: bool, at: datetime | None) -> float:
+    """Seconds until a replay would start."""
+    if at is None:
+        return config().BULK_REPLAY_DELAY if bulk and not now else 0.0
+    if now:
+        raise Refused(_("Start either now or at a time."))
+    delay = as_aware(at, timezone.get_current_timezone()).timestamp() - db.now()
+    if delay <= 0:
+        raise Refused(_("That time has passed."))
+    if delay > timedelta(days=_MOST_DAYS_AHEAD).total_seconds():
+        raise Refused(_("Start within %(days)s days.") % {"days": _MOST_DAYS_AHEAD})
+    return delay

@@ -1,0 +1,139 @@
+"""Which effects of some dead letters are in doubt, and which of those a person may settle now."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+from django.utils.translation import gettext as _
+from msgspec.structs import replace
+
+from ...errors import UnknownTask
+from ...models import AuditEvent, DeadLetter, Effect, Job
+from ...payloads import encoding
+from ...payloads.arguments import Arguments
+from ...store import db, letter_effects, replays
+from ...store.audit import Actor
+from ...store.sets import id_set
+from .. import auditing, plans, roles, verdicts
+from ..exceptions import Refused
+from ..plans import Plan, Receipt
+from ..selection import Selection
+from ..verdicts import Cause, Letters, Verdict
+
+
+class BadAnswer(Refused):
+    """The answer is missing, or its result cannot be kept. Nothing was written."""
+
+
+@dataclass(frozen=True)
+class EffectPlan:
+    """One effect name. Each verdict's `revision` is how often that effect has been started."""
+
+    name: str
+    plan: Plan
+
+
+def preview(letters: Letters, user: roles.User | None = None) -> list[EffectPlan]:
+    """The commonest first. Dead letters with nothing in doubt are in none of them."""
+    by_name = defaultdict(list)
+    letters = letter_effects.in_doubt(letters)
+    for verdict in plans.for_user(
+        verdicts.for_settle(letters), letters, user, roles.SETTLE
+    ).verdicts:
+        for name in dict.fromkeys(effect.name for effect in verdict.effects if effect.in_doubt):
+            by_name[name].append(_for_effect(name, verdict))
+    found = (EffectPlan(name, Plan(group)) for name, group in by_name.items())
+    return sorted(found, key=lambda effect: -len(effect.plan.verdicts))
+
+
+def review(selection: Selection, name: str) -> EffectPlan:
+    """What has become of an earlier preview."""
+    found = [
+        _for_effect(name, verdict) for verdict in verdicts.for_settle(replays.letters(selection))
+    ]
+    for verdict in found:
+        if not verdict.effects:
+            verdict.cause = Cause.NOT_IN_DOUBT
+        elif verdict.revision != selection[verdict.letter]:
+            verdict.cause = Cause.STARTED_AGAIN
+    return EffectPlan(name, Plan(found))
+
+
+def evidence(chosen: Sequence[Verdict]) -> Iterator[tuple[Verdict, DeadLetter, Effect]]:
+    """With the rows that hold the error, the provider key and the time, to look each one up by."""
+    letters = {letter.pk: letter for letter in replays.letters([v.letter for v in chosen])}
+    ids = id_set(effect.id for verdict in chosen for effect in verdict.effects)
+    effects = {effect.pk: effect for effect in Effect.objects.filter(pk__in=ids).defer("result")}
+    return ((v, letters[v.letter], effects[e.id]) for v in chosen for e in v.effects)
+
+
+def settle(
+    selection: Selection,
+    name: str,
+    *,
+    happened: bool | None,
+    user: roles.User,
+    reason: str,
+    result: str = "",
+) -> Receipt:
+    """`result` is the JSON text of what `effect()` will return. It replays nothing."""
+    roles.require(user, roles.SETTLE, selection)
+    jobs = replays.letters(selection).values_list("job_id", flat=True)
+    result = checked_answer(happened, result, list(jobs[:2]))
+    reason = auditing.checked_reason(reason, selection)
+    with db.transaction():
+        replays.lock_open(selection)
+        letter_effects.lock(replays.letters(selection), name)
+        plan = review(selection, name).plan
+        if not (ready := plan.ready):
+            return Receipt([], plan.blocked)
+        letter_effects.settle(
+            {effect.id for verdict in ready for effect in verdict.effects},
+            Effect.State.DONE if happened else Effect.State.NOT_PERFORMED,
+            result,
+            f"settled by {Actor.of(user).name}",
+        )
+        # Not the result itself: the log is kept for years, and cannot be corrected.
+        details = {"effect": name, "happened": happened, "with_result": bool(result)}
+        event = auditing.record(AuditEvent.Action.SETTLE, ready, user, reason, details)
+    return Receipt(ready, plan.blocked, event)
+
+
+def checked_answer(happened: bool | None, result: str, job_ids: Sequence[int]) -> str:
+    """The text to store for a result that a person has typed, or nothing if they gave none."""
+    if not isinstance(happened, bool):
+        raise BadAnswer(_("Say whether it happened."))
+    if (result := result.strip()) and not (happened and len(job_ids) <= 1):
+        raise BadAnswer(_("A result can only be given for one job, whose effect happened."))
+    return _protected(_checked_result(result), job_ids[0]) if result and job_ids else ""
+
+
+def _for_effect(name: str, verdict: Verdict) -> Verdict:
+    # After a rename there may be one for each name of the task.
+    named = [effect for effect in verdict.effects if effect.name == name]
+    starts = sum(effect.starts for effect in named)
+    return replace(verdict, revision=starts, effects=[e for e in named if e.in_doubt])
+
+
+def _checked_result(text: str) -> str:
+    try:
+        return encoding.dump(json.loads(text, parse_constant=_not_json), "JSON")
+    except (ValueError, RecursionError) as error:
+        raise BadAnswer(_("The result is not valid. %(error)s") % {"error": error}) from None
+
+
+def _not_json(constant: str) -> NoReturn:
+    raise ValueError(f"JSON has no {constant}.")
+
+
+def _protected(result: str, job_id: int) -> str:
+    stored = Job.objects.values_list("payload", "secrets").get(pk=job_id)
+    try:
+        return Arguments.load(*stored).protect(result)
+    except (UnknownTask, TypeError, ValueError):
+        problem = _(
+            "The job's arguments cannot be read, so a secret in the result would be missed."
+        )
+        raise BadAnswer(problem) from None
