@@ -5,14 +5,14 @@ from django.contrib import admin
 from ..models import AuditEvent, DeadLetter, Job, Replay, Schedule, Worker
 from ..models.deadletter import Overview
 from ..models.key import Pause
-from .audit import AuditEventAdmin
-from .jobs import JobAdmin
-from .letters import DeadLetterAdmin
-from .overview import OverviewAdmin
-from .pauses import PauseAdmin
-from .replays import ReplayAdmin
-from .schedules import ScheduleAdmin
-from .workers import WorkerAdmin
+from .pages.audit import AuditEventAdmin
+from .pages.jobs import JobAdmin
+from .pages.letters import DeadLetterAdmin
+from .pages.overview import OverviewAdmin
+from .pages.pauses import PauseAdmin
+from .pages.replays import ReplayAdmin
+from .pages.schedules import ScheduleAdmin
+from .pages.workers import WorkerAdmin
 
 __all__ = ["register"]
 

@@ -11,7 +11,7 @@ from django.db.models import QuerySet
 from django.db.transaction import non_atomic_requests
 from django.http import Http404, HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
-from django.urls import reverse
+from django.urls import URLPattern, reverse
 from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.text import capfirst
@@ -25,6 +25,8 @@ from ..services.visibility import visible
 from . import lists
 
 if TYPE_CHECKING:
+    from .actions.base import ConsoleAction
+
     _ModelAdmin = admin.ModelAdmin[Any]
 else:
     _ModelAdmin = admin.ModelAdmin
@@ -41,13 +43,13 @@ def badge(state: str, label: str) -> str:
     return format_html('<span class="dl-badge dl-{}">{}</span>', state, label)
 
 
-def moment(at: datetime) -> str:
+def local_time(at: datetime) -> str:
     return f"{timezone.localtime(at) if at.tzinfo else at:%Y-%m-%d %H:%M:%S}"
 
 
 def time_cell(at: datetime) -> str:
     """In a narrow list, the time goes under the date."""
-    return format_html("<time><span>{}</span> <span>{}</span></time>", *moment(at).split())
+    return format_html("<time><span>{}</span> <span>{}</span></time>", *local_time(at).split())
 
 
 def task_name(name: str) -> str:
@@ -60,7 +62,7 @@ class ReadOnlyAdmin(_ModelAdmin):
     """Rows change only through the services, so not even a superuser gets a form."""
 
     ordering = ["-pk"]
-    paginator = lists.Pages
+    paginator = lists.ClampingPaginator
     list_display_links = ["number", "task_name"]
     # It would count the whole table on every page.
     show_full_result_count = False
@@ -72,6 +74,8 @@ class ReadOnlyAdmin(_ModelAdmin):
     view_permission = ""
     # What other pages link to the list with, besides its filters.
     linked_lookups: lists.Lookups = {}
+    # What people can do on these pages. `admin/actions/__init__.py` says how to add one.
+    console_actions: Sequence[type["ConsoleAction"]] = ()
 
     class Media:
         css = {"all": ["django_deadletter/console.css"]}
@@ -91,8 +95,22 @@ class ReadOnlyAdmin(_ModelAdmin):
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         return visible(request.user, super().get_queryset(request))
 
-    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[lists.Page]:
-        return lists.Page
+    def get_urls(self) -> list[URLPattern]:
+        return self.action_urls() + super().get_urls()
+
+    def action_urls(self) -> list[URLPattern]:
+        return [url for action in self.console_actions for url in action.urls(self)]
+
+    def allowed_actions(self, request: HttpRequest) -> dict[str, bool]:
+        """Return, by name, whether the user has each action's permission."""
+        return {action.name: action.is_allowed(request.user) for action in self.console_actions}
+
+    def offered_actions(self, request: HttpRequest, obj: Any) -> dict[str, bool]:
+        """Return, by name, whether this row's page shows each action's button."""
+        return {each.name: each.is_offered(request.user, obj) for each in self.console_actions}
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[lists.ConsoleChangeList]:
+        return lists.ConsoleChangeList
 
     def changelist_view(
         self, request: HttpRequest, extra_context: dict[str, Any] | None = None
@@ -127,7 +145,7 @@ class ReadOnlyAdmin(_ModelAdmin):
         context = self.detail_context(request, obj) | (extra_context or {})
         return self.page(request, self.detail_template, self.title_of(obj), context)
 
-    def guarded(self, view: Callable[..., Any], permission: str = "") -> Callable[..., Any]:
+    def guarded(self, view: Callable[..., Any]) -> Callable[..., Any]:
         """For one of our own URLs. It needs the permission to view, and perhaps another."""
 
         # A service opens its own transaction. An error report must not repeat what was typed.
@@ -135,8 +153,7 @@ class ReadOnlyAdmin(_ModelAdmin):
         @sensitive_post_parameters()
         @sensitive_variables()
         def checked(request: HttpRequest, **kwargs: str) -> Any:
-            lacks = permission and not roles.may(request.user, permission)
-            if lacks or not self.has_view_permission(request):
+            if not self.has_view_permission(request):
                 raise PermissionDenied
             return view(request, **kwargs)
 

@@ -18,7 +18,7 @@ from ..errors import Category
 from ..models import DeadLetter, Job
 from ..monitoring.search import read_time
 from ..store import tags
-from .base import moment
+from .base import local_time
 
 _OFFERED = 6
 _SUGGESTED = 50
@@ -177,7 +177,7 @@ class DeathFilter(_Filter):
     @property
     def labels(self) -> list[str]:
         times = (self.bounds.get(name) for name in self.parameters)
-        shown = (moment(t) if t else "…" for t in times)
+        shown = (local_time(t) if t else "…" for t in times)
         return [" \N{EN DASH} ".join(shown)] if self.bounds else []
 
     def choices(self, changelist: Any) -> Iterator[Any]:

@@ -17,13 +17,13 @@ from ..store import db
 Lookups = dict[str, Callable[[str], object]]
 
 
-class Pages(Paginator):  # type: ignore[type-arg]
+class ClampingPaginator(Paginator):  # type: ignore[type-arg]
     def validate_number(self, number: Any) -> int:
         # A list shrinks while people work on it, and Django would drop its filters.
         return max(1, min(int(number), self.num_pages))
 
 
-class Page(ChangeList):
+class ConsoleChangeList(ChangeList):
     model_admin: Any
 
     def __init__(self, request: HttpRequest, *args: Any) -> None:

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from django_deadletter import console, errors
-from django_deadletter.admin.letters import DeadLetterAdmin
+from django_deadletter.admin.pages.letters import DeadLetterAdmin
 from django_deadletter.models import DeadLetter, Job, Replay, Tag
 from django_deadletter.store import tags
 from django_deadletter.testing import run_jobs

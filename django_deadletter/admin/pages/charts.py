@@ -8,8 +8,8 @@ from django.utils import timezone
 from django.utils.formats import date_format
 from django.utils.translation import gettext as _
 
-from ..monitoring import trends
-from ..services.verdicts import Letters
+from ...monitoring import trends
+from ...services.verdicts import Letters
 
 # In pixels from the top. Widths are percentages, so a chart stretches and its text does not.
 _BASELINE = 120

@@ -7,10 +7,10 @@ from django.utils.text import Truncator
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
-from ..client.results import moment
-from ..models import AuditEvent, AuditSubject
-from ..monitoring import search, timeline
-from .base import ReadOnlyAdmin, time_cell
+from ...client.results import moment
+from ...models import AuditEvent, AuditSubject
+from ...monitoring import search, timeline
+from ..base import ReadOnlyAdmin, time_cell
 
 _SUBJECTS_SHOWN = 100
 

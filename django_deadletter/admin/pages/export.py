@@ -10,9 +10,9 @@ from django.http import HttpRequest, HttpResponseBadRequest, HttpResponseBase, S
 from django.utils import timezone
 from django.utils.translation import gettext as _
 
-from ..monitoring import export
-from . import lists
-from .base import ReadOnlyAdmin
+from ...monitoring import export
+from .. import lists
+from ..base import ReadOnlyAdmin
 
 
 def download(admin: ReadOnlyAdmin, request: HttpRequest) -> HttpResponseBase:

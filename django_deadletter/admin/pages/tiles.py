@@ -8,10 +8,10 @@ from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from ..core.figures import age, duration, number
-from ..models import Job, ReplayItem
-from ..monitoring import figures
-from ..services.verdicts import Letters
+from ...core.figures import age, duration, number
+from ...models import Job, ReplayItem
+from ...monitoring import figures
+from ...services.verdicts import Letters
 from .charts import Link
 
 _NOTHING = "\N{EN DASH}"

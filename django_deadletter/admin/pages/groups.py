@@ -7,11 +7,11 @@ from typing import Any
 from django.http import Http404
 from django.utils.translation import gettext_lazy as _
 
-from ..models import DeadLetter
-from ..monitoring import groups, tracebacks
-from ..services.verdicts import Letters
+from ...models import DeadLetter
+from ...monitoring import groups, tracebacks
+from ...services.verdicts import Letters
+from ..base import task_name
 from . import charts
-from .base import task_name
 from .charts import Link
 
 _COMMONEST = 5

@@ -2,31 +2,29 @@
 
 from typing import Any
 
-from django.contrib import admin, messages
+from django.contrib import admin
 from django.db.models import Count, OuterRef, QuerySet, Subquery
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
-from django.urls import URLPattern, path
+from django.http import HttpRequest
 from django.utils.text import Truncator
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ..core.conf import config
-from ..models import Replay, ReplayItem
-from ..services import roles
-from ..services.exceptions import Refused
-from ..services.replay import controls, progress
-from ..services.verdicts import Cause
-from .base import ReadOnlyAdmin, badge, time_cell
-from .deciding import EXAMPLES
+from ...core.conf import config
+from ...models import Replay, ReplayItem
+from ...services import roles
+from ...services.replay import controls, progress
+from ...services.verdicts import Cause
+from ..actions.replay_controls import (
+    ApproveReplayAction,
+    CancelReplayAction,
+    PauseReplayAction,
+    ResumeReplayAction,
+)
+from ..base import ReadOnlyAdmin, badge, time_cell
 
 _BLOCKED_SHOWN = 100
-_MOST_JUDGED = 10_000
-_DONE = {
-    "approve": _("Approved. The workers will carry it out."),
-    "pause": _("Paused. Jobs that were already released still run."),
-    "resume": _("Resumed, with a new canary."),
-    "cancel": _("Cancelled. The dead letters that had not been released are open again."),
-}
+_FAILURES_SHOWN = 10
+_MOST_CHECKED = 10_000
 
 
 def _count(**filters: str) -> Subquery:
@@ -40,6 +38,12 @@ class ReplayAdmin(ReadOnlyAdmin):
     list_display_links = ["number", "short_reason"]
     list_filter = ["state", "created_at"]
     detail_template = "replay.html"
+    console_actions = [
+        ApproveReplayAction,
+        PauseReplayAction,
+        ResumeReplayAction,
+        CancelReplayAction,
+    ]
 
     class Media:
         css = {"all": ["django_deadletter/replay.css"]}
@@ -67,37 +71,15 @@ class ReplayAdmin(ReadOnlyAdmin):
     def confirmed(self, replay: Replay) -> str:
         return time_cell(replay.created_at)
 
-    def get_urls(self) -> list[URLPattern]:
-        guarded = self.guarded(self._steer)
-        ours = [
-            path(
-                f"<object_id>/{move}/", guarded, {"move": move}, f"django_deadletter_replay_{move}"
-            )
-            for move in controls.CONTROLS
-        ]
-        return ours + super().get_urls()
-
-    def _steer(self, request: HttpRequest, object_id: str, move: str) -> HttpResponse:
-        replay = self.find(request, object_id)
-        if request.method == "POST":
-            user: Any = request.user
-            try:
-                controls.apply(replay.pk, move, user=user, reason=request.POST.get("reason", ""))
-                self.message_user(request, _DONE[move], messages.SUCCESS)
-            except Refused as error:
-                self.message_user(request, str(error), messages.ERROR)
-        return HttpResponseRedirect(self.url("replay_change", replay.pk))
-
     def detail_context(self, request: HttpRequest, obj: Replay) -> dict[str, Any]:
         user: Any = request.user
         items = ReplayItem.objects.filter(replay=obj).order_by("pk")
         blocked = items.filter(state=ReplayItem.State.BLOCKED)[:_BLOCKED_SHOWN]
         counts, (phase, _label) = progress.outcomes(obj.pk), progress.phase(obj)
-        moves = controls.offered(obj, user)
         is_live = obj.state == Replay.State.RUNNING
         # An approver always sees the risk. A halt has to be seen at once, however large.
         is_asked = obj.state == Replay.State.AWAITING_APPROVAL
-        shows_risk = is_asked or (not is_live and 0 < counts["waiting"] <= _MOST_JUDGED)
+        shows_risk = is_asked or (not is_live and 0 < counts["waiting"] <= _MOST_CHECKED)
         return {
             "replay": obj,
             "status": self.status(obj),
@@ -111,11 +93,11 @@ class ReplayAdmin(ReadOnlyAdmin):
             "retried": items.filter(state=ReplayItem.State.RELEASED, was_retried=True).count(),
             "blocked": [(item, Cause(item.cause).label) for item in blocked],
             "why_halted": progress.why_halted(obj),
-            "failures": progress.latest_failures(obj, EXAMPLES)
+            "failures": progress.latest_failures(obj, _FAILURES_SHOWN)
             if roles.may(user, roles.VIEW)
             else [],
             "plan": controls.remaining(obj) if shows_risk else None,
-            "moves": moves,
+            "controls": controls.offered(obj, user),
             "is_own": controls.is_own(obj, user),
             "events": controls.audit_entries(obj),
             "canary": config().REPLAY_CANARY,

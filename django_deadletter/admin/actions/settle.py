@@ -3,36 +3,36 @@
 from collections import Counter
 from typing import Any
 
-from django.contrib import messages
 from django.core.signing import BadSignature
 from django.http import HttpResponse
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext
 
-from ..models import Effect, Job
-from ..services import roles, selection
-from ..services.exceptions import BadReason
-from ..services.settle import effects_in_doubt
-from ..services.settle.effects_in_doubt import EffectPlan
-from ..services.verdicts import Letters
-from .deciding import EXAMPLES, Decision
-from .jobs import job_context
+from ...models import Effect, Job
+from ...services import roles, selection
+from ...services.exceptions import Refused
+from ...services.settle import effects_in_doubt
+from ...services.settle.effects_in_doubt import EffectPlan
+from ...services.verdicts import Letters
+from ..job_details import job_context
+from .bulk import EXAMPLES, BulkAction
 
 # A task may name an effect after each thing that it handles.
 _NAMES_SHOWN = 20
 
 
-class Settling(Decision):
+class SettleAction(BulkAction):
     name = "settle"
     title = _("Settle an effect in doubt")
-    permissions = (roles.SETTLE,)
+    template = "confirm_settle.html"
+    permission = roles.SETTLE
+    menu_label = _("Settle the effects of selected dead letters…")
 
     def preview(self, letters: Letters) -> HttpResponse:
         return self._render(effects_in_doubt.preview(letters, self.user))
 
-    def confirm(self) -> HttpResponse:
-        posted = self.request.POST
-        example, _colon, signed = posted.get("selection", "").partition(":")
+    def post(self) -> HttpResponse:
+        example, _colon, signed = self.posted("selection").partition(":")
         try:
             name = Effect.objects.values_list("name", flat=True).get(pk=int(example))
             chosen = selection.unsign(signed, f"{self.name}.{name}")
@@ -42,12 +42,12 @@ class Settling(Decision):
             receipt = effects_in_doubt.settle(
                 chosen,
                 name,
-                happened={"yes": True, "no": False}.get(posted.get("happened", "")),
-                result=posted.get("result", ""),
-                user=self.request.user,
-                reason=posted.get("reason", ""),
+                happened={"yes": True, "no": False}.get(self.posted("happened")),
+                result=self.posted("result"),
+                user=self.user,
+                reason=self.posted("reason"),
             )
-        except (BadReason, effects_in_doubt.BadAnswer) as error:
+        except Refused as error:
             return self._render([effects_in_doubt.review(chosen, name)], str(error))
 
         if count := len(receipt.done):
@@ -56,14 +56,14 @@ class Settling(Decision):
                 "Settled the effect of %(count)s dead letters. Nothing runs until you replay them.",
                 count,
             )
-            self.admin.message_user(self.request, text % {"count": count}, messages.SUCCESS)
-        return self.leave(chosen, receipt)
+            self.tell(text % {"count": count})
+        return self.finish(chosen, receipt)
 
     def _render(self, found: list[EffectPlan], error: str = "") -> HttpResponse:
         shown = [self._shown(doubt) for doubt in found[:_NAMES_SHOWN]]
         jobs = {v.letter: v.job for doubt in found for v in doubt.plan.verdicts}
         context = {
-            **self.form_context(error),
+            "error": error,
             "count": len(jobs),
             "doubts": shown,
             "offered": [doubt for doubt in shown if doubt["selection"]],
@@ -74,7 +74,7 @@ class Settling(Decision):
             ((letter, job),) = jobs.items()
             context |= job_context(self.request, Job.objects.get(pk=job))
             context["back_url"] = self.admin.url("deadletter_change", letter)
-        return self.admin.page(self.request, "confirm_settle.html", str(self.title), context)
+        return self.render(self.template, **context)
 
     def _shown(self, doubt: EffectPlan) -> dict[str, Any]:
         plan, signed = doubt.plan, ""

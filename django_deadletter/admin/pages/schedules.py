@@ -7,11 +7,11 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 from django.utils.translation import gettext as _
 
-from ..core.timings import timings
-from ..models import Job, Schedule
-from ..monitoring import trends
-from ..services.visibility import visible
-from .base import ReadOnlyAdmin, task_name
+from ...core.timings import timings
+from ...models import Job, Schedule
+from ...monitoring import trends
+from ...services.visibility import visible
+from ..base import ReadOnlyAdmin, task_name
 
 
 class ScheduleAdmin(ReadOnlyAdmin):

@@ -6,18 +6,18 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 
-from ..models import DeadLetter, Effect, Job, Tag
-from ..monitoring import search
-from ..services import redacted, roles
-from ..services.visibility import visible
-from ..store import db
-from ..store.sets import ids_of
-from .base import ReadOnlyAdmin
+from ...models import DeadLetter, Effect, Job, Tag
+from ...monitoring import search
+from ...services import redacted, roles
+from ...services.visibility import visible
+from ...store import db
+from ...store.sets import ids_of
+from ..base import ReadOnlyAdmin
 
 _SHOWN = 25
 
 
-def results(admin: ReadOnlyAdmin, request: HttpRequest) -> HttpResponse:
+def search_page(admin: ReadOnlyAdmin, request: HttpRequest) -> HttpResponse:
     query = search.clean(request.GET.get("q", ""))
     context = {"query": query, "is_search": True, **(_find(request.user, query) if query else {})}
     return admin.page(request, "search.html", _("Search"), context)

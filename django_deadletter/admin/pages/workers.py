@@ -6,12 +6,12 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 from django.utils.translation import gettext as _
 
-from ..models import Job
-from ..monitoring import figures, health, trends
-from ..services import roles
-from ..services.visibility import visible
-from ..store.sets import id_set
-from .base import ReadOnlyAdmin
+from ...models import Job
+from ...monitoring import figures, health, trends
+from ...services import roles
+from ...services.visibility import visible
+from ...store.sets import id_set
+from ..base import ReadOnlyAdmin
 
 
 class WorkerAdmin(ReadOnlyAdmin):

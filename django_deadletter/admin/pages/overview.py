@@ -10,22 +10,26 @@ from django.urls import URLPattern, path
 from django.utils.http import urlencode
 from django.utils.translation import gettext as _
 
-from ..models import DeadLetter, Job, ReplayItem
-from ..models.base import as_local
-from ..monitoring import figures, trends
-from ..monitoring.groups import describe, ranked
-from ..services import roles
-from ..services.replay import progress
-from ..services.verdicts import Letters
-from ..services.visibility import visible
-from ..store import db
-from ..store.sets import ids_of, one_of
+from ...models import DeadLetter, Job, ReplayItem
+from ...models.base import as_local
+from ...monitoring import figures, trends
+from ...monitoring.groups import describe, ranked
+from ...services import roles
+from ...services.replay import progress
+from ...services.verdicts import Letters
+from ...services.visibility import visible
+from ...store import db
+from ...store.sets import ids_of, one_of
+from ..actions.dismiss import DismissAction
+from ..actions.replay import ReplayAction
+from ..actions.settle import SettleAction
+from ..base import ReadOnlyAdmin
 from . import charts, groups, pauses, tiles
-from .base import ReadOnlyAdmin
-from .decisions import DECISIONS
 
 _GROUPS_A_PAGE = 25
 _STOPPED_SHOWN = 10
+# The buttons of a failure group, which lead to the dead letters' own URLs.
+_GROUP_ACTIONS = (ReplayAction, DismissAction, SettleAction)
 
 
 class OverviewAdmin(ReadOnlyAdmin):
@@ -88,7 +92,7 @@ class OverviewAdmin(ReadOnlyAdmin):
         return shown
 
     def _allowed(self, request: HttpRequest) -> dict[str, bool]:
-        allowed = {decision.name: decision(self, request).is_allowed() for decision in DECISIONS}
+        allowed = {action.name: action.is_allowed(request.user) for action in _GROUP_ACTIONS}
         return allowed | {"view_jobs": roles.may(request.user, "view_job")}
 
     def _rows(self, model: str, **filters: Any) -> str:

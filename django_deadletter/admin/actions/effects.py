@@ -6,30 +6,30 @@ from django.http import HttpResponse
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
-from ..models import DeadLetter, Job
-from ..services import roles, selection
-from ..services.exceptions import Refused
-from ..services.plans import Plan
-from ..services.settle import corrections, renames
-from ..services.visibility import visible
-from ..store import replays
-from .cases import CasePage
-from .deciding import explain
-from .jobs import shown_effects
+from ...models import Job
+from ...services import roles, selection
+from ...services.exceptions import Refused
+from ...services.plans import Plan
+from ...services.settle import corrections, renames
+from ...store import replays
+from ..job_details import shown_effects
+from .base import LetterAction
+from .bulk import explain
 
 _OFFERED = 50
 
 
-class Correcting(CasePage):
+class CorrectAction(LetterAction):
     name = "correct"
     title = _("Correct an effect")
+    template = "casework/correct.html"
     permission = roles.SETTLE
 
     def get(self, error: str = "") -> HttpResponse:
         # Those that lack a result come first, because one of them may have stopped the job.
         offered = corrections.correctable(self.letter).order_by("state", "result", "pk")[:_OFFERED]
         job = Job.objects.get(pk=self.letter.job_id)
-        return self.render("correct.html", error=error, offered=offered, **shown_effects(job))
+        return self.render(self.template, error=error, offered=offered, **shown_effects(job))
 
     def post(self) -> HttpResponse:
         names = {
@@ -48,30 +48,33 @@ class Correcting(CasePage):
         return self.leave(gettext("The effect was corrected. Nothing runs until you replay it."))
 
 
-class Renaming(CasePage):
+class RenamedAction(LetterAction):
     name = "renamed"
     title = _("Was the effect renamed?")
+    template = "casework/renamed.html"
     permission = roles.SETTLE
 
     def get(self, error: str = "") -> HttpResponse:
         if (question := self._question()) is None:
             return self._nothing_to_answer()
-        group = visible(self.user, DeadLetter.objects.filter(fingerprint=self.letter.fingerprint))
-        asked = renames.preview(group.filter(state=DeadLetter.State.OPEN), self.user)
-        alike = [q.plan for q in asked if (q.new, q.gone) == (question.new, question.gone)]
+        # The answer may be for this dead letter alone, or for its whole failure group.
+        plans = [
+            q.plan for q in (question, *renames.same_in_group(question, self.letter, self.user))
+        ]
         scopes = {
-            len(plan.offered): self._signed(plan, question) for plan in (question.plan, *alike)
+            len(plan.offered): selection.sign(plan.selection, self._salt(question))
+            for plan in plans
         }
         job = Job.objects.get(pk=self.letter.job_id)
         return self.render(
-            "renamed.html", error=error, question=question, scopes=scopes, **shown_effects(job)
+            self.template, error=error, question=question, scopes=scopes, **shown_effects(job)
         )
 
     def post(self) -> HttpResponse:
         if (question := self._question()) is None:
             return self._nothing_to_answer()
         try:
-            chosen = selection.unsign(self.posted("selection"), self._action(question))
+            chosen = selection.unsign(self.posted("selection"), self._salt(question))
         except BadSignature:
             raise Refused(gettext("That preview is not valid, so nothing was done.")) from None
         # By their places, because a browser might not send a name back as it is.
@@ -83,7 +86,7 @@ class Renaming(CasePage):
             chosen, question.new, same_as=same_as, user=self.user, reason=reason
         )
         for warning in explain(Plan(receipt.left_out), self.user):
-            self.admin.message_user(self.request, warning, messages.WARNING)
+            self.tell(warning, messages.WARNING)
         text = ngettext(
             "Answered for %(count)s dead letter. Nothing runs until you replay it.",
             "Answered for %(count)s dead letters. Nothing runs until you replay them.",
@@ -94,13 +97,8 @@ class Renaming(CasePage):
     def _question(self) -> renames.Question | None:
         return next(iter(renames.preview(replays.letters([self.letter.pk]), self.user)), None)
 
-    def _signed(self, plan: Plan, question: renames.Question) -> str:
-        return selection.sign(plan.selection, self._action(question))
-
-    def _action(self, question: renames.Question) -> str:
+    def _salt(self, question: renames.Question) -> str:
         return f"{self.name}.{[question.new, *question.gone]!a}"
 
     def _nothing_to_answer(self) -> HttpResponse:
-        return self.leave(
-            gettext("No changed effect is waiting for an answer."), level=messages.INFO
-        )
+        return self.leave(gettext("No changed effect is waiting for an answer."), messages.INFO)

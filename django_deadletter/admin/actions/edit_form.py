@@ -8,11 +8,11 @@ from django import forms
 from django.http import QueryDict
 from django.utils.translation import gettext as _
 
-from ..core.text import as_json, one_line
-from ..payloads.redaction import MASK
-from ..services.edit import editing, masks
-from ..services.edit.changes import ABSENT
-from ..services.edit.drafts import Draft
+from ...core.text import as_json, one_line
+from ...payloads.redaction import MASK
+from ...services.edit import editing, masks
+from ...services.edit.changes import ABSENT
+from ...services.edit.drafts import Draft
 
 # Each takes two fields, and Django refuses a request with more than 1,000.
 _MOST_ARGUMENTS = 200
@@ -20,7 +20,7 @@ _MOST_ARGUMENTS = 200
 _NOT_PLAIN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-class _Argument(forms.Field):
+class _ArgumentField(forms.Field):
     """Text is typed as it is, and everything else as JSON."""
 
     def __init__(self, name: str, shown: Any) -> None:
@@ -50,7 +50,7 @@ class EditForm(forms.Form):
             if name not in self.locks
         }
         for name, key in self.keys.items():
-            self.fields[f"value.{key}"] = _Argument(name, draft.shown(name))
+            self.fields[f"value.{key}"] = _ArgumentField(name, draft.shown(name))
             self.fields[f"json.{key}"] = forms.BooleanField(required=False)
 
         policy, overrides = draft.definition.policy, editing.overrides_of(job)

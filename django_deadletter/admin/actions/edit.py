@@ -8,37 +8,33 @@ from django.http import HttpResponse
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ..core.text import as_json
-from ..errors import UnknownTask
-from ..models import Effect
-from ..payloads import encryption
-from ..services import roles
-from ..services.edit import editing
-from ..services.edit.drafts import BadEdit
-from ..services.edit.editing import Edit
-from ..services.exceptions import BadReason
-from ..store import effects
-from .cases import CasePage
+from ...core.text import as_json
+from ...errors import UnknownTask
+from ...payloads import encryption
+from ...services import roles
+from ...services.edit import editing
+from ...services.edit.drafts import BadEdit
+from ...services.edit.editing import Edit
+from ...services.exceptions import BadReason, Refused
+from .base import LetterAction
 from .edit_form import EditForm
-from .replaying import Replaying
+from .replay import ReplayAction
 
 
-class Editing(CasePage):
+class EditAction(LetterAction):
     name = "edit"
     title = _("Edit before the replay")
+    template = "casework/edit.html"
     permission = roles.EDIT
 
     def get(self, error: str = "") -> HttpResponse:
-        try:
-            return self._form(EditForm(editing.draft(self.letter), self.letter.revision))
-        except BadEdit as problem:
-            return self.leave(str(problem), level=messages.ERROR)
+        return self._form(EditForm(editing.draft(self.letter), self.letter.revision))
 
     def post(self) -> HttpResponse:
-        try:
-            return self._save() if "edit" in self.request.POST else self._preview()
-        except BadEdit as problem:
-            return self.leave(str(problem), level=messages.ERROR)
+        return self._save() if "edit" in self.request.POST else self._preview()
+
+    def refused(self, error: Refused) -> HttpResponse:
+        return self.leave(error, messages.ERROR)
 
     def _preview(self) -> HttpResponse:
         form = EditForm(editing.draft(self.letter), self.letter.revision, self.request.POST)
@@ -63,15 +59,15 @@ class Editing(CasePage):
             editing.edit(wanted, user=self.user, reason=self.posted("reason"))
         except BadReason as error:
             return self._diff(wanted, str(error))
-        replays = Replaying(self.admin, self.request).is_allowed()
-        onward = self.admin.url("deadletter_replay", self.letter.pk) if replays else ""
-        return self.leave(gettext("The edit was saved. Nothing runs until it is replayed."), onward)
+        may_replay = ReplayAction.is_allowed(self.user)
+        url = self.admin.url("deadletter_replay", self.letter.pk) if may_replay else ""
+        return self.leave(
+            gettext("The edit was saved. Nothing runs until it is replayed."), url=url
+        )
 
     def _form(self, form: EditForm) -> HttpResponse:
-        job = form.draft.job
-        recorded = effects.of_job(job, form.draft.definition.names)
-        has_begun = recorded.exclude(state=Effect.State.NOT_PERFORMED).exists()
-        return self.render("edit.html", form=form, job=job, has_begun=has_begun)
+        job, has_begun = form.draft.job, form.draft.has_started_effects()
+        return self.render(self.template, form=form, job=job, has_begun=has_begun)
 
     def _diff(self, wanted: Edit, error: str = "") -> HttpResponse:
         changes = [
@@ -80,4 +76,4 @@ class Editing(CasePage):
         ]
         # Encrypted, because it may hold a new secret. So it cannot be altered either.
         sealed = encryption.encrypt(json.dumps(asdict(wanted)))
-        return self.render("edit_diff.html", changes=changes, sealed=sealed, error=error)
+        return self.render("casework/edit_diff.html", changes=changes, sealed=sealed, error=error)

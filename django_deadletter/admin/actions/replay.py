@@ -1,0 +1,156 @@
+"""The preview of a replay, its dry run, and the second confirmation that a bulk replay needs."""
+
+from datetime import datetime
+from typing import Any
+
+from django import forms
+from django.core import signing
+from django.core.exceptions import ValidationError
+from django.http import HttpResponse
+from django.utils import timezone
+from django.utils.translation import gettext, ngettext_lazy
+from django.utils.translation import gettext_lazy as _
+
+from ...core.conf import config
+from ...models import Replay
+from ...services import auditing, roles
+from ...services.exceptions import Refused, StalePlan
+from ...services.plans import Plan, Receipt
+from ...services.replay import dry_run, starting
+from ...services.selection import Selection
+from ...services.verdicts import Cause, Letters
+from ...services.visibility import visible
+from ..base import Unlogged
+from .bulk import EXAMPLES, PlanAction, explain
+
+_EFFECTS_SHOWN = 50
+# What the second page carries over from the first.
+_CARRIED = ("selection", "reason", "force", "start", "at")
+
+
+class ReplayAction(PlanAction):
+    name = "replay"
+    title = _("Preview the replay")
+    template = "confirm_replay.html"
+    permission = roles.REPLAY
+    menu_label = _("Replay selected dead letters…")
+    done = ngettext_lazy(
+        "ReplayAction %(count)s dead letter.", "ReplayAction %(count)s dead letters.", "count"
+    )
+
+    @classmethod
+    def is_allowed(cls, user: Any) -> bool:
+        # Either opens the preview. The service knows which one a confirmation needs.
+        return roles.may(user, roles.REPLAY) or roles.may(user, roles.BULK_REPLAY)
+
+    def plan(self, letters: Letters) -> Plan:
+        return starting.preview(letters, self.user)
+
+    def review(self, chosen: Selection) -> Plan:
+        return starting.review(chosen)
+
+    def act(self, chosen: Selection) -> Receipt:
+        return starting.replay(
+            chosen,
+            user=self.user,
+            reason=self.posted("reason"),
+            force=bool(self.posted("force")),
+            shown=self._agreed_to(),
+            **self._start(),
+        )
+
+    def confirm(self, chosen: Selection) -> HttpResponse:
+        posted = self.request.POST
+        roles.require(self.user, roles.to_replay(len(chosen) > 1), chosen)
+        if "dry_run" in posted:
+            found = dry_run.sample(chosen, self.user)
+            failures = list(found.failures.items())[:EXAMPLES]
+            return self.render_plan(found.plan, dry_run=found, failures=failures)
+        if "back" in posted:
+            return self.render_plan(self.review(chosen))
+        if len(chosen) > 1 and self._agreed_to() is None:
+            return self._ask_again(chosen)
+        try:
+            return self._report(chosen, self.act(chosen))
+        except StalePlan as error:
+            return self._ask_again(chosen, str(error))
+
+    def render_plan(self, plan: Plan, **context: Any) -> HttpResponse:
+        is_fixable = [verdict.cause for verdict in plan.verdicts] == [Cause.NOT_RETRYABLE]
+        context |= {
+            "fixable": is_fixable and roles.may(self.user, roles.EDIT) and plan.verdicts[0].letter,
+            "effect_shares": plan.effects[:_EFFECTS_SHOWN],
+            "more_shares": max(0, len(plan.effects) - _EFFECTS_SHOWN),
+            "forbidden": not roles.may(self.user, roles.to_replay(plan.is_bulk)),
+            "delay": round(config().BULK_REPLAY_DELAY) if plan.is_bulk else 0,
+            "zone": timezone.get_current_timezone_name(),
+        }
+        return super().render_plan(plan, **context)
+
+    def _report(self, chosen: Selection, receipt: Receipt) -> HttpResponse:
+        left_out = Plan(receipt.left_out)
+        if not receipt.done and left_out.needs_choice:
+            problem = gettext("Nothing was replayed. Tick the box to replay in spite of that.")
+            return self.render_plan(left_out, error=problem)
+        if receipt.replay and receipt.replay.state == Replay.State.AWAITING_APPROVAL:
+            self.tell(gettext("Nothing runs until a second person approves this replay."))
+        elif receipt.done:
+            self.tell(self.done % {"count": len(receipt.done)})
+        return self.finish(chosen, receipt, self._replay_url(receipt))
+
+    def _replay_url(self, receipt: Receipt) -> str:
+        """A replay that waits can be cancelled or approved, and its page is where."""
+        if not roles.may(self.user, "view_replay"):
+            return ""
+        if made := receipt.replay:
+            waits = made.is_bulk or receipt.delay or made.state != Replay.State.RUNNING
+            return self.admin.url("replay_change", made.pk) if waits else ""
+        # After a double click, the browser shows only the answer to the second.
+        ids = {v.event.details.get("replay") for v in receipt.left_out if v.event}
+        running = Replay.objects.filter(pk__in=ids, is_bulk=True, finished_at=None)
+        other = visible(self.user, running).last()
+        return self.admin.url("replay_change", other.pk) if other else ""
+
+    def _ask_again(self, chosen: Selection, error: str = "") -> HttpResponse:
+        start = self._start()
+        reason = auditing.checked_reason(self.posted("reason"), chosen)
+        delay = starting.checked_delay(bulk=True, **start)
+        plan, force = self.review(chosen), bool(self.posted("force"))
+        if not (runs := plan.chosen(force)).verdicts:
+            return self._report(chosen, Receipt([], plan.left_out(force)))
+        context = {
+            "title": gettext("Confirm the replay"),
+            "error": error,
+            "plan": runs,
+            "left_out": explain(Plan(plan.left_out(force)), self.user),
+            "carried": [(name, Unlogged(self.posted(name))) for name in _CARRIED],
+            "confirmation": self._signer().sign(runs.digest),
+            "reason": Unlogged(reason),
+            "at": start["at"],
+            "delay": round(delay),
+            "canary": config().REPLAY_CANARY,
+        }
+        return self.render("confirm_replay_again.html", **context)
+
+    def _agreed_to(self) -> str | None:
+        """The digest of the plan that the second page showed, to this user, with these choices."""
+        try:
+            return self._signer().unsign(self.posted("confirmation"))
+        except signing.BadSignature:
+            return None
+
+    def _signer(self) -> signing.Signer:
+        choices = [self.posted(name) for name in _CARRIED if name != "reason"]
+        return signing.Signer(salt=f"django_deadletter.confirmation.{[self.user.pk, *choices]!a}")
+
+    def _start(self) -> dict[str, Any]:
+        start, text = self.posted("start"), self.posted("at")
+        if start != "at":
+            if text:
+                raise Refused(gettext("Choose “At” for that time, or clear it."))
+            return {"now": start == "now", "at": None}
+        try:
+            at: datetime = forms.DateTimeField().clean(text)
+        except ValidationError:
+            raise Refused(gettext("Give a valid date and time to start at.")) from None
+        return {"now": False, "at": at}

@@ -1,0 +1,74 @@
+"""A job's values, effects and history, as several pages and actions show them."""
+
+from operator import attrgetter
+from typing import Any
+
+from django.db.models import Case, When
+from django.http import HttpRequest
+from django.utils.translation import gettext_lazy as _
+
+from ..core.text import as_json
+from ..models import Attempt, Effect, Job, Replay, Tag
+from ..monitoring import timeline, tracebacks
+from ..policy.definitions import find_definition
+from ..services import redacted, roles
+from ..services.plans import TaskShare
+from ..services.visibility import visible
+from ..store import effects
+
+_EFFECTS_SHOWN = 50
+_EFFECT_RESULT_SHOWN = 1000
+_LABELS = {
+    "arguments": _("Arguments"),
+    "original_arguments": _("Arguments as enqueued"),
+    "result": _("Result"),
+    "checkpoint": _("Checkpoint"),
+    "metadata": _("Metadata"),
+}
+
+
+def shown_values(job: Job) -> list[tuple[Any, str]]:
+    return [
+        (_LABELS[name], as_json(value, indent=2))
+        for name, value in redacted.values_of(job, redacted.SHOWN).items()
+    ]
+
+
+def shown_effects(job: Job) -> dict[str, Any]:
+    definition = find_definition(job.task)
+    recorded = effects.of_job(job, definition.names)
+    # In a long list, those in doubt must not be the ones that are cut.
+    first = recorded.order_by(Case(When(state=Effect.State.STARTED, then=0), default=1), "pk")[
+        :_EFFECTS_SHOWN
+    ]
+    rows = redacted.effects_of(job, sorted(first, key=attrgetter("pk")), _EFFECT_RESULT_SHOWN)
+    for row in rows:
+        if row["result"] is not None:
+            row["result"] = as_json(row["result"])
+    return {
+        "effects": rows,
+        "more_effects": recorded.count() - len(rows),
+        "risk": TaskShare(job.task, 1, definition.policy, recorded=int(bool(rows))).risk,
+    }
+
+
+def job_context(request: HttpRequest, job: Job) -> dict[str, Any]:
+    """What the pages of a job and of its dead letter both show."""
+    history = Attempt.objects.filter(job=job)
+    first, last = history.first(), history.last()
+    entries = timeline.of(job, request.user)
+    replays = Replay.objects.filter(pk__in={entry.replay for entry in entries if entry.replay})
+    if not roles.may(request.user, "view_replay"):
+        replays = replays.none()
+    return {
+        "job": job,
+        "tags": Tag.objects.filter(job=job).order_by("name").values_list("name", flat=True),
+        "values": shown_values(job),
+        **shown_effects(job),
+        "last_error": last,
+        "last_traceback": last and tracebacks.parts(last.traceback, job.task),
+        "first_error": None if first == last else first,
+        "first_traceback": first and tracebacks.parts(first.traceback, job.task),
+        "timeline": entries,
+        "readable_replays": set(visible(request.user, replays).values_list("pk", flat=True)),
+    }

@@ -1,0 +1,90 @@
+from contextlib import nullcontext
+from typing import Any
+
+from django.contrib import admin, messages
+from django.db.models import QuerySet
+from django.http import HttpRequest
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
+
+from ...core.figures import number
+from ...models import DeadLetter, Job, Key
+from ...monitoring import next_steps, search, waits
+from ...services import pausing, redacted, roles
+from ...store import tags
+from ...store.sets import one_of
+from .. import filters, lists
+from ..actions.jobs import CancelJobAction, RunNowAction
+from ..base import ReadOnlyAdmin, badge, task_name, time_cell
+from ..job_details import job_context
+
+
+class _JobChangeList(lists.ConsoleChangeList):
+    def get_results(self, request: HttpRequest) -> None:
+        # A million whole rows would be slow to sort.
+        listed = ("task", "state", "queue", "attempts", "reason", "enqueued_at")
+        self.queryset = self.queryset.only(*listed)
+        # A viewer with tags alone has no OR, and a join in bulk would read everyone's jobs.
+        has_tasks = roles.whole_tasks(request.user, roles.VIEW)
+        with tags.joined_in_bulk() if has_tasks else nullcontext():
+            super().get_results(request)
+
+
+class JobAdmin(ReadOnlyAdmin):
+    list_display = [
+        "number",
+        "task_name",
+        "state_badge",
+        "queue",
+        "attempts",
+        "reason",
+        "enqueued",
+    ]
+    list_filter = filters.OF_JOBS
+    linked_lookups = {"attempts__gt": int, "worker": str}
+    search_fields = ["reason"]
+    search_help_text = _("Narrow this list by an id, a key, a reason or a tag.")
+    detail_template = "job.html"
+    console_actions = [CancelJobAction, RunNowAction]
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Job]:
+        return super().get_queryset(request).defer(*redacted.LARGE_FIELDS)
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[lists.ConsoleChangeList]:
+        return _JobChangeList
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Job], search_term: str
+    ) -> tuple[QuerySet[Job], bool]:
+        if not search_term:
+            return queryset, False
+        ids = search.Search(search_term).jobs(queryset, search.LISTED)
+        if len(ids) > search.LISTED:
+            text = gettext("More than %(count)s jobs match, and only some are listed. Add a word.")
+            self.message_user(request, text % {"count": number(search.LISTED)}, messages.WARNING)
+        return queryset.filter(one_of("pk", ids[: search.LISTED])), False
+
+    @admin.display(description=_("task"), ordering="task")
+    def task_name(self, job: Job) -> str:
+        return task_name(job.task)
+
+    @admin.display(description=_("state"), ordering="state")
+    def state_badge(self, job: Job) -> str:
+        return badge(job.state, job.get_state_display())
+
+    @admin.display(description=_("enqueued"), ordering="enqueued_at")
+    def enqueued(self, job: Job) -> str:
+        return time_cell(job.enqueued_at)
+
+    def detail_context(self, request: HttpRequest, obj: Job) -> dict[str, Any]:
+        obj.refresh_from_db(fields=redacted.LARGE_FIELDS)
+        key = Key.objects.filter(pk=obj.blocked_on).first() if obj.blocked_on else None
+        return {
+            **job_context(request, obj),
+            "letter": DeadLetter.objects.filter(job=obj).first(),
+            "next_step": next_steps.for_job(obj, key),
+            "ahead": key and waits.ahead(obj, key),
+            "is_paused": key and key.paused_at is not None,
+            "may": self.offered_actions(request, obj),
+            "may_pause": pausing.permitted(request.user, Key.Kind.TASK_PAUSE, [obj.task]),
+        }
