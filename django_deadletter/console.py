@@ -53,7 +53,7 @@ class _Preview:
 
 
 def preview(letters: _Letters, *, user: roles.User) -> _Preview:
-    """Judge dead letters, given as a queryset or as ids. It only reads."""
+    """Check whether dead letters, given as a queryset or as ids, may be replayed. It only reads."""
     plan = starting.preview(_visible(letters, user), user)
     return _Preview(
         [verdict.letter for verdict in plan.ready],
@@ -106,7 +106,7 @@ def dismiss(letters: _Letters, *, user: roles.User, reason: str) -> list[int]:
 
 
 def resolve(letters: _Letters, *, user: roles.User, reason: str) -> list[int]:
-    """Like `dismiss`, for work that was done some other way."""
+    """Close dead letters whose work was done some other way. Returns the ids that it closed."""
     plan = dismissing.preview(_visible(letters, user), user)
     return _ids(dismissing.resolve(plan.selection, user=user, reason=reason))
 
@@ -167,7 +167,7 @@ def settle(
 
 
 def status(replay_id: int, *, user: roles.User) -> dict[str, Any]:
-    """Its `state`, and how many of its dead letters have each outcome."""
+    """Return a replay's `state`, and how many of its dead letters have each outcome."""
     roles.require(user, "view_replay")
     found = progress.find(replay_id)
     roles.require(user, roles.VIEW, found.items.values_list("letter", flat=True))
@@ -180,17 +180,17 @@ def approve(replay_id: int, *, user: roles.User, reason: str) -> None:
 
 
 def pause(replay_id: int, *, user: roles.User, reason: str = "") -> None:
-    """Release no more of its jobs for now."""
+    """Release no more of a replay's jobs until it is resumed."""
     controls.apply(replay_id, "pause", user=user, reason=reason)
 
 
 def resume(replay_id: int, *, user: roles.User, reason: str) -> None:
-    """Go on after a pause or a halt, with a new canary."""
+    """Continue a replay after a pause or a halt, with a new canary."""
     controls.apply(replay_id, "resume", user=user, reason=reason)
 
 
 def cancel(replay_id: int, *, user: roles.User, reason: str = "") -> None:
-    """Open the dead letters again whose jobs have not been released."""
+    """End a replay, and reopen the dead letters whose jobs it has not released."""
     controls.apply(replay_id, "cancel", user=user, reason=reason)
 
 

@@ -1,4 +1,4 @@
-"""Views for machines. A project adds the ones that it wants to its URLs."""
+"""The metrics and health views, which a project adds to its own URLs."""
 
 from django.contrib.auth.decorators import login_not_required
 from django.http import HttpRequest, HttpResponse, JsonResponse

@@ -1,4 +1,4 @@
-"""The console from Python. Replaying and steering are in test_steering."""
+"""The console from Python. Replays are in services/test_replay_controls.py."""
 
 import pytest
 from django.core.exceptions import PermissionDenied

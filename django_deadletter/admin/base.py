@@ -1,4 +1,4 @@
-"""What the console's pages share: Django's list, a detail page of our own, and no forms."""
+"""What the console's pages share: Django's list, a read-only detail page, and actions."""
 
 from collections.abc import Callable, Sequence
 from datetime import datetime
@@ -33,7 +33,11 @@ else:
 
 
 class Unlogged(str):
-    """At DEBUG, Django logs a template's whole context for each variable that it lacks."""
+    """
+    Text whose `repr` is a mask.
+
+    At DEBUG, Django logs a template's whole context for each variable that the template lacks.
+    """
 
     def __repr__(self) -> str:
         return MASK
@@ -48,31 +52,31 @@ def local_time(at: datetime) -> str:
 
 
 def time_cell(at: datetime) -> str:
-    """In a narrow list, the time goes under the date."""
+    """Return a time for a list's cell. In a narrow list, the time goes under the date."""
     return format_html("<time><span>{}</span> <span>{}</span></time>", *local_time(at).split())
 
 
 def task_name(name: str) -> str:
-    """The function stands out from its module, and may go on a line of its own."""
+    """Return a task's name as HTML, with the function set apart from its module."""
     module, dot, function = name.rpartition(".")
     return format_html('<span class="dl-module">{}{}</span><wbr>{}', module, dot, function)
 
 
 class ReadOnlyAdmin(_ModelAdmin):
-    """Rows change only through the services, so not even a superuser gets a form."""
+    """A page of the console. Rows change only through services, so nobody gets Django's form."""
 
     ordering = ["-pk"]
     paginator = lists.ClampingPaginator
     list_display_links = ["number", "task_name"]
-    # It would count the whole table on every page.
+    # The full count would read the whole table on every page.
     show_full_result_count = False
     # Our filters show their own counts, at a fraction of the cost.
     show_facets = admin.ShowFacets.NEVER
     change_list_template = "django_deadletter/list.html"
     detail_template: str
-    # For a model that has no permission of its own.
+    # The permission to view, for a model that has none of its own.
     view_permission = ""
-    # What other pages link to the list with, besides its filters.
+    # The parameters that other pages link to the list with, besides its filters.
     linked_lookups: lists.Lookups = {}
     # What people can do on these pages. `admin/actions/__init__.py` says how to add one.
     console_actions: Sequence[type["ConsoleAction"]] = ()
@@ -146,7 +150,9 @@ class ReadOnlyAdmin(_ModelAdmin):
         return self.page(request, self.detail_template, self.title_of(obj), context)
 
     def guarded(self, view: Callable[..., Any]) -> Callable[..., Any]:
-        """For one of our own URLs. It needs the permission to view, and perhaps another."""
+        """
+        Wrap one of the console's own views, so that it needs the permission to view this page.
+        """
 
         # A service opens its own transaction. An error report must not repeat what was typed.
         @non_atomic_requests(using=database())
@@ -157,7 +163,7 @@ class ReadOnlyAdmin(_ModelAdmin):
                 raise PermissionDenied
             return view(request, **kwargs)
 
-        # It also forbids every cache to keep the answer.
+        # `admin_view` also forbids every cache to keep the answer.
         return self.admin_site.admin_view(checked)
 
     def find(self, request: HttpRequest, object_id: str) -> Any:
@@ -169,7 +175,7 @@ class ReadOnlyAdmin(_ModelAdmin):
         return f"{capfirst(self.opts.verbose_name)} {obj.pk}"
 
     def url(self, name: str, *args: object) -> str:
-        """One of the console's pages on this site, such as "job_change"."""
+        """Return the URL of one of the console's pages on this site, such as "job_change"."""
         view = f"admin:django_deadletter_{name}"
         return reverse(view, args=args, current_app=self.admin_site.name)
 
@@ -181,7 +187,7 @@ class ReadOnlyAdmin(_ModelAdmin):
         context: dict[str, Any],
         parents: Sequence[tuple[Any, str]] = (),
     ) -> HttpResponse:
-        """`parents` are the breadcrumbs between the list and this page."""
+        """Render a page. `parents` are the breadcrumbs between the list and this page."""
         request.current_app = site = self.admin_site.name
         app = reverse("admin:app_list", args=[self.opts.app_label], current_app=site)
         breadcrumbs = [

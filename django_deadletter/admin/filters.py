@@ -26,7 +26,7 @@ _MOST_COMBINATIONS = 2000
 
 
 class StateFilter(admin.SimpleListFilter):
-    """Open dead letters are the work, so they are what the list starts with."""
+    """A filter by state that starts with the open dead letters, because they are the work."""
 
     title = _("state")
     parameter_name = "state"
@@ -47,7 +47,9 @@ class StateFilter(admin.SimpleListFilter):
 
 
 class _Filter(admin.ListFilter):
-    """It queries only when it is drawn, so a preview or an export pays nothing for it."""
+    """
+    A filter that queries only when it is drawn, so a preview or an export pays nothing for it.
+    """
 
     template = "django_deadletter/parts/filter.html"
     parameters: ClassVar[list[str]]
@@ -81,7 +83,7 @@ class _Filter(admin.ListFilter):
 
 
 class ValueFilter(_Filter):
-    """Exact values of one column. A repeated parameter means any of them."""
+    """A filter by exact values of one column. A repeated parameter means any of them."""
 
     column: ClassVar[str]
     # The columns that are counted in one query with it. With None, values can only be typed.
@@ -113,7 +115,11 @@ class ValueFilter(_Filter):
 
     @property
     def labels(self) -> list[str]:
-        """Of what is chosen, for above the list. In one piece, because it is removed as one."""
+        """
+        The chosen values, for above the list.
+
+        They are joined, because they are removed as one.
+        """
         return [", ".join(str(self._label(v)) for v in values) for values in self.given.values()]
 
     def _label(self, value: str) -> Any:
@@ -126,7 +132,7 @@ class ValueFilter(_Filter):
         return one_line(value, 70) or _("None")
 
     def _counts(self, changelist: Any) -> Counter[str]:
-        """Among the rows that match. Columns with few values share one pass over them."""
+        """Count the values among the matching rows. Columns with few values share one query."""
         counts: Counter[str] = Counter()
         if columns := self.counted_with:
             cache = vars(changelist).setdefault("combinations", {})
@@ -158,6 +164,7 @@ def _group_name(row: dict[str, Any]) -> str:
 def by(
     parameter: str, title: Any, column: str = "", counted_with: tuple[str, ...] | None = None
 ) -> Any:
+    """Return a `ValueFilter` class for one parameter."""
     attributes = {"parameters": [parameter], "title": title, "column": column or parameter}
     return type("ValueFilter", (ValueFilter,), attributes | {"counted_with": counted_with})
 

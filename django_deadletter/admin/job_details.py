@@ -53,7 +53,7 @@ def shown_effects(job: Job) -> dict[str, Any]:
 
 
 def job_context(request: HttpRequest, job: Job) -> dict[str, Any]:
-    """What the pages of a job and of its dead letter both show."""
+    """Return what the pages of a job and of its dead letter both show."""
     history = Attempt.objects.filter(job=job)
     first, last = history.first(), history.last()
     entries = timeline.of(job, request.user)

@@ -62,7 +62,7 @@ class ConsoleChangeList(ChangeList):
 
 
 def matches(admin: Any, request: HttpRequest) -> QuerySet[Any]:
-    """All that the address's filters match. Raises `IncorrectLookupParameters`."""
+    """Return every row that the URL's filters match, or raise `IncorrectLookupParameters`."""
     request.wants_all_matches = True  # type: ignore[attr-defined]
     rows: QuerySet[Any] = admin.get_changelist_instance(request).queryset
     return rows

@@ -1,3 +1,5 @@
+"""The audit log, whose rows can be added but never changed or deleted."""
+
 from typing import Any, ClassVar, NoReturn, Self
 
 from django.db import models
@@ -45,7 +47,11 @@ class _AppendOnly(Model):
 
 
 class AuditEvent(_AppendOnly):
-    """Who did what, and why. It has no foreign keys, because it outlives users and jobs."""
+    """
+    An entry that says who did what, and why.
+
+    It has no foreign keys, because it outlives users and jobs.
+    """
 
     class Action(models.TextChoices):
         REPLAY = "replay", _("Replayed")
@@ -73,7 +79,7 @@ class AuditEvent(_AppendOnly):
 
     at = InstantField(_("time"), db_default=Now(), db_index=True)
     actor = models.TextField(_("who"))
-    # A name can be changed, or given to someone else.
+    # The user's id is kept too, because a name can be changed or given to someone else.
     actor_id = models.TextField(_("user id"))
     action = models.CharField(_("action"), max_length=32, choices=Action)
     reason = models.TextField(_("reason"))
@@ -100,7 +106,8 @@ class AuditEvent(_AppendOnly):
 class AuditSubject(_AppendOnly):
     """What an audit entry is about: a dead letter, a job, a task or, with none of them, a queue."""
 
-    # They are written with their entry, and the database would check each of thousands by itself.
+    # There is no constraint: subjects are written with their entry, and the database would check
+    # each of thousands separately.
     event = models.ForeignKey(
         AuditEvent, models.PROTECT, related_name="subjects", db_constraint=False
     )

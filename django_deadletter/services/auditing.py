@@ -22,16 +22,21 @@ _MOST_DECRYPTED = 20
 
 
 def checked_reason(reason: str, letter_ids: Collection[int] = ()) -> str:
-    """Scrubbed, also of these dead letters' own secrets where they are few."""
+    """
+    Return the reason without secrets, or raise `BadReason`.
+
+    People paste the very key that they have just rotated, so these dead letters' own secrets are
+    masked too, unless there are many dead letters.
+    """
     reason = reason.replace("\r\n", "\n").strip()
     if not any(char.isprintable() and not char.isspace() for char in reason):
         raise BadReason(_("Give a reason. It goes into the audit log."))
     if len(reason) > REASON_LIMIT:
         raise BadReason(_("Keep the reason to %(limit)s characters.") % {"limit": REASON_LIMIT})
-    # People paste the very key that they have just rotated. Escapes can only lengthen the text.
     if len(letter_ids) <= _MOST_DECRYPTED:
         for job in Job.objects.filter(dead_letter__in=list(letter_ids)):
             reason = redacted.opened(job)[1].text(reason)
+    # Escapes can only lengthen the text.
     return storable(Redactor().text(reason), 8 * REASON_LIMIT)
 
 
@@ -42,6 +47,7 @@ def record(
     reason: str,
     details: dict[str, Any],
 ) -> AuditEvent:
+    """Write one audit entry about all the dead letters in `done`."""
     return audit.record(
         action,
         [verdict.letter for verdict in done],
@@ -52,7 +58,7 @@ def record(
 
 
 def receipt_for(action: AuditEvent.Action, plan: Plan, user: roles.User, reason: str) -> Receipt:
-    """Audit what was just done to those that were ready."""
+    """Audit what was just done to the plan's ready dead letters, and return the receipt."""
     event = record(action, plan.ready, user, reason, {}) if plan.ready else None
     return Receipt(plan.ready, plan.blocked, event)
 

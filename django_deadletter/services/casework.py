@@ -1,4 +1,4 @@
-"""What people do to a dead letter besides running it. Each writes its audit entry with it."""
+"""Reopen a dead letter, assign its owner, leave a note on it or reveal its arguments."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +23,7 @@ OWNER_LIMIT = 200
 @dataclass(frozen=True)
 class Revealed:
     arguments: dict[str, Any] = field(repr=False)
-    # As they were enqueued. None if nobody has edited them.
+    # The arguments as they were enqueued. None if nobody has edited them.
     original: dict[str, Any] | None = field(repr=False)
     # False where secrets were erased as the job ended, or cannot be decrypted.
     is_complete: bool
@@ -34,6 +34,7 @@ def preview_reopening(letters: Letters, user: roles.User | None = None) -> Plan:
 
 
 def review_reopening(selection: Selection) -> Plan:
+    """Return what has become of an earlier preview."""
     return Plan(verdicts.for_reopening(replays.around(selection), selection))
 
 
@@ -49,7 +50,7 @@ def reopen(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
 
 
 def assign(letter: DeadLetter, owner: str, *, user: roles.User) -> AuditEvent:
-    """An owner is any text, such as a team's name. Empty is nobody."""
+    """Set a dead letter's owner, which is any text, such as a team's name. Empty is nobody."""
     roles.require(user, roles.DISMISS, [letter.pk])
     if len(owner := owner.strip()) > OWNER_LIMIT or one_line(owner, OWNER_LIMIT) != owner:
         text = _("An owner is one line of at most %(limit)s characters.")
@@ -75,7 +76,7 @@ def note(letter: DeadLetter, text: str, *, user: roles.User) -> AuditEvent:
 
 @sensitive_variables()
 def reveal(letter: DeadLetter, *, user: roles.User, reason: str) -> Revealed:
-    """The arguments with nothing masked. Nothing is returned unless it was audited."""
+    """Return the arguments with nothing masked, once the audit entry has been written."""
     roles.require(user, roles.REVEAL, [letter.pk])
     reason = auditing.checked_reason(reason, [letter.pk])
     with db.transaction():

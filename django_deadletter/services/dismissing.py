@@ -14,16 +14,17 @@ def preview(letters: Letters, user: roles.User | None = None) -> Plan:
 
 
 def review(selection: Selection) -> Plan:
+    """Return what has become of an earlier preview."""
     return Plan(verdicts.for_dismissal(replays.around(selection), selection))
 
 
 def dismiss(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
-    """Close dead letters. Their jobs stay dead."""
+    """Close dead letters as dismissed. Their jobs stay dead."""
     return _close(selection, LetterState.DISMISSED, AuditEvent.Action.DISMISS, user, reason)
 
 
 def resolve(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
-    """Close dead letters whose work was done some other way. The preview is a dismissal's."""
+    """Close dead letters whose work was done some other way."""
     return _close(selection, LetterState.RESOLVED, AuditEvent.Action.RESOLVE, user, reason)
 
 

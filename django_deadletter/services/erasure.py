@@ -16,13 +16,15 @@ from .exceptions import Refused
 
 @dataclass(frozen=True)
 class Erasure:
+    """What erasing a job would remove."""
+
     job: int
     task: str
     state: str
     letter: int | None
     # An open dead letter could only be replayed with no arguments, so it is dismissed.
     dismisses: bool
-    # How many of each have text to lose.
+    # How many rows of each kind lose their text.
     attempts: int
     effects: int
     tags: int
@@ -30,7 +32,7 @@ class Erasure:
 
 
 def preview(job_id: int) -> Erasure:
-    """Raises `Refused` where `erase` would."""
+    """Return what `erase` would remove, or raise `Refused` where `erase` would."""
     return _plan(_find(job_id))
 
 

@@ -2,7 +2,7 @@
 
 
 class Refused(ValueError):
-    """It cannot be done as it was asked for. Nothing was written."""
+    """The request cannot be carried out as it was made. Nothing was written."""
 
 
 class BadReason(Refused):
@@ -10,4 +10,4 @@ class BadReason(Refused):
 
 
 class StalePlan(Refused):
-    """What would run is no longer what was shown."""
+    """A replay would run something other than what its preview showed."""

@@ -1,4 +1,4 @@
-"""Cancelling one job, or running it before its time. Each is audited."""
+"""Cancel one job, or run it before its time."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ from .exceptions import Refused
 
 
 def preview_cancel(job: Job) -> list[str]:
-    """What would happen, in sentences. Raises `Refused` if it cannot be done."""
+    """Return what would happen, in sentences, or raise `Refused` if it cannot be done."""
     if job.finished_at:
         raise Refused(_("Job %(id)s has already ended.") % {"id": job.pk})
     if job.cancel:
@@ -50,7 +50,7 @@ def preview_run_now(job: Job) -> list[str]:
 
 
 def cancel(job: Job, *, user: roles.User, reason: str) -> Job:
-    """Returns the job as it is afterwards. One that is running ends a little later."""
+    """Cancel a job, and return it as it is afterwards. A running job ends a little later."""
 
     def act(locked: Job, reason: str) -> None:
         preview_cancel(locked)
@@ -74,8 +74,9 @@ def _audited(
     user: roles.User,
     reason: str,
 ) -> Job:
+    """Check the permission and the reason, call `act` on the locked job, and audit that."""
     roles.require_for_job(user, roles.CONTROL, job.pk)
-    # Now, while the job still has the secrets that the reason may quote.
+    # Scrub the reason first, while the job still has the secrets that the reason may quote.
     reason = redacted.opened(job)[1].text(auditing.checked_reason(reason))
     row = Job.objects.filter(pk=job.pk).defer(*redacted.LARGE_FIELDS)
     with db.transaction():

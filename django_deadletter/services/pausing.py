@@ -1,4 +1,4 @@
-"""Pausing and resuming a queue or a task, and resetting a breaker. Each is audited."""
+"""Pause or resume a queue or a task, and reset a breaker."""
 
 from collections.abc import Collection
 from datetime import datetime
@@ -34,7 +34,7 @@ _MOST_DAYS = 366
 
 
 def known(kind: Kind) -> list[str]:
-    """The queues or the tasks of the running code."""
+    """Return the names of the queues, or of the tasks, in the running code."""
     if kind == Kind.TASK_PAUSE:
         return sorted(declared_tasks())
     ours = (backend for backend in task_backends.all() if isinstance(backend, DeadLetterBackend))
@@ -42,7 +42,12 @@ def known(kind: Kind) -> list[str]:
 
 
 def permitted(user: Any, kind: Kind, names: Collection[str]) -> list[str]:
-    """A queue holds everybody's jobs, so it takes someone whom the ACCESS hook does not narrow."""
+    """
+    Return those of `names` that this user may pause and resume.
+
+    A queue holds everybody's jobs, so pausing one takes a user whom the ACCESS hook does not
+    restrict.
+    """
     if not roles.may(user, roles.CONTROL):
         return []
     if (tasks := roles.whole_tasks(user, roles.CONTROL)) is None:
@@ -51,12 +56,16 @@ def permitted(user: Any, kind: Kind, names: Collection[str]) -> list[str]:
 
 
 def name_of(key: Key) -> str:
-    """Its queue, or its task as that is called now."""
+    """Return the name of a pause's queue, or the current name of its task."""
     return key.task if key.kind == Kind.QUEUE_PAUSE else find_definition(key.task).name
 
 
 def find(kind: Kind, name: str) -> str:
-    """Today's name for it. What people type is looked up, and never imported."""
+    """
+    Return the current name of a queue or a task that a person typed, or raise `Refused`.
+
+    The name is looked up, and never imported.
+    """
     names, name = known(kind), one_line(name, 2000)
     if name in names:
         return name
@@ -68,13 +77,14 @@ def find(kind: Kind, name: str) -> str:
     is_paused = pauses.in_force().filter(kind=kind, task=name).exists()
     if is_paused or Job.objects.filter(**{column: name}).exists():
         return name_of(Key(kind=kind, task=name))
-    # A task's last word alone is too unlike its whole name to be found as a slip.
+    # A function's name alone is too unlike the dotted name for `values.unknown` to suggest it.
     if whole := [other for other in names if other.endswith(f".{name}")]:
         raise Refused(f"Unknown {column} {name!r} (did you mean {whole[0]!r}?).")
     raise Refused(f"U{values.unknown(column, name, names)[1:]}.")
 
 
 def checked_until(until: datetime | None) -> float | None:
+    """Return the end of a pause as a timestamp, or None if it has no end."""
     if until is None:
         return None
     end = as_aware(until, timezone.get_current_timezone()).timestamp()
@@ -88,7 +98,11 @@ def checked_until(until: datetime | None) -> float | None:
 def pause(
     kind: Kind, name: str, *, user: roles.User, reason: str, until: datetime | None = None
 ) -> AuditEvent:
-    """Jobs that are running go on. Pausing again changes the end and the reason."""
+    """
+    Pause a queue or a task.
+
+    Running jobs go on, and pausing again changes the end and the reason.
+    """
     roles.require(user, roles.CONTROL)
     require(user, kind, name := find(kind, name))
     reason, end = auditing.checked_reason(reason), checked_until(until)
@@ -99,7 +113,7 @@ def pause(
 
 
 def keys_of(kind: Kind, name: str) -> list[Key]:
-    """Those of a pause that is in force: one for each of a task's names."""
+    """Return the keys of a pause that is in force. A task has one for each of its names."""
     return [key for key in pauses.in_force().filter(kind=kind) if name_of(key) == name]
 
 

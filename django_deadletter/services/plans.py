@@ -1,4 +1,4 @@
-"""Verdicts, summed up for the person who has to decide."""
+"""A preview's verdicts summed up as a `Plan`, and a confirmation's result as a `Receipt`."""
 
 import hashlib
 from collections import Counter, defaultdict
@@ -35,6 +35,7 @@ class TaskShare:
 
     @property
     def risk(self) -> str:
+        """A phrase that says which side effects a replay of these jobs may repeat."""
         declared = self.policy.side_effects
         values = {"effects": ", ".join(declared or ()), "part": self.recorded, "all": self.count}
         # Nothing tells us that all of a task's side effects go through `effect`.
@@ -67,6 +68,8 @@ class EffectShare:
 
 @dataclass(frozen=True)
 class Plan:
+    """The verdicts of a preview, grouped for the person who has to decide."""
+
     verdicts: list[Verdict]
 
     @cached_property
@@ -83,7 +86,7 @@ class Plan:
 
     @cached_property
     def offered(self) -> list[Verdict]:
-        """Those that a person may confirm."""
+        """The verdicts that a person may confirm: ready, or in need of a choice."""
         return [verdict for verdict in self.verdicts if verdict.cause in UNBLOCKED]
 
     @cached_property
@@ -105,7 +108,11 @@ class Plan:
 
     @cached_property
     def effects(self) -> list[EffectShare]:
-        """Of the blocked ones too, or those in doubt would not show."""
+        """
+        The recorded effects by task and name.
+
+        Blocked dead letters count too, or the effects in doubt would not show.
+        """
         counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
         found = Counter((v.task, e.name, e.state) for v in self.verdicts for e in v.effects)
         for (task, name, state), count in found.items():
@@ -122,7 +129,7 @@ class Plan:
         return {verdict.letter: verdict.revision for verdict in self.offered}
 
     def chosen(self, force: bool) -> "Plan":
-        """The part that a confirmation would run."""
+        """Return the part of the plan that a confirmation would run."""
         return Plan(self.offered if force else self.ready)
 
     def left_out(self, force: bool) -> list[Verdict]:
@@ -130,7 +137,7 @@ class Plan:
 
     @property
     def digest(self) -> str:
-        """It changes with anything that a person was told about what would run."""
+        """A hash that changes with anything that a person was told about what would run."""
         tasks = [
             (task.name, task.policy.side_effects, task.recorded, task.policy.needs_approval)
             for task in self.tasks
@@ -150,6 +157,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class Receipt:
+    """What a confirmation did, and which dead letters it left out."""
+
     done: list[Verdict]
     # Blocked since the preview, or in need of a choice that was not made.
     left_out: list[Verdict]
@@ -163,6 +172,7 @@ class Receipt:
 def for_user(
     verdicts: list[Verdict], letters: Letters, user: roles.User | None, permission: str
 ) -> Plan:
+    """Return a plan in which whatever the ACCESS hook keeps from this user is blocked."""
     if user and config().ACCESS:
         visibility.hide_entries(user, verdicts)
         with db.for_large_joins():

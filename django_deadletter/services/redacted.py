@@ -1,4 +1,4 @@
-"""The only way in which a job's stored values reach a person."""
+"""Redact a job's stored values. They reach a person through this module alone."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -16,13 +16,13 @@ SHOWN = 10_000
 
 
 def arguments_of(job: Job, limit: int) -> Any:
-    """By name, and cut to about `limit` characters."""
+    """Return a job's redacted arguments by name, cut to about `limit` characters."""
     versions, redactor = opened(job)
     return redactor.value(versions[0].by_name(), limit)
 
 
 def values_of(job: Job, limit: int) -> dict[str, Any]:
-    """Its arguments and whatever else it holds, each cut to about `limit` characters."""
+    """Return a job's redacted arguments and other values, each cut to about `limit` characters."""
     versions, redactor = opened(job)
     named = zip(("arguments", "original_arguments"), versions, strict=False)
     stored = {"result": job.result, "checkpoint": job.checkpoint, "metadata": job.metadata}
@@ -48,16 +48,22 @@ def effects_of(job: Job, effects: Iterable[Effect], limit: int) -> list[dict[str
 
 
 def stored_value(text: str, redactor: Redactor, limit: int) -> Any:
-    # Never decrypted, because the redactor no longer knows a secret that was erased from the job.
+    # The value is never decrypted, because the redactor does not know a secret that was erased from
+    # the job.
     return redactor.value(encoding.load(without_secrets(text)), limit)
 
 
 def opened(job: Job) -> tuple[list[Arguments], Redactor]:
-    """Its arguments now and, if edited, as enqueued, and a redactor for the secrets of both."""
+    """
+    Return a job's decrypted arguments, and a redactor for the secrets in them.
+
+    The list has the current arguments and, after an edit, those that were enqueued.
+    """
     stored = [(job.payload, job.secrets)]
     if job.original_payload:
         stored.append((job.original_payload, job.original_secrets))
-    # Kept on the job, because reading megabytes of JSON twice would double a page's time.
+    # The answer is cached on the job, because reading megabytes of JSON twice would double a page's
+    # time.
     if vars(job).get("_opened_from") != stored:
         versions = [Arguments.load_what_can_be(*texts) for texts in stored]
         redactor = Redactor.joined(map(find_definition(job.task).redactor, versions))

@@ -51,7 +51,7 @@ class User(Protocol):
 
 @dataclass(frozen=True)
 class _ShellUser:
-    """In a project without users, access to the shell is the only permission there is."""
+    """Whoever runs a command in a project without users. Access to the shell allows everything."""
 
     name: str
     pk = ""
@@ -65,6 +65,7 @@ class _ShellUser:
 
 
 def find_user(username: str) -> User:
+    """Return the user that a command's `--as` names."""
     if not apps.is_installed("django.contrib.auth"):
         return _ShellUser(username)
     model = get_user_model()
@@ -81,6 +82,7 @@ def may(user: Any, permission: str) -> bool:
 
 
 def require(user: User, permission: str, letter_ids: Collection[int] = ()) -> None:
+    """Raise `PermissionDenied` unless the user has the permission for all these dead letters."""
     if not may(user, permission):
         raise PermissionDenied(
             _("%(name)s is not an active user with the permission %(permission)s.")
@@ -101,12 +103,16 @@ def require_for_job(user: User, permission: str, job_id: int) -> None:
 
 
 def covers(user: Any, permission: str, rows: QuerySet[Any], job: str = "job_id") -> bool:
-    """Whether the user has the permission, and for every one of these rows."""
+    """Return whether the user has the permission for every one of these rows."""
     return may(user, permission) and not outside(user, permission, rows, job).exists()
 
 
 def within(user: Any, permission: str, rows: QuerySet[M], job: str = "job_id") -> QuerySet[M]:
-    """The rows that the project's ACCESS hook leaves to this user. They have a task and a job."""
+    """
+    Return the rows that the project's ACCESS hook leaves to this user.
+
+    The rows must have a `task`, and a job's id in the column that `job` names.
+    """
     for tasks, names in _narrowings(user, permission):
         tagged = tags.any_of(rows.exclude(task__in=tasks), names, job)
         rows = rows.filter(Q(task__in=tasks) | tagged)
@@ -114,20 +120,24 @@ def within(user: Any, permission: str, rows: QuerySet[M], job: str = "job_id") -
 
 
 def outside(user: Any, permission: str, rows: QuerySet[M], job: str = "job_id") -> QuerySet[M]:
-    """The rows that `within` leaves out."""
+    """Return the rows that `within` leaves out."""
     narrowings = _narrowings(user, permission)
     left_out = [~Q(task__in=tasks) & ~tags.exists(names, job) for tasks, names in narrowings]
     return rows.filter(reduce(or_, left_out)) if left_out else rows.none()
 
 
 def whole_tasks(user: Any, permission: str) -> set[str] | None:
-    """The tasks all of whose jobs the ACCESS hook leaves to this user. None is every task."""
+    """Return the tasks all of whose jobs the ACCESS hook leaves to this user, or None for all."""
     each = [set(tasks) for tasks, _names in _narrowings(user, permission)]
     return set.intersection(*each) if each else None
 
 
 def _narrowings(user: Any, permission: str) -> list[_Narrowing]:
-    """Nobody acts on what they may not see, whichever door they come through."""
+    """
+    Return the hook's limits for a permission and for viewing.
+
+    Both apply, because nobody may act on what they may not see.
+    """
     answers = (_ask_hook(user, each) for each in dict.fromkeys([permission, VIEW]))
     return [answer for answer in dict.fromkeys(answers) if answer is not None]
 
@@ -152,7 +162,7 @@ def to_replay(bulk: bool) -> str:
 
 
 def create_groups(app_config: AppConfig, using: str, **kwargs: Any) -> None:
-    """Runs after `migrate`. It only ever adds, so an upgrade brings its new permissions along."""
+    """Create the groups after `migrate`. It only adds, so an upgrade brings its new permissions."""
     registry = kwargs.get("apps", apps)
     try:
         groups = registry.get_model("auth", "Group")

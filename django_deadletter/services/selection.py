@@ -1,4 +1,4 @@
-"""What a preview offered, in a form that can travel through a browser and come back unaltered."""
+"""Sign what a preview offered, so that it can go through a browser and come back unaltered."""
 
 from collections.abc import Mapping
 from itertools import accumulate
@@ -13,7 +13,7 @@ Selection = Mapping[int, int]
 
 
 class _Json:
-    """Django's own is slow with 100,000 numbers."""
+    """A serializer for signing. Django's own is slow with 100,000 numbers."""
 
     def dumps(self, obj: Any) -> bytes:
         return msgspec.json.encode(obj)
@@ -23,7 +23,11 @@ class _Json:
 
 
 def sign(selection: Selection, action: str) -> str:
-    """One short string, however many are selected: gaps between ids compress to almost nothing."""
+    """
+    Return a selection as one signed string.
+
+    The string is short however many are selected, because gaps between ids compress well.
+    """
     ids = sorted(selection)
     gaps = list(map(sub, ids, [0, *ids]))
     revisions = [selection[letter] for letter in ids]
@@ -31,11 +35,11 @@ def sign(selection: Selection, action: str) -> str:
 
 
 def unsign(signed: str, action: str) -> Selection:
-    """Raises `BadSignature` if it was altered, or was made for another action."""
+    """Return the selection, or raise `BadSignature` if it was altered or is another action's."""
     gaps, revisions = _signer(action).unsign_object(signed, _Json)
     return dict(zip(accumulate(gaps), revisions, strict=True))
 
 
 def _signer(action: str) -> signing.Signer:
-    # It needs no expiry, because any change to a dead letter changes its revision.
+    # A signature needs no expiry, because any change to a dead letter changes its revision.
     return signing.Signer(salt=f"django_deadletter.{action}")

@@ -1,4 +1,8 @@
-"""Whether each dead letter may run again, and if not, why. The queries do not grow with rows."""
+"""
+Decide for each dead letter whether it may be replayed, closed, reopened or settled.
+
+The number of queries does not grow with the number of dead letters.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache, reduce
@@ -35,7 +39,7 @@ from ..store.sets import grouped, id_set, ids_of
 
 
 class Cause(TextChoices):
-    """Those in CHOICES ask for a person's choice. The rest are blocks, which no choice lifts."""
+    """Why a dead letter is not ready. A person may override those in CHOICES, and no others."""
 
     NOT_RETRYABLE = "not_retryable", _("Its error is not retryable")
     EDITED_AFTER_EFFECT = "edited_after_effect", _("It was edited after one of its effects began")
@@ -53,7 +57,7 @@ class Cause(TextChoices):
     NOT_IN_DOUBT = "not_in_doubt", _("Its effect is no longer in doubt")
     STARTED_AGAIN = "started_again", _("Its effect was started again after the preview")
     EFFECT_IN_USE = "effect_in_use", _("An unfinished job with its key is working on its effects")
-    # And these of reopening.
+    # These stand in the way of reopening.
     NOT_CLOSED = "not_closed", _("It is not closed")
     JOB_NOT_DEAD = "job_not_dead", _("Its job is no longer dead")
     ERASED = "erased", _("Its job was erased")
@@ -64,6 +68,8 @@ UNBLOCKED = (None, *CHOICES)
 
 
 class Verdict(Struct, gc=False):
+    """Whether one dead letter is ready for an action, and if not, why."""
+
     letter: int
     job: int
     revision: int
@@ -139,6 +145,7 @@ def _key_in_use(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple
 
 
 def unfinished_with_key(letters: Letters, *conditions: Q) -> Iterable[tuple[int, int]]:
+    """Return (dead letter id, job id) where an unfinished job has the same idempotency key."""
     unfinished = Job.objects.filter(
         *conditions,
         # One condition for each state, because each state has a small index of its own.
@@ -159,7 +166,7 @@ def _effect_changed(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[t
 
 
 def unanswered_renames(letters: Letters) -> dict[int, list[Effect]]:
-    """By dead letter, the effects that stopped its job and that the running code still lacks."""
+    """Return, by dead letter, the effects that stopped its job and that the code still lacks."""
     found = letter_effects.with_successor(letters)
 
     @cache
@@ -171,7 +178,7 @@ def unanswered_renames(letters: Letters) -> dict[int, list[Effect]]:
 
 
 def _overtaken(letters: Letters) -> dict[int, int]:
-    """By dead letter, the latest job with its ordering key, where that came after its own."""
+    """Return, by dead letter, the latest job with its ordering key, if that came after its own."""
     ordering = Key.objects.filter(kind=Key.Kind.ORDERING, last_job__isnull=False)
     # A dead job stops its ordering key, so only one that was closed and reopened can be overtaken.
     revised = letters.filter(revision__gt=0, job__order_digest__gt="")
@@ -182,8 +189,12 @@ def _overtaken(letters: Letters) -> dict[int, int]:
 
 
 def _key_repeated(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, int]]:
-    """Of those with one key, a conflict goes last, a ready one first, and then the newest."""
-    # Not a join of the dead letters with themselves, which stale statistics make quadratic.
+    """
+    Block all but one of the dead letters that share a key.
+
+    The one that stays is not a key conflict if possible, then ready if possible, then the newest.
+    """
+    # This avoids a join of the dead letters with themselves, which stale statistics make quadratic.
     died_again = Key.objects.filter(failures__gt=1).values("digest")
     keyed = letters.filter(Exists(died_again), key_digest__in=died_again).values("id", "key_digest")
     repeated = grouped(keyed, by=["key_digest"], numbers=["id"], at_least=2)
@@ -219,7 +230,12 @@ BLOCKS: dict[Cause, Check] = {
 def for_replay(
     letters: Letters, revisions: Revisions | None = None, state: LetterState = LetterState.OPEN
 ) -> list[Verdict]:
-    """With `revisions`, only those are judged. `state` is the one that they should be in."""
+    """
+    Return whether each dead letter may be replayed.
+
+    With `revisions`, only those dead letters are checked. `state` is the one that they should be
+    in.
+    """
     recorded, overtaken = letter_effects.read(letters), _overtaken(letters.order_by())
 
     def mark_choices(
@@ -272,7 +288,7 @@ def for_reopening(letters: Letters, revisions: Revisions | None = None) -> list[
 
 @db.for_large_joins()
 def for_settle(letters: Letters) -> list[Verdict]:
-    """Whether a person may change the effects of each now."""
+    """Return whether a person may change each dead letter's effects now."""
     verdicts, recorded = for_dismissal(letters), letter_effects.read(letters)
     # A job that only waits for its first turn is no obstacle: it needs the answer too.
     is_working = Q(state=Job.State.RUNNING) | Q(has_effects=True)
@@ -291,7 +307,7 @@ def _read(
     otherwise: Cause,
     mark_choices: Callable[[list[Verdict], str, bool, bool], None] = lambda *_: None,
 ) -> list[Verdict]:
-    """The verdicts that follow from the dead letters' own columns, in the order of their ids."""
+    """Return the verdicts that follow from the dead letters' own columns, in the order of ids."""
     verdicts = []
     shared = ("revision", "task", "state", "category")
     since_death = {
@@ -326,7 +342,7 @@ def _mark(verdicts: Iterable[Verdict], cause: Cause) -> None:
 
 
 def _in_scope(task: str | OuterRef, scope: str | OuterRef) -> Q:
-    # Not LIKE, which reads "_" as a wildcard and, on SQLite, ignores case.
+    # LIKE would read "_" as a wildcard and, on SQLite, ignore case.
     padded = (Concat(Value(" "), x, Value(" "), output_field=TextField()) for x in (scope, task))
     return Q(GreaterThan(StrIndex(*padded), 0))
 

@@ -1,4 +1,4 @@
-"""The rows of each of the console's lists that the project's ACCESS hook leaves to a viewer."""
+"""Filter the console's lists to the rows that the project's ACCESS hook leaves to a viewer."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,7 @@ def visible(user: Any, rows: QuerySet[M]) -> QuerySet[M]:
 
 
 def hide_entries(user: Any, verdicts: Sequence[Verdict]) -> None:
-    """Take from verdicts the audit entries that the log would not show this user."""
+    """Remove from verdicts the audit entries that the log would not show this user."""
     if roles.whole_tasks(user, roles.VIEW) is None:
         return
     explained = [(verdict, verdict.event.pk) for verdict in verdicts if verdict.event]
@@ -33,7 +33,11 @@ def hide_entries(user: Any, verdicts: Sequence[Verdict]) -> None:
 
 
 def _wholly(user: Any, rows: QuerySet[M], parts: QuerySet[Any], of: str, job: str) -> QuerySet[M]:
-    """Its page counts and names all its dead letters, so the viewer must be able to see each."""
+    """
+    Return the replays or audit entries all of whose dead letters the user may see.
+
+    Their pages count and name every one.
+    """
     if roles.whole_tasks(user, roles.VIEW) is None:
         return rows
     own = parts.filter(**{of: OuterRef("pk")})

@@ -1,4 +1,4 @@
-"""Writing the audit log, and asking it who did something."""
+"""Write the audit log, and find the entry that last changed a dead letter."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from ..core.text import one_line
 from ..models import AuditEvent, AuditSubject, DeadLetter
 from .sets import grouped, id_set, insert, one_of
 
-# These leave a dead letter's state and revision as they are.
+# Actions that leave a dead letter's state and revision as they are.
 _CHANGE_NOTHING = (AuditEvent.Action.REVEAL, AuditEvent.Action.ASSIGN, AuditEvent.Action.NOTE)
 
 
@@ -42,7 +42,7 @@ def record(
     reason: str,
     details: dict[str, Any],
 ) -> AuditEvent:
-    """Call it in the transaction that makes the change."""
+    """Write an entry about dead letters. Call it in the transaction that makes the change."""
     actor = Actor(actor, actor_id) if isinstance(actor, str) else actor
     event = _add(action, actor, reason, len(letter_ids), details)
     letters = DeadLetter.objects.filter(one_of("pk", letter_ids))
@@ -67,7 +67,7 @@ def record_one(
     reason: str,
     details: dict[str, Any],
 ) -> AuditEvent:
-    """About a job, a task, or a queue that `details` names."""
+    """Write an entry about one job, one task, or a queue that `details` names."""
     event = _add(action, actor, reason, int(letter_id is not None), details)
     AuditSubject.objects.create(event=event, letter_id=letter_id, job_id=job_id, task=task)
     return event
@@ -85,7 +85,7 @@ def _add(action: str, actor: Actor, reason: str, count: int, details: dict[str, 
 
 
 def latest(letter_ids: Collection[int]) -> dict[int, AuditEvent]:
-    """The last entry that changed each of these dead letters, for those that have one."""
+    """Return the last entry that changed each of these dead letters, for those that have one."""
     if not letter_ids:
         return {}
     subjects = AuditSubject.objects.filter(one_of("letter_id", letter_ids))

@@ -1,4 +1,4 @@
-"""Telling people that nothing will carry their replay out."""
+"""A template tag that warns when no process would carry a replay out."""
 
 from django import template
 
@@ -10,7 +10,7 @@ register = template.Library()
 
 @register.inclusion_tag("django_deadletter/parts/unattended.html")
 def warn_if_unattended(alive: bool | None = None) -> dict[str, bool]:
-    """A project with a bridge may run no worker of ours, and only `deadletter reap`."""
+    """Warn if no worker is alive. A project with a bridge may run only `deadletter reap`."""
     alive = bool(stalls.live_workers()) if alive is None else alive
     has_bridge = bool(sources.registered)
     is_reaped = not alive and has_bridge and stalls.was_reaped_lately()

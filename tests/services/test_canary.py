@@ -81,7 +81,7 @@ def test_a_good_start_does_not_hide_a_later_outage(operator, monkeypatch):
     assert (work(*["ok"] * 50, *[outage()] * 20), states(Replay)) == (60, ["halted"])
 
 
-def test_a_healthy_task_does_not_vouch_for_another(operator):
+def test_a_healthy_task_does_not_hide_a_failing_one(operator):
     for order in range(45):
         dead(order, task=tasks.keyed)
     many_dead(30)

@@ -83,17 +83,17 @@ def test_a_handler_that_uses_one_stops_even_if_it_catches_the_error(use):
     assert "result not kept" in letter.last_error.message
 
 
-@pytest.mark.parametrize("door", ["python", "command", "admin"])
-def test_a_person_supplies_a_result_that_they_left_out(lead, door, client, deadletter):
+@pytest.mark.parametrize("through", ["python", "command", "admin"])
+def test_a_person_supplies_a_result_that_they_left_out(lead, through, client, deadletter):
     charge = Provider(TimeoutError())
     job = run(lambda: effect("charge", charge)["id"])
     settle(job, lead, happened=True)
     job = replayed(job, lead)
     letter, result = job.dead_letter.pk, json.dumps({"id": "ch_1"})
     assert verdict(job, lead) == "not_retryable"
-    if door == "python":
+    if through == "python":
         assert settle(job, lead, happened=True, result={"id": "ch_1"}) == [letter]
-    elif door == "command":
+    elif through == "command":
         answer = ["--effect", "charge", "--happened", "--result", result]
         assert (
             deadletter("settle", letter, *answer, "--yes", "--as", "lead", "--reason", "x")[0] == 0

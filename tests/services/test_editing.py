@@ -145,7 +145,7 @@ def test_editable_names_the_arguments_but_never_frees_the_key(lead, settings):
     assert "abracadabra" not in repr(Job.objects.values().get())
 
 
-def test_a_key_function_is_asked_again_and_the_argument_to_blame_is_named(lead):
+def test_a_key_function_is_asked_again_and_the_argument_at_fault_is_named(lead):
     letter = dead("fr", "old", task=by_function)
     for country in "de", None:
         with pytest.raises(BadEdit, match="Changing country would"):

@@ -29,7 +29,7 @@ NEVER = ((NOBODY, None), (NOBODY, None))
 OPERATE = (("operators", 200), ("operators", 302))
 SUPERVISE = (("supervisors", 200), ("supervisors", 302))
 # A GET only leads to the replay's page.
-STEER = (("viewers", 302), ("operators", 302))
+CONTROL_REPLAY = (("viewers", 302), ("operators", 302))
 RULES = {
     "overview/": READ,
     "worker/": READ,
@@ -54,9 +54,9 @@ RULES = {
     "job/*/cancel/": OPERATE,
     "job/*/run-now/": OPERATE,
     "replay/*/approve/": (("viewers", 302), ("supervisors", 302)),
-    "replay/*/pause/": STEER,
-    "replay/*/resume/": STEER,
-    "replay/*/cancel/": STEER,
+    "replay/*/pause/": CONTROL_REPLAY,
+    "replay/*/resume/": CONTROL_REPLAY,
+    "replay/*/cancel/": CONTROL_REPLAY,
     **{
         f"{model}/{page}": rule
         for model in ("deadletter", "job", "replay", "auditevent")

@@ -29,7 +29,7 @@ _READY_EXAMPLES = 3
 
 
 class BulkAction(ConsoleAction):
-    """An action on one dead letter, on those ticked in the list, or on all that a filter matches."""
+    """An action on one dead letter, on those ticked in the list, or on all that match a filter."""
 
     routes = ("{name}/", "<object_id>/{name}/")
     # Its entry in the "Action" menu above the list.
@@ -160,6 +160,7 @@ class PlanAction(BulkAction):
 
 
 def explain(left_out: Plan, user: Any) -> list[str]:
+    """Return a warning for each cause for which dead letters were left out."""
     hide_entries(user, left_out.verdicts)
     warnings = []
     for cause, group in left_out.by_cause.items():

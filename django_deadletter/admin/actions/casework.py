@@ -1,4 +1,4 @@
-"""Resolving by hand, reopening, assigning, noting and revealing."""
+"""Assign a dead letter's owner, leave a note on it, or reveal its arguments."""
 
 from django.http import HttpResponse
 from django.utils.translation import gettext

@@ -1,4 +1,4 @@
-"""The two pages of an edit: the form, and the diff that is confirmed."""
+"""Edit a dead letter in two pages: the form, and the diff that is confirmed."""
 
 import json
 from dataclasses import asdict
@@ -74,6 +74,6 @@ class EditAction(LetterAction):
             {**change, "old": as_json(change["old"]), "new": as_json(change["new"])}
             for change in editing.preview(wanted, user=self.user)
         ]
-        # Encrypted, because it may hold a new secret. So it cannot be altered either.
+        # The edit is encrypted, because it may hold a new secret. That also keeps it unaltered.
         sealed = encryption.encrypt(json.dumps(asdict(wanted)))
         return self.render("casework/edit_diff.html", changes=changes, sealed=sealed, error=error)

@@ -14,14 +14,14 @@ from ...services.edit import editing, masks
 from ...services.edit.changes import ABSENT
 from ...services.edit.drafts import Draft
 
-# Each takes two fields, and Django refuses a request with more than 1,000.
+# Each argument takes two fields, and Django refuses a request with more than 1,000.
 _MOST_ARGUMENTS = 200
 # What a browser would not send back as it came.
 _NOT_PLAIN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class _ArgumentField(forms.Field):
-    """Text is typed as it is, and everything else as JSON."""
+    """A field for one argument. Text is typed as it is, and everything else as JSON."""
 
     def __init__(self, name: str, shown: Any) -> None:
         self.is_text = isinstance(shown, str) and not _NOT_PLAIN.search(shown)
@@ -80,7 +80,7 @@ class EditForm(forms.Form):
         )
 
     def wanted(self, letter_id: int) -> editing.Edit | None:
-        """None if the form has errors."""
+        """Return the edit that the form asks for, or None if the form has errors."""
         self.full_clean()
         typed = {}
         for name, key in self.keys.items():
@@ -106,7 +106,7 @@ class EditForm(forms.Form):
         self.add_error(f"value.{self.keys[argument]}" if argument in self.keys else None, problem)
 
     def forget_secrets(self) -> None:
-        """Before the form is shown again: not even a secret that was just typed goes on a page."""
+        """Reset the fields in which a secret was typed, so that the form can be shown again."""
         data: Any = self.data
         redactor = self.draft.redactor
         for name, key in self.keys.items():
@@ -121,7 +121,7 @@ class EditForm(forms.Form):
         return [(self[f"value.{key}"], self[f"json.{key}"]) for key in self.keys.values()]
 
     def locked(self) -> list[tuple[str, str, str]]:
-        """Each with its name, its redacted value and why it cannot be edited."""
+        """Return the arguments that cannot be edited, as (name, redacted value, why)."""
         shown = ((name, self.draft.shown(name), lock) for name, lock in self.locks.items())
         redactor = self.draft.redactor
         return [

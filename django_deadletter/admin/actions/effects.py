@@ -1,4 +1,4 @@
-"""The pages on which a person corrects an effect, or says whether it was renamed."""
+"""Correct an effect, or say whether it was renamed."""
 
 from django.contrib import messages
 from django.core.signing import BadSignature
@@ -77,7 +77,7 @@ class RenamedAction(LetterAction):
             chosen = selection.unsign(self.posted("selection"), self._salt(question))
         except BadSignature:
             raise Refused(gettext("That preview is not valid, so nothing was done.")) from None
-        # By their places, because a browser might not send a name back as it is.
+        # Answers are positions, because a browser might not send a name back as it is.
         answers = {"new": None, **{str(n): name for n, name in enumerate(question.gone)}}
         if self.posted("answer") not in answers:
             raise Refused(gettext("Say which it is."))

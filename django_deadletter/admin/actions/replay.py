@@ -1,4 +1,4 @@
-"""The preview of a replay, its dry run, and the second confirmation that a bulk replay needs."""
+"""Replay dead letters: the preview, its dry run, and the second page that a bulk one needs."""
 
 from datetime import datetime
 from typing import Any
@@ -35,7 +35,7 @@ class ReplayAction(PlanAction):
     permission = roles.REPLAY
     menu_label = _("Replay selected dead letters…")
     done = ngettext_lazy(
-        "ReplayAction %(count)s dead letter.", "ReplayAction %(count)s dead letters.", "count"
+        "Replaying %(count)s dead letter.", "Replaying %(count)s dead letters.", "count"
     )
 
     @classmethod
@@ -99,7 +99,7 @@ class ReplayAction(PlanAction):
         return self.finish(chosen, receipt, self._replay_url(receipt))
 
     def _replay_url(self, receipt: Receipt) -> str:
-        """A replay that waits can be cancelled or approved, and its page is where."""
+        """Return the URL of a replay that waits, where it can be cancelled or approved, or ""."""
         if not roles.may(self.user, "view_replay"):
             return ""
         if made := receipt.replay:
@@ -112,6 +112,7 @@ class ReplayAction(PlanAction):
         return self.admin.url("replay_change", other.pk) if other else ""
 
     def _ask_again(self, chosen: Selection, error: str = "") -> HttpResponse:
+        """Show the second confirmation, with exactly what would run."""
         start = self._start()
         reason = auditing.checked_reason(self.posted("reason"), chosen)
         delay = starting.checked_delay(bulk=True, **start)
@@ -133,7 +134,7 @@ class ReplayAction(PlanAction):
         return self.render("confirm_replay_again.html", **context)
 
     def _agreed_to(self) -> str | None:
-        """The digest of the plan that the second page showed, to this user, with these choices."""
+        """Return the digest of the plan that the second page showed this user for these choices."""
         try:
             return self._signer().unsign(self.posted("confirmation"))
         except signing.BadSignature:

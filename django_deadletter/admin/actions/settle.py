@@ -1,4 +1,4 @@
-"""The page on which a person says whether an effect in doubt happened."""
+"""Say whether an effect in doubt happened."""
 
 from collections import Counter
 from typing import Any

@@ -1,3 +1,5 @@
+"""The audit log, and the page of one entry."""
+
 from typing import Any
 
 from django.contrib import admin

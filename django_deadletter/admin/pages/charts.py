@@ -1,4 +1,4 @@
-"""Where the marks of the SVG charts go. Lengths are text, which no locale gives a comma."""
+"""Lay out the SVG charts. Lengths are text, so that no locale gives them a comma."""
 
 from collections.abc import Callable, Sequence
 from datetime import datetime
@@ -33,7 +33,7 @@ def deaths(letters: Letters, now: datetime, link: Link) -> list[dict[str, Any]]:
 
 
 def trend_line(counts: Sequence[int]) -> str:
-    """The points of a line in a box of 96 by 24."""
+    """Return the points of a line in a box of 96 by 24."""
     peak = max(*counts, 1)
     return " ".join(f"{2 + 4 * at},{22 - 20 * count / peak:.1f}" for at, count in enumerate(counts))
 

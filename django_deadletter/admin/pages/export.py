@@ -36,6 +36,10 @@ def download(admin: ReadOnlyAdmin, request: HttpRequest) -> HttpResponseBase:
 
 
 async def _awaited(chunks: Iterator[str]) -> AsyncIterator[str]:
-    """Under ASGI, Django would read a plain iterator to its end before it sent anything."""
+    """
+    Yield the chunks asynchronously.
+
+    Under ASGI, Django would read a plain iterator to its end before it sent anything.
+    """
     while chunk := await sync_to_async(lambda: next(chunks, ""))():
         yield chunk

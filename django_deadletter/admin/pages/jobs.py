@@ -1,3 +1,5 @@
+"""The list of jobs, and the page of one job."""
+
 from contextlib import nullcontext
 from typing import Any
 

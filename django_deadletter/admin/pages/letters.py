@@ -1,3 +1,5 @@
+"""The list of dead letters, and the page of one dead letter."""
+
 from functools import partial
 from typing import Any
 

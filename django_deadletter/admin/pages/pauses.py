@@ -1,4 +1,4 @@
-"""The pauses and tripped breakers, and the pages that start and end them."""
+"""The list of pauses and tripped breakers."""
 
 from typing import Any
 
@@ -17,7 +17,11 @@ _A_PAGE = 50
 
 
 def listed(request: HttpRequest, page: str | None = None) -> dict[str, Any]:
-    """For parts/pauses.html. A breaker for each tenant can make thousands, so people's go first."""
+    """
+    Return the context of parts/pauses.html.
+
+    People's pauses go first, because a breaker for each tenant can make thousands.
+    """
     user = request.user
     holds = sorted(waits.holds(user), key=lambda hold: hold.kind == "breaker")
     shown = Paginator(holds, _A_PAGE).get_page(page)

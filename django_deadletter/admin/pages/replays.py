@@ -1,4 +1,4 @@
-"""The list of replays, and the page on which one is watched and steered."""
+"""The list of replays, and the page on which one is followed and controlled."""
 
 from typing import Any
 
@@ -107,7 +107,7 @@ class ReplayAdmin(ReadOnlyAdmin):
 
 
 def _bar(counts: dict[str, int]) -> list[tuple[str, str, str]]:
-    """Each outcome's start and width, in per cent."""
+    """Return the progress bar's parts, as (outcome, start, width) in per cent."""
     total, start, parts = sum(counts.values()), 0, []
     for state in ("succeeded", "failed_same", "failed_new", "blocked", "cancelled", "released"):
         if count := counts[state]:

@@ -60,7 +60,7 @@ def _find(user: Any, query: str) -> dict[str, Any]:
 
 
 def _newest(rows: QuerySet[Any], ids: list[int], named: int | None) -> list[Any]:
-    """The one whose id was asked for comes first, however old it is."""
+    """Return the newest rows of `ids`. The one whose id was searched for comes first."""
     shown = [named] if named in ids else []
     shown += [pk for pk in sorted(ids, reverse=True)[:_SHOWN] if pk != named]
     by_id = rows.in_bulk(shown[:_SHOWN])

@@ -1,3 +1,5 @@
+"""`manage.py deadletter`, which runs one of the modules in `subcommands`."""
+
 import json
 import os
 from argparse import SUPPRESS, Namespace
@@ -26,7 +28,8 @@ SUBCOMMANDS = {
 
 class Command(BaseCommand):
     help = "Look after jobs and dead letters."
-    # The others load every task and view, and a broken one must not lock the operator out.
+    # Only our own checks run. The others load every task and view, and a broken one must not lock
+    # the operator out.
     requires_system_checks = [checks.TAG]
 
     def add_arguments(self, parser: CommandParser) -> None:
@@ -50,15 +53,15 @@ class Command(BaseCommand):
             code = Exit(getattr(error, "returncode", Exit.REFUSED))
             report = Report({"error": str(error)}, [], code, str(error))
         if report.stream is not None:
-            self._pour(report.stream)
+            self._write(report.stream)
         elif options["json"]:
-            self._pour([json.dumps(report.data, cls=DjangoJSONEncoder), "\n"])
+            self._write([json.dumps(report.data, cls=DjangoJSONEncoder), "\n"])
         else:
-            self._pour(f"{one_line(line, 500)}\n" for line in report.lines)
+            self._write(f"{one_line(line, 500)}\n" for line in report.lines)
         if report.exit:
             raise CommandError(one_line(report.problem, 500), returncode=int(report.exit))
 
-    def _pour(self, stream: Iterable[str]) -> None:
+    def _write(self, stream: Iterable[str]) -> None:
         try:
             for text in stream:
                 self.stdout.write(text, ending="")

@@ -1,3 +1,5 @@
+"""`manage.py runworker`, which starts a worker."""
+
 import logging
 import os
 import sys
@@ -25,7 +27,8 @@ def _seconds(text: str) -> float:
 
 class Command(BaseCommand):
     help = "Run jobs, and the maintenance that retries, reaps and replays them."
-    # Only ours: the others import every view, and a broken one should not stop the jobs.
+    # Only our own checks run. The others import every view, and a broken one should not stop the
+    # jobs.
     requires_system_checks = [checks.TAG]
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -93,7 +96,7 @@ def _check_alive_file(path: str | None) -> None:
 
 
 def _show_the_log(verbosity: int) -> None:
-    """On stderr, unless the project's LOGGING already sends it somewhere."""
+    """Send the log to stderr, unless the project's LOGGING already sends it somewhere."""
     logger = logging.getLogger("django_deadletter")
     if not logger.hasHandlers():
         handler = logging.StreamHandler(sys.stderr)

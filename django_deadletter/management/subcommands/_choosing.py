@@ -1,6 +1,8 @@
 """The options by which a subcommand is told which dead letters, who decides and why."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from datetime import datetime
+from typing import Any
 
 from django.core.management import CommandError
 from django.db.models import Q
@@ -53,10 +55,14 @@ def add_decision(parser: ArgumentParser, verb: str) -> None:
 
 
 def number(text: str) -> int:
-    """An id or a count that the database can hold."""
+    """Parse an id or a count that the database can hold."""
     if not can_be_id(int(text)):
         raise ArgumentTypeError(f"expected a number from 1 to {2**63 - 1}")
     return int(text)
+
+
+def iso_time(text: str) -> datetime:
+    return datetime.fromisoformat(text)
 
 
 def require_who_and_why(options: Namespace) -> None:
@@ -64,8 +70,14 @@ def require_who_and_why(options: Namespace) -> None:
         raise CommandError("--yes needs --as USERNAME and --reason TEXT.", returncode=Exit.USAGE)
 
 
+def who_and_why(options: Namespace) -> dict[str, Any]:
+    """Return the `user` and the `reason` that a service takes, from `--as` and `--reason`."""
+    require_who_and_why(options)
+    return {"user": roles.find_user(options.username), "reason": options.reason}
+
+
 def user(options: Namespace) -> roles.User | None:
-    """A preview needs none."""
+    """Return the user that `--as` names, if it was given. A preview needs none."""
     return roles.find_user(options.username) if options.username else None
 
 

@@ -8,7 +8,7 @@ from django.core.management import CommandError
 
 from ...models import Job, Key
 from ...monitoring.waits import Hold
-from ...services import pausing, roles
+from ...services import pausing
 from . import Report, _choosing
 
 
@@ -32,11 +32,6 @@ def target(options: Namespace) -> tuple[Key.Kind, str]:
     return kind, pausing.find(kind, options.task if options.queue is None else options.queue)
 
 
-def who_and_why(options: Namespace) -> dict[str, Any]:
-    _choosing.require_who_and_why(options)
-    return {"user": roles.find_user(options.username), "reason": options.reason}
-
-
 def previewed(data: dict[str, Any], lines: list[str]) -> Report:
     hint = "This was a preview. To do it, add --yes --as USERNAME --reason TEXT."
     return Report({**data, "done": False}, [*lines, hint])
@@ -48,7 +43,7 @@ def on_job(
     if (job := Job.objects.filter(pk=options.id).first()) is None:
         raise CommandError(f"There is no job {options.id}.")
     if options.yes:
-        job = act(job, **who_and_why(options))
+        job = act(job, **_choosing.who_and_why(options))
     data = {"job": job.pk, "task": job.task, "state": job.state}
     line = f"Job {job.pk} of {job.task} is {job.state}."
     if not options.yes:

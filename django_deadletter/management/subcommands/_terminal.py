@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Any]], widest: int = 60) -> list[str]:
-    """Aligned lines, with numbers to the right. Give an id as text, so that it gets no commas."""
+    """Return aligned lines, with numbers to the right. Give an id as text, so it gets no commas."""
     rows = list(rows)
     cells = [[name.upper() for name in headings], *([cell(v, widest) for v in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -36,6 +36,10 @@ def cell(value: Any, widest: int = 400) -> str:
 
 
 def progress(items: Iterable[T] | None, total: int, label: str) -> "tqdm[Any]":
-    """Iterate over it, or give no items and `update()` it. It shows only on a terminal."""
+    """
+    Return a progress bar, which shows only on a terminal.
+
+    Iterate over it, or give no items and call `update()`.
+    """
     # The delay keeps quick work free of flicker.
     return tqdm(items, desc=label, total=total, unit="", disable=None, delay=0.5, leave=False)

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 
-from ...services import dismissing, roles
+from ...services import dismissing
 from ...services.plans import Plan
 from . import Exit, Report, _choosing
 from ._choosing import capped, counted
@@ -23,8 +23,7 @@ def run(options: Namespace) -> Report:
     matched, state = len(plan.verdicts), "resolved" if options.resolved else "dismissed"
     if options.yes:
         close = dismissing.resolve if options.resolved else dismissing.dismiss
-        user = roles.find_user(options.username)
-        receipt = close(plan.selection, user=user, reason=options.reason)
+        receipt = close(plan.selection, **_choosing.who_and_why(options))
         plan = Plan(receipt.done + receipt.left_out + plan.blocked)
     done = len(plan.ready) if options.yes else 0
 

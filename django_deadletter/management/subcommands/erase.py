@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
-from ...services import erasure, roles
+from ...services import erasure
 from . import Report, _choosing, _controlling
 
 
@@ -26,7 +26,7 @@ def run(options: Namespace) -> Report:
     if plan.dismisses:
         lines.append(f"Its dead letter {plan.letter} is dismissed, and can never be reopened.")
     if options.yes:
-        erasure.erase(plan.job, user=roles.find_user(options.username), reason=options.reason)
+        erasure.erase(plan.job, **_choosing.who_and_why(options))
         lines.append("Erased.")
     else:
         lines.append("This was a preview. To erase it, add --yes --as USERNAME --reason TEXT.")

@@ -8,7 +8,7 @@ from ._terminal import table
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """It has none of its own."""
+    """Add nothing: this subcommand takes only the shared options."""
 
 
 def run(options: Namespace) -> Report:

@@ -8,9 +8,9 @@ from ...client.results import moment
 from ...models import Job
 from ...monitoring import waits
 from ...services import pausing, roles
-from . import Exit, Report, _controlling
+from . import Exit, Report, _choosing, _controlling
+from ._choosing import iso_time
 from ._terminal import cell, table
-from .replay import iso_time
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -33,12 +33,12 @@ def run(options: Namespace) -> Report:
     if not options.yes:
         told = f"{name} would be paused {span}. Running jobs finish. Queued now: {queued:,}."
         return _controlling.previewed(data, [told])
-    pausing.pause(kind, name, until=options.until, **_controlling.who_and_why(options))
+    pausing.pause(kind, name, until=options.until, **_choosing.who_and_why(options))
     return Report({**data, "done": True}, [f"{name} is paused {span}."])
 
 
 def _list(options: Namespace) -> Report:
-    if user := roles.find_user(options.username) if options.username else None:
+    if user := _choosing.user(options):
         roles.require(user, roles.VIEW)
     rows = [_controlling.described(hold) for hold in waits.holds(user)]
     cells = [{**row, "id": str(row["id"])}.values() for row in rows]

@@ -7,7 +7,7 @@ from . import Exit, Report
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """It has none of its own."""
+    """Add nothing: this subcommand takes only the shared options."""
 
 
 def run(options: Namespace) -> Report:

@@ -4,7 +4,6 @@ from argparse import ArgumentParser, Namespace
 
 from django.core.management import CommandError
 
-from ...services import roles
 from ...services.settle import renames
 from . import Exit, Report, _choosing
 from ._choosing import capped, counted
@@ -32,8 +31,7 @@ def run(options: Namespace) -> Report:
             {pk: seen for question in found for pk, seen in question.plan.selection.items()},
             options.effect,
             same_as=options.same_as,
-            user=roles.find_user(options.username),
-            reason=options.reason,
+            **_choosing.who_and_why(options),
         )
         data = {"answered": (done := len(receipt.done))}
         lines = [f"Answered for {counted(done)}. Nothing was replayed."]

@@ -1,16 +1,14 @@
 """Preview a replay of dead letters, and with --yes confirm it."""
 
 from argparse import ArgumentParser, Namespace
-from datetime import datetime
 from typing import Any
 
 from ...models import Replay
-from ...services import roles
 from ...services.plans import Plan
 from ...services.replay import dry_run, starting
 from ...services.verdicts import Verdict
 from . import Exit, Report, _choosing, _terminal
-from ._choosing import capped, counted
+from ._choosing import capped, counted, iso_time
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,10 +23,6 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="store_true",
         help="check that each could run; write nothing, even with --yes",
     )
-
-
-def iso_time(text: str) -> datetime:
-    return datetime.fromisoformat(text)
 
 
 def run(options: Namespace) -> Report:
@@ -72,8 +66,7 @@ def _dry_run(options: Namespace) -> Report:
 def _confirm(previewed: Plan, options: Namespace) -> Report:
     receipt = starting.replay(
         previewed.selection,
-        user=roles.find_user(options.username),
-        reason=options.reason,
+        **_choosing.who_and_why(options),
         force=options.force,
         now=options.now,
         at=options.at,

@@ -37,7 +37,7 @@ def run(options: Namespace) -> Report:
         controls.apply(options.id, options.verb, user=user, reason=options.reason)
     if options.wait:
         _wait(options.id)
-    return _show(progress.find(options.id), judge=options.wait)
+    return _show(progress.find(options.id), must_succeed=options.wait)
 
 
 def _list(state: str | None) -> Report:
@@ -69,7 +69,7 @@ def _wait(replay_id: int) -> None:
             time.sleep(1)
 
 
-def _show(replay: Replay, judge: bool) -> Report:
+def _show(replay: Replay, must_succeed: bool) -> Report:
     data, (_, label) = _data(replay), progress.phase(replay)
     counts, total = data["outcomes"], data["total"]
     lines = [
@@ -86,7 +86,7 @@ def _show(replay: Replay, judge: bool) -> Report:
     if tasks:
         lines.append("Yet to run:")
         lines += (f"  {task.count:>7,}  {task.name} ({task.risk})" for task in tasks)
-    if judge and (rest := total - counts["succeeded"]):
+    if must_succeed and (rest := total - counts["succeeded"]):
         return Report(data, lines, Exit.LEFT_OUT, f"{rest:,} of {total:,} have not succeeded.")
     return Report(data, lines)
 

@@ -6,7 +6,7 @@ from django.core.management import CommandError
 
 from ...monitoring import waits
 from ...services import pausing
-from . import Report, _controlling
+from . import Report, _choosing, _controlling
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def run(options: Namespace) -> Report:
     data = _controlling.described(hold)
     if not options.yes:
         return _controlling.previewed(data, [f"Waiting jobs of {hold.name}: {hold.waiting:,}."])
-    pausing.resume(hold.key, **_controlling.who_and_why(options))
+    pausing.resume(hold.key, **_choosing.who_and_why(options))
     line = f"{hold.name} was resumed. Jobs that waited: {hold.waiting:,}."
     return Report({**data, "done": True}, [line])
 

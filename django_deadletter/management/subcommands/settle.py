@@ -6,7 +6,6 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from ...services import roles
 from ...services.plans import Plan
 from ...services.settle import corrections, effects_in_doubt
 from ...services.settle.effects_in_doubt import EffectPlan
@@ -59,13 +58,8 @@ def run(options: Namespace) -> Report:
 
 
 def _answer(options: Namespace) -> dict[str, Any]:
-    user = roles.find_user(options.username)
-    return {
-        "happened": options.happened,
-        "result": options.result,
-        "user": user,
-        "reason": options.reason,
-    }
+    answer = {"happened": options.happened, "result": options.result}
+    return answer | _choosing.who_and_why(options)
 
 
 def _confirm(previewed: Plan, options: Namespace) -> Report:

@@ -15,7 +15,7 @@ _COUNTERS = ("attempts", "skipped", "dead_letters", "reaped", "replay_outcomes")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """It has none of its own."""
+    """Add nothing: this subcommand takes only the shared options."""
 
 
 def run(options: Namespace) -> Report:

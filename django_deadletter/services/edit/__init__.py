@@ -1,1 +1,1 @@
-"""Editing a dead letter's arguments."""
+"""Edit a dead letter's arguments, queue or limits before its replay."""

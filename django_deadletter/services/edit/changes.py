@@ -12,7 +12,7 @@ from .masks import is_same
 # An argument that is not passed, or a key that is not there.
 ABSENT: Any = type("Absent", (), {})()
 
-# Characters of each old and new value.
+# How many characters of each old and new value are kept.
 _KEPT = 1000
 # A value with more changes than this is shown as one.
 _MOST = 50
@@ -21,7 +21,11 @@ Change = dict[str, Any]
 
 
 def between(old: dict[str, Any], new: dict[str, Any], redactor: Redactor) -> list[Change]:
-    """Each has "field", "old" and "new". "kind" marks one that was "added" or "removed"."""
+    """
+    Return the redacted changes from `old` to `new`.
+
+    Each has "field", "old" and "new", and "kind" marks one that was "added" or "removed".
+    """
     changes = []
     for name in old | new:
         values = old.get(name, ABSENT), new.get(name, ABSENT)
@@ -67,17 +71,22 @@ def _parts(path: str, old: Any, new: Any, redactor: Redactor) -> Iterator[_Found
 
 
 def _common(old: list[Any], new: list[Any]) -> int:
+    """Return how many items at the start of both lists are the same."""
     differing = (i for i, pair in enumerate(zip(old, new, strict=False)) if not is_same(*pair))
     return next(differing, min(len(old), len(new)))
 
 
 def _shown(value: Any, redactor: Redactor) -> Any:
-    # In a list, where a [name, value] pair is recognised.
+    # The value goes into a list, where the redactor recognises a [name, value] pair.
     return redactor.value([value], _KEPT)[0]
 
 
 def _storable(value: Any) -> Any:
-    """A JSON column refuses NUL, half a surrogate pair and NaN, but not the text of their JSON."""
+    """
+    Return a value that a JSON column takes.
+
+    Such a column refuses NUL, half a surrogate pair and NaN, but not the text of their JSON.
+    """
     try:
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except ValueError:

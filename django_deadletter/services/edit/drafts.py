@@ -25,7 +25,7 @@ from .changes import ABSENT
 
 
 class BadEdit(Refused):
-    """Its text holds no secret. `argument` is the one to blame, if one is."""
+    """An edit was refused. The text holds no secret, and `argument` names the one at fault."""
 
     def __init__(self, problem: str, argument: str = "") -> None:
         super().__init__(problem)
@@ -34,9 +34,11 @@ class BadEdit(Refused):
 
 @dataclass(frozen=True)
 class Draft:
+    """A dead job's arguments, before or after an edit that has not been saved."""
+
     job: Job
     definition: Definition
-    # Upgraded to today's version, and not checked: they may be just what is wrong.
+    # They are upgraded to the running version, but not checked: they may be what is wrong.
     arguments: Arguments
 
     @classmethod
@@ -59,7 +61,7 @@ class Draft:
 
     @cached_property
     def values(self) -> dict[str, Any]:
-        """By name, with ABSENT for a parameter that could be passed and is not."""
+        """The arguments by name, with ABSENT for a parameter that could be passed and is not."""
         parameters = self.definition.signature.parameters.values()
         named = (p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
         return dict.fromkeys(named, ABSENT) | self.arguments.by_name()
@@ -76,12 +78,13 @@ class Draft:
         return recorded.exclude(state=Effect.State.NOT_PERFORMED).exists()
 
     def shown(self, name: str) -> Any:
+        """Return the redacted copy of an argument, which is what a person edits."""
         if (value := self.values[name]) is ABSENT:
             return ABSENT
         return next(iter(self.redactor.value({name: value}, redacted.SHOWN).values()))
 
     def lock(self, name: str) -> str:
-        """Why this argument cannot be edited, or nothing if it can."""
+        """Return why this argument cannot be edited, or "" if it can."""
         policy = self.definition.policy
         rule = policy.idempotency_key
         if self.redactor.text(name) != name:
@@ -98,7 +101,11 @@ class Draft:
         return _("It is a secret.") if name in {*policy.secret_args, *self.arguments.secret} else ""
 
     def edited(self, typed: Mapping[str, Any]) -> Self:
-        """`typed` has values as a person left them, masks included. ABSENT takes one away."""
+        """
+        Return the checked draft after an edit, or raise `BadEdit`.
+
+        `typed` has the values as a person left them, masks included. ABSENT removes an argument.
+        """
         changed = {}
         for name, value in typed.items():
             if name not in self.values:
@@ -119,7 +126,7 @@ class Draft:
         return after
 
     def stored(self) -> tuple[str, str, list[str]]:
-        """The payload, the secrets and the tags."""
+        """Return the payload, the secrets and the tags to store."""
         policy, named = self.definition.policy, self.definition.with_defaults(self.arguments)
         # An upgrade may have moved a secret to another name.
         earlier = Redactor(self.arguments.secret.values())
@@ -161,6 +168,7 @@ class Draft:
             raise BadEdit(problem, next(at_fault, "")) from None
 
     def _check_key(self, after: Self, changed: Mapping[str, Any]) -> None:
+        """Refuse an edit that would change the job's ordering, concurrency or idempotency key."""
         for option in "ordering_key", "concurrency_key":
             if self._digest(self.arguments, option) not in (
                 None,
@@ -181,7 +189,7 @@ class Draft:
         raise BadEdit(text % {"names": ", ".join(causes)}, causes[0])
 
     def _digest(self, arguments: Arguments, option: str = "idempotency_key") -> str | None:
-        """Empty for no key, and None where the key cannot be made."""
+        """Return a key's digest, "" if there is no key, or None if the key cannot be made."""
         rule = getattr(self.definition.policy, option)
         try:
             key = keys.compute(rule, self.definition.with_defaults(arguments)) if rule else None
@@ -190,7 +198,11 @@ class Draft:
         return "" if key is None else keys.digest(key)
 
     def _check_nothing_is_uncovered(self, after: Self) -> None:
-        """A value is masked for being under a secret's name, or for repeating one that is."""
+        """
+        Refuse an edit after which a secret would be shown.
+
+        A value may be masked only because it repeats a secret argument that the edit replaces.
+        """
         for name, value in after.values.items():
             if value is ABSENT or name in after.arguments.secret or after.redactor.hides(name):
                 continue

@@ -26,16 +26,16 @@ RUN_OPTIONS = ("timeout", "max_attempts")
 
 @dataclass(frozen=True)
 class Edit:
-    """Whatever it leaves out stays as it is."""
+    """The changes that a person asks for. Whatever they leave out stays as it is."""
 
     letter: int
-    # The one that the person was looking at.
+    # The dead letter's revision that the person was looking at.
     revision: int
     arguments: Mapping[str, Any] = field(default_factory=dict, repr=False)
     # Arguments that are no longer to be passed.
     removed: tuple[str, ...] = ()
     queue: str | None = None
-    # Of RUN_OPTIONS. None goes back to the task's policy.
+    # Values for RUN_OPTIONS. None goes back to the task's policy.
     overrides: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -57,7 +57,7 @@ def draft(letter: DeadLetter) -> Draft:
 
 
 def queues_of(job: Job) -> list[str]:
-    """The queues that its backend has. A backend that lists none takes any."""
+    """Return the queues that a job may be moved to. A backend that lists none takes any."""
     if job.is_brokered or job.backend not in task_backends.settings:
         return [job.queue]
     return sorted(task_backends[job.backend].queues)
@@ -68,7 +68,11 @@ def overrides_of(job: Job) -> dict[str, Any]:
 
 
 def preview(wanted: Edit, *, user: roles.User) -> list[Change]:
-    """The redacted diff. It needs the permission, because a refusal tells of the values."""
+    """
+    Return the redacted diff.
+
+    This needs the permission to edit, because a refusal says something about the stored values.
+    """
     roles.require(user, roles.EDIT, [wanted.letter])
     return _check(wanted, user).changes
 
@@ -96,6 +100,7 @@ def edit(wanted: Edit, *, user: roles.User, reason: str) -> AuditEvent:
 
 
 def _unchanged(wanted: Edit, user: roles.User) -> DeadLetter:
+    """Return the dead letter, or raise `BadEdit` if it has changed since the person saw it."""
     letter = DeadLetter.objects.get(pk=wanted.letter)
     if letter.revision != wanted.revision:
         problem = _("It has changed since you opened it, so nothing was saved.")
@@ -124,7 +129,7 @@ def _check(wanted: Edit, user: roles.User) -> _Checked:
 
 
 def _run(queue: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    # In brackets, because an argument may have one of these names.
+    # The names are in brackets, because an argument may be called "queue" or "timeout" too.
     return {f"({name})": value for name, value in {"queue": queue, **overrides}.items()}
 
 

@@ -1,4 +1,4 @@
-"""People edit a redacted copy. This puts back what they could not see and did not touch."""
+"""Put back the masked parts of a value, after a person has edited its redacted copy."""
 
 import re
 from collections import Counter
@@ -16,7 +16,7 @@ _MARKER = re.compile(rf"{re.escape(MASK)}|{re.escape(_CUT)}|.\*\*\*(?=@|%40|%254
 
 
 class TouchedMask(ValueError):
-    """Saving it would store a mask as if it were the value."""
+    """A masked part was edited, so saving would store the mask as if it were the value."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -34,7 +34,11 @@ def has_marker(value: Any) -> bool:
 
 
 def restore(stored: Any, shown: Any, typed: Any, redactor: Redactor) -> Any:
-    """`typed` is what a person made of `shown`, which is the redacted copy of `stored`."""
+    """
+    Return `typed` with its masks replaced by what they hide.
+
+    `typed` is what a person made of `shown`, which is the redacted copy of `stored`.
+    """
     if is_same(typed, shown):
         return stored
     if type(stored) is type(shown) is type(typed):
@@ -48,7 +52,7 @@ def restore(stored: Any, shown: Any, typed: Any, redactor: Redactor) -> Any:
 
 
 def new(typed: Any) -> Any:
-    """A value that stands for nothing but itself."""
+    """Return a newly typed value. A mask in it stands for nothing, so that raises `TouchedMask`."""
     if has_marker(typed):
         raise TouchedMask
     return typed

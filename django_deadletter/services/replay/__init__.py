@@ -1,1 +1,1 @@
-"""A replay in progress: its dry run, its pace, its canary and its controls."""
+"""Replays: their preview and start, dry run, pace, canary, progress and controls."""

@@ -1,4 +1,4 @@
-"""What the first attempts of a replay's jobs say: go on, wait or halt."""
+"""Decide from the first attempts of a replay's jobs whether it goes on, waits or halts."""
 
 from dataclasses import dataclass
 
@@ -9,12 +9,15 @@ from ...models import ReplayItem
 
 # The most jobs that are released and not yet tried, however well it goes.
 MOST_UNTRIED = 1000
-# Only the latest count, so that a good start cannot hide a provider that goes down again.
+# Only this many of the latest attempts count, so that a good start cannot hide a provider that goes
+# down again.
 SAMPLE = 100
 
 
 @dataclass(frozen=True)
 class FirstAttempts:
+    """How the first attempts of the released jobs went."""
+
     untried: int
     passed: int
     # Whether each of the latest first attempts failed.
@@ -26,7 +29,7 @@ class FirstAttempts:
         return sum(self.sample) / size >= config().REPLAY_HALT_SHARE
 
     def room(self, most_untried: float = MOST_UNTRIED) -> int:
-        """How many more may be released. After the canary, each success vouches for one."""
+        """Return how many more jobs may be released. After the canary, each success allows one."""
         canary, failed = config().REPLAY_CANARY, sum(self.sample)
         if self.passed + failed < min(canary, SAMPLE):
             return max(0, canary - self.passed - failed - self.untried)

@@ -1,4 +1,4 @@
-"""What people do to a replay that is confirmed: approve, pause, resume or cancel it."""
+"""Approve, pause, resume or cancel a replay that has been confirmed."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ State = Replay.State
 
 @dataclass(frozen=True)
 class ReplayControl:
+    """A change of a replay's state that a person may make, and how it is audited."""
+
     sources: tuple[State, ...]
     target: State
     action: AuditEvent.Action
@@ -46,9 +48,10 @@ CONTROLS = {
 
 
 def apply(replay_id: int, name: str, *, user: roles.User, reason: str = "") -> None:
+    """Apply the control with this name to a replay, and audit that."""
     control = CONTROLS[name]
     with db.transaction():
-        # It waits for a worker that is releasing, and then keeps them all out.
+        # The lock waits for a worker that is releasing jobs, and then keeps all workers out.
         replay = progress.find(replay_id, Replay.objects.select_for_update(no_key=True))
         waiting = dict(replays.waiting(replay_id).values_list("letter", "task"))
         roles.require(user, _permission(replay, name, user), waiting)
@@ -77,7 +80,7 @@ def apply(replay_id: int, name: str, *, user: roles.User, reason: str = "") -> N
 
 
 def offered(replay: Replay, user: roles.User) -> list[str]:
-    """The moves that `apply` would let this user make now."""
+    """Return the names of the controls that `apply` would accept from this user."""
     waiting = replays.waiting(replay.pk)
     if not waiting.exists():
         return []
@@ -96,18 +99,19 @@ def offered(replay: Replay, user: roles.User) -> list[str]:
 
 
 def remaining(replay: Replay) -> Plan:
-    """What it has yet to run, judged as the preview judged it."""
+    """Return the plan of what a replay has yet to run, with the same checks as its preview."""
     waiting = dict.fromkeys(ids_of(replays.waiting(replay.pk), "letter"))
     return Plan(verdicts.for_replay(replays.around(waiting), waiting, DeadLetter.State.REPLAYING))
 
 
 def is_own(replay: Replay, user: roles.User) -> bool:
-    # A name can be changed. Only a project without users has nothing else to go by.
+    # Compare ids, because a name can be changed. A project without users has only the name.
     actor = Actor.of(user)
     return replay.actor_id == actor.id if replay.actor_id else replay.actor == actor.name
 
 
 def audit_entries(replay: Replay) -> QuerySet[AuditEvent]:
+    """Return the audit entries of the controls that were applied to a replay."""
     actions = [control.action for control in CONTROLS.values()]
     since = AuditEvent.objects.filter(action__in=actions, at__gte=replay.created_at)
     return since.filter(details__replay=replay.pk).order_by("pk")

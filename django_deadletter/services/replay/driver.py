@@ -1,4 +1,4 @@
-"""Carries confirmed replays out. Every worker calls it, and it keeps nothing between passes."""
+"""Release the jobs of confirmed replays. Every worker calls `drive`, which keeps no state."""
 
 from collections.abc import Collection
 
@@ -21,7 +21,7 @@ _IS_DUE = Q(state=Replay.State.RUNNING, start_at__lte=Now())
 
 
 def drive() -> int:
-    """One bounded pass. Returns how many items it moved and replays it halted or finished."""
+    """Run one bounded pass. Return how many items it moved and replays it halted or finished."""
     moved = 0
     for replay_id, is_due, has_waiting, has_unended in _unfinished():
         if is_due and has_waiting:
@@ -33,7 +33,7 @@ def drive() -> int:
 
 
 def has_work(queues: Collection[str]) -> bool:
-    """Whether `drive` has something to do now for these queues. No queues means all."""
+    """Return whether `drive` has something to do for these queues. No queues means all."""
     unfinished = _unfinished()
     if not all(has_unended for *_, has_unended in unfinished):
         return True
@@ -42,7 +42,7 @@ def has_work(queues: Collection[str]) -> bool:
         whole, by_task = _first_attempts(replay)
         if any(attempts.is_bad for attempts in (whole, *by_task.values())):
             return True
-        # The least room that any rate gives. The supervisor asks, and it imports no task.
+        # Assume the lowest rate, because the supervisor asks this and imports no task.
         tasks = [task for task, attempts in by_task.items() if attempts.room(0)]
         items = replays.waiting(replay.pk).filter(task__in=tasks)
         if whole.room() and (items.filter(letter__queue__in=queues) if queues else items).exists():
@@ -51,12 +51,13 @@ def has_work(queues: Collection[str]) -> bool:
 
 
 def has_brokered_waiting() -> bool:
-    """Whether a due replay has yet to release a job of another queue."""
+    """Return whether a due replay has yet to release a job that belongs to a bridge."""
     due = Replay.objects.filter(_IS_DUE, finished_at=None).values_list("pk", flat=True)
     return any(replays.waiting(pk).filter(letter__job__is_brokered=True).exists() for pk in due)
 
 
 def _advance(replay_id: int) -> int:
+    """Halt a replay, or release as many of its jobs as the canary and the rates allow."""
     with db.transaction():
         # Under this lock no other worker spends the same room, and a pause is exact.
         due = Replay.objects.filter(_IS_DUE, pk=replay_id)
@@ -76,7 +77,11 @@ def _advance(replay_id: int) -> int:
 
 
 def _first_attempts(replay: Replay) -> tuple[canary.FirstAttempts, dict[str, canary.FirstAttempts]]:
-    """Each task is judged by itself too, so that a healthy one cannot vouch for another."""
+    """
+    Return the first attempts of the whole replay, and those of each task.
+
+    Each task is checked separately too, so that a healthy one cannot hide a failing one.
+    """
     # A replay that is resumed starts afresh, with a new canary.
     released = ReplayItem.objects.filter(replay=replay, released_at__gte=replay.state_changed_at)
     tasks = replays.waiting(replay.pk).order_by("task").values_list("task", flat=True).distinct()
@@ -117,7 +122,7 @@ def _release(replay_id: int, task: str, limit: int) -> int:
 
 
 def _allowance(pace: ReplayPace, rate: float) -> tuple[float, int]:
-    """From when the rate is unspent, and how many jobs that pays for."""
+    """Return the time from which the rate is unspent, and how many jobs that allows."""
     now = db.now()
     # Unused time is saved for a second at most, so a pause does not end in a flood. A slow rate
     # needs longer to save up for one job, and a little more so that rounding cannot starve it.
@@ -126,7 +131,7 @@ def _allowance(pace: ReplayPace, rate: float) -> tuple[float, int]:
 
 
 def _unfinished() -> list[tuple[int, bool, bool, bool]]:
-    """Each one's id, whether it is due, and whether it has waiting and unended items."""
+    """Return each unfinished replay as (id, is due, has waiting items, has unended items)."""
     found: QuerySet[Replay] = Replay.objects.filter(finished_at=None).annotate(is_due=_IS_DUE)
     columns = ("pk", "is_due", _has_items("waiting"), _has_items(*UNENDED))
     return list(found.order_by("pk").values_list(*columns))

@@ -1,4 +1,4 @@
-"""A dry run of a replay: the verdicts, and all that a run does before it calls the handler."""
+"""A dry run of a replay: the verdicts, and all that an attempt does before its handler."""
 
 import time
 from collections import defaultdict
@@ -38,7 +38,7 @@ def dry_run(
     user: roles.User | None = None,
     watch: Callable[[list[Verdict]], Iterable[Verdict]] = iter,
 ) -> DryRunResult:
-    """It calls no handler and writes nothing. `watch` can show its progress."""
+    """Check every dead letter, calling no handler and writing nothing. `watch` shows progress."""
     plan = starting.preview(letters, user)
     # Other blocks can be lifted, so it is worth knowing what lies behind them.
     final = (Cause.NOT_OPEN, Cause.NOT_PERMITTED)
@@ -46,7 +46,7 @@ def dry_run(
 
 
 def sample(selection: Selection, user: roles.User) -> DryRunResult:
-    """A dry run of as much of a preview as there is time for, with a share of every task."""
+    """Check as much of a preview as a web request has time for, with a share of every task."""
     roles.require(user, roles.to_replay(len(selection) > 1), selection)
     plan = starting.review(selection)
     by_task = defaultdict(list)
@@ -62,7 +62,7 @@ def _check(plan: Plan, chosen: Iterable[Verdict]) -> DryRunResult:
     failures, checked = {}, 0
     for verdict in chosen:
         checked += 1
-        # One at a time, because a payload can be many megabytes.
+        # Jobs are read one at a time, because a payload can be many megabytes.
         if failure := dry_run_job(Job.objects.get(pk=verdict.job)):
             failures[verdict.letter] = failure
     return DryRunResult(plan, failures, checked)

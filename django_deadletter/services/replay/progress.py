@@ -1,4 +1,4 @@
-"""How far replays have come."""
+"""Read how far replays have come."""
 
 from django.db.models import Count, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Now
@@ -25,14 +25,14 @@ def find(replay_id: int, among: QuerySet[Replay] | None = None) -> Replay:
 
 
 def phase(replay: Replay) -> tuple[str, str]:
-    """Its state and that state's label. One that waits for its time is not called running."""
+    """Return a replay's state and its label. One that waits for its time is "scheduled"."""
     if replay.state == Replay.State.RUNNING and not getattr(replay, "has_started", True):
         return "scheduled", _("Scheduled")
     return replay.state, replay.get_state_display()
 
 
 def outcomes(replay_id: int) -> dict[str, int]:
-    """How many of its items are in each state."""
+    """Return how many of a replay's items are in each state."""
     rows = ReplayItem.objects.filter(replay=replay_id).values_list("state")
     return dict.fromkeys(ReplayItem.State.values, 0) | dict(rows.annotate(count=Count("*")))
 
@@ -47,12 +47,16 @@ def why_halted(replay: Replay) -> str:
 
 
 def open_again(replay: Replay) -> int:
-    """Even a replay that ends well may leave work: the canary that halted it, for one."""
+    """
+    Return how many of a replay's dead letters are open again.
+
+    Even a replay that ends well may leave some, such as a canary that halted it.
+    """
     return DeadLetter.objects.filter(replay_items__replay=replay, state="open").count()
 
 
 def latest_failures(replay: Replay, limit: int) -> list[tuple[int, Attempt]]:
-    """By dead letter, the first attempt in this replay of the jobs that failed last."""
+    """Return the jobs that failed last, as (dead letter id, first attempt in this replay)."""
     items = ReplayItem.objects.filter(replay=replay, released_at__isnull=False)
     failed = items.filter(was_retried=True) | items.filter(state__in=["failed_same", "failed_new"])
     first = Attempt.objects.filter(
@@ -65,7 +69,11 @@ def latest_failures(replay: Replay, limit: int) -> list[tuple[int, Attempt]]:
 
 
 def stopped(user: roles.User, limit: int) -> list[Replay]:
-    """Their dead letters count as being replayed, yet nothing runs until a person acts."""
+    """
+    Return the replays that wait for a person, newest first.
+
+    Their dead letters count as being replayed, yet nothing runs.
+    """
     if not roles.may(user, "view_replay"):
         return []
     found = Replay.objects.filter(finished_at=None, state__in=_STOPPED)

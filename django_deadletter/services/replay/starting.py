@@ -22,16 +22,16 @@ _MOST_DAYS_AHEAD = 366
 
 
 def preview(letters: Letters, user: roles.User | None = None) -> Plan:
-    """With a user, what the ACCESS hook keeps from them is blocked."""
+    """Return the plan of a replay. With a user, what the ACCESS hook keeps from them is blocked."""
     plan = Plan(verdicts.for_replay(letters))
     if plan.is_bulk:
         plan = plans.for_user(plan.verdicts, letters, user, roles.BULK_REPLAY)
-    # What is left of many may be one.
+    # If only one dead letter is left, it needs the permission for a single replay.
     return plan if plan.is_bulk else plans.for_user(plan.verdicts, letters, user, roles.REPLAY)
 
 
 def review(selection: Selection) -> Plan:
-    """What has become of an earlier preview."""
+    """Return what has become of an earlier preview."""
     return Plan(verdicts.for_replay(replays.around(selection), selection))
 
 
@@ -46,9 +46,10 @@ def replay(
     shown: str | None = None,
 ) -> Receipt:
     """
-    `force` includes those that need a choice. `now` skips the delay of a bulk replay.
+    Confirm a replay of the selected dead letters.
 
-    `shown` is the digest of what the user agreed to. With it, either all of that runs or none.
+    `force` includes those that need a choice. `now` skips the delay of a bulk replay. `shown` is
+    the digest of the plan that the user agreed to: with it, either all of that plan runs or none.
     """
     bulk, actor = len(selection) > 1, Actor.of(user)
     roles.require(user, roles.to_replay(bulk), selection)
@@ -84,7 +85,7 @@ def replay(
 
 
 def checked_delay(bulk: bool, now: bool, at: datetime | None) -> float:
-    """Seconds until a replay would start."""
+    """Return the seconds until a replay would start, or refuse its start time."""
     if at is None:
         return config().BULK_REPLAY_DELAY if bulk and not now else 0.0
     if now:

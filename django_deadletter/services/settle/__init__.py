@@ -1,1 +1,1 @@
-"""Settling an effect in doubt, and correcting what was settled."""
+"""Record what a person knows about an effect: whether it happened, or was renamed."""

@@ -1,4 +1,4 @@
-"""A person's correction of an earlier answer about an effect, or of its missing result."""
+"""Correct an earlier answer about an effect, or supply its missing result."""
 
 from django.db.models import F, Q, QuerySet
 from django.db.models.functions import Now
@@ -16,7 +16,7 @@ from .effects_in_doubt import BadAnswer
 
 
 def correctable(letter: DeadLetter) -> QuerySet[Effect]:
-    """Its effects that a person has settled, that lack a result, or that only met refusals."""
+    """Return the effects that a person settled, that lack a result, or that were only refused."""
     job = Job.objects.only("task", "key_digest", "key_scope").get(pk=letter.job_id)
     recorded = effects.of_job(job, find_definition(job.task).names)
     done = Q(state=Effect.State.DONE) & (Q(result="") | Q(was_in_doubt=True))
@@ -24,7 +24,7 @@ def correctable(letter: DeadLetter) -> QuerySet[Effect]:
 
 
 def letter_to_correct(letters: Letters, name: str) -> DeadLetter | None:
-    """The dead letter, if an answer about these can only be meant to correct that one."""
+    """Return the dead letter, if `letters` is a single one whose effect `name` is correctable."""
     chosen = list(letters[:2])
     return (
         chosen[0]
@@ -43,7 +43,11 @@ def correct(
     result: str = "",
     revision: int | None = None,
 ) -> AuditEvent:
-    """`revision` is the one that the person was looking at. It replays nothing."""
+    """
+    Correct what is recorded about an effect. This replays nothing.
+
+    `revision` is the dead letter's revision that the person was looking at.
+    """
     roles.require(user, roles.SETTLE, [letter.pk])
     reason = auditing.checked_reason(reason, [letter.pk])
     result = effects_in_doubt.checked_answer(happened, result, [letter.job_id])

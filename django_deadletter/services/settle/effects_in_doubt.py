@@ -1,4 +1,4 @@
-"""Which effects of some dead letters are in doubt, and which of those a person may settle now."""
+"""Find the effects in doubt of some dead letters, and record whether one of them happened."""
 
 import json
 from collections import defaultdict
@@ -29,14 +29,18 @@ class BadAnswer(Refused):
 
 @dataclass(frozen=True)
 class EffectPlan:
-    """One effect name. Each verdict's `revision` is how often that effect has been started."""
+    """
+    The dead letters that have an effect of this name in doubt.
+
+    Each verdict's `revision` is how often that effect has been started.
+    """
 
     name: str
     plan: Plan
 
 
 def preview(letters: Letters, user: roles.User | None = None) -> list[EffectPlan]:
-    """The commonest first. Dead letters with nothing in doubt are in none of them."""
+    """Return a plan for each name of an effect in doubt, the commonest first."""
     by_name = defaultdict(list)
     letters = letter_effects.in_doubt(letters)
     for verdict in plans.for_user(
@@ -49,7 +53,7 @@ def preview(letters: Letters, user: roles.User | None = None) -> list[EffectPlan
 
 
 def review(selection: Selection, name: str) -> EffectPlan:
-    """What has become of an earlier preview."""
+    """Return what has become of an earlier preview."""
     found = [
         _for_effect(name, verdict) for verdict in verdicts.for_settle(replays.letters(selection))
     ]
@@ -62,7 +66,11 @@ def review(selection: Selection, name: str) -> EffectPlan:
 
 
 def evidence(chosen: Sequence[Verdict]) -> Iterator[tuple[Verdict, DeadLetter, Effect]]:
-    """With the rows that hold the error, the provider key and the time, to look each one up by."""
+    """
+    Return each verdict with its dead letter and its effect.
+
+    These hold the error, the provider key and the time, by which a person looks the effect up.
+    """
     letters = {letter.pk: letter for letter in replays.letters([v.letter for v in chosen])}
     ids = id_set(effect.id for verdict in chosen for effect in verdict.effects)
     effects = {effect.pk: effect for effect in Effect.objects.filter(pk__in=ids).defer("result")}
@@ -78,7 +86,11 @@ def settle(
     reason: str,
     result: str = "",
 ) -> Receipt:
-    """`result` is the JSON text of what `effect()` will return. It replays nothing."""
+    """
+    Record whether an effect happened. This replays nothing.
+
+    `result` is the JSON text of what `effect()` will return.
+    """
     roles.require(user, roles.SETTLE, selection)
     jobs = replays.letters(selection).values_list("job_id", flat=True)
     result = checked_answer(happened, result, list(jobs[:2]))
@@ -95,14 +107,14 @@ def settle(
             result,
             f"settled by {Actor.of(user).name}",
         )
-        # Not the result itself: the log is kept for years, and cannot be corrected.
+        # The result itself stays out, because the log is kept for years and cannot be corrected.
         details = {"effect": name, "happened": happened, "with_result": bool(result)}
         event = auditing.record(AuditEvent.Action.SETTLE, ready, user, reason, details)
     return Receipt(ready, plan.blocked, event)
 
 
 def checked_answer(happened: bool | None, result: str, job_ids: Sequence[int]) -> str:
-    """The text to store for a result that a person has typed, or nothing if they gave none."""
+    """Return the text to store for a result that a person has typed, or "" if they gave none."""
     if not isinstance(happened, bool):
         raise BadAnswer(_("Say whether it happened."))
     if (result := result.strip()) and not (happened and len(job_ids) <= 1):
@@ -111,6 +123,7 @@ def checked_answer(happened: bool | None, result: str, job_ids: Sequence[int]) -
 
 
 def _for_effect(name: str, verdict: Verdict) -> Verdict:
+    """Return a copy of a verdict that is about the effects with this name alone."""
     # After a rename there may be one for each name of the task.
     named = [effect for effect in verdict.effects if effect.name == name]
     starts = sum(effect.starts for effect in named)
@@ -129,6 +142,7 @@ def _not_json(constant: str) -> NoReturn:
 
 
 def _protected(result: str, job_id: int) -> str:
+    """Return the result with the job's secrets in it encrypted."""
     stored = Job.objects.values_list("payload", "secrets").get(pk=job_id)
     try:
         return Arguments.load(*stored).protect(result)

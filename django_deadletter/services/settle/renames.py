@@ -1,4 +1,4 @@
-"""A person's word on whether the effect that stopped a job is an earlier one, renamed."""
+"""Record whether the effect that stopped a job is an earlier effect under a new name."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Question:
 
 
 def preview(letters: Letters, user: roles.User | None = None) -> list[Question]:
-    """The commonest first."""
+    """Return the questions that these dead letters wait on, the commonest first."""
     lost = verdicts.unanswered_renames(letters)
     letters, alike = replays.letters(lost), defaultdict(list)
     for verdict in plans.for_user(
@@ -51,7 +51,7 @@ def same_in_group(question: Question, letter: DeadLetter, user: roles.User) -> l
 def answer(
     selection: Selection, new: str, *, same_as: str | None, user: roles.User, reason: str
 ) -> Receipt:
-    """`same_as` is the earlier effect that `new` is. None says that none of them was renamed."""
+    """Record that `new` is the earlier effect `same_as`, or with None that none was renamed."""
     roles.require(user, roles.SETTLE, selection)
     reason = auditing.checked_reason(reason, selection)
     with db.transaction():

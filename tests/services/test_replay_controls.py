@@ -1,4 +1,4 @@
-"""Starting at a time, approving, pausing and cancelling, through each of the three doors."""
+"""Start times, approving, pausing and cancelling, in the admin, a command and Python."""
 
 from datetime import timedelta
 
@@ -96,10 +96,10 @@ def test_the_approver_sees_the_same_risk_and_may_decline(client, operator, polic
     assert (states(Replay), states(DeadLetter)) == (["cancelled"], ["open"])
 
 
-@pytest.mark.parametrize("move", ["pause", "resume", "cancel", "approve"])
-def test_neither_a_viewer_nor_a_get_steers_a_replay(client, operator, move):
+@pytest.mark.parametrize("name", ["pause", "resume", "cancel", "approve"])
+def test_neither_a_viewer_nor_a_get_controls_a_replay(client, operator, name):
     many_dead(2)
-    target = url(f"replay_{move}", replay(operator).replay.pk)
+    target = url(f"replay_{name}", replay(operator).replay.pk)
     client.force_login(operator)
     page = client.get(target, follow=True)
     client.force_login(person("viewer", "viewers"))
@@ -196,8 +196,8 @@ def test_the_command_refuses_what_makes_no_sense(deadletter, arguments, code):
     assert deadletter("replays", *arguments)[0] == code
 
 
-def test_the_reason_for_steering_loses_the_jobs_own_secrets(script):
-    user = person("steers")
+def test_the_reason_for_a_control_loses_the_jobs_own_secrets(script):
+    user = person("controller")
     made = replay(user, dead(password="marked-value"), dead(), now=False).replay
     console.pause(made.pk, user=user, reason="marked-value was rotated")
     assert AuditEvent.objects.latest("pk").reason == "[redacted] was rotated"
