@@ -25,11 +25,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> Report:
     if not 1 <= options.sample <= _LARGEST_SAMPLE:
         raise CommandError(f"--sample is from 1 to {_LARGEST_SAMPLE}.", returncode=Exit.USAGE)
-    visit = doctor.Visit(options.sample)
-    findings = doctor.examine(visit)
+    context = doctor.Visit(options.sample)
+    findings = doctor.examine(context)
     errors = sum(finding.level == "error" for finding in findings)
     counts = {"errors": errors, "warnings": len(findings) - errors}
-    read = {"tasks": len(visit.tasks), "jobs_checked": visit.checked, "jobs_stored": visit.stored}
+    read = {
+        "tasks": len(context.tasks),
+        "jobs_checked": context.checked,
+        "jobs_stored": context.stored,
+    }
 
     lines = []
     for finding in findings:
@@ -38,8 +42,8 @@ def run(options: Namespace) -> Report:
             lines += [f"  {line}" for line in wrap(text, 96, break_long_words=False)]
         lines.append("")
     lines.append(
-        f"Tasks: {len(visit.tasks):,}. "
-        f"Stored jobs checked: {visit.checked:,} of {visit.stored:,}. "
+        f"Tasks: {len(context.tasks):,}. "
+        f"Stored jobs checked: {context.checked:,} of {context.stored:,}. "
         f"Errors: {errors:,}. Warnings: {counts['warnings']:,}."
     )
     data = {"findings": list(map(asdict, findings)), **counts, **read}

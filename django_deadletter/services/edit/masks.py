@@ -60,7 +60,7 @@ def new(typed: Any) -> Any:
 
 def _text(stored: str, shown: str, typed: str, redactor: Redactor) -> Any:
     if stored == shown and has_marker(stored):
-        return typed  # It only text like a mask.
+        return typed  # It only looks like a mask.
     markers = _MARKER.findall(shown)
     # With several masks in one text, nothing tells which is which after an edit.
     if len(markers) != 1 or markers[0] in (_CUT, shown) or typed.count(markers[0]) != 1:
