@@ -1,5 +1,6 @@
 """Actions on any number of dead letters: a preview first, and then its confirmation."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from django.contrib import admin, messages
@@ -41,8 +42,6 @@ class BulkAction(ConsoleAction):
 
     @classmethod
     def as_admin_action(cls) -> Any:
-        """Return the function that `ModelAdmin.actions` takes."""
-
         @admin.action(description=cls.menu_label)
         def action(page: ReadOnlyAdmin, request: HttpRequest, letters: Letters) -> HttpResponse:
             return cls(page, request).preview(letters)
@@ -157,6 +156,11 @@ class PlanAction(BulkAction):
             }
         signed = selection.sign(plan.selection, self.name)
         return self.render(self.template, plan=plan, selection=signed, **context)
+
+
+def menu(actions: Sequence[type[ConsoleAction]]) -> list[Any]:
+    """Return the bulk actions among these, as `ModelAdmin.actions` takes them."""
+    return [action.as_admin_action() for action in actions if issubclass(action, BulkAction)]
 
 
 def explain(left_out: Plan, user: Any) -> list[str]:

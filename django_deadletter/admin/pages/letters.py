@@ -21,7 +21,7 @@ from ...services.verdicts import Cause
 from ...services.visibility import hide_entries
 from ...store import db, replays
 from .. import filters
-from ..actions.bulk import BulkAction
+from ..actions.bulk import BulkAction, menu
 from ..actions.casework import AssignAction, NoteAction, RevealAction
 from ..actions.dismiss import DismissAction, ReopenAction, ResolveAction
 from ..actions.edit import EditAction
@@ -60,7 +60,7 @@ class DeadLetterAdmin(ReadOnlyAdmin):
         CorrectAction,
         RenamedAction,
     ]
-    actions = [each.as_admin_action() for each in console_actions if issubclass(each, BulkAction)]
+    actions = menu(console_actions)
 
     @admin.display(description=_("task"), ordering="task")
     def task_name(self, letter: DeadLetter) -> str:
