@@ -9,7 +9,6 @@ from enum import Enum
 from typing import Any
 from uuid import UUID
 
-import msgspec
 from django.core.serializers.json import DjangoJSONEncoder
 from django.db.models import Model, QuerySet
 from django.utils.functional import Promise
@@ -35,24 +34,13 @@ _ADVICE: dict[Any, str] = {
     object: "Only JSON can be stored.",
 }
 
-_encode_anything = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_encode_quickly = msgspec.json.Encoder().encode
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _scan = json.JSONDecoder().raw_decode
 
 
 def to_json(value: Any) -> str:
-    """
-    ASCII only, so NUL and lone surrogates travel as escapes that any database can hold.
-
-    For plain values, such as `normalize` returns. Others may be converted and not refused.
-    """
-    try:
-        # msgspec is ten times as fast, but it escapes less and writes NaN as null.
-        if (data := _encode_quickly(value)).isascii() and b"null" not in data:
-            return data.decode()
-    except (TypeError, ValueError):
-        pass
-    return _encode_anything(value)
+    """Return plain values as JSON. It is ASCII, so any database can hold NUL and surrogates."""
+    return _encode(value)
 
 
 def from_json(text: str) -> Any:
@@ -85,7 +73,7 @@ def _normalize(value: Any, depth: int, typed: bool) -> Any:
     if type(value) in PLAIN:
         return value
     if isinstance(value, str | int | float):  # A subclass, such as a member of TextChoices.
-        return json.loads(_encode_anything(value))
+        return json.loads(to_json(value))
     if isinstance(value, bytes):
         try:
             return value.decode()

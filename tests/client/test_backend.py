@@ -224,7 +224,7 @@ def test_a_subclass_of_a_number_arrives_as_that_number():
 @pytest.mark.parametrize(
     "value", [1e16, 1e-7, 5e-324, -0.0, 0.1 + 0.2, -(2**63) - 1, 2**64, "\x7f\x1f", "null", -1e400]
 )
-def test_json_comes_back_the_same_whichever_encoder_wrote_it(value):
+def test_json_is_ascii_and_comes_back_the_same(value):
     for whole in [value], [value, None], [value, "é"]:
         text = encoding.to_json(whole)
         assert (text.isascii(), repr(encoding.from_json(text))) == (True, repr(whole))
