@@ -23,7 +23,7 @@ _END_OF_TIME = datetime(9999, 12, 1, tzinfo=UTC).timestamp()
 
 
 def enqueue(backend: BaseTaskBackend, task: "Task[Any, Any]", call: Call) -> "TaskResult[Any, Any]":
-    (arguments,), (stored,) = _store(backend, task, [call])
+    (arguments,), (stored,) = _store(backend, task, [call], keep_arguments=True)
     if not stored.is_new:
         return backend.get_result(str(stored.id))
     return _send_enqueued(backend, task, stored, arguments)
@@ -34,8 +34,9 @@ def enqueue_many(
 ) -> list[str]:
     if not calls:
         return []
-    given, stored = _store(backend, task, calls)
-    if _has_receivers():
+    # Thousands of arguments that stay in memory keep the garbage collector busy.
+    given, stored = _store(backend, task, calls, keep_arguments=_has_receivers())
+    if given:
         for row, arguments in zip(stored, given, strict=True):
             if row.is_new:
                 _send_enqueued(backend, task, row, arguments)
@@ -43,8 +44,9 @@ def enqueue_many(
 
 
 def _store(
-    backend: BaseTaskBackend, task: "Task[Any, Any]", calls: Sequence[Call]
+    backend: BaseTaskBackend, task: "Task[Any, Any]", calls: Sequence[Call], keep_arguments: bool
 ) -> tuple[list[Arguments], list[jobs.Stored]]:
+    """Write a job for each call. Return the calls' JSON arguments, if asked for, and the rows."""
     backend.validate_task(task)
     definition = define(task)
     policy, metadata = definition.policy, middleware.capture(task)
@@ -64,7 +66,8 @@ def _store(
             definition.check(arguments)
             if has_keys:
                 add_keys(job, definition, arguments, rules)
-            given.append(arguments)
+            if keep_arguments:
+                given.append(arguments)
             new_jobs.append(job)
         except Exception as error:
             item = f" (item {index})" if len(calls) > 1 else ""

@@ -99,6 +99,8 @@ class Arguments:
         return payload, secrets and encryption.encrypt(secrets)
 
     def by_name(self) -> dict[str, Any]:
+        if not self.names:
+            return dict(self.kwargs)
         named = {
             name.lstrip("*"): self.args[index:] if name.startswith("*") else self.args[index]
             for index, name in enumerate(self.names)

@@ -34,13 +34,9 @@ _ADVICE: dict[Any, str] = {
     object: "Only JSON can be stored.",
 }
 
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+# This returns plain values as JSON in ASCII, so any database can hold NUL and lone surrogates.
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _scan = json.JSONDecoder().raw_decode
-
-
-def to_json(value: Any) -> str:
-    """Return plain values as JSON. It is ASCII, so any database can hold NUL and surrogates."""
-    return _encode(value)
 
 
 def from_json(text: str) -> Any:
@@ -72,6 +68,8 @@ def normalize(value: Any, name: str, *, typed: bool = False) -> Any:
 def _normalize(value: Any, depth: int, typed: bool) -> Any:
     if type(value) in PLAIN:
         return value
+    if depth and type(value) is list and PLAIN.issuperset(map(type, value)):
+        return list(value)
     if isinstance(value, str | int | float):  # A subclass, such as a member of TextChoices.
         return json.loads(to_json(value))
     if isinstance(value, bytes):
@@ -89,9 +87,6 @@ def _normalize(value: Any, depth: int, typed: bool) -> Any:
     if not depth:
         limit = config().MAX_PAYLOAD_DEPTH
         raise _Unstorable(ValueError, f"nested more than {limit} levels deep (MAX_PAYLOAD_DEPTH).")
-
-    if type(value) is list and PLAIN.issuperset(map(type, value)):
-        return list(value)
 
     is_mapping = isinstance(value, Mapping)
     result = {}

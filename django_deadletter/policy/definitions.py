@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction
@@ -27,6 +27,8 @@ from .options import Policy, build_policy
 # The function's attribute that holds its checked options. An attribute of the function survives
 # `Task.using()` and works under every backend.
 OPTIONS_ATTRIBUTE = "_deadletter_options"
+# A function with `**kwargs` can be called in endless ways.
+_MOST_SHAPES = 500
 
 
 class _Converted(Arguments):
@@ -42,6 +44,10 @@ class Definition(TypedSignature):
     # It is None if this code lacks the task.
     function: Callable[..., Any] | None = None
     is_async: bool = False
+    # What `_check_shape` returned for each set of argument names and types. Binding is slow.
+    _hints_by_shape: dict[tuple[Any, ...], dict[str, Hint]] = field(
+        default_factory=dict, compare=False, init=False
+    )
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -90,10 +96,36 @@ class Definition(TypedSignature):
 
         Raises `TypeError`, or a validator's `ValidationError`, with no secret in it.
         """
+        args, kwargs = arguments.args, arguments.kwargs
+        shape = (
+            len(args),
+            *arguments.names,
+            *map(type, args),
+            *kwargs,
+            *map(type, kwargs.values()),
+        )
+        if (hints := self._hints_by_shape.get(shape)) is None:
+            hints = self._check_shape(arguments)
+            if len(self._hints_by_shape) < _MOST_SHAPES:
+                self._hints_by_shape[shape] = hints
+        converted = {}
+        named = arguments.by_name() if hints else {}
+        for name, hint in hints.items():
+            try:
+                if (new := read_and_validate(hint, named[name])) is not named[name]:
+                    converted[name] = new
+            except (TypeError, ValidationError) as error:
+                problem = self.redactor(arguments).text(words_of(error), 1000)
+                kind = TypeError if isinstance(error, TypeError) else ValidationError
+                raise kind(f"{label(name)}: {problem}") from None
+        return converted
+
+    def _check_shape(self, arguments: Arguments) -> dict[str, Hint]:
+        """Check a call by its names and types alone, and return the hints that need its values."""
         if self.policy.atomic and self.is_async:
             raise ImproperlyConfigured(f"{self.name} is async, so it cannot be atomic.")
         try:
-            self.check_binds(arguments)
+            self.signature.bind(*arguments.args, **arguments.kwargs)
         except TypeError as error:
             # Another decorator may add or consume arguments, and still show the inner signature.
             if not hasattr(self.function, "__wrapped__"):
@@ -104,17 +136,12 @@ class Definition(TypedSignature):
                 raise TypeError(f"{self.name}(): {problem}") from None
             if arguments.args:
                 return {}  # Nobody can tell which hint is about which argument.
-        converted = {}
-        for name, value in arguments.by_name().items() if self.hints else ():
-            try:
-                hint = self.hint_for(name, value)
-                if hint and (new := read_and_validate(hint, value)) is not value:
-                    converted[name] = new
-            except (TypeError, ValidationError) as error:
-                problem = self.redactor(arguments).text(words_of(error), 1000)
-                kind = TypeError if isinstance(error, TypeError) else ValidationError
-                raise kind(f"{label(name)}: {problem}") from None
-        return converted
+        return {
+            name: hint
+            for name, value in arguments.by_name().items()
+            if (hint := self.hint_for(name, value))
+            and not (hint.type is type(value) and hint.type in encoding.PLAIN)
+        }
 
     def prepare(self, stored: Arguments, version: int) -> Arguments:
         """Return the arguments to call the function with: upgraded, checked and converted."""

@@ -80,6 +80,20 @@ def test_plain_hints_never_convert_and_those_that_cannot_be_checked_are_left_alo
     assert second.status == "SUCCESSFUL"
 
 
+@task
+def counted(number: int, ids: list[int]):
+    pass
+
+
+@pytest.mark.parametrize("wrong", [{"number": "1"}, {"number": True}, {"ids": ["1"]}])
+def test_a_call_is_checked_although_one_with_the_same_names_has_passed(wrong):
+    right = {"number": 1, "ids": [1]}
+    counted.enqueue(**right)
+    with pytest.raises(TypeError, match=f"Argument '{next(iter(wrong))}'"):
+        counted.enqueue(**right | wrong)
+    assert Job.objects.count() == 1
+
+
 def with_connection(function):
     return wraps(function)(lambda **kwargs: function("injected", **kwargs))
 

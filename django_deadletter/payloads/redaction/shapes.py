@@ -89,10 +89,16 @@ _AT = re.compile(r"@(?!\d[\d.]*+(?![A-Za-z-]))|%40|%2540")
 # This reads backwards from the at sign. It accepts `%2B`, and stops at other escapes and at `b'`.
 _MAILBOX = re.compile(r"(?:[Bb]2%|(?![0-9A-F]{2}%)[\w.+-]|'(?=\w)(?![bfr]\b))*")
 
-_PATTERNS = (_SCHEMES, _USERINFO, _WEBHOOKS, _SLACK_PATH)
+_IN_URLS = (_USERINFO, _WEBHOOKS, _SLACK_PATH)
 # This table keeps only word lengths. `_KEYS` is slow, and needs a long word or a PEM's dashes.
 _WORDS = bytes(byte if byte in b" \n" else ord("x") for byte in range(256))
 _LONG_WORD = b"x" * 13
+_SHORT_WORD = re.compile(r"[\w.-]{0,12}", re.ASCII)
+
+
+def is_short_word(text: str) -> bool:
+    """Whether text is one word that is too short for any shape, such as "daily" or "en_GB"."""
+    return bool(_SHORT_WORD.fullmatch(text)) and not config().SECRET_PATTERNS
 
 
 def is_in(text: str) -> bool:
@@ -100,14 +106,14 @@ def is_in(text: str) -> bool:
     may_have_key = "-----" in text or _LONG_WORD in text.encode(errors="replace").translate(_WORDS)
     if may_have_key and _KEYS.search(text):
         return True
-    for pattern in (*_PATTERNS, _CARD, *config().SECRET_PATTERNS):
+    for pattern in (_SCHEMES, _CARD, *(_IN_URLS if "/" in text else ()), *config().SECRET_PATTERNS):
         if pattern.search(text):
             return any(find(text))
     return False
 
 
 def find(text: str) -> Iterator[Span]:
-    for pattern in (_KEYS, *_PATTERNS, *config().SECRET_PATTERNS):
+    for pattern in (_KEYS, _SCHEMES, *_IN_URLS, *config().SECRET_PATTERNS):
         for match in pattern.finditer(text):
             start, end = match.span("secret" if match.groupdict().get("secret") is not None else 0)
             if start < end:

@@ -38,8 +38,11 @@ def named_secrets(values: dict[str, Any] | list[Any]) -> set[str]:
 
 
 def is_plain(names: Iterable[str], values: Iterable[Any]) -> bool:
-    """Whether a call passes only numbers under harmless names, and so needs no search."""
-    return _NUMBERS.issuperset(map(type, values)) and _harmless_names().issuperset(names)
+    """Whether a call has only numbers and short words under harmless names, and needs no search."""
+    for value in values:
+        if type(value) not in _NUMBERS and not (type(value) is str and shapes.is_short_word(value)):
+            return False
+    return _harmless_names().issuperset(names)
 
 
 def masked(value: Any, known: Collection[Any]) -> Any:

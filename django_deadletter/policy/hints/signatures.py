@@ -15,8 +15,6 @@ from .reading import HintMismatch, read
 
 # The key in `hints` for every keyword that `**kwargs` collects.
 _OTHER_KEYWORDS = "**"
-# A function with `**kwargs` can be called in endless ways.
-_MOST_SHAPES = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +25,6 @@ class TypedSignature:
     signature: inspect.Signature = field(default_factory=inspect.Signature)
     hints: Mapping[str, Hint] = field(default_factory=dict)
     return_hint: Hint = field(default_factory=lambda: Hint(Any))
-    # The shapes of call that are known to fit the signature. Binding is slow.
-    _fitting: set[tuple[Any, ...]] = field(default_factory=set, compare=False, init=False)
 
     @cached_property
     def positional_names(self) -> tuple[str, ...]:
@@ -55,13 +51,6 @@ class TypedSignature:
             with suppress(TypeError, ValueError):  # Such as a sentinel.
                 defaults[name] = encoding.normalize(value, name, typed=True)
         return defaults
-
-    def check_binds(self, arguments: Arguments) -> None:
-        """Raise `TypeError` for a missing or an unexpected argument."""
-        if (shape := (len(arguments.args), *arguments.kwargs)) not in self._fitting:
-            self.signature.bind(*arguments.args, **arguments.kwargs)
-            if len(self._fitting) < _MOST_SHAPES:
-                self._fitting.add(shape)
 
     def hint_for(self, name: str, value: Any) -> Hint | None:
         # `limit: int = None` is loose, but common.
