@@ -185,6 +185,20 @@ def test_the_quick_search_agrees_with_the_full_one(before, last, after):
         )
 
 
+@pytest.mark.parametrize("word", ["eyJ" + "a" * 10, "xoxb-" + "1" * 10, "pin=1234", "Bearer a1b"])
+def test_the_shortest_secrets_are_not_taken_for_ordinary_words(word):
+    assert Arguments([], {"note": "daily"}).dump()[1] == ""
+    payload, secrets = Arguments([], {"note": word}).dump()
+    assert word not in payload and Arguments.load(payload, secrets).kwargs == {"note": word}
+
+
+@pytest.mark.parametrize("pattern", [r"ACME-\d+", r"^ACME-\d+$"])
+def test_a_projects_pattern_finds_a_short_secret_beside_other_text(settings, pattern):
+    settings.DEADLETTER = {"SECRET_PATTERNS": [pattern]}
+    assert Arguments([], {"note": "daily", "ref": "none"}).dump()[1] == ""
+    assert "ACME-1" not in Arguments([], {"note": "daily", "ref": "ACME-1"}).dump()[0]
+
+
 def test_rekey_encrypts_what_was_left_in_clear_and_erases_it_for_finished_jobs(script):
     def fails_later():
         effect("login", lambda key: 1)

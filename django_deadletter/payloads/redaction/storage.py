@@ -8,7 +8,7 @@ import json
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from ...core.conf import cached_until_settings_change
+from ...core.conf import cached_until_settings_change, config
 from . import pairs, shapes
 from .names import is_secret_name
 from .redactor import Redactor, is_secret_pair, leaves, under_secret_names
@@ -93,6 +93,10 @@ def _holds_secret(value: Any) -> bool:
             if is_secret_pair(value) and any(leaves(value[1:])):
                 return True
             stack += value
+    # A project's pattern may be anchored to the ends of one text, which joining them would hide.
+    for pattern in config().SECRET_PATTERNS:
+        if any(map(pattern.search, texts)):
+            return True
     return bool(texts) and _is_in_text("\n".join(texts))
 
 
