@@ -1,21 +1,21 @@
 """
 The liveness probe: `python -m django_deadletter.alive PATH [SECONDS]`.
 
-It exits with 0 if `runworker --alive-file PATH` has gone round its loop lately. It imports nothing
-of Django's, and knows nothing of the database: a restart would not mend an outage.
+It exits with 0 if `runworker --alive-file PATH` has touched that file recently. It imports nothing
+of Django and ignores the database, because restarting the worker would not mend an outage.
 """
 
 import os
 import sys
 import time
 
-# The supervisor touches the file about once a second. The rest is for a busy machine.
+# The supervisor touches the file about once a second. The margin allows for a busy machine.
 MAX_AGE = 30.0
 _USAGE = "usage: python -m django_deadletter.alive PATH [SECONDS]"
 
 
 def main(arguments: list[str]) -> str | None:
-    """What is wrong, if anything."""
+    """Return what is wrong, or None if the worker is alive."""
     if len(arguments) not in (1, 2) or arguments[0].startswith("-"):
         return _USAGE
     path, *given = arguments

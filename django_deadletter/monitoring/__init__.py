@@ -1,1 +1,1 @@
-"""What is going on, in numbers. It only reads, and counts only the rows that it is given."""
+"""Reports on the queue: alerts, metrics, health, checks, the doctor and the console's data."""

@@ -27,11 +27,11 @@ from ..policy.options import check_options
 from ..store import db
 from .metrics.access import HOW_TO_OPEN, is_closed
 
-# The checks that a worker runs. They load no task, because its supervisor must not.
+# The tag of the checks that a worker runs. They import no task, because its supervisor must not.
 TAG = "django_deadletter"
 
 
-def _module(path: str) -> None:
+def _check_module(path: str) -> None:
     if find_spec(path) is None:
         raise ValueError(f"there is no module {path!r}")
 
@@ -40,7 +40,7 @@ def _module(path: str) -> None:
 _PATHS: dict[str, Callable[[str], object]] = {
     "ACCESS": values.function,
     "MIDDLEWARE": values.function,
-    "TASK_MODULES": _module,
+    "TASK_MODULES": _check_module,
 }
 
 
@@ -51,13 +51,13 @@ def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
         problems = [problem for item in given.items() for problem in _problems_of(*item)]
     else:
         problems = [f"DEADLETTER: expected a dictionary, got a {type(given).__name__}"]
-    problems = problems or list(_failure('DEADLETTER["MIDDLEWARE"]', middleware.hooks, "wrap"))
+    problems = problems or list(_problem_from('DEADLETTER["MIDDLEWARE"]', middleware.hooks, "wrap"))
     return [checks.Error(problem, id="django_deadletter.E001") for problem in problems]
 
 
 def _problems_of(key: str, value: Any) -> Iterator[str]:
     where = f'DEADLETTER["{key}"]'
-    if problems := list(_failure("DEADLETTER", checked, Config, {key: value}, "key")):
+    if problems := list(_problem_from("DEADLETTER", checked, Config, {key: value}, "key")):
         yield from problems
     elif key == "POLICY":
         yield from _problems_of_policy(where, value)
@@ -65,25 +65,24 @@ def _problems_of(key: str, value: Any) -> Iterator[str]:
             yield f"{where}: schedule: it would apply to every task, so give it in OVERRIDES"
     elif key == "OVERRIDES":
         for name, options in value.items():
-            yield from _failure(where, values.text, name)
+            yield from _problem_from(where, values.text, name)
             yield from _problems_of_policy(f'{where}["{name}"]', options)
     elif key in _PATHS and value:
         for path in [value] if isinstance(value, str) else value:
-            yield from _failure(where, _PATHS[key], path)
+            yield from _problem_from(where, _PATHS[key], path)
 
 
 def _problems_of_policy(where: str, options: Any) -> Iterator[str]:
     each = [dict([item]) for item in options.items()] if isinstance(options, dict) else [options]
     for option in each:
-        yield from _failure(where, check_options, option)
+        yield from _problem_from(where, check_options, option)
 
 
-def _failure(where: str, check: Callable[..., object], *arguments: Any) -> Iterator[str]:
+def _problem_from(where: str, check: Callable[..., object], *arguments: Any) -> Iterator[str]:
+    """Call `check`, and yield the text of the error that it raises, if any."""
     try:
         check(*arguments)
-    except (
-        Exception
-    ) as error:  # A dotted path imports the project's code, which may raise anything.
+    except Exception as error:  # A dotted path imports the project's code, so it may be any.
         text = str(error) if isinstance(error, ValueError | ImproperlyConfigured) else repr(error)
         yield text if text.startswith(where) else f"{where}: {text}"
 
@@ -107,7 +106,7 @@ def check_overrides(**kwargs: Any) -> list[checks.CheckMessage]:
     return [
         checks.Warning(problem, id="django_deadletter.W001")
         for name in config().OVERRIDES
-        for problem in _failure(f'DEADLETTER["OVERRIDES"]["{name}"]', _check_override, name)
+        for problem in _problem_from(f'DEADLETTER["OVERRIDES"]["{name}"]', _check_override, name)
     ]
 
 
@@ -144,7 +143,7 @@ def check_tasks(**kwargs: Any) -> list[checks.CheckMessage]:
 
 @checks.register()
 def check_runworker(**kwargs: Any) -> list[checks.CheckMessage]:
-    """Of two commands with one name, Django silently takes that of the app listed first."""
+    """Warn if another app has a `runworker` too. Django silently takes the first app's."""
     first, *others = (
         app.name
         for app in apps.get_app_configs()
@@ -187,7 +186,7 @@ def _views(route: Any) -> Iterator[Callable[..., Any]]:
 
 
 def unknown_queues(queues: Iterable[str]) -> Iterator[str]:
-    """A warning for each queue that no backend has. It may still hold jobs from older code."""
+    """Yield a warning for each queue that no backend has. Older code may have left jobs there."""
     ours = [backend for backend in task_backends.all() if isinstance(backend, DeadLetterBackend)]
     if all(backend.queues for backend in ours):
         known = {name for backend in ours for name in backend.queues}

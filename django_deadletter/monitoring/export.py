@@ -1,4 +1,4 @@
-"""Dead letters as redacted records, and as CSV or JSON Lines that are written as they are read."""
+"""Exports dead letters as redacted records, and streams those as CSV or JSON Lines."""
 
 import csv
 import json
@@ -46,19 +46,20 @@ COLUMNS = (
 _BATCH = 500
 _SMALL_PAYLOAD = 50_000
 _LONGEST_CELL = 32_000  # Excel's limit is 32,767.
-# A formula, also in the full-width forms, or a number that a spreadsheet would rewrite.
-_NOT_LEFT_AS_TEXT = re.compile(
+# Text that a spreadsheet would run as a formula (full-width signs too) or rewrite as a number.
+_NEEDS_QUOTE_PREFIX = re.compile(
     r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|(0\d+|\d{16,}|\d+[eE]\d+)$",
 )
 
 
 def summaries(ids: Sequence[int]) -> Iterator[dict[str, Any]]:
-    """In the order of the ids, and without the arguments."""
+    """Yield a record without arguments for each dead letter, in the order of the ids."""
     for batch in _batches(ids):
         yield from _summaries(batch)
 
 
 def records(ids: Sequence[int]) -> Iterator[dict[str, Any]]:
+    """Yield a record with redacted arguments for each dead letter, in the order of the ids."""
     for batch in _batches(ids):
         rows = _summaries(batch)
         # Large payloads are read one at a time, so that a batch of them cannot fill the memory.
@@ -115,7 +116,7 @@ def _cell(value: Any) -> str | int:
     if isinstance(value, datetime):
         return value.isoformat(timespec="seconds")
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else value or ""
-    return one_line(f"'{text}" if _NOT_LEFT_AS_TEXT.match(text) else text, _LONGEST_CELL)
+    return one_line(f"'{text}" if _NEEDS_QUOTE_PREFIX.match(text) else text, _LONGEST_CELL)
 
 
 def _csv_line(cells: Iterable[str | int]) -> str:

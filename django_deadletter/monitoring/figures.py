@@ -1,4 +1,4 @@
-"""The overview's numbers."""
+"""The numbers on the console's overview page."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -9,7 +9,7 @@ from django.db.models import Count, Q, QuerySet
 from ..models import DeadLetter, Job, ReplayItem, Worker
 from ..models.base import as_local
 
-# A median of these is as good as one of all, and needs no join of two large tables.
+# The median of this many dead letters is close enough, and needs no join of two large tables.
 _SAMPLE = 1000
 
 
@@ -30,13 +30,13 @@ def letter_counts(letters: QuerySet[DeadLetter], now: datetime) -> dict[str, int
 
 
 def oldest_open(letters: QuerySet[DeadLetter]) -> DeadLetter | None:
-    """By its first death, since a replay that failed has not made the wait any shorter."""
+    """Return the open dead letter whose first death is oldest. A failed replay does not count."""
     waiting = letters.filter(state=DeadLetter.State.OPEN).only("task", "created_at")
     return waiting.order_by("created_at", "pk").first()
 
 
 def time_to_dead_letter(letters: QuerySet[DeadLetter], since: datetime) -> timedelta | None:
-    """The median, from the time that a job was meant to run to its first death."""
+    """Return the median time from when a job was meant to run until its first death."""
     latest = letters.filter(died_at__gte=as_local(since)).order_by("-died_at")[:_SAMPLE]
     sample = DeadLetter.objects.filter(pk__in=latest.values("pk"))
     times = sample.values_list("job__scheduled_at", "created_at")
@@ -45,7 +45,7 @@ def time_to_dead_letter(letters: QuerySet[DeadLetter], since: datetime) -> timed
 
 
 def replay_outcomes(items: QuerySet[ReplayItem], since: datetime) -> tuple[int, int]:
-    """How many jobs succeeded, and how many ran to an end, in the replays confirmed since then."""
+    """Return how many jobs succeeded and how many ended, in the replays confirmed since then."""
     ended = items.filter(
         replay__created_at__gte=as_local(since),
         state__in=["succeeded", "failed_same", "failed_new"],
@@ -55,12 +55,12 @@ def replay_outcomes(items: QuerySet[ReplayItem], since: datetime) -> tuple[int, 
 
 
 def workers(jobs: QuerySet[Job], now: datetime) -> list[WorkerStatus]:
-    held = dict(jobs.filter(state=Job.State.RUNNING).values_list("worker").annotate(Count("pk")))
+    running = dict(jobs.filter(state=Job.State.RUNNING).values_list("worker").annotate(Count("pk")))
     return [
         WorkerStatus(
             worker,
             is_alive=now.timestamp() - worker.heartbeat_at.timestamp() <= worker.lease,
-            running=held.get(worker.name, 0),
+            running=running.get(worker.name, 0),
         )
         for worker in Worker.objects.order_by("name")
     ]

@@ -1,4 +1,4 @@
-"""Failure groups: how large each is, where it is heading, and what to do about it."""
+"""Failure groups as people see them: their size, their trend, and advice on what to do."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -48,11 +48,11 @@ class Group:
     replaying: int
     total: int
     last_seen_at: datetime
-    # Open ones that have to be settled before they can be replayed.
+    # How many open dead letters have to be settled before they can be replayed.
     in_doubt: int
-    # Its newest dead letter, an open one if there is any. The reason and the owner are that one's.
+    # The newest dead letter, an open one if there is any. It supplies the reason and the owner.
     example: DeadLetter
-    # It outlives dead letters, so it knows how the group began.
+    # This row outlives the dead letters, so it knows how the group began.
     record: FailureGroup
     # Deaths in each of the last 24 hours.
     trend: list[int]
@@ -74,7 +74,7 @@ class Group:
 
 
 def ranked(letters: QuerySet[DeadLetter], cleared: bool = False) -> QuerySet[Any, Any]:
-    """A row for each group, to slice and `describe`. The one with the most open comes first."""
+    """Return a row for each group, with the most open first. Slice it and pass it to `describe`."""
     rows = letters.values("fingerprint").annotate(
         open=Count("pk", _OPEN),
         replaying=Count("pk", Q(state=DeadLetter.State.REPLAYING)),
@@ -88,16 +88,17 @@ def ranked(letters: QuerySet[DeadLetter], cleared: bool = False) -> QuerySet[Any
 
 
 def describe(letters: QuerySet[DeadLetter], rows: Sequence[Any], now: datetime) -> list[Group]:
+    """Turn rows from `ranked` into groups."""
     examples = DeadLetter.objects.filter(pk__in=id_set(row["newest"] for row in rows))
     example_of = {letter.pk: letter for letter in examples}
     fingerprints = [row["fingerprint"] for row in rows]
     records = {record.pk: record for record in FailureGroup.objects.filter(pk__in=fingerprints)}
     letters = letters.filter(fingerprint__in=fingerprints)
     hourly = trends.by_group(letters, trends.hours(now))
-    doubted = letter_effects.needing_a_person(
+    unsettled = letter_effects.needing_a_person(
         letters.filter(_OPEN, category=Category.EFFECT_IN_DOUBT)
     )
-    in_doubt = dict(doubted.values_list("fingerprint").annotate(Count("pk")))
+    in_doubt = dict(unsettled.values_list("fingerprint").annotate(Count("pk")))
     return [
         Group(
             **{name: value for name, value in row.items() if name != "newest"},

@@ -1,4 +1,4 @@
-"""Which queues are stalled: they have due work, and nothing has moved it for too long."""
+"""Finds stalled queues: those with due work that nothing has moved for too long."""
 
 import json
 from collections import defaultdict
@@ -19,7 +19,7 @@ from ..policy.definitions import from_settings_alone
 from ..store import stalls
 
 
-class Cause(TextChoices):
+class StallCause(TextChoices):
     NO_WORKER = "no_worker", _("No worker serves it.")
     HUNG = "hung", _("Every slot that serves it is hung.")
     NOT_CLAIMED = "not_claimed", _("Its workers are idle, yet they do not take its jobs.")
@@ -33,7 +33,7 @@ class Cause(TextChoices):
 @dataclass(frozen=True)
 class Stall:
     queue: str
-    cause: Cause
+    cause: StallCause
     # How many jobs are stuck for this cause, and the longest that one has been.
     jobs: int
     seconds: float
@@ -44,17 +44,17 @@ class Stall:
 
 
 def stalled_queues() -> list[Stall]:
-    """One for each stalled queue, by name. It takes no lock, and raises if the database is down."""
+    """Return one stall for each stalled queue, sorted by name, without taking any lock."""
     limit, live = config().STALL_AFTER, stalls.live_workers()
     found: dict[str, Stall] = {}
-    ours = (*_unclaimed(live, limit), *_held(live, limit), *_unpromoted(live, limit))
-    for stall in (*ours, *_undelivered(limit), *_unanswered(limit)):
+    ours = (*_not_claimed(live, limit), *_stuck_running(live, limit), *_not_promoted(live, limit))
+    for stall in (*ours, *_stuck_at_broker(limit), *_overrun_in_bridge(limit)):
         found.setdefault(stall.queue, stall)
     return [found[queue] for queue in sorted(found)]
 
 
 def summary() -> dict[str, Any]:
-    """The answer of the view and the command. A database's error may name hosts and users."""
+    """Return the health check's answer. It omits a database's error, which may name hosts."""
     try:
         found = stalled_queues()
     except Error:
@@ -71,7 +71,11 @@ def slots_of(worker: Worker) -> list[SlotState]:
 
 
 def is_hung(slot: SlotState) -> bool:
-    """The supervisor ends a job at its time-out, and an idle slot loops every second or so."""
+    """
+    Return whether a slot's loop is overdue.
+
+    The supervisor ends a job at its time-out, and an idle slot loops about once a second.
+    """
     return slot.looped_ago > (slot.timeout or 0) + timings().hung_slot
 
 
@@ -79,27 +83,30 @@ def serving(live: list[Worker], queue: str) -> list[Worker]:
     return [worker for worker in live if not worker.queues or queue in worker.queues]
 
 
-def _unclaimed(live: list[Worker], limit: float) -> Iterator[Stall]:
+def _not_claimed(live: list[Worker], limit: float) -> Iterator[Stall]:
     for queue in stalls.queues_with_work():
         workers = serving(live, queue)
         slots = [slot for worker in workers for slot in slots_of(worker)]
-        sound = [s for s in slots if not is_hung(s) and not s.name.startswith("maintenance")]
-        # Heartbeats answer for a queue that is draining, so its backlog is never read.
-        if any(slot.job_id for slot in sound):
+        healthy = [s for s in slots if not is_hung(s) and not s.name.startswith("maintenance")]
+        # Heartbeats show that a queue is draining, which saves reading its backlog.
+        if any(slot.job_id for slot in healthy):
             continue
         if stalls.any_finished(queue, [worker.name for worker in workers], within=limit):
             continue
         jobs, due_for, untouched_for = stalls.waiting(queue)
-        cause = Cause.NOT_CLAIMED if sound else Cause.HUNG if workers else Cause.NO_WORKER
+        if healthy:
+            cause = StallCause.NOT_CLAIMED
+        else:
+            cause = StallCause.HUNG if workers else StallCause.NO_WORKER
         # A worker with hung slots claims jobs and hands them back, which is no progress.
-        seconds = due_for if cause == Cause.HUNG else untouched_for
+        seconds = due_for if cause == StallCause.HUNG else untouched_for
         if seconds > limit:
             yield Stall(queue, cause, jobs, seconds)
 
 
-def _held(live: list[Worker], limit: float) -> Iterator[Stall]:
+def _stuck_running(live: list[Worker], limit: float) -> Iterator[Stall]:
     for queue, jobs, seconds in stalls.abandoned(limit):
-        yield Stall(queue, Cause.LEASE_ENDED, jobs, seconds)
+        yield Stall(queue, StallCause.LEASE_ENDED, jobs, seconds)
     overrun = {
         slot.job_id: over
         for worker in live
@@ -107,26 +114,28 @@ def _held(live: list[Worker], limit: float) -> Iterator[Stall]:
         if slot.job_id and is_hung(slot) and (over := slot.looped_ago - (slot.timeout or 0)) > limit
     }
     for queue, ids in stalls.still_running(overrun).items():
-        yield Stall(queue, Cause.OVERRUN, len(ids), max(overrun[job_id] for job_id in ids))
+        yield Stall(queue, StallCause.OVERRUN, len(ids), max(overrun[job_id] for job_id in ids))
 
 
-def _undelivered(limit: float) -> Iterator[Stall]:
+def _stuck_at_broker(limit: float) -> Iterator[Stall]:
     for queue, jobs, seconds, unsent in stalls.undelivered(limit):
-        yield Stall(queue, Cause.NOT_SENT if unsent else Cause.NOT_DELIVERED, jobs, seconds)
+        yield Stall(
+            queue, StallCause.NOT_SENT if unsent else StallCause.NOT_DELIVERED, jobs, seconds
+        )
 
 
-def _unanswered(limit: float) -> Iterator[Stall]:
-    """Another system may let a job hang for ever, with its lease renewed all the while."""
+def _overrun_in_bridge(limit: float) -> Iterator[Stall]:
+    """Yield stalls for bridged jobs past their time-out, whose leases may be renewed for ever."""
     overruns = defaultdict(list)
     for queue, task, overrides, seconds in stalls.awaited(limit):
         timeout = json.loads(overrides or "{}").get("timeout")
         if (over := seconds - (timeout or from_settings_alone(task).policy.timeout)) > limit:
             overruns[queue].append(over)
     for queue, each in overruns.items():
-        yield Stall(queue, Cause.OVERRUN, len(each), max(each))
+        yield Stall(queue, StallCause.OVERRUN, len(each), max(each))
 
 
-def _unpromoted(live: list[Worker], limit: float) -> Iterator[Stall]:
+def _not_promoted(live: list[Worker], limit: float) -> Iterator[Stall]:
     for queue, jobs, seconds in stalls.overdue(limit):
-        cause = Cause.NOT_PROMOTED if serving(live, queue) else Cause.NO_WORKER
+        cause = StallCause.NOT_PROMOTED if serving(live, queue) else StallCause.NO_WORKER
         yield Stall(queue, cause, jobs, seconds)

@@ -1,4 +1,4 @@
-"""What to do next about a dead letter or a job, in a sentence or two."""
+"""Advice on what to do next about a dead letter or a job, in a sentence or two."""
 
 from typing import Any
 
@@ -99,7 +99,7 @@ def for_letter(letter: DeadLetter, verdict: Verdict) -> list[str]:
 
 
 def differences(letter: DeadLetter) -> list[Difference]:
-    """For a key conflict, the arguments in which its job differs from the key's earlier one."""
+    """Return the arguments in which a key conflict's job differs from the key's earlier job."""
     if letter.category != Category.KEY_CONFLICT or letter.state != DeadLetter.State.OPEN:
         return []
     claim = claims.as_if_replayed(Job.objects.get(pk=letter.job_id))
@@ -107,7 +107,7 @@ def differences(letter: DeadLetter) -> list[Difference]:
 
 
 def later_jobs(verdict: Verdict) -> list[int]:
-    """For a job that was overtaken, the latest jobs with its ordering key that have run."""
+    """Return the ids of the latest jobs that have overtaken this one under its ordering key."""
     if verdict.cause is not Cause.OVERTAKEN:
         return []
     later = Job.objects.filter(

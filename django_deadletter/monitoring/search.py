@@ -1,5 +1,5 @@
 """
-Finding jobs, dead letters and effects by id, key, reason or tag.
+Finds jobs, dead letters and effects by id, key, reason or tag.
 
 Only columns that were redacted before they were stored are searched, so no answer depends on a
 secret. The query is redacted too, which is how an address finds its masked form.
@@ -22,21 +22,21 @@ from ..store import db
 from ..store.sets import can_be_id, ids_of, looked_up, one_of
 
 _MOST_WORDS = 10
-# More jobs or effects than this are not worth counting and sorting: the query needs a word more.
+# More jobs or effects than this are not worth counting and sorting: the query needs another word.
 MANY = 1000
-# The same for the list of jobs.
+# The same limit for the list of jobs.
 LISTED = 10_000
-_OWN = ("reason", "idempotency_key")
+_TEXT_COLUMNS = ("reason", "idempotency_key")
 _BY_ID = re.compile(r"(?:(job|letter)[: ]*)?#?([0-9]{1,18})")
 
 
 def clean(query: str) -> str:
-    """In the form in which keys, reasons and tags are stored."""
+    """Return a query in the redacted form in which keys, reasons and tags are stored."""
     return one_line(Redactor().text(query.strip(), 2000))
 
 
 def read_time(text: str) -> datetime:
-    """In the current time zone, unless it names another."""
+    """Parse a time. It is in the current time zone, unless it names another."""
     try:
         moment: datetime = forms.DateTimeField().clean(text)
         moment.astimezone(UTC)  # The years 1 and 9999 can overflow.
@@ -55,72 +55,72 @@ class Search:
     def __init__(self, query: str) -> None:
         self.query = clean(query)
         words = re.findall(r"[^\s:#]+", self.query)[:_MOST_WORDS] or [self.query]
-        # Numbers first: they rule out the most rows, and need no folding of case.
+        # Numbers go first, because they rule out the most rows and need no case folding.
         self._words = sorted(words, key=str.isdecimal, reverse=True)
         # A job is named by "job:12", a dead letter by "letter:12", and either by a bare number.
         self.ids: dict[str, int] = {}
         if match := _BY_ID.fullmatch(self.query.lower()):
             self.ids = dict.fromkeys([match[1]] if match[1] else ["job", "letter"], int(match[2]))
-        # All the jobs with such a tag, once `jobs` has found them. It spares `letters` a scan.
+        # The jobs with a matching tag, once `jobs` has found them all. It saves `letters` a scan.
         self._tagged: list[int] | None = None
 
     def letters(self, rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
-        # Ids, because a page counts, groups and lists what was found, and should join only once.
+        # Read the ids once, because a page counts, groups and lists what was found.
         if (tagged := self._tagged) is None:
             tags = Tag.objects.filter(self._has_words("name"))
             tagged = ids_of(tags.filter(looked_up("job_id", rows.values("job_id"))), "job_id")
         bridged = ids_of(Job.objects.filter(self._is_origin()), "id")
-        named = self._named(pk="letter", job_id="job") | one_of("job_id", bridged)
-        return rows.filter(one_of("job_id", tagged) | named | self._has_words(*_OWN))
+        named = self._has_id(pk="letter", job_id="job") | one_of("job_id", bridged)
+        return rows.filter(one_of("job_id", tagged) | named | self._has_words(*_TEXT_COLUMNS))
 
     @db.for_large_joins()
     def jobs(self, rows: QuerySet[Job], most: int) -> list[int]:
-        """Their ids. The search stops as soon as it has more than `most`."""
+        """Return the ids of the matching jobs. The search stops once it has more than `most`."""
         has_tag = self._has_words("tags__name")
         if rows.query.has_filters() and not re.search(r"[0-9]", self.query):
-            # It adds no match. The planner can tell how common a word is only without folding.
+            # This adds no match. The planner needs a case-sensitive test to estimate the rows.
             has_tag |= Q(*(("tags__name__contains", word) for word in self._words))
         tagged = _some_matching(rows, has_tag, most)
         if len(tagged) > most:
             return tagged
         self._tagged = tagged
-        matches = self._named(pk="job") | self._has_words(*_OWN) | self._is_origin()
+        matches = self._has_id(pk="job") | self._has_words(*_TEXT_COLUMNS) | self._is_origin()
         own = _some_matching(rows, matches, most)
         return list({*tagged, *own})
 
     def effects(self, rows: QuerySet[Effect], job_ids: list[int]) -> QuerySet[Effect]:
-        """`job_ids` are those of the jobs that were found."""
+        """Return the matching effects, and those of `job_ids`, the jobs that were found."""
         # The job that an id names may have been pruned.
-        of_jobs = Q(job_id__in=job_ids) | self._named(job_id="job")
+        of_jobs = Q(job_id__in=job_ids) | self._has_id(job_id="job")
         return rows.filter(of_jobs | Q(key=self.query) | self._has_words("idempotency_key"))
 
-    def _named(self, **kinds: str) -> Q:
+    def _has_id(self, **kinds: str) -> Q:
         ids = ((column, self.ids[kind]) for column, kind in kinds.items() if kind in self.ids)
         return Q(*ids, _connector=Q.OR)
 
     def _is_origin(self) -> Q:
-        """A message's id in its own system. More may follow it, to tell apart uses of one id."""
+        """Match a bridged message's id, which may have a suffix that tells its uses apart."""
         whole_id = Q(origin=self.query) | Q(origin__startswith=f"{self.query} ")
         return Q(whole_id, origin__isnull=False)
 
     def _has_words(self, *columns: str) -> Q:
-        """One of the columns has every word, so that "order 8821" finds "order:8821"."""
-        return reduce(or_, (reduce(and_, (_has(c, w) for w in self._words)) for c in columns))
+        """Match if one column has every word, so that "order 8821" finds "order:8821" too."""
+        return reduce(or_, (reduce(and_, (_has_word(c, w) for w in self._words)) for c in columns))
 
 
 def some(rows: QuerySet[Any], most: int) -> list[int]:
-    """Their ids, or one more than `most` of them."""
+    """Return the ids of the rows, but no more than `most` + 1 of them."""
     return list(rows.order_by().values_list("pk", flat=True)[: most + 1])
 
 
 def _some_matching(rows: QuerySet[Job], condition: Q, most: int) -> list[int]:
-    # A narrowed table cannot be scanned in parallel, so a few matches are narrowed afterwards.
+    # A filtered table cannot be scanned in parallel, so a few matches are filtered afterwards.
     if rows.query.has_filters() and len(few := some(Job.objects.filter(condition), most)) <= most:
         condition = one_of("pk", few)
     return some(rows.filter(condition), most)
 
 
-def _has(column: str, word: str) -> Q:
+def _has_word(column: str, word: str) -> Q:
     if not word.isdecimal():
         # Folding case is slow, so text is first ruled out by being empty or by the word's digits.
         digits = max(re.findall(r"[0-9]+", word), key=len, default="")

@@ -1,4 +1,4 @@
-"""One job's story in order: its attempts, and what people did about it."""
+"""One job's history in order: its attempts, and what people did about it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,14 +17,14 @@ from ..policy.definitions import find_definition
 from ..services import roles
 from ..services.visibility import visible
 
-# A throttled job can have thousands of attempts.
+# Only the first and last entries are shown, because a throttled job can have thousands.
 _FIRST, _LAST = 10, 40
 _CHANGE_SHOWN = 1000
 _PAUSES = ("pause_queue", "resume_queue", "pause_task", "resume_task")
 
 
 @dataclass
-class Entry:
+class TimelineEntry:
     at: datetime
     # "enqueued", "attempt", "gap" or an audit entry's action.
     kind: str
@@ -40,32 +40,35 @@ class Entry:
     audit_entry: int | None = None
 
 
-def of(job: Job, user: Any = None) -> list[Entry]:
-    """With a user, it has only the audit entries that the log shows them."""
+def of(job: Job, user: Any = None) -> list[TimelineEntry]:
+    """Return a job's timeline. With a user, it has only the audit entries that they may see."""
     history = Attempt.objects.filter(job=job).defer("message", "causes", "traceback")
-    entries = [Entry(job.enqueued_at, "enqueued", _("Enqueued")), *_both_ends(history, _failed)]
+    entries = [
+        TimelineEntry(job.enqueued_at, "enqueued", _("Enqueued")),
+        *_first_and_last(history, _failed_attempt),
+    ]
     # An attempt that has not failed has no row of its own.
     if job.attempted_at and job.attempts and not history.filter(number=job.attempts).exists():
-        entries.append(_current(job, job.finished_at or job.attempted_at))
+        entries.append(_current_attempt(job, job.finished_at or job.attempted_at))
     if user is None or roles.may(user, "view_auditevent"):
         items = {item.replay_id: item for item in ReplayItem.objects.filter(letter__job=job)}
-        # Not those of an earlier job with its id, which a moved database may give out again.
+        # A moved database may give out an id again, so entries from before this job are left out.
         events = AuditEvent.objects.filter(subjects__job_id=job.pk, at__gte=job.enqueued_at)
-        for some in events.order_by("pk"), _pauses_during(job):
-            shown = some if user is None else visible(user, some)
-            entries += _both_ends(shown, lambda event: _decided(event, items))
+        for audited in events.order_by("pk"), _pauses_during(job):
+            shown = audited if user is None else visible(user, audited)
+            entries += _first_and_last(shown, lambda event: _audited_action(event, items))
     return sorted(entries, key=attrgetter("at"))
 
 
 def _pauses_during(job: Job) -> QuerySet[AuditEvent]:
-    """Those of its task or its queue, which explain a wait."""
+    """Return the pauses and resumptions of a job's task or queue, which explain a wait."""
     ours = Q(details__queue=job.queue) | Q(details__task=find_definition(job.task).name)
     events = AuditEvent.objects.filter(ours, action__in=_PAUSES, at__gte=job.enqueued_at)
     return (events.filter(at__lte=job.finished_at) if job.finished_at else events).order_by("pk")
 
 
 def changes_of(event: AuditEvent) -> list[dict[str, str]]:
-    """Each value as JSON, or empty where the field was added or removed."""
+    """Return an edit's changes. A value is JSON, or empty if the field was added or removed."""
 
     def shown(change: dict[str, Any], side: str, absent: str) -> str:
         value = Redactor().value(change[side], _CHANGE_SHOWN)
@@ -77,19 +80,21 @@ def changes_of(event: AuditEvent) -> list[dict[str, str]]:
     ]
 
 
-def _both_ends(rows: QuerySet[M], describe: Callable[[M], Entry]) -> list[Entry]:
+def _first_and_last(
+    rows: QuerySet[M], describe: Callable[[M], TimelineEntry]
+) -> list[TimelineEntry]:
     last = [describe(row) for row in rows.reverse()[: _FIRST + _LAST + 1]][::-1]
     if len(last) <= _FIRST + _LAST:
         return last
     first = [describe(row) for row in rows[:_FIRST]]
     gap = _("… %(count)s more …") % {"count": rows.count() - _FIRST - _LAST}
-    return [*first, Entry(first[-1].at, "gap", gap), *last[-_LAST:]]
+    return [*first, TimelineEntry(first[-1].at, "gap", gap), *last[-_LAST:]]
 
 
-def _failed(attempt: Attempt) -> Entry:
+def _failed_attempt(attempt: Attempt) -> TimelineEntry:
     seconds = (attempt.finished_at - attempt.started_at).total_seconds()
     facts = (_("%(seconds).1f s") % {"seconds": seconds}, attempt.worker, attempt.code_version)
-    return Entry(
+    return TimelineEntry(
         attempt.finished_at,
         "attempt",
         _("Attempt %(number)s") % {"number": attempt.number},
@@ -100,13 +105,15 @@ def _failed(attempt: Attempt) -> Entry:
     )
 
 
-def _current(job: Job, at: datetime) -> Entry:
+def _current_attempt(job: Job, at: datetime) -> TimelineEntry:
     title = _("Attempt %(number)s") % {"number": job.attempts}
-    return Entry(at, "attempt", title, job.reason, job.worker, job.state, job.get_state_display())
+    return TimelineEntry(
+        at, "attempt", title, job.reason, job.worker, job.state, job.get_state_display()
+    )
 
 
-def _decided(event: AuditEvent, items: dict[Any, ReplayItem]) -> Entry:
-    entry = Entry(event.at, event.action, event.summary, event.reason, audit_entry=event.pk)
+def _audited_action(event: AuditEvent, items: dict[Any, ReplayItem]) -> TimelineEntry:
+    entry = TimelineEntry(event.at, event.action, event.summary, event.reason, audit_entry=event.pk)
     entry.changes, entry.replay = changes_of(event), event.details.get("replay")
     if event.action == AuditEvent.Action.REPLAY and (item := items.get(entry.replay)):
         entry.outcome, entry.outcome_label = item.state, item.get_state_display()
@@ -116,7 +123,7 @@ def _decided(event: AuditEvent, items: dict[Any, ReplayItem]) -> Entry:
 
 
 def answer_of(event: AuditEvent) -> str:
-    """What a person said of an effect, in an entry about settling."""
+    """Return the answer that a person gave when they settled an effect."""
     details = event.details
     if "same_as" in details:
         same = _("It is %(name)s, renamed") % {"name": details["same_as"]}
@@ -124,8 +131,6 @@ def answer_of(event: AuditEvent) -> str:
     answer = _("It happened") if details.get("happened") else _("It did not happen")
     if details.get("with_result"):
         answer = _("It happened, and a result was given")
-    return (
-        _("%(answer)s (a correction)") % {"answer": answer}
-        if "is_correction" in details
-        else answer
-    )
+    if "is_correction" in details:
+        return _("%(answer)s (a correction)") % {"answer": answer}
+    return answer

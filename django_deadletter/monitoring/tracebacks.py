@@ -1,11 +1,11 @@
-"""Which parts of a stored traceback are the project's own code."""
+"""Splits a stored traceback into the project's frames, libraries' frames and other text."""
 
 import re
 from typing import NamedTuple
 
 # A frame's place and its source lines. An exception group puts "|" before each.
 _FRAME = re.compile(r'^([ |]*)File "([^"\n]*)", line \d+.*\n?(?:\1  .*\n?)*', re.MULTILINE)
-# The worker's paths may not be this machine's, so only their shape can tell.
+# A library is known by the form of its path, because the worker may be on another machine.
 _LIBRARY = re.compile(r"^<|/(?:site|dist)-packages/|/lib(?:64)?/python\d|/django_deadletter/")
 
 

@@ -1,4 +1,4 @@
-"""Dead letters counted by the hour or the day of their latest death."""
+"""Counts dead letters by the hour or the day of their latest death."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -24,19 +24,19 @@ class Period:
 
 
 def now() -> datetime:
-    """By the database's clock, which wrote the times that it is compared with."""
+    """Return the time by the database's clock, which also wrote the stored times."""
     return datetime.fromtimestamp(db.now(), UTC)
 
 
 def hours(now: datetime) -> list[datetime]:
-    """The edges of the last 24 hours on the reader's clock, the current one included."""
+    """Return the edges of the last 24 hours on the reader's clock, the current one included."""
     # Counted in UTC, where no hour is skipped or repeated.
     top = timezone.localtime(now).replace(minute=0, second=0, microsecond=0).astimezone(UTC)
     return [top + timedelta(hours=step) for step in range(-23, 2)]
 
 
 def days(now: datetime) -> list[datetime]:
-    """The edges of the last 7 days on the reader's calendar, today included."""
+    """Return the edges of the last 7 days on the reader's calendar, today included."""
     dates = (timezone.localdate(now) + timedelta(days=step) for step in range(-6, 2))
     return [timezone.make_aware(datetime.combine(date, time())) for date in dates]
 

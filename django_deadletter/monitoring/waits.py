@@ -1,4 +1,4 @@
-"""What holds jobs at the gate and may need a person: pauses, breakers and stopped ordering keys."""
+"""What blocks jobs and may need a person: pauses, tripped breakers and stopped ordering keys."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -17,14 +17,14 @@ Kind = Key.Kind
 
 @dataclass
 class Hold:
-    """A person's pause, or a tripped breaker, whose `until` is only its next probe."""
+    """A person's pause or a tripped breaker. For a breaker, `until` is only its next probe."""
 
     key: Key
     name: str
     since: datetime
     until: datetime | None
     waiting: int = 0
-    # A breaker's, as people may see it. Only the jobs that wait for it know it.
+    # A breaker's key as people may see it. It is read from the waiting jobs, which alone store it.
     concurrency_key: str = ""
 
     @property
@@ -33,7 +33,7 @@ class Hold:
 
 
 def holds(user: Any = None) -> list[Hold]:
-    """Oldest first. With a user, those that they may see, counting the jobs that they may see."""
+    """Return the pauses in force, oldest first. With a user, only what they may see is counted."""
     if not (keys := list(pauses.in_force().order_by("paused_at", "pk"))):
         return []
     jobs, tasks = Job.objects.all(), None
@@ -52,15 +52,15 @@ def holds(user: Any = None) -> list[Hold]:
             continue
         until = moment(key.paused_until) if key.paused_until else None
         # A paused task has a key for each of its names.
-        hold = found.setdefault(
+        pause = found.setdefault(
             key.pk if is_breaker else (key.kind, name),
             Hold(key, name, moment(key.paused_at or 0), until),
         )
         count, label = waiting.get(key.pk, (0, ""))
         if is_breaker:
-            hold.waiting, hold.concurrency_key = count, label
-        else:  # Until a worker claims them, they are not blocked.
-            hold.waiting += count + queued(Kind(key.kind), key.task, jobs).count()
+            pause.waiting, pause.concurrency_key = count, label
+        else:  # Jobs stay queued, and not blocked, until a worker claims them.
+            pause.waiting += count + queued(Kind(key.kind), key.task, jobs).count()
     return list(found.values())
 
 
@@ -70,11 +70,10 @@ def queued(kind: Kind, name: str, jobs: QuerySet[Job]) -> QuerySet[Job]:
 
 
 def stopping_letters() -> QuerySet[DeadLetter]:
-    """The dead letters of dead jobs that hold an ordering key which other jobs wait for."""
+    """Return the dead letters of dead jobs that hold an ordering key which other jobs wait for."""
     waited_for = Key.objects.filter(check_at__isnull=False, kind=Kind.ORDERING)
-    if not (
-        holders := [job for held in waited_for.values_list("holders", flat=True) for job in held]
-    ):
+    holders = [job for held in waited_for.values_list("holders", flat=True) for job in held]
+    if not holders:
         return DeadLetter.objects.none()
     dead = in_state(Job.objects.filter(pk__in=id_set(holders)), Job.State.DEAD)
     letters = DeadLetter.objects.filter(job_id__in=id_set(dead.values_list("pk", flat=True)))
@@ -82,19 +81,19 @@ def stopping_letters() -> QuerySet[DeadLetter]:
 
 
 def behind(job: Job) -> int | None:
-    """How many jobs wait for a dead job's ordering key. None unless it has stopped that key."""
+    """Return how many jobs wait for a dead job's ordering key, or None if it does not hold it."""
     key = Key.objects.filter(digest=job.order_digest).first() if job.order_digest else None
-    return _in_line(job).count() if key and job.pk in key.holders else None
+    return _sharing_ordering_key(job).count() if key and job.pk in key.holders else None
 
 
 def ahead(job: Job, key: Key) -> int | None:
-    """The job whose end a blocked job waits for, where there is just one."""
+    """Return the id of the job that a blocked job waits for, where there is just one."""
     if key.kind not in (Kind.ORDERING, Kind.IDEMPOTENCY):
         return None
     if key.holders or key.kind == Kind.IDEMPOTENCY:
         return next(iter(key.holders), None)
-    return _in_line(job).order_by("pk").values_list("pk", flat=True).first()
+    return _sharing_ordering_key(job).order_by("pk").values_list("pk", flat=True).first()
 
 
-def _in_line(job: Job) -> QuerySet[Job]:
+def _sharing_ordering_key(job: Job) -> QuerySet[Job]:
     return Job.objects.filter(order_digest=job.order_digest, order_digest__gt="", finished_at=None)

@@ -1,7 +1,9 @@
 import json
+import re
 import threading
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 from types import ModuleType
 
 import pytest
@@ -18,7 +20,7 @@ from django_deadletter.core.conf import config
 from django_deadletter.execution.run import Host, Run
 from django_deadletter.maintenance import alerter
 from django_deadletter.models import AlertDelivery, DeadLetter, FailureGroup, Job, Replay, Watch
-from django_deadletter.monitoring.alerts import delivery, detectors, raising
+from django_deadletter.monitoring.alerts import delivery, detectors, storing
 from django_deadletter.monitoring.alerts.alert import Alert, link
 from django_deadletter.signals import alert_raised, job_dead
 from django_deadletter.store import alerts, claims, counters, outcomes, replays
@@ -28,6 +30,8 @@ from tests.support.letters import dead, many_dead, outage, person, replay
 from tests.testapp import tasks
 
 pytestmark = pytest.mark.usefixtures("script")
+
+KINDS = {kind for detector in detectors.DETECTORS for kind in detector.kinds}
 
 
 def ago(**duration):
@@ -48,8 +52,8 @@ def connect():
 
 
 @pytest.fixture
-def news(connect):
-    """The alerts of one pass."""
+def new_alerts(connect):
+    """A function that runs every detector once, and returns the alerts that were sent."""
     heard = []
     connect(alert_raised, lambda alert, **kwargs: heard.append(alert))
 
@@ -58,6 +62,7 @@ def news(connect):
             Watch.objects.update(quiet_until=ago(seconds=1))
         heard.clear()
         alerter.run_once()
+        assert {alert.kind for alert in heard} <= KINDS
         return list(heard)
 
     return run
@@ -89,21 +94,29 @@ def kinds(alerts):
     return [(alert.kind, alert.count) for alert in alerts]
 
 
-def test_a_storm_makes_one_alert_and_then_digests(news):
+def test_the_docs_list_exactly_the_declared_kinds():
+    page = (Path(__file__).parents[2] / "docs/operate/alerts.md").read_text()
+    table = page.partition("| `kind` |")[2].partition("\n\n")[0]
+    assert set(re.findall(r"(?m)^\| `(\w+)`", table)) == KINDS
+
+
+def test_a_storm_makes_one_alert_and_then_digests(new_alerts):
     many_dead(3)
-    assert kinds(news()) == [("new_group", 3)]
+    assert kinds(new_alerts()) == [("new_group", 3)]
     FailureGroup.objects.update(deaths=10_000)
-    assert news() == []
-    assert kinds(news(quiet_is_over=True)) == [("growing_group", 9_997)]
-    assert news(quiet_is_over=True) == []
+    assert new_alerts() == []
+    assert kinds(new_alerts(quiet_is_over=True)) == [("growing_group", 9_997)]
+    assert new_alerts(quiet_is_over=True) == []
     assert not AlertDelivery.objects.exists()
 
 
-def test_an_alert_names_the_job_and_holds_no_payload(news, settings, webhook, mailoutbox, caplog):
+def test_an_alert_names_the_job_and_holds_no_payload(
+    new_alerts, settings, webhook, mailoutbox, caplog
+):
     settings.DEADLETTER = {**settings.DEADLETTER, "ALERT_BASE_URL": "https://shop.example/"}
     letter = dead("private", error=errors.InvalidInput("private is wrong"))
     settings.ADMINS = ["admin@example.com"]
-    (alert,) = news()
+    (alert,) = new_alerts()
     assert (alert.task, alert.job_id, alert.attempt) == (letter.task, letter.job_id, 1)
     assert (alert.category, alert.first_seen <= letter.died_at) == ("invalid_input", True)
     for text in caplog.text, mailoutbox[0].body, webhook.posts[0]["text"]:
@@ -114,7 +127,7 @@ def test_an_alert_names_the_job_and_holds_no_payload(news, settings, webhook, ma
 
 
 def test_a_bad_deploy_makes_ten_messages_and_a_count_of_the_rest(
-    news, settings, webhook, mailoutbox
+    new_alerts, settings, webhook, mailoutbox
 ):
     def break_tasks(numbers, **fields):
         fields = {"category": "unexpected", "deaths": 1, **fields}
@@ -122,7 +135,7 @@ def test_a_bad_deploy_makes_ten_messages_and_a_count_of_the_rest(
             FailureGroup(f"{n:016}", f"t{n}", **fields) for n in numbers
         )
 
-    def told():
+    def sent_to_people():
         sent = [(post["alert"]["kind"], post["alert"]["count"]) for post in webhook.posts]
         assert len(mailoutbox) == len(sent)
         webhook.posts.clear(), mailoutbox.clear()
@@ -130,45 +143,45 @@ def test_a_bad_deploy_makes_ten_messages_and_a_count_of_the_rest(
 
     settings.ADMINS = ["admin@example.com"]
     break_tasks(range(40))
-    assert len(news()) == 41
-    assert told() == [("new_group", 1)] * 10 + [("held_back", 30)]
+    assert len(new_alerts()) == 41
+    assert sent_to_people() == [("new_group", 1)] * 10 + [("held_back", 30)]
 
     break_tasks([40, 41])
     break_tasks([42], owner="payments")
     break_tasks([43], category="effect_in_doubt")
-    news()
-    assert sorted(told()) == [("effect_in_doubt", 1), ("new_group", 1)]
+    new_alerts()
+    assert sorted(sent_to_people()) == [("effect_in_doubt", 1), ("new_group", 1)]
 
     break_tasks([44])
-    news(quiet_is_over=True)
-    assert told() == [("new_group", 1), ("held_back", 2)]
-    assert news(quiet_is_over=True) == []
+    new_alerts(quiet_is_over=True)
+    assert sent_to_people() == [("new_group", 1), ("held_back", 2)]
+    assert new_alerts(quiet_is_over=True) == []
 
 
-def test_a_group_that_comes_back_is_news_at_once(news):
+def test_a_group_that_comes_back_alerts_at_once(new_alerts):
     dead()
-    news()
+    new_alerts()
     DeadLetter.objects.update(state="dismissed")
     dead()
-    assert kinds(news()) == [("regression", 1)]
+    assert kinds(new_alerts()) == [("regression", 1)]
 
 
-def test_a_group_that_was_pruned_is_new_again(news):
+def test_a_group_that_was_pruned_is_new_again(new_alerts):
     dead()
-    news()
+    new_alerts()
     FailureGroup.objects.all().delete()
     dead()
-    assert kinds(news()) == [("new_group", 1)]
+    assert kinds(new_alerts()) == [("new_group", 1)]
 
 
-def test_an_effect_in_doubt_is_called_that(news):
+def test_an_effect_in_doubt_is_called_that(new_alerts):
     doubts.in_doubt()
-    assert kinds(news()) == [("effect_in_doubt", 1)]
+    assert kinds(new_alerts()) == [("effect_in_doubt", 1)]
 
 
 @pytest.mark.parametrize("use_tz", [True, False])
-def test_what_waits_is_told_once_and_links_to_its_page(
-    news, admin_client, policy, settings, use_tz
+def test_what_waits_alerts_once_and_links_to_its_page(
+    new_alerts, admin_client, policy, settings, use_tz
 ):
     settings.USE_TZ, settings.TIME_ZONE = use_tz, "Asia/Tokyo"
     policy(needs_approval=True, side_effects=[])
@@ -178,10 +191,10 @@ def test_what_waits_is_told_once_and_links_to_its_page(
     tasks.echo.enqueue()
     Job.objects.filter(state="queued").update(run_at=ago(hours=1), state_changed_at=ago(hours=1))
     counters.add({("skipped", old.task, "declined"): 100})
-    found = {alert.kind: alert for alert in news()}
-    assert news() == []
+    found = {alert.kind: alert for alert in new_alerts()}
+    assert new_alerts() == []
     replays.set_state(Replay.objects.get().pk, Replay.State.HALTED)
-    found |= {alert.kind: alert for alert in news()}
+    found |= {alert.kind: alert for alert in new_alerts()}
 
     assert {kind: alert.job_id for kind, alert in found.items()} == {
         "new_group": asked.job_id,
@@ -192,32 +205,35 @@ def test_what_waits_is_told_once_and_links_to_its_page(
         "skipped_rise": None,
     }
     assert {admin_client.get(alert.link).status_code for alert in found.values()} == {200}
-    again = {alert.kind for alert in news(quiet_is_over=True)}
+    again = {alert.kind for alert in new_alerts(quiet_is_over=True)}
     assert again == {"replay_halted", "old_dead_letter", "stalled_queue"}
 
 
-def test_steady_skips_are_no_rise(news):
-    told = []
+def test_steady_skips_are_no_rise(new_alerts):
+    found = []
     for count in 99, 150, 150, 400:
         counters.add({("skipped", "shop.tasks.pay_order", "declined"): count})
-        told.append(kinds(news(quiet_is_over=True)))
-    assert told == [[], [], [], [("skipped_rise", 400)]]
+        found.append(kinds(new_alerts(quiet_is_over=True)))
+    assert found == [[], [], [], [("skipped_rise", 400)]]
 
 
-def test_a_rise_in_skips_links_to_the_skipped_jobs(news, admin_client):
+def test_a_rise_in_skips_links_to_the_skipped_jobs(new_alerts, admin_client):
     doubts.run(errors.Skip("declined"))
     skipped = Job.objects.get()
     tasks.scripted.enqueue()
-    news(quiet_is_over=True)
+    new_alerts(quiet_is_over=True)
     counters.add({("skipped", skipped.task, "declined"): 400})
-    (alert,) = news(quiet_is_over=True)
+    (alert,) = new_alerts(quiet_is_over=True)
     assert list(admin_client.get(alert.link).context["cl"].result_list) == [skipped]
 
 
 def test_of_two_workers_that_saw_the_same_only_one_raises_it():
     alert = Alert("new_group", "", 1, timezone.now())
     for mark in {}, {"mark": 1, "urgent": True}, {"seen": 1, "mark": 5, "urgent": True}:
-        assert [raising.store(alert, "t", str(not mark), 60, **mark) for _ in "ab"] == [True, False]
+        assert [storing.store_once(alert, "t", str(not mark), 60, **mark) for _ in "ab"] == [
+            True,
+            False,
+        ]
     first, second = AlertDelivery.objects.first(), AlertDelivery.objects.first()
     assert [alerts.begin(first, 60, 60), alerts.begin(second, 60, 60)] == [True, False]
 
@@ -354,10 +370,10 @@ def test_reap_leaves_a_hung_channel_behind(transactional_db, connect, deadletter
 
 
 @pytest.mark.parametrize("state", ["paused", "running"])
-def test_a_replay_that_releases_nothing_for_long_alerts(news, state):
+def test_a_replay_that_releases_nothing_for_long_alerts(new_alerts, state):
     many_dead(2)
     replay(person())
     Replay.objects.update(state=state)
-    assert "replay_idle" not in [alert.kind for alert in news()]
+    assert "replay_idle" not in [alert.kind for alert in new_alerts()]
     Replay.objects.update(start_at=ago(hours=2), state_changed_at=ago(hours=2))
-    assert [alert.kind for alert in news()] == ["replay_idle"]
+    assert [alert.kind for alert in new_alerts()] == ["replay_idle"]

@@ -226,9 +226,9 @@ def test_a_dead_job_that_cannot_be_replayed_is_a_warning(script):
 def test_a_small_sample_still_meets_every_task():
     ids = enqueue_many(tasks.echo, [{}] * 30)
     Job.objects.filter(pk=ids[15]).update(task="clinic.gone")
-    visit = doctor.Visit(sample=3)
-    assert [finding.subject for finding in doctor.examine(visit)] == ["clinic.gone"]
-    assert visit.stored == 30 and visit.checked <= 6
+    context = doctor.Visit(sample=3)
+    assert [finding.subject for finding in doctor.examine(context)] == ["clinic.gone"]
+    assert context.stored == 30 and context.checked <= 6
 
 
 def test_without_its_tables_it_still_reads_the_code(code):

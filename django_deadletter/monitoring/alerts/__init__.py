@@ -1,1 +1,1 @@
-"""Alerts: found in the database by `detectors`, stored by `raising`, and sent by `delivery`."""
+"""Alerts: `detectors` finds them, `storing` stores them, and `delivery` sends them."""

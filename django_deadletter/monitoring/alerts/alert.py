@@ -1,4 +1,4 @@
-"""What an alert says. It has no arguments and no error text, which may repeat them."""
+"""The content of an alert, and its link to the console."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +14,9 @@ from ...core.text import one_line
 
 @dataclass(frozen=True)
 class Alert:
+    """One notice of a problem. It holds no arguments, and no error text, which may repeat them."""
+
+    # One of those that `detectors` declares.
     kind: str
     summary: str
     count: int
@@ -46,7 +49,7 @@ class Alert:
 
 
 def link(page: str, *args: object, **query: str) -> str:
-    """To a page of the console, on the first admin site that has it. Empty if none does."""
+    """Return the URL of a console page on the first admin site that has it, or an empty string."""
     if not getattr(settings, "ROOT_URLCONF", None):
         return ""
     try:

@@ -1,4 +1,4 @@
-"""Sending what is stored, one delivery at a time. Any call here may hang in a project's code."""
+"""Sends stored alerts and `job_dead` signals. Any call here may hang in a project's code."""
 
 import time
 
@@ -11,35 +11,40 @@ from ...payloads.redaction import Redactor
 from ...signals import job_dead
 from ...store import alerts
 from .alert import Alert
-from .channels import CHANNELS, NotTaken, logger, send_signal
+from .channels import CHANNELS, DeliveryFailed, logger, send_signal
 
-# What the supervisor allows one try.
+# The supervisor replaces the maintenance process if one try takes longer than this.
 TRY_SECONDS = 30.0
-# A minute after the first and then twice as long each time, so they span two hours.
+# The wait between tries starts at a minute and doubles, so the tries span two hours.
 TRIES = 8
 _FIRST_WAIT = 2 * TRY_SECONDS
-_UNHEARD_BATCH = 500
+_DISCARD_BATCH = 500
 
 
 def send_next() -> bool:
-    """Whether anything was due. Alerts come first, because deaths may come in thousands."""
+    """
+    Send one delivery, and return whether any was due.
+
+    Alerts go before `job_dead` signals, of which there may be thousands.
+    """
     if not AlertDelivery.objects.exists():
         return False
-    return _try(alerts.due(list(CHANNELS)).first()) or signal_next_death()
+    return _try_once(alerts.due(list(CHANNELS)).first()) or signal_next_death()
 
 
 def signal_next_death() -> bool:
+    """Send one `job_dead` signal, or discard those with no receiver. Return whether any was due."""
     due = alerts.due([JOB_DEAD])
     if not job_dead.receivers:
-        unheard = list(due.values_list("pk", flat=True)[:_UNHEARD_BATCH])
-        return bool(unheard and alerts.remove(unheard))
+        unwanted = list(due.values_list("pk", flat=True)[:_DISCARD_BATCH])
+        return bool(unwanted and alerts.remove(unwanted))
     if (delivery := due.first()) and len(msgspec.json.decode(delivery.body)) > 1:
         alerts.split_deaths(delivery)
         return True
-    return _try(delivery)
+    return _try_once(delivery)
 
 
-def _try(delivery: AlertDelivery | None) -> bool:
+def _try_once(delivery: AlertDelivery | None) -> bool:
     if delivery is None:
         return False
     if delivery.tries >= TRIES:
@@ -51,7 +56,7 @@ def _try(delivery: AlertDelivery | None) -> bool:
         elif delivery.tries + 1 >= TRIES:
             _give_up(delivery, problem)
         else:
-            # A channel that is slow to fail rests, and leaves the time to the others.
+            # A channel that is slow to fail is left alone for a while, so the others get time.
             alerts.release(delivery, rest=3 * int(time.monotonic() - began))
             logger.warning(
                 "%s was not delivered, and will be retried: %s", _name(delivery), problem
@@ -60,7 +65,7 @@ def _try(delivery: AlertDelivery | None) -> bool:
 
 
 def _send(delivery: AlertDelivery) -> str | None:
-    """Returns what went wrong."""
+    """Send a delivery. Return what went wrong, or None."""
     try:
         if delivery.channel != JOB_DEAD:
             CHANNELS[delivery.channel](msgspec.json.decode(delivery.body, type=Alert))
@@ -68,7 +73,7 @@ def _send(delivery: AlertDelivery) -> str | None:
         [(job_id, attempt)] = msgspec.json.decode(delivery.body)
         if letter := DeadLetter.objects.filter(job_id=job_id).first():
             send_signal(job_dead, DeadLetter, dead_letter=letter, attempt=attempt)
-    except NotTaken as error:
+    except DeliveryFailed as error:
         return str(error)
     except Exception as error:
         return Redactor().brief(error)

@@ -1,40 +1,40 @@
-"""The doctor reads the code and the history, and writes nothing."""
+"""The doctor, which finds problems in the code and the history, and writes nothing."""
 
 from django.db import Error
 
-from . import code, database, history, repeats, stored
+from . import code, database, history, repeated_work, stored_jobs
 from .context import SAMPLE, Finding, Visit
 
 __all__ = ["SAMPLE", "Finding", "Visit", "examine"]
 
-# Those that need no database come first.
-_EXAMINATIONS = (
+# Each takes the context and yields findings. Those that need no database come first.
+_CHECKS = (
     code.broken_modules,
     code.short_windows,
     code.long_timeouts,
     code.closed_metrics,
-    repeats.unguarded_side_effects,
-    repeats.effects_without_keys,
-    repeats.repeated_enqueues,
-    repeats.changed_keys,
-    repeats.renamed_tasks,
+    repeated_work.unguarded_side_effects,
+    repeated_work.effects_without_keys,
+    repeated_work.repeated_enqueues,
+    repeated_work.changed_keys,
+    repeated_work.renamed_tasks,
     history.tight_timeouts,
     history.skipping_keys,
     history.unserved_queues,
     history.unowned_letters,
-    stored.misfits,
+    stored_jobs.incompatible_jobs,
     database.sqlite_options,
     database.bloat,
     database.long_transactions,
 )
 
 
-def examine(visit: Visit) -> list[Finding]:
-    """Errors first. Without a database, it still says what the code alone shows."""
+def examine(context: Visit) -> list[Finding]:
+    """Return all findings, errors first. Without a database, those about the code remain."""
     findings: list[Finding] = []
     try:
-        for examination in _EXAMINATIONS:
-            findings += examination(visit)
+        for check in _CHECKS:
+            findings += check(context)
     except Error as error:
         findings.append(database.unreadable(error))
     return sorted(findings, key=lambda finding: (finding.level, finding.code, finding.subject))

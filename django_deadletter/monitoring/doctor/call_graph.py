@@ -1,5 +1,5 @@
 """
-What a task's source shows that it does: whether it has effects, and which tasks it enqueues.
+Follows the calls in a task's source, to see whether it has effects and which tasks it enqueues.
 
 Names are followed only where they are certain, so this can miss a call but does not invent one.
 """
@@ -21,21 +21,21 @@ from ...backend import enqueue_many
 from ...client.effects import aeffect, effect
 from ...core.compat import Task
 
-# A handler, a service, a gateway and its helper.
+# How many calls deep to look: enough for a handler, a service, a gateway and its helper.
 _DEPTH = 4
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 @dataclass
-class Actions:
+class TaskCalls:
     has_effects: bool = False
-    # By name. Those that are enqueued inside an effect are left out, because that happens once.
+    # Tasks by name. Those enqueued inside an effect are left out, because that happens once.
     enqueued: "dict[str, Task[Any, Any]]" = field(default_factory=dict)
 
 
-def actions_of(handler: Callable[..., Any]) -> Actions:
-    actions, package = Actions(), handler.__module__.partition(".")[0]
+def calls_of(handler: Callable[..., Any]) -> TaskCalls:
+    calls, package = TaskCalls(), handler.__module__.partition(".")[0]
     seen: set[FunctionType] = set()
     functions: list[tuple[Any, Any]] = [(inspect.unwrap(handler), None)]
     for _ in range(_DEPTH):
@@ -44,12 +44,12 @@ def actions_of(handler: Callable[..., Any]) -> Actions:
             if type(function) is FunctionType and function not in seen:
                 seen.add(function)
                 if _is_in_project(function, package) and (tree := _tree(function)):
-                    functions += _Reader(function, owner, tree, actions).functions
-    return actions
+                    functions += _FunctionVisitor(function, owner, tree, calls).functions
+    return calls
 
 
 def _is_in_project(function: FunctionType, package: str) -> bool:
-    """The project itself may be installed among its libraries."""
+    """Return whether a function is the project's, which may be installed among its libraries."""
     home = str(function.__module__).partition(".")[0]
     is_library = function.__code__.co_filename.startswith(_LIBRARIES)
     return home == package or not (is_library or home == "django_deadletter")
@@ -66,13 +66,13 @@ def _tree(function: FunctionType) -> _Function | None:
     return next((node for node in ast.walk(module) if isinstance(node, _Function)), None)
 
 
-class _Reader(ast.NodeVisitor):
-    """Adds one function's actions to `actions`, and lists the functions that it refers to."""
+class _FunctionVisitor(ast.NodeVisitor):
+    """Adds what one function does to `calls`, and lists the functions that it refers to."""
 
-    def __init__(self, function: FunctionType, owner: Any, tree: _Function, actions: Actions):
+    def __init__(self, function: FunctionType, owner: Any, tree: _Function, calls: TaskCalls):
         # Each comes with the class or the instance that it was looked up on, if there is one.
         self.functions: list[tuple[Any, Any]] = []
-        self._actions = actions
+        self._calls = calls
         self._known = dict(function.__globals__)
         cells = function.__closure__ or ()
         for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
@@ -88,31 +88,31 @@ class _Reader(ast.NodeVisitor):
         self._enter(tree)
 
     def visit_Call(self, node: ast.Call) -> None:
-        called = self._value(node.func)
+        called = self._resolve(node.func)
         if called is effect or called is aeffect:
-            self._actions.has_effects = True
+            self._calls.has_effects = True
             return
         if called is enqueue_many and node.args:
-            self._enqueues(self._value(node.args[0]))
+            self._enqueues(self._resolve(node.args[0]))
         self.generic_visit(node)
 
     def visit_Attribute(self, node: ast.Attribute) -> None:
-        # It need not be called here, as in `on_commit(partial(send.enqueue, 1))`.
-        owner = self._value(node.value)
+        # A reference counts without a call, as in `on_commit(partial(send.enqueue, 1))`.
+        owner = self._resolve(node.value)
         if node.attr in ("enqueue", "aenqueue"):
             self._enqueues(owner)
-        self._refers_to(self._value(node), owner)
+        self._refers_to(self._resolve(node), owner)
         self.generic_visit(node)
 
     def visit_Name(self, node: ast.Name) -> None:
         if isinstance(node.ctx, ast.Load):
-            self._refers_to(self._value(node), None)
+            self._refers_to(self._resolve(node), None)
             for value in self._locals.get(node.id, ()):
                 if isinstance(value, _Function | ast.Lambda):
                     self._enter(value)
 
     def visit_FunctionDef(self, node: _Function) -> None:
-        """An inner function is read where it is used, which may be inside an effect."""
+        """Skip an inner function. It is read where it is used, which may be inside an effect."""
 
     visit_AsyncFunctionDef = visit_FunctionDef
 
@@ -128,7 +128,7 @@ class _Reader(ast.NodeVisitor):
 
     def _enqueues(self, task: Any) -> None:
         if issubclass(type(task), Task):
-            self._actions.enqueued[task.module_path] = task
+            self._calls.enqueued[task.module_path] = task
 
     def _refers_to(self, value: Any, owner: Any) -> None:
         if type(value) is MethodType:
@@ -150,7 +150,7 @@ class _Reader(ast.NodeVisitor):
                 case ast.FunctionDef() | ast.AsyncFunctionDef() if node is not tree:
                     self._locals[node.name].append(node)
                 case ast.Import() | ast.ImportFrom():
-                    with suppress(Exception):  # The job would fail here, which is not hidden.
+                    with suppress(Exception):  # The job will report this failure itself.
                         self._import(node)
 
     def _import(self, node: ast.Import | ast.ImportFrom) -> None:
@@ -162,27 +162,27 @@ class _Reader(ast.NodeVisitor):
                 module, top = import_module(alias.name), alias.name.partition(".")[0]
                 self._known[alias.asname or top] = module if alias.asname else sys.modules[top]
 
-    def _value(self, node: ast.AST, through: frozenset[str] = frozenset()) -> Any:
+    def _resolve(self, node: ast.AST, through: frozenset[str] = frozenset()) -> Any:
         """Return what an expression stands for, or None. A class stands for its new instances."""
         match node:
             case ast.Name(id=name) if name in self._locals:
                 first, *others = self._locals[name]
-                return None if others or name in through else self._value(first, through | {name})
+                return None if others or name in through else self._resolve(first, through | {name})
             case ast.Name(id=name):
                 return self._known.get(name)
             case ast.Attribute():
-                return _attribute(self._value(node.value, through), node.attr)
+                return _attribute(self._resolve(node.value, through), node.attr)
             case ast.Call(func=ast.Attribute(attr="using", value=receiver)):
-                task = self._value(receiver, through)
+                task = self._resolve(receiver, through)
                 return task if issubclass(type(task), Task) else None
             case ast.Call():
-                called = self._value(node.func, through)
+                called = self._resolve(node.func, through)
                 return called if issubclass(type(called), type) else None
         return None
 
 
 def _attribute(owner: Any, name: str) -> Any:
-    # Neither isinstance() nor getattr(), which would wake a lazy object or run a property.
+    # isinstance() and getattr() would evaluate a lazy object or run a property.
     if issubclass(type(owner), Task) and name in ("call", "acall", "func"):
         return owner.func
     if owner is sys.modules["django_deadletter"]:  # Its exports are lazy.

@@ -1,4 +1,4 @@
-"""What the code and the settings show by themselves."""
+"""Findings that need only the code and the settings."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -8,28 +8,29 @@ from django.conf import settings
 
 from ...core import values
 from ...errors import Category
+from ...payloads.redaction import Redactor
 from ...policy.names import import_task_modules
 from ..metrics.access import HOW_TO_OPEN, is_closed
-from .context import Finding, Visit, describe, duration
+from .context import Finding, Visit, duration
 
 # A huge `max_attempts` is a way to say "until the window ends".
 _ENDLESS = 1000
 
 
-def broken_modules(visit: Visit) -> Iterator[Finding]:
+def broken_modules(context: Visit) -> Iterator[Finding]:
     for module, error in import_task_modules().items():
         if error:
             yield Finding(
                 "error",
                 "module_broken",
                 module,
-                f"It cannot be imported, so none of its tasks can run. {describe(error)}",
+                f"It cannot be imported, so none of its tasks can run. {Redactor().brief(error)}",
                 f'See the traceback with: manage.py shell -c "import {module}"',
             )
 
 
-def short_windows(visit: Visit) -> Iterator[Finding]:
-    for definition in visit.definitions:
+def short_windows(context: Visit) -> Iterator[Finding]:
+    for definition in context.definitions:
         policy = definition.policy
         attempts = max(policy.max_attempts.values())
         retries = range(1, attempts if attempts < _ENDLESS else 2)
@@ -40,7 +41,7 @@ def short_windows(visit: Visit) -> Iterator[Finding]:
                 "error",
                 "backoff_broken",
                 definition.name,
-                f"Its backoff function fails, which ends a job at once. {describe(error)}",
+                f"Its backoff function fails, which ends a job at once. {Redactor().brief(error)}",
                 "Make it return seconds or a timedelta for every attempt, counted from 1.",
             )
             continue
@@ -57,8 +58,8 @@ def short_windows(visit: Visit) -> Iterator[Finding]:
             )
 
 
-def long_timeouts(visit: Visit) -> Iterator[Finding]:
-    for definition in visit.definitions:
+def long_timeouts(context: Visit) -> Iterator[Finding]:
+    for definition in context.definitions:
         policy = definition.policy
         if policy.timeout >= policy.retry_window and policy.max_attempts[Category.TIMEOUT] > 1:
             yield Finding(
@@ -72,7 +73,7 @@ def long_timeouts(visit: Visit) -> Iterator[Finding]:
             )
 
 
-def closed_metrics(visit: Visit) -> Iterator[Finding]:
+def closed_metrics(context: Visit) -> Iterator[Finding]:
     """Tell a project with django-prometheus why our metrics are missing, unless it chose that."""
     has_chosen = "METRICS_PUBLIC" in getattr(settings, "DEADLETTER", {})
     if apps.is_installed("django_prometheus") and is_closed() and not has_chosen:

@@ -1,4 +1,4 @@
-"""What the examinations share: the tasks, a sample of the history, and the form of a finding."""
+"""What the doctor's checks share: the context that they read, and the findings that they yield."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -12,10 +12,9 @@ from ...core.conf import config
 from ...errors import UnknownTask
 from ...models import Job
 from ...models.job import OWN_SOURCE
-from ...payloads.redaction import Redactor
 from ...policy.definitions import Definition, define
 from ...policy.names import declared_tasks, find_task
-from .call_graph import Actions, actions_of
+from .call_graph import TaskCalls, calls_of
 
 SAMPLE = 10_000
 # How many jobs are read at once. It is small, because one payload may take megabytes.
@@ -33,9 +32,11 @@ class Finding:
 
 
 class Visit:
+    """The tasks and a sample of the history, each loaded once for all the checks."""
+
     def __init__(self, sample: int = SAMPLE) -> None:
         self.sample = sample
-        # Jobs that may still run, and how many of them were checked against the code.
+        # How many jobs may still run, and how many of those were checked against the code.
         self.stored = self.checked = 0
 
     @cached_property
@@ -52,12 +53,12 @@ class Visit:
         return list(map(define, self.tasks.values()))
 
     @cached_property
-    def actions(self) -> dict[str, Actions]:
-        return {name: actions_of(task.func) for name, task in self.tasks.items()}
+    def calls(self) -> dict[str, TaskCalls]:
+        return {name: calls_of(task.func) for name, task in self.tasks.items()}
 
     def has_effects(self, definition: Definition) -> bool:
-        """Whether its source or a recent job shows an effect. Either alone can miss one."""
-        in_source = self.actions[definition.name].has_effects
+        """Return whether a task's source or a recent job shows an effect. Either can miss one."""
+        in_source = self.calls[definition.name].has_effects
         return in_source or any(job.has_effects for job in self.history_of(definition))
 
     @cached_property
@@ -76,10 +77,6 @@ class Visit:
 
     def history_of(self, definition: Definition) -> list[Any]:
         return [row for name in definition.names for row in self.history.get(name, ())]
-
-
-def describe(error: BaseException, redactor: Redactor | None = None) -> str:
-    return (redactor or Redactor()).brief(error)
 
 
 def duration(seconds: float) -> str:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
+from ...payloads.redaction import Redactor
 from ...store import db, server
-from .context import Finding, Visit, describe, duration
+from .context import Finding, Visit, duration
 
 # Autovacuum starts when the dead rows are a fifth of the live ones. A small busy table passes any
-# share between two of its rounds, so the number has to be large too.
+# ratio between two of its runs, so the number has to be large too.
 _MANY_DEAD_ROWS = 100_000
-# Twice the default time-out, for which an atomic job may hold a transaction.
+# An atomic job may hold a transaction until its time-out. This is twice the default time-out.
 _LONG_TRANSACTION = 600.0
 
 
@@ -17,12 +18,12 @@ def unreadable(error: Exception) -> Finding:
         "error",
         "database_unreadable",
         db.connection().alias,
-        f"The history and the stored jobs were not examined in full. {describe(error)}",
+        f"The history and the stored jobs were not examined in full. {Redactor().brief(error)}",
         "Check that the database is up, and run `manage.py migrate django_deadletter`.",
     )
 
 
-def sqlite_options(visit: Visit) -> Iterator[Finding]:
+def sqlite_options(context: Visit) -> Iterator[Finding]:
     connection = db.connection()
     if connection.vendor != "sqlite":
         return
@@ -47,7 +48,7 @@ def sqlite_options(visit: Visit) -> Iterator[Finding]:
         )
 
 
-def bloat(visit: Visit) -> Iterator[Finding]:
+def bloat(context: Visit) -> Iterator[Finding]:
     for table, live, dead in server.row_counts() if db.dialect() is db.POSTGRES else ():
         if dead >= _MANY_DEAD_ROWS and dead > live:
             yield Finding(
@@ -60,7 +61,7 @@ def bloat(visit: Visit) -> Iterator[Finding]:
             )
 
 
-def long_transactions(visit: Visit) -> Iterator[Finding]:
+def long_transactions(context: Visit) -> Iterator[Finding]:
     if db.dialect() is not db.POSTGRES:
         return
     for pid, state, age in server.long_transactions(_LONG_TRANSACTION):

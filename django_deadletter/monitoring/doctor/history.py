@@ -1,4 +1,4 @@
-"""What the jobs, the workers and the dead letters show."""
+"""Findings from past jobs, live workers and open dead letters."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -17,12 +17,12 @@ _CLOSE = 0.75
 _MANY_DUPLICATES = 10
 
 
-def tight_timeouts(visit: Visit) -> Iterator[Finding]:
+def tight_timeouts(context: Visit) -> Iterator[Finding]:
     averages = _average_run_times()
-    for definition in visit.definitions:
+    for definition in context.definitions:
         runs = sorted(
             job.finished_at.timestamp() - job.attempted_at.timestamp()
-            for job in visit.history_of(definition)
+            for job in context.history_of(definition)
             if job.state == Job.State.SUCCEEDED and job.attempted_at
         )
         if runs:
@@ -51,9 +51,9 @@ def _average_run_times() -> dict[str, float]:
     return {series[1]: sums[series] / count for series, count in counts.items()}
 
 
-def skipping_keys(visit: Visit) -> Iterator[Finding]:
-    for definition in visit.definitions:
-        skipped = [job for job in visit.history_of(definition) if job.duplicate_of]
+def skipping_keys(context: Visit) -> Iterator[Finding]:
+    for definition in context.definitions:
+        skipped = [job for job in context.history_of(definition) if job.duplicate_of]
         for digest, count in Counter(job.key_digest for job in skipped).most_common(1):
             if count >= _MANY_DUPLICATES and definition.policy.idempotency_key:
                 job = next(job for job in skipped if job.key_digest == digest)
@@ -68,7 +68,7 @@ def skipping_keys(visit: Visit) -> Iterator[Finding]:
                 )
 
 
-def unserved_queues(visit: Visit) -> Iterator[Finding]:
+def unserved_queues(context: Visit) -> Iterator[Finding]:
     alive = stalls.live_workers()
     if any(not worker.queues for worker in alive):
         return
@@ -84,7 +84,7 @@ def unserved_queues(visit: Visit) -> Iterator[Finding]:
     ):
         waiting.update(dict(jobs.values_list("queue").annotate(Count("pk"))))
     for queue, count in waiting.items():
-        # Not an error, which would stop the deploy that brings the worker.
+        # It is a warning, because an error would stop the deploy that brings the worker.
         yield Finding(
             "warning",
             "queue_without_worker",
@@ -94,10 +94,10 @@ def unserved_queues(visit: Visit) -> Iterator[Finding]:
         )
 
 
-def unowned_letters(visit: Visit) -> Iterator[Finding]:
+def unowned_letters(context: Visit) -> Iterator[Finding]:
     letters = DeadLetter.objects.filter(state=DeadLetter.State.OPEN, owner="")
-    tasks = Counter(letters.values_list("task", flat=True)[: visit.sample])
-    least = "at least " if tasks.total() == visit.sample else ""
+    tasks = Counter(letters.values_list("task", flat=True)[: context.sample])
+    least = "at least " if tasks.total() == context.sample else ""
     for task, count in tasks.items():
         yield Finding(
             "warning",

@@ -1,1 +1,1 @@
-"""The metrics. Only `families` and `prometheus` need an optional package."""
+"""The metrics, of which only `families` and `prometheus` need the optional Prometheus client."""

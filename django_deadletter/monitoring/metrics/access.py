@@ -1,4 +1,4 @@
-"""Who may read the metrics and the details of the health check."""
+"""Decides who may read the metrics and the details of the health check."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -19,12 +19,12 @@ HOW_TO_OPEN = (
 
 
 def is_public() -> bool:
-    """Whether anyone may read the metrics. A token that is set is always asked for."""
+    """Return whether anyone may read the metrics. A token that is set is always required."""
     return config().METRICS_PUBLIC and not config().METRICS_TOKEN
 
 
 def is_closed() -> bool:
-    """Whether nobody can read the metrics, which is the default."""
+    """Return whether nobody can read the metrics, which is the default."""
     return not (config().METRICS_PUBLIC or config().METRICS_TOKEN)
 
 
@@ -45,7 +45,7 @@ def has_token(request: HttpRequest) -> bool:
 
 
 def outside_transactions(view: View) -> View:
-    """ATOMIC_REQUESTS would fail before the view if a database is down, and may lock SQLite."""
+    """Exempt a view from ATOMIC_REQUESTS, which fails if a database is down and may lock SQLite."""
     for alias in settings.DATABASES:
         view = non_atomic_requests(alias)(view)
     return view

@@ -1,4 +1,8 @@
-"""Each metric's name, meaning and labels. A new one is a line here and a row in docs/metrics.md."""
+"""
+Each metric's name, meaning and labels.
+
+A new metric needs a line here and a row in docs/operate/metrics.md.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
@@ -16,7 +20,7 @@ from ...store import counters
 from ...store.counters import Series
 from .snapshot import Snapshot
 
-# By the field of `snapshot.Queue`. A mapping gets the label "state".
+# The keys are fields of `snapshot.QueueStats`. A field that is a mapping gets the label "state".
 _QUEUE_GAUGES = {
     "jobs": ("jobs", "Jobs now in an unfinished state, or ever ended in a finished one."),
     "oldest_job_age": ("oldest_job_age_seconds", "The longest that a job has been in its state."),
@@ -29,7 +33,7 @@ _QUEUE_GAUGES = {
     "paused_for": ("queue_paused_seconds", "For how long the queue has been paused, or 0."),
     "stopped_ordering_keys": ("stopped_ordering_keys", "Keys whose jobs wait behind a dead job."),
 }
-# By their names in `tallies.LABELS`.
+# The keys of these two are names in `counters.LABELS`.
 _COUNTERS = {
     "attempts": ("attempts", "Attempts that have ended."),
     "skipped": ("skipped_jobs", "Jobs that were skipped."),
@@ -69,15 +73,15 @@ def of(snapshot: Snapshot) -> Iterator[Metric]:
     breakers = {(task,): count for task, count in snapshot.breakers.items()}
     yield _gauge("tripped_breakers", "Breakers that hold their jobs back.", ["task"], breakers)
     yield from _counters(snapshot)
-    for tally, (name, meaning) in _HISTOGRAMS.items():
-        yield _histogram(name, meaning, counters.LABELS[tally], counters.of(snapshot.counts, tally))
+    for key, (name, meaning) in _HISTOGRAMS.items():
+        yield _histogram(name, meaning, counters.LABELS[key], counters.of(snapshot.counts, key))
 
 
 def _queue_gauges(snapshot: Snapshot) -> Iterator[Metric]:
     for field, (name, meaning) in _QUEUE_GAUGES.items():
         labels, values = ["queue"], dict[Series, float]()
-        for queue, figures in snapshot.queues.items():
-            if isinstance(value := getattr(figures, field), dict):
+        for queue, stats in snapshot.queues.items():
+            if isinstance(value := getattr(stats, field), dict):
                 labels = ["queue", "state"]
                 values |= {(queue, state): amount for state, amount in value.items()}
             else:
@@ -86,8 +90,8 @@ def _queue_gauges(snapshot: Snapshot) -> Iterator[Metric]:
 
 
 def _counters(snapshot: Snapshot) -> Iterator[Metric]:
-    for tally, (name, meaning) in _COUNTERS.items():
-        labels, values = counters.LABELS[tally], counters.of(snapshot.counts, tally)
+    for key, (name, meaning) in _COUNTERS.items():
+        labels, values = counters.LABELS[key], counters.of(snapshot.counts, key)
         if labels == ("queue",):
             # Prometheus sees no increase in a series that begins at 1.
             values = {(queue,): 0.0 for queue in snapshot.queues} | values

@@ -1,4 +1,4 @@
-"""The metrics as a page, and their place on django-prometheus's own."""
+"""Serves the metrics in Prometheus's format, on our own page and on django-prometheus's."""
 
 import logging
 import os
@@ -23,17 +23,17 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 class _Collector(Collector):
     def describe(self) -> Iterable[Metric]:
-        """Without it, registering would query the database, before Django is ready."""
+        """Return nothing, or registering would query the database before Django is ready."""
         return []
 
     def collect(self) -> Iterable[Metric]:
-        """It never raises, which would cost the page everyone else's metrics too."""
+        """Return the metrics. Raising would cost the page everyone else's metrics too."""
         try:
             return [families.database_up(True), *families.of(snapshot.take())]
         except Error as error:
-            # Its text may quote the connection's settings.
+            # Only the class is logged, because the text may quote the connection's settings.
             logger.warning("The metrics could not be read: %s", type(error).__name__)
-            # An exporter's own thread has no end of a request to do this for it.
+            # An exporter's thread serves no request, so Django never closes its connection.
             if not db.connection().in_atomic_block:
                 db.connection().close()
         except Exception:
@@ -41,14 +41,14 @@ class _Collector(Collector):
         return [families.database_up(False)]
 
 
-class _Public(_Collector):
-    """For the global registry, whose readers are not asked for the token."""
+class _PublicCollector(_Collector):
+    """The collector for the global registry, whose readers are not asked for the token."""
 
     def collect(self) -> Iterable[Metric]:
         return super().collect() if is_public() else []
 
 
-_PUBLIC = _Public()
+_PUBLIC = _PublicCollector()
 
 
 def page() -> bytes:
@@ -58,20 +58,24 @@ def page() -> bytes:
 
 
 def join_django_prometheus() -> None:
-    """Before the project's URLs are loaded. It may be called twice, as `ready()` may."""
+    """
+    Add our metrics to django-prometheus's page.
+
+    Call it before the project's URLs are loaded. A second call does nothing.
+    """
     from django_prometheus import exports  # type: ignore[import-untyped]
 
-    stock = exports.ExportToDjangoView
-    if getattr(stock, "has_deadletter_metrics", False):
+    original = exports.ExportToDjangoView
+    if getattr(original, "has_deadletter_metrics", False):
         return
 
     # In multiprocess mode that view ignores the global registry, and it offers no hook.
     # A site-wide cache would hand the answer to a request with the token to everyone else.
     @outside_transactions
     @never_cache
-    @wraps(stock)
+    @wraps(original)
     def view(request: HttpRequest) -> HttpResponse:
-        response: HttpResponse = stock(request)
+        response: HttpResponse = original(request)
         multiprocess = {"PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir"} & set(os.environ)
         if why := refusal(request):
             response.write(f"# {why}\n")

@@ -1,4 +1,4 @@
-"""Everything that the metrics and `deadletter stats` say, as plain values."""
+"""Reads everything that the metrics and `deadletter stats` show, as plain values."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -17,8 +17,8 @@ _REPLAY_STATES = [state for state in Replay.State.values if state not in ("finis
 
 
 @dataclass
-class Queue:
-    """Times are in seconds, and 0 where there is nothing to have one."""
+class QueueStats:
+    """One queue's numbers. Times are in seconds, and 0 where there is nothing to time."""
 
     jobs: dict[str, int] = field(default_factory=lambda: dict.fromkeys(Job.State.values, 0))
     oldest_job_age: dict[str, float] = field(default_factory=lambda: dict.fromkeys(UNFINISHED, 0.0))
@@ -32,7 +32,7 @@ class Queue:
     stopped_ordering_keys: int = 0
 
 
-class Slot(NamedTuple):
+class SlotStats(NamedTuple):
     worker: str
     name: str
     last_loop: int
@@ -41,8 +41,8 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Snapshot:
-    queues: dict[str, Queue]
-    slots: list[Slot]
+    queues: dict[str, QueueStats]
+    slots: list[SlotStats]
     replays: dict[str, int]
     counts: counters.Counts
     # By task: for how long it has been paused, and how many of its breakers have tripped.
@@ -50,29 +50,29 @@ class Snapshot:
     breakers: Counter[str]
 
 
-class _Queues(dict[str, Queue]):
-    """A backend may accept any queue's name, so those past the limit share one."""
+class _Queues(dict[str, QueueStats]):
+    """Stats by queue. A backend may accept any name, so queues past the limit share an entry."""
 
-    def __missing__(self, name: str) -> Queue:
+    def __missing__(self, name: str) -> QueueStats:
         has_room = len(self) < counters.MOST_VALUES["queue"]
-        return self.setdefault(name if has_room else counters.OTHER, Queue())
+        return self.setdefault(name if has_room else counters.OTHER, QueueStats())
 
 
 def take() -> Snapshot:
     with gauges.reading():
         counts = counters.totals()
-        queues = _Queues((name, Queue()) for name in pausing.known(Key.Kind.QUEUE_PAUSE))
+        queues = _Queues((name, QueueStats()) for name in pausing.known(Key.Kind.QUEUE_PAUSE))
         for (name, state), amount in counters.of(counts, "finished").items():
             queues[name].jobs[state] += int(amount)
         _add_unfinished(queues)
         _add_dead_letters(queues)
-        paused_tasks, breakers = _add_waits(queues)
+        paused_tasks, breakers = _add_blockers(queues)
         for stall in health.stalled_queues():
             queues[stall.queue].stalled = True
         live = stalls.live_workers()
         for name, queue in queues.items():
             queue.workers = len(health.serving(live, name))
-            # A job whose death was not counted is taken off by its replay all the same.
+            # A replay subtracts its job even if the death was never counted.
             queue.jobs["dead"] = max(queue.jobs["dead"], 0)
         replays = dict.fromkeys(_REPLAY_STATES, 0)
         replays |= {state: n for state, n in gauges.unfinished_replays() if state in replays}
@@ -100,12 +100,12 @@ def _add_dead_letters(queues: _Queues) -> None:
         queues[name].effects_in_doubt += count
 
 
-def _add_waits(queues: _Queues) -> tuple[dict[str, float], Counter[str]]:
+def _add_blockers(queues: _Queues) -> tuple[dict[str, float], Counter[str]]:
     for name, count in waits.stopping_letters().values_list("queue").annotate(Count("pk")):
         queues[name].stopped_ordering_keys += count
     paused_tasks, breakers, now = dict[str, float](), Counter[str](), db.now()
     for key in pauses.in_force().only("kind", "task", "paused_at"):
-        # Never 0, which says that it is not paused.
+        # The time is never 0, which would mean that it is not paused.
         name, seconds = pausing.name_of(key), max(now - (key.paused_at or now), 0.001)
         if key.kind == Key.Kind.QUEUE_PAUSE:
             queues[name].paused_for = seconds
@@ -116,10 +116,10 @@ def _add_waits(queues: _Queues) -> tuple[dict[str, float], Counter[str]]:
     return paused_tasks, breakers
 
 
-def _slots() -> list[Slot]:
-    """Of silent workers too, until they are reaped: their timestamps are the ones that matter."""
+def _slots() -> list[SlotStats]:
+    """Return every worker's slots. Silent workers are included, as their times matter most."""
     return [
-        Slot(
+        SlotStats(
             worker.name,
             slot.name,
             # Whole seconds hide the time that each heartbeat takes to reach the database.

@@ -1,4 +1,4 @@
-"""Ways in which work can be done twice, although every effect is recorded."""
+"""Findings about work that can be done twice, although every effect is recorded."""
 
 import dis
 import inspect
@@ -29,11 +29,11 @@ from .context import BATCH, Finding, Visit
 _LONGEST_DEPLOY = timedelta(days=1)
 
 
-def unguarded_side_effects(visit: Visit) -> Iterator[Finding]:
-    for definition in visit.definitions:
+def unguarded_side_effects(context: Visit) -> Iterator[Finding]:
+    for definition in context.definitions:
         policy = definition.policy
         is_guarded = policy.idempotency_key or policy.atomic
-        if policy.side_effects and not is_guarded and not visit.has_effects(definition):
+        if policy.side_effects and not is_guarded and not context.has_effects(definition):
             yield Finding(
                 "warning",
                 "side_effects_unguarded",
@@ -44,11 +44,11 @@ def unguarded_side_effects(visit: Visit) -> Iterator[Finding]:
             )
 
 
-def effects_without_keys(visit: Visit) -> Iterator[Finding]:
-    for definition in visit.definitions:
+def effects_without_keys(context: Visit) -> Iterator[Finding]:
+    for definition in context.definitions:
         # Each tick of a schedule is enqueued once, and is meant to do its effects anew.
         needs_none = definition.policy.idempotency_key or definition.policy.schedule
-        if not needs_none and visit.has_effects(definition):
+        if not needs_none and context.has_effects(definition):
             yield Finding(
                 "warning",
                 "effects_without_key",
@@ -60,14 +60,14 @@ def effects_without_keys(visit: Visit) -> Iterator[Finding]:
             )
 
 
-def repeated_enqueues(visit: Visit) -> Iterator[Finding]:
-    for definition in visit.definitions:
+def repeated_enqueues(context: Visit) -> Iterator[Finding]:
+    for definition in context.definitions:
         policy = definition.policy
         if policy.atomic or max(policy.max_attempts.values()) == 1 or not policy.retry_window:
             continue
-        enqueued = visit.actions[definition.name].enqueued
+        enqueued = context.calls[definition.name].enqueued
         if names := sorted(n for n, task in enqueued.items() if not _may_repeat(define(task))):
-            can_be_atomic = not definition.is_async and not visit.has_effects(definition)
+            can_be_atomic = not definition.is_async and not context.has_effects(definition)
             yield Finding(
                 "warning",
                 "enqueues_again",
@@ -84,16 +84,18 @@ def _may_repeat(child: Definition) -> bool:
     return bool(policy.idempotency_key or policy.unique_key or policy.side_effects == ())
 
 
-def changed_keys(visit: Visit) -> Iterator[Finding]:
-    definitions = {name: each for each in visit.definitions for name in each.names}
+def changed_keys(context: Visit) -> Iterator[Finding]:
+    definitions = {name: each for each in context.definitions for name in each.names}
     changed: dict[str, str] = {}
-    for job in _keyed_jobs(visit):
+    for job in _keyed_jobs(context):
         definition = definitions.get(job.task)
         if definition and definition.name not in changed and _has_another_key(definition, job):
             changed[definition.name] = job.idempotency_key
     # Effects outlive their jobs, but keep only the key's text and not the arguments.
     effects = Effect.objects.exclude(idempotency_key="")
-    for task, key in effects.filter(pk__in=_ends(effects)).values_list("task", "idempotency_key"):
+    for task, key in effects.filter(pk__in=_oldest_and_newest(effects)).values_list(
+        "task", "idempotency_key"
+    ):
         if (definition := definitions.get(task)) and not _could_make(definition, key):
             changed.setdefault(definition.name, key)
     for name, key in changed.items():
@@ -108,26 +110,26 @@ def changed_keys(visit: Visit) -> Iterator[Finding]:
         )
 
 
-def _ends(rows: Any, *more: str) -> set[int]:
+def _oldest_and_newest(rows: Any, *more: str) -> set[int]:
     """Return the ids of each task's oldest and newest row, which no busy task can crowd out."""
     ends = rows.values_list("task", *more).annotate(Min("pk"), Max("pk"))
     return {pk for row in ends for pk in row[-2:]}
 
 
-def _keyed_jobs(visit: Visit) -> Iterator[Any]:
+def _keyed_jobs(context: Visit) -> Iterator[Any]:
     """Yield a sample of the jobs that have a key, and still the arguments that it was made from."""
     jobs = Job.objects.filter(
         key_digest__gt="", source=OWN_SOURCE, erased_at=None, original_payload=""
     )
-    newest = jobs.order_by("-pk").values_list("pk", flat=True)[: visit.sample]
-    ids = sorted({*newest, *_ends(jobs, "version")})
+    newest = jobs.order_by("-pk").values_list("pk", flat=True)[: context.sample]
+    ids = sorted({*newest, *_oldest_and_newest(jobs, "version")})
     columns = "task", "version", "payload", "secrets", "key_digest", "idempotency_key"
     for start in range(0, len(ids), BATCH):
         yield from jobs.filter(pk__in=ids[start : start + BATCH]).values_list(*columns, named=True)
 
 
 def _has_another_key(definition: Definition, job: Any) -> bool:
-    """Whether a new job with these arguments would certainly get another key."""
+    """Return whether a new job with these arguments would certainly get another key."""
     if not (rule := definition.policy.idempotency_key):
         return True
     if callable(rule) and not _uses_only_its_arguments(rule):
@@ -148,7 +150,7 @@ def _has_another_key(definition: Definition, job: Any) -> bool:
 
 
 def _uses_only_its_arguments(function: Callable[..., Any]) -> bool:
-    """Any other function may read the clock, the tenant or the database, and differ by right."""
+    """Return whether a key function is pure. Another may read the clock, a tenant or a table."""
     if not isinstance(function, FunctionType) or function.__closure__:
         return False
     codes = [function.__code__]
@@ -165,7 +167,7 @@ def _reads_outside(code: CodeType, module: dict[str, Any]) -> bool:
 
 
 def _could_make(definition: Definition, shown: str) -> bool:
-    """Whether a key, as people see it, may have come from the task's present idempotency_key."""
+    """Return whether a key, as it is shown, may come from the task's present idempotency_key."""
     if not isinstance(rule := definition.policy.idempotency_key, str):
         return rule is not None
     if MASK in shown or "\\" in shown or shown.endswith("…") or shown.startswith("sha256:"):
@@ -175,8 +177,8 @@ def _could_make(definition: Definition, shown: str) -> bool:
     return re.fullmatch(pattern, shown) is not None
 
 
-def renamed_tasks(visit: Visit) -> Iterator[Finding]:
-    keyed = {each.name: each.names for each in visit.definitions if each.policy.idempotency_key}
+def renamed_tasks(context: Visit) -> Iterator[Finding]:
+    keyed = {each.name: each.names for each in context.definitions if each.policy.idempotency_key}
     for name, options in config().OVERRIDES.items():  # Those of other queues are only here.
         if options.get("idempotency_key"):
             keyed.setdefault(name, (name, *options.get("aliases", ())))

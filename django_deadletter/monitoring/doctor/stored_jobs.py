@@ -1,4 +1,4 @@
-"""Whether the jobs that may still run fit the code that is running the doctor."""
+"""Findings about stored jobs that cannot run with the present code."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,8 +14,9 @@ from ...models.deadletter import UNCLOSED
 from ...models.job import TERMINAL
 from ...payloads.arguments import Arguments
 from ...payloads.envelopes import Envelope
+from ...payloads.redaction import Redactor
 from ...policy.definitions import Definition, load_definition
-from .context import BATCH, Finding, Visit, describe
+from .context import BATCH, Finding, Visit
 
 _FIXES = {
     "task_missing": "Bring the task back, or list this name in the aliases of its successor.",
@@ -26,49 +27,53 @@ _FIXES = {
 }
 
 
-def misfits(visit: Visit) -> Iterator[Finding]:
+def incompatible_jobs(context: Visit) -> Iterator[Finding]:
     ours = Job.objects.filter(is_brokered=False)
     # One state at a time, because each has an index of its own.
     unfinished = [ours.filter(state=state) for state in Job.State.values if state not in TERMINAL]
     letters = DeadLetter.objects.filter(state__in=UNCLOSED).values("job_id")
-    for (task, code), (ids, why) in _check(visit, unfinished).items():
-        problem = f"Unfinished jobs cannot run with this code: {_some(ids)}. {why}"
+    for (task, code), (ids, why) in _check(context, unfinished).items():
+        problem = f"Unfinished jobs cannot run with this code: {_list_ids(ids)}. {why}"
         yield Finding("error", code, task, problem, _FIXES[code])
     dead = Job.objects.filter(pk__in=letters, state=Job.State.DEAD)
-    for (task, code), (ids, why) in _check(visit, [dead]).items():
-        problem = f"Dead jobs cannot be replayed with this code: {_some(ids)}. {why}"
+    for (task, code), (ids, why) in _check(context, [dead]).items():
+        problem = f"Dead jobs cannot be replayed with this code: {_list_ids(ids)}. {why}"
         yield Finding("warning", code, task, problem, f"{_FIXES[code]} Or dismiss them.")
 
 
-def _check(visit: Visit, sets: list[QuerySet[Job]]) -> dict[tuple[str, str], tuple[list[int], str]]:
-    """By task and kind of misfit: the jobs, and what is wrong with the first."""
+def _check(
+    context: Visit, sets: list[QuerySet[Job]]
+) -> dict[tuple[str, str], tuple[list[int], str]]:
+    """Return, by task and finding code, the ids of the failing jobs and the first one's problem."""
     found: dict[tuple[str, str], tuple[list[int], str]] = {}
     by_task = defaultdict(list)
     for jobs in sets:
-        for pk, task in _sample(visit, jobs).items():
+        for pk, task in _sample(context, jobs).items():
             by_task[task].append(pk)
     for task, ids in by_task.items():
-        visit.checked += len(ids)
+        context.checked += len(ids)
         try:
             definition = load_definition(task)
         except UnknownTask as error:
-            found[task, "task_missing"] = sorted(ids), describe(error.__cause__ or error)
+            found[task, "task_missing"] = sorted(ids), Redactor().brief(error.__cause__ or error)
             continue
         for job in _load(sorted(ids)):
-            if misfit := _misfit(definition, job):
-                found.setdefault((task, misfit[0]), ([], misfit[1]))[0].append(job.pk)
+            if problem := _problem_of(definition, job):
+                code, why = problem
+                failing, _ = found.setdefault((task, code), ([], why))
+                failing.append(job.pk)
     return found
 
 
-def _sample(visit: Visit, jobs: QuerySet[Job]) -> dict[int, str]:
-    """Ids and tasks. However many there are, it has each version's oldest and newest job."""
-    sample = dict(jobs.values_list("pk", "task")[: visit.sample])
-    if len(sample) < visit.sample:
-        visit.stored += len(sample)
+def _sample(context: Visit, jobs: QuerySet[Job]) -> dict[int, str]:
+    """Return a sample's task names by job id. It has each version's oldest and newest job."""
+    sample = dict(jobs.values_list("pk", "task")[: context.sample])
+    if len(sample) < context.sample:
+        context.stored += len(sample)
         return sample
     kinds = jobs.values_list("task", "version").annotate(Count("pk"), Min("pk"), Max("pk"))
     for task, _, count, oldest, newest in kinds:
-        visit.stored += count
+        context.stored += count
         sample[oldest] = sample[newest] = task
     return sample
 
@@ -81,7 +86,8 @@ def _load(ids: list[int]) -> Iterator[Any]:
         yield from rows.filter(pk__in=ids[start : start + BATCH])
 
 
-def _misfit(definition: Definition, job: Any) -> tuple[str, str] | None:
+def _problem_of(definition: Definition, job: Any) -> tuple[str, str] | None:
+    """Return a finding code and an explanation if a job cannot run, or else None."""
     try:
         if job.envelope:
             Envelope.load(job.envelope)
@@ -91,10 +97,10 @@ def _misfit(definition: Definition, job: Any) -> tuple[str, str] | None:
     except Exception as error:
         reason = error.reason if isinstance(error, UnknownTask) else ""
         redactor = definition.redactor(Arguments.load_what_can_be(job.payload, job.secrets))
-        return reason if reason in _FIXES else "payload_misfit", describe(error, redactor)
+        return reason if reason in _FIXES else "payload_misfit", redactor.brief(error)
     return None
 
 
-def _some(ids: list[int]) -> str:
+def _list_ids(ids: list[int]) -> str:
     more = f" and {len(ids) - 3:,} more of those checked" if len(ids) > 3 else ""
     return ", ".join(f"#{pk}" for pk in ids[:3]) + more
