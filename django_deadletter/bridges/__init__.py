@@ -1,1 +1,1 @@
-"""Dead letters and replay for django-q2, Celery and streams. `delivery` is what they share."""
+"""Dead letters and replay for django-q2, Celery and streams, which all go through `delivery`."""

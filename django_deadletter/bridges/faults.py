@@ -1,4 +1,4 @@
-"""Keeping a bridge's own faults away from the other system's worker."""
+"""Handles a bridge's own errors, so that they never stop the other system's worker."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from ..store.connections import discard
 
 @contextmanager
 def contained(what: str) -> Iterator[None]:
-    """Log an error in a bridge's own work, and go on. `what` says what failed."""
+    """Log any error in the block and go on. `what` says what failed."""
     handled = sys.exception()
     try:
         yield
@@ -22,7 +22,7 @@ def contained(what: str) -> Iterator[None]:
 
 
 def log(what: str, error: Exception, handled: BaseException | None) -> None:
-    """Log a fault without the task's own error, `handled`, which may hold the task's secrets."""
+    """Log a bridge's error without the task's own, `handled`, which may hold the task's secrets."""
     link: BaseException = error
     while link.__context__ and link.__context__ is not handled:
         link = link.__context__
@@ -36,7 +36,11 @@ def log(what: str, error: Exception, handled: BaseException | None) -> None:
 
 
 def twice(work: Callable[[], None]) -> None:
-    """A dead connection only shows it by failing, and a soft time limit may strike anywhere."""
+    """
+    Call `work`, and if it fails call it once more on a new connection.
+
+    A dead connection only shows itself by failing, and a soft time limit may strike anywhere.
+    """
     try:
         work()
     except Exception:

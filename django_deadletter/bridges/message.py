@@ -11,12 +11,12 @@ from ..execution.logs import brief, log_error
 from ..payloads.arguments import Arguments
 from ..payloads.envelopes import Envelope, likeness
 from ..policy import keys
-from ..policy.definitions import Definition
+from ..policy.definitions import Definition, from_settings_alone
 from ..policy.options import Policy
 from ..policy.sources import Ticket
 from ..store.jobs import NewJob
 
-# An index entry has room for some 2,700 bytes.
+# An origin is indexed, and an index entry has room for about 2,700 bytes.
 _LONGEST_ORIGIN = 500
 
 
@@ -32,10 +32,16 @@ class Unreadable(Definition):
 
 
 def read_definition(name: str, read: Callable[[], Definition]) -> Definition:
+    """Return what `read` returns, or a stand-in that refuses to run if it raises."""
     try:
         return read()
     except Exception as error:
         return Unreadable(name, Policy(), problem=brief(error))
+
+
+def definition_without_function(name: str) -> Definition:
+    """Return what the settings say of a task whose function is unknown or must not be imported."""
+    return read_definition(name, lambda: from_settings_alone(name))
 
 
 @dataclass(frozen=True)
@@ -47,19 +53,21 @@ class Message:
     queue: str
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    # Gives what `Source.send` needs, as JSON. It is called late or never, so it must not read
-    # anything that the task can change. None makes it a job for our own worker.
+    # Returns what `Source.send` needs, as JSON. It is called late or never, so it must not read
+    # anything that the task can change. With None, our own worker runs the job.
     seal: Callable[[], dict[str, Any]] | None = None
-    # How many deliveries may go unanswered before it is dead. Above 1 only if its source
-    # delivers an unanswered message again.
+    # How many deliveries may go unanswered before the job is dead. It is above 1 only if the
+    # source delivers an unanswered message again.
     deliveries: int = 1
-    # For a job that our own worker will run: its task's, and `middleware.capture(task)`.
+    # For a job that our own worker will run: its task's values, and `middleware.capture(task)`.
     backend: str = ""
     priority: int = 0
     metadata: str = ""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "definition", guarded(self.definition, self.args, self.kwargs))
+        object.__setattr__(
+            self, "definition", widen_secret_args(self.definition, self.args, self.kwargs)
+        )
 
     def __str__(self) -> str:
         return f"The message {self.origin!r} of {self.definition.name!r}"
@@ -89,7 +97,7 @@ class Message:
 
         If a key or a tag fails, the job has none. `Hold` then makes the keys before it runs it.
         """
-        assert self.seal  # A stream's message brings its own.
+        assert self.seal  # A stream's message, which has none, is a `PreparedMessage`.
         try:
             job = NewJob(*arguments.dump(self.definition.policy.secret_args))
         except ValueError:
@@ -111,6 +119,23 @@ class Message:
         return job
 
 
+@dataclass(frozen=True)
+class PreparedMessage(Message):
+    """A message whose job was made in advance: a stream's, or one that is read from the spool."""
+
+    job: NewJob = field(default_factory=lambda: NewJob(""))
+    envelope: str | None = None
+    # The version of the job's arguments, where it may differ from the task's.
+    job_version: int | None = None
+
+    def as_job(self, arguments: Arguments, opaque: list[str]) -> tuple[NewJob, str | None]:
+        return self.job, self.envelope
+
+    @property
+    def version(self) -> int:
+        return super().version if self.job_version is None else self.job_version
+
+
 def _add_keys(
     job: NewJob,
     definition: Definition,
@@ -118,15 +143,22 @@ def _add_keys(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> None:
-    """Keys are made from the JSON `arguments`, or else from the objects, as "{order.pk}" needs."""
+    """Add keys made from the JSON `arguments`, or else from the objects, as "{order.pk}" needs."""
     try:
         undecoded.add_keys(job, definition, arguments)
     except Exception:
         undecoded.add_keys(job, definition, replace(arguments, args=[*args], kwargs={**kwargs}))
 
 
-def guarded(definition: Definition, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Definition:
-    """Where nothing tells which position holds a secret, each that may is one."""
+def widen_secret_args(
+    definition: Definition, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Definition:
+    """
+    Return the definition with every argument that may be a secret declared as one.
+
+    Secrets are declared by name. If the arguments do not fit the signature, nothing tells which
+    position has which name.
+    """
     if isinstance(definition, Unreadable):
         return replace(definition, policy=Policy(secret_args=("args", *kwargs)))
     hidden, names = definition.policy.secret_args, definition.positional_names

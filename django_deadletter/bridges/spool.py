@@ -1,5 +1,5 @@
 """
-Keeping reports on the broker while our database cannot take them.
+Keeps reports on the broker while our database cannot take them.
 
 Each source has one more queue, its spool, that none of its workers consumes. An entry is a report
 with its message, encrypted. It leaves the spool only after it has been written, so it outlives the
@@ -13,8 +13,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import msgspec
 from django.db import connections
@@ -33,7 +32,7 @@ from ..store.connections import discard
 from ..store.jobs import NewJob
 from . import faults
 from .holding import Hold
-from .message import Message, read_definition
+from .message import Message, PreparedMessage, read_definition
 
 # Seconds between two tries of a database that is down.
 _PAUSE = 0.5
@@ -43,6 +42,8 @@ _has_entries = mmap.mmap(-1, 1)
 
 
 class Spool(Protocol):
+    """A queue of encrypted entries on a source's broker."""
+
     def put(self, entry: str) -> None: ...
 
     def size(self) -> int: ...
@@ -54,11 +55,11 @@ class Spool(Protocol):
 class SpoolingSource(Source):
     @abstractmethod
     def open_spool(self) -> AbstractContextManager[Spool | None]:
-        """Connect to the spool. It is None for a broker that has none."""
+        """Connect to the spool, or give None for a broker that has none."""
 
     def write_spooled(self) -> None:
         """Write each entry once. One that cannot be written goes last, and its error is raised."""
-        refusal = None
+        failure = None
         with self.open_spool() as spool:
             for _ in range(spool.size() if spool else 0):
                 assert spool
@@ -72,15 +73,15 @@ class SpoolingSource(Source):
                 except Exception as error:
                     if not found or db.is_outage(error):
                         raise
-                    refusal = error
+                    failure = error
                     spool.put(found[0])
                 found[1]()
-        if refusal:
-            raise refusal
+        if failure:
+            raise failure
 
 
-class _Entry(msgspec.Struct):
-    """A stored format: the next release has to read what this one has spooled."""
+class _SpoolEntry(msgspec.Struct):
+    """One entry. The format is stored: the next release has to read what this one spools."""
 
     source: str
     ticket: Ticket
@@ -95,24 +96,10 @@ class _Entry(msgspec.Struct):
     report: AttemptReport | None
 
 
-@dataclass(frozen=True)
-class _Spooled(Message):
-    job: NewJob = field(default_factory=lambda: NewJob(""))
-    envelope: str | None = None
-    spooled_version: int = 1
-
-    def as_job(self, arguments: Arguments, opaque: list[str]) -> tuple[NewJob, str | None]:
-        return self.job, self.envelope
-
-    @property
-    def version(self) -> int:
-        return self.spooled_version
-
-
 def pack(hold: Hold, report: AttemptReport | None, successor: Message | None = None) -> str:
-    """Make an entry. One that has no report yet is only for `unpack`."""
+    """Return an encrypted entry. One with no report is only for `unpack`, not for the spool."""
     message = hold.message
-    entry = _Entry(
+    entry = _SpoolEntry(
         source=message.source,
         ticket=message.ticket,
         task=message.definition.name,
@@ -128,14 +115,23 @@ def pack(hold: Hold, report: AttemptReport | None, successor: Message | None = N
 
 
 def unpack(text: str) -> tuple[Hold, AttemptReport | None, Message | None]:
-    entry = msgspec.convert(encoding.from_json(encryption.decrypt(text)), _Entry)
+    entry = msgspec.convert(encoding.from_json(encryption.decrypt(text)), _SpoolEntry)
     definition = read_definition(entry.task, lambda: find_definition(entry.task))
 
     def message_of(job: NewJob, envelope: str | None) -> Message:
         given = Arguments.load(job.payload, job.secrets)
-        whose = entry.source, entry.ticket, definition, entry.queue
-        kept: dict[str, Any] = {"job": job, "envelope": envelope, "spooled_version": entry.version}
-        return _Spooled(*whose, given.args, given.kwargs, seal=dict, **kept)
+        return PreparedMessage(
+            entry.source,
+            entry.ticket,
+            definition,
+            entry.queue,
+            given.args,
+            given.kwargs,
+            seal=dict,
+            job=job,
+            envelope=envelope,
+            job_version=entry.version,
+        )
 
     message, *successors = (message_of(*each) for each in entry.jobs)
     hold = Hold(message, ago=max(time.time() - entry.began_at, 0.0))
@@ -168,17 +164,17 @@ def record(
         try:
             faults.twice(lambda: hold.record(report, successor))
         except Exception as error:
-            fault = error
+            failure = error
         else:
             hold.release()
             if hold.message.needs_gate:
-                with suppress(Exception):  # Maintenance also sends those that wait for its keys.
+                with suppress(Exception):  # Maintenance also sends the jobs that wait for its keys.
                     outbox.wake()
             return True
-        if is_outage := db.is_outage(fault):
+        if is_outage := db.is_outage(failure):
             discard(db.connection())
         if is_first_try:
-            faults.log(what, fault, sys.exception())
+            faults.log(what, failure, sys.exception())
         with faults.contained(f"{what}, nor kept") if is_first_try else suppress(Exception):
             if put(hold, report, successor):
                 return True
@@ -191,6 +187,7 @@ def record(
 
 
 def put(hold: Hold, report: AttemptReport, successor: Message | None = None) -> bool:
+    """Add an entry to the spool. Return False if the source has no spool."""
     with _open(hold.message) as spool:
         if not spool:
             return False
@@ -223,7 +220,7 @@ def _watch(source: Source) -> None:
         time.sleep(_PAUSE)
         if not _has_entries[0]:
             continue
-        _has_entries[0], rest = False, 0.0
+        _has_entries[0], delay = False, 0.0
         try:
             source.write_spooled()
             outbox.wake()
@@ -231,7 +228,7 @@ def _watch(source: Source) -> None:
             _has_entries[0] = True
             if not db.is_outage(error):
                 faults.log(f"The spool of {source.name} could not be written", error, None)
-                rest = timings().spool_error_rest
+                delay = timings().spool_error_rest
         with suppress(Exception):
             connections.close_all()
-        time.sleep(rest)
+        time.sleep(delay)

@@ -39,9 +39,9 @@ from tests.testapp.models import Entry
 
 @pytest.fixture(autouse=True)
 def consumer(script):
-    """One that has been running for a while, so that it suspects no new message."""
-    positions.lookout.cache_clear()
-    positions.lookout(handle.module_path, "feed/0").suspects("0")
+    """A consumer that has run for a while, so that it takes no new message for a redelivery."""
+    positions.tracker_for.cache_clear()
+    positions.tracker_for(handle.module_path, "feed/0").may_be_redelivery("0")
     yield
     calls.clear()
 
@@ -107,7 +107,7 @@ def test_two_consumers_with_one_message_park_one_job(transactional_db, script, o
 
     script[:] = [fail, fail]
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(2) as pool:
-        patch.setattr(positions.Lookout, "suspects", lambda *_: False)
+        patch.setattr(positions.RedeliveryTracker, "may_be_redelivery", lambda *_: False)
         list(pool.map(race, range(2)))
     assert (states(Job), Job.objects.get().attempts, len(calls)) == (["dead"], 1, 2 - keyed)
 
@@ -407,7 +407,7 @@ def test_a_killer_far_behind_the_last_commit_gets_a_row_in_a_few_restarts(script
     while not deliveries.find("stream", f"feed/0/{offsets[-1]} for {handle.module_path}"):
         restarts += 1
         assert restarts <= 4
-        positions.lookout.cache_clear()
+        positions.tracker_for.cache_clear()
         with suppress(SystemExit):
             for offset in offsets:
                 send(offset, key="last" if offset == offsets[-1] else "a")

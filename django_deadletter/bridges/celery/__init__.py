@@ -1,1 +1,1 @@
-"""Dead letters and replay for Celery. Adding this app to INSTALLED_APPS switches it on."""
+"""Dead letters and replay for Celery, switched on by adding this app to INSTALLED_APPS."""

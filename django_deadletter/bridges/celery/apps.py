@@ -1,8 +1,9 @@
-from importlib.util import find_spec
+"""The app that switches the Celery bridge on."""
 
-from django.apps import AppConfig, apps
+from django.apps import AppConfig
 from django.core import checks
-from django.core.exceptions import ImproperlyConfigured
+
+from ..requirements import require
 
 
 class CeleryBridgeConfig(AppConfig):
@@ -10,14 +11,9 @@ class CeleryBridgeConfig(AppConfig):
     label = "django_deadletter_celery"
 
     def ready(self) -> None:
-        if not find_spec("celery"):
-            raise ImproperlyConfigured(
-                f"{self.name} needs `pip install django-deadletter[celery]`."
-            )
-        if not apps.is_installed("django_deadletter"):
-            raise ImproperlyConfigured(f'{self.name} needs "django_deadletter" in INSTALLED_APPS.')
+        require(self.name, module="celery", extra="celery", installed_apps=[])
         from ...policy import sources
-        from . import receivers  # noqa: F401
+        from . import signal_handlers  # noqa: F401
         from .source import CelerySource, check_app
 
         checks.register(check_app)

@@ -1,4 +1,4 @@
-"""A message as the worker's main process received it. It travels on to the process that runs it."""
+"""A Celery message as the worker's main process received it."""
 
 import os
 import re
@@ -20,20 +20,25 @@ from ..message import read_definition
 SOURCE = "celery"
 # The header that carries a `Ticket`.
 HEADER = "deadletter"
-# As a message's `eta`, it makes a worker without the bridge refuse what it could not claim.
+# The outbox sends this as the `eta`, so a worker without the bridge refuses to run it unclaimed.
 NO_BRIDGE = f"this worker needs {__package__} in INSTALLED_APPS"
 _PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode")
-# What a broker adds on the way.
+# Headers that a broker adds on the way, which are not sent again.
 _NOT_REPEATED = ("redelivered", "x-death", "x-first-death", "x-last-death", "x-delivery")
 # On RabbitMQ's quorum queues, a countdown is written in binary before the routing key.
 _DELAY = re.compile(r"^([01]\.){28}")
 
 
 class Received:
-    """Its body is kept as it came, because a task may change the arguments that it is given."""
+    """
+    A message's raw parts. Celery pickles it for the process that runs the task.
 
-    # Set by whoever first deals with it, and by a retry.
+    The body is kept as it came, because a task may change the arguments that it is given.
+    """
+
+    # Set by `deliver`.
     delivery: Delivery | None = None
+    # The `Retry` that the task has asked for.
     retry: Any = None
 
     def __init__(self, message: Any, task_id: str, name: str) -> None:
@@ -43,25 +48,23 @@ class Received:
         self.content = message.content_type, message.content_encoding
         self.properties = {k: v for k, v in message.properties.items() if k in _PROPERTIES}
         route = message.delivery_info or {}
-        self.exchange, self.routing_key = (
-            route.get("exchange") or "",
-            route.get("routing_key") or "",
-        )
+        self.exchange = route.get("exchange") or ""
+        self.routing_key = route.get("routing_key") or ""
         try:
             self.ticket = msgspec.convert(self.headers.get(HEADER), Ticket)
         except msgspec.ValidationError:
-            # Its producer may use an id again. The digest is keyed, because an origin is shown.
+            # A producer may reuse an id. The digest is keyed, because an origin is shown.
             digest = salted_hmac(f"{HEADER} {name}", self.body, algorithm="sha256").hexdigest()
             self.ticket = Ticket(f"{task_id} {digest[:8]}")
         is_redelivered = bool(route.get("redelivered"))
         if is_redelivered and not self.ticket.must_claim:
-            # Its own earlier delivery may have moved its job on. A replay gets no second start.
+            # An earlier delivery may have added an attempt to the job. A replay never starts twice.
             self.ticket = msgspec.structs.replace(self.ticket, after=None)
         self.is_repeat = is_redelivered or bool(self.headers.get("retries"))
 
     @staticmethod
     def of(request: Any) -> "Received | None":
-        """None for a task that is called directly or eagerly."""
+        """Return a request's message, or None for a task that is called directly or eagerly."""
         found = (request.properties or {}).get(HEADER)
         return found if isinstance(found, Received) else None
 
@@ -85,8 +88,10 @@ class Received:
         )
         return self.delivery
 
-    def again(self, message: Message, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Message:
-        """The same message with a retry's arguments."""
+    def with_arguments(
+        self, message: Message, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Message:
+        """Return the same message with a retry's arguments."""
 
         def seal() -> dict[str, Any]:
             old = serialization.loads(self.body, *self.content)
@@ -113,7 +118,7 @@ class Received:
 
 
 def function_of(task: Any) -> Callable[..., Any]:
-    """Without the wrapper that `autoretry_for` puts around it."""
+    """Return a task's function, without the wrapper that `autoretry_for` puts around it."""
     return getattr(task, "_orig_run", task.run)  # type: ignore[no-any-return]
 
 

@@ -1,4 +1,4 @@
-"""Finding Celery's tasks, and sending a job's message back the way it came."""
+"""Finds Celery's tasks, and sends a job's message back the way it came."""
 
 from base64 import b64decode
 from collections.abc import Callable, Iterator
@@ -22,13 +22,13 @@ from ...policy.sources import Outgoing
 from ..spool import SpoolingSource
 from .received import HEADER, NO_BRIDGE, SOURCE, function_of
 
-# Between the soft and the hard limit, when a person sets a replay's time-out.
+# Seconds between the soft and the hard limit, when a person sets a replay's time-out.
 _GRACE = 5
 _NO_APP = "Your Celery app is not loaded in this process, so replays cannot be sent from it."
 _HINT = "Import it in your project's __init__.py: `from .celery import app as celery_app`."
 
 
-class _Spool:
+class _CelerySpool:
     """A durable queue. An entry that is read and not removed goes back when its channel closes."""
 
     def __init__(self, channel: Any) -> None:
@@ -51,39 +51,39 @@ class CelerySource(SpoolingSource):
     name = SOURCE
 
     @contextmanager
-    def open_spool(self) -> Iterator[_Spool | None]:
-        # Before `current_app` is read: Celery's stand-in could replace an app that another thread
-        # is importing.
+    def open_spool(self) -> Iterator[_CelerySpool | None]:
+        # Import before reading `current_app`, or Celery's default app could replace one that
+        # another thread is importing.
         import_task_modules()
         if check_app():
             yield None
             return
-        # Not from Celery's pool, whose connections may be stale or be copied by a fork.
+        # Open a new connection, because those in Celery's pool may be stale or copied by a fork.
         options = {"confirm_publish": True}
         with (
             current_app.connection_for_write(transport_options=options) as connection,
             connection.ensure_connection(max_retries=0).channel() as channel,
         ):
-            yield _Spool(channel)
+            yield _CelerySpool(channel)
 
     def find(self, task: str) -> Callable[..., Any] | None:
         _import_tasks()
         return function_of(current_app.tasks[task]) if task in current_app.tasks else None
 
     def send(self, job: Outgoing) -> None:
-        if check_app():  # Celery's stand-in would aim at a broker on this host.
+        if check_app():  # Celery's default app would aim at a broker on this host.
             raise ImproperlyConfigured(f"{_NO_APP} {_HINT}")
         message, conf = job.message, current_app.conf
         headers = json.loads(message["headers"]) | {
             HEADER: msgspec.to_builtins(job.ticket),
-            # Its own two are in the past by now.
+            # The message's own `eta` and `expires` are in the past by now.
             "eta": NO_BRIDGE,
             "expires": None,
             "retries": job.spent,
             "argsrepr": "()",
             "kwargsrepr": repr(job.shown),
         }
-        if "task" in headers:  # It may have been renamed.
+        if "task" in headers:  # The task may have been renamed.
             headers["task"] = job.task
         if job.timeout:
             headers["timelimit"] = [job.timeout + _GRACE, job.timeout]
@@ -98,7 +98,7 @@ class CelerySource(SpoolingSource):
                 headers=headers,
                 exchange=exchange,
                 routing_key=key,
-                # A broker that was emptied has forgotten them.
+                # Declare the queues, because a broker that was emptied has forgotten them.
                 declare=[
                     q
                     for q in queues
@@ -106,14 +106,14 @@ class CelerySource(SpoolingSource):
                 ],
                 retry=conf.task_publish_retry,
                 retry_policy=conf.task_publish_retry_policy,
-                # Without one of its own it would get 0.
+                # A message without a priority would otherwise get 0.
                 **{"priority": None} | message["properties"],
             )
 
 
 @cached_until_settings_change
 def _import_tasks() -> None:
-    """Not through Celery's loader, which runs the system checks that may have called this."""
+    """Import Celery's tasks without its loader, which runs the checks that may have called this."""
     import_task_modules()
     for module in (*current_app.conf.imports, *current_app.conf.include):
         try:

@@ -1,1 +1,1 @@
-"""The django-q2 bridge. Of django-q2's internals it relies on those in `cluster` and `packages`."""
+"""Dead letters and replay for django-q2, whose internals `cluster` and `packages` rely on."""

@@ -1,4 +1,4 @@
-"""django-q2's own "Resubmit" would run a dead letter's task again, and leave it open."""
+"""Keeps django-q2's "Resubmit" from running a dead letter's task again and leaving it open."""
 
 from typing import Any
 

@@ -1,9 +1,11 @@
-from importlib.util import find_spec
+"""The app that switches the django-q2 bridge on."""
+
 from typing import Any
 
-from django.apps import AppConfig, apps
+from django.apps import AppConfig
 from django.core import checks
-from django.core.exceptions import ImproperlyConfigured
+
+from ..requirements import require
 
 # The releases whose internals we have tested. The extra in pyproject.toml says the same.
 SERIES = (1, 11)
@@ -14,11 +16,7 @@ class Q2BridgeConfig(AppConfig):
     label = "django_deadletter_q2"
 
     def ready(self) -> None:
-        if not find_spec("django_q"):
-            raise ImproperlyConfigured(f"{self.name} needs `pip install django-deadletter[q2]`.")
-        for needed in "django_q", "django_deadletter":
-            if not apps.is_installed(needed):
-                raise ImproperlyConfigured(f'{self.name} needs "{needed}" in INSTALLED_APPS.')
+        require(self.name, module="django_q", extra="q2", installed_apps=["django_q"])
         from ...policy import sources
         from . import cluster, packages
 

@@ -1,4 +1,4 @@
-"""Dead letters from the `Failure` rows that django-q2 wrote before the bridge was there."""
+"""Makes dead letters of the `Failure` rows that django-q2 wrote before the bridge was installed."""
 
 import re
 from collections.abc import Iterator
@@ -22,12 +22,12 @@ from ...execution.logs import brief
 from ...policy.sources import Ticket
 from ...store import db, deliveries, jobs, outcomes
 from ..holding import Hold
-from . import packages, plain
+from . import packages, safe_unpickle
 from .running import NOTE
 
 _BATCH = 100
 _COLUMNS = ("id", "name", "func", "hook", "group", "cluster", "started", "stopped", "attempt_count")
-# As text, because the fields themselves would unpickle them.
+# These are read as text, because the fields themselves would unpickle them.
 _PICKLED = {f"raw_{name}": Cast(name, TextField()) for name in ("args", "kwargs", "result")}
 _TRACEBACK = "Traceback (most recent call last):\n"
 # The first line after a traceback's frames, which are indented.
@@ -36,7 +36,7 @@ _RAISED = re.compile(r"^([\w.<>]+)(?::|$)", re.MULTILINE)
 Row = dict[str, Any]
 
 
-class Finding(NamedTuple):
+class ImportResult(NamedTuple):
     id: str
     # "imported", "known", "retrying" or "left_out".
     kind: str
@@ -47,30 +47,30 @@ def count() -> int:
     return int(Failure.objects.count())
 
 
-def import_failures(dry_run: bool) -> Iterator[Finding]:
-    """The `Failure` rows stay, with a note after their error."""
-    # Before the rows are read, so that one whose retry succeeds meanwhile is not imported.
+def import_failures(dry_run: bool) -> Iterator[ImportResult]:
+    """Import each `Failure` row and yield what became of it. The rows stay, with a note added."""
+    # Read the queue first, so that a row whose retry succeeds meanwhile is not imported.
     waiting = _ids_in_the_queue()
     # Other brokers with acknowledgements cannot be listed. They retry every `retry` seconds.
-    is_blind = not Conf.ORM and type(get_broker()).acknowledge is not Broker.acknowledge
+    has_hidden_retries = not Conf.ORM and type(get_broker()).acknowledge is not Broker.acknowledge
     recently = timezone.now() - timedelta(seconds=3 * Conf.RETRY)
     for row in _rows():
         try:
             if _is_known(row):
                 kind = "known"
-            elif row["id"] in waiting or (is_blind and row["stopped"] > recently):
+            elif row["id"] in waiting or (has_hidden_retries and row["stopped"] > recently):
                 kind = "retrying"
             else:
                 kind = "imported" if _import(row, dry_run) else "known"
             if not dry_run:
                 _leave_note(row)
-            yield Finding(row["id"], kind)
-        except plain.NotPlain as error:
-            yield Finding(row["id"], "left_out", str(error))
+            yield ImportResult(row["id"], kind)
+        except safe_unpickle.NotPlainData as error:
+            yield ImportResult(row["id"], "left_out", str(error))
         except Exception as error:
             if isinstance(error, Error) and db.is_outage(error):
                 raise
-            yield Finding(row["id"], "left_out", brief(error))
+            yield ImportResult(row["id"], "left_out", brief(error))
 
 
 def _rows() -> Iterator[Row]:
@@ -81,7 +81,7 @@ def _rows() -> Iterator[Row]:
 
 
 def _ids_in_the_queue() -> set[str]:
-    """These messages are signed, and django-q2 checks that before it opens one."""
+    """Return the ids of queued tasks. django-q2 checks each signature before it unpickles."""
     queued = OrmQ.objects.using(Conf.ORM).iterator(_BATCH) if Conf.ORM else ()
     return {message.task_id() for message in queued}
 
@@ -93,7 +93,7 @@ def _is_known(row: Row) -> bool:
 
 
 def _leave_note(row: Row) -> None:
-    """So that it is known for longer than its job is kept."""
+    """Mark a `Failure` row as imported, so that it is still known once its job is pruned."""
     text = _error_text(row)
     if text and NOTE not in text and (job := deliveries.find(packages.SOURCE, row["id"])):
         unchanged = Failure.objects.filter(pk=row["id"], stopped=row["stopped"])
@@ -102,10 +102,13 @@ def _leave_note(row: Row) -> None:
 
 def _import(row: Row, dry_run: bool) -> bool:
     if not all(part.isidentifier() for part in row["func"].split(".")):
-        raise plain.NotPlain("its function was not stored as a dotted path")
-    args, kwargs = plain.read(row["raw_args"]) or (), plain.read(row["raw_kwargs"]) or {}
+        raise safe_unpickle.NotPlainData("its function was not stored as a dotted path")
+    args, kwargs = (
+        safe_unpickle.read(row["raw_args"]) or (),
+        safe_unpickle.read(row["raw_kwargs"]) or {},
+    )
     if not isinstance(args, tuple | list) or not isinstance(kwargs, dict):
-        raise plain.NotPlain("its arguments are not a tuple and a dictionary")
+        raise safe_unpickle.NotPlainData("its arguments are not a tuple and a dictionary")
     package = {name: row[name] for name in _COLUMNS[:-2] if row[name] is not None}
     package |= {"args": args, "kwargs": kwargs}
     queue = row["cluster"] or Conf.CLUSTER_NAME
@@ -116,10 +119,10 @@ def _import(row: Row, dry_run: bool) -> bool:
     if dry_run:
         return True
     try:
-        # Past the gate, where a job that waits would later be sent with nobody's decision.
+        # Skip the gate, because a job that waited there would later run with nobody's decision.
         if claim := hold.late(ago=0.0):
             claim.attempts = max(row["attempt_count"], 1)
-            # Not `hold.record`, which would log each old failure as a new error.
+            # `hold.record` would log each old failure as a new error.
             with db.transaction():
                 jobs.update_held(claim, attempts=claim.attempts)
                 report = AttemptReport(Ending.RETRY, failure=failure)
@@ -131,14 +134,14 @@ def _import(row: Row, dry_run: bool) -> bool:
 
 
 def _error_text(row: Row) -> str:
-    with suppress(plain.NotPlain):
-        if isinstance(text := plain.read(row["raw_result"]), str):
+    with suppress(safe_unpickle.NotPlainData):
+        if isinstance(text := safe_unpickle.read(row["raw_result"]), str):
             return text
     return ""
 
 
 def _error(row: Row) -> tuple[Exception, JobError]:
-    """A stand-in with its name. django-q2 keeps only the text "message : traceback"."""
+    """Rebuild an exception from django-q2's text "message : traceback", and classify it."""
     message, _, frames = _error_text(row).partition(f" : {_TRACEBACK}")
     raised = _RAISED.search(frames.rpartition(_TRACEBACK)[2])
     module, _, name = (raised[1] if raised else "Exception").rpartition(".")

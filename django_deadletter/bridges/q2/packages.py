@@ -1,4 +1,4 @@
-"""django-q2's packages, the dictionaries that its messages hold: to a `Message`, and back."""
+"""Converts django-q2's packages, the dictionaries in its messages, to a `Message` and back."""
 
 import inspect
 import math
@@ -28,13 +28,13 @@ from ..spool import SpoolingSource
 
 SOURCE = "django-q2"
 Package = dict[str, Any]
-# In a package that the outbox sent, it has the original one and its ticket.
+# In a package that the outbox sent, this key holds the original package and its ticket.
 SENT = "deadletter"
-# What a cluster without the bridge finds in such a package, so that it cannot run it unclaimed.
+# The function of such a package, so that a cluster without the bridge cannot run it unclaimed.
 NO_BRIDGE = f"{__package__}.is_missing_from_INSTALLED_APPS"
 
 
-class _Spool:
+class _RedisSpool:
     """A list in Redis. django-q2's own `dequeue` would remove an entry before it is written."""
 
     def __init__(self, broker: Any) -> None:
@@ -56,16 +56,16 @@ class Q2Source(SpoolingSource):
     name = SOURCE
 
     @contextmanager
-    def open_spool(self) -> Iterator[_Spool | None]:
-        """Only Redis has one. The other brokers keep the message itself until it is recorded."""
+    def open_spool(self) -> Iterator[_RedisSpool | None]:
+        """Give Redis's spool, or None. Other brokers keep a message until it is recorded."""
         broker = None if Conf.ORM and not Conf.BROKER_CLASS else get_broker()
-        yield _Spool(broker) if hasattr(getattr(broker, "connection", None), "lrem") else None
+        yield _RedisSpool(broker) if hasattr(getattr(broker, "connection", None), "lrem") else None
 
     def find(self, task: str) -> Callable[..., Any] | None:
         return _with_signature(locate(task))
 
     def send(self, job: Outgoing) -> None:
-        """The original stays pickled: only a cluster opens it, under django-q2's signature."""
+        """Send a job. Its original package stays pickled until a cluster checks the signature."""
         outer = {
             "id": uuid4().hex,
             "name": job.ticket.origin,
@@ -85,7 +85,7 @@ class Q2Source(SpoolingSource):
 
 
 def locate(name: str) -> Callable[..., Any]:
-    """As django-q2's worker does it."""
+    """Import a function by its name, as django-q2's worker does."""
     try:
         found = pydoc.locate(name)
     except Exception as error:
@@ -97,12 +97,13 @@ def locate(name: str) -> Callable[..., Any]:
 
 
 def open_sent(outer: Package) -> Package:
+    """Return the original package from one that the outbox sent."""
     sent = outer[SENT]
     try:
         package: Package = pickle.loads(b64decode(sent["pickle"]))
     except Exception as error:
         raise unreadable(error) from error
-    if isinstance(package["func"], str):  # It may have been renamed.
+    if isinstance(package["func"], str):  # The task may have been renamed.
         package["func"] = sent["task"]
     if sent["timeout"]:
         package["timeout"] = math.ceil(sent["timeout"])
@@ -139,7 +140,7 @@ def name_of(function: Any) -> str:
 def message_of(
     package: Package, name: str, ticket: Ticket, queue: str, deliveries: int = 1
 ) -> Message:
-    # Now, because the task may change its arguments, and django-q2 takes the time-out away.
+    # Pickle at once, because the task may change its arguments, and django-q2 removes the time-out.
     pickled = pickle.dumps({key: value for key, value in package.items() if key != "ack_id"})
     definition = read_definition(name, lambda: _definition_of(name, package["func"]))
 
@@ -158,7 +159,7 @@ def _definition_of(name: str, given: Any) -> Definition:
 
 
 def _with_signature(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Some functions that are written in C have none."""
+    """Return the function, or a stand-in if it has no signature, like some written in C."""
     with suppress(TypeError, ValueError):
         signature_of(function), hash(function)
         return function

@@ -1,4 +1,4 @@
-"""One package in a cluster's worker: claiming its job, calling it, and recording how it ended."""
+"""Runs one package in a cluster's worker: claims its job, calls it, and records how it ended."""
 
 import pickle
 import signal
@@ -20,12 +20,12 @@ from ..delivery import Delivery, Start
 from . import packages
 from .packages import SENT, Package
 
-# It ends up in django-q2's `Failure`, which tells `import-q2` that we have seen it.
+# This note on an error ends up in django-q2's `Failure`, which `import-q2` then leaves alone.
 NOTE = "django-deadletter has this as job"
 
 
-class Call(str):
-    """Takes the place of a package's function. As text it is that one's name, for the logs."""
+class NamedCall(str):
+    """Replaces a package's function. It is also that function's name, for django-q2's logs."""
 
     run: Callable[..., Any]
 
@@ -33,8 +33,12 @@ class Call(str):
         return self.run(args, kwargs)
 
 
-class Run:
-    """`on_return` is told when the task's own code is over, and `on_end` when that is recorded."""
+class PackageRun:
+    """
+    One delivery of a package.
+
+    `on_return` is called when the task's own code is over, and `on_end` when that is recorded.
+    """
 
     def __init__(
         self,
@@ -54,14 +58,13 @@ class Run:
             self.package, self._missing, name = package, error, package[SENT]["task"]
         ticket = Ticket(**sent["ticket"]) if sent else Ticket(str(package["id"]))
         # Redis has no acknowledgements, and never delivers a message again.
-        is_redelivered = package["ack_id"] is not None
-        self._most = (Conf.MAX_ATTEMPTS or config().Q2_MAX_DELIVERIES) if is_redelivered else 1
-        self.delivery = Delivery(
-            packages.message_of(self.package, name, ticket, package["cluster"], self._most)
-        )
+        can_redeliver = package["ack_id"] is not None
+        limit = (Conf.MAX_ATTEMPTS or config().Q2_MAX_DELIVERIES) if can_redeliver else 1
+        message = packages.message_of(self.package, name, ticket, package["cluster"], limit)
+        self.delivery = Delivery(message)
 
     def begin(self) -> bool:
-        """Whether `package` is to be run. Each gets a row, or a kill would leave no trace."""
+        """Return whether to run the package. Each gets a row, or a kill would leave no trace."""
         start = self.delivery.begin(make=True)
         if start is Start.DROP:
             self._acknowledge()
@@ -69,10 +72,10 @@ class Run:
             return False
         package = self.package
         if not self._missing:
-            with suppress(Exception):  # The call meets the same error, and records it.
+            with suppress(Exception):  # The call raises the same error, and records it.
                 args, package["kwargs"] = self.delivery.arguments()
                 package["args"] = tuple(args)
-        self._given, call = package["func"], Call(self.delivery.message.definition.name)
+        self._given, call = package["func"], NamedCall(self.delivery.message.definition.name)
         try:
             self._function = self._given if callable(self._given) else packages.locate(call)
             update_wrapper(call, self._function, updated=())
@@ -83,7 +86,7 @@ class Run:
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def work(*_: Any, **__: Any) -> Any:
-            # Not the delivery's own arguments: a `pre_execute` receiver may have changed them.
+            # Use django-q2's arguments, because a `pre_execute` receiver may have changed them.
             return _picklable(self._function(*args, **kwargs))
 
         self.package["func"] = self._given
@@ -111,8 +114,9 @@ class Run:
         # django-q2 would start the rest of a chain after each failure, and again after a replay.
         self.package.pop("chain", None)
         claim, is_sent = self.delivery.claim, self.delivery.message.ticket.is_sent
+        earlier_failures = retries.spent(claim.budget) if claim else 0
         is_final = (
-            ((claim and retries.spent(claim.budget)) or 0) + 1 >= self._most
+            earlier_failures + 1 >= self.delivery.message.deliveries
             or (self.package.get("ack_failure") and isinstance(error, Exception | TimeoutException))
             or (isinstance(error, JobError) and error.category not in RETRYABLE)
         )
@@ -135,7 +139,7 @@ class Run:
 
 
 def _picklable(result: Any) -> Any:
-    """Otherwise it is lost on its way to the monitor, and the task runs again and again."""
+    """Raise for a result that cannot be pickled, which would make the task run again and again."""
     try:
         pickle.dumps(result)
     except Exception as error:

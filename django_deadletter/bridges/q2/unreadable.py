@@ -1,6 +1,8 @@
 """
-Messages that a cluster cannot open. django-q2 deletes one with a bad signature, and its pusher dies
-of one that cannot be unpickled. Each becomes a dead letter of the task `send_again`.
+Makes each message that a cluster cannot open a dead letter of the task `send_again`.
+
+django-q2 deletes a message with a bad signature, and its pusher dies of one that cannot be
+unpickled.
 """
 
 from hashlib import sha256
@@ -24,12 +26,12 @@ from . import packages
 
 
 def send_again(message: str) -> None:
-    """Its name is stored in jobs. It runs in the cluster that the message was for."""
+    """Sign a message anew and enqueue it in this cluster. Jobs store this function's path."""
     package = _open(message, settings.SECRET_KEY_FALLBACKS)
     get_broker().enqueue(SignedPackage.dumps(package))
 
 
-# Nobody can tell which secrets are in it.
+# The whole message is a secret, because nobody can tell which secrets are in it.
 setattr(send_again, OPTIONS_ATTRIBUTE, {"secret_args": ["message"]})
 
 
@@ -48,8 +50,8 @@ def _open(message: str, old_keys: list[str | bytes]) -> Any:
         raise packages.unreadable(error) from error
 
 
-class Screen:
-    """The pusher's broker, which only gives it what it can open."""
+class FilteringBroker:
+    """Wraps the pusher's broker, and passes on only the messages that can be opened."""
 
     def __init__(self, broker: Any) -> None:
         self._broker = broker
@@ -58,22 +60,22 @@ class Screen:
         return getattr(self._broker, name)
 
     def dequeue(self) -> list[Any]:
-        return [item for item in self._broker.dequeue() or () if self._passes(*item)]
+        return [item for item in self._broker.dequeue() or () if self._is_readable(*item)]
 
-    def _passes(self, ack_id: Any, payload: str | bytes) -> bool:
+    def _is_readable(self, ack_id: Any, payload: str | bytes) -> bool:
         with faults.contained("A message of django-q2 that cannot be read could not be kept"):
             message = payload.decode("latin-1") if isinstance(payload, bytes) else payload
             try:
                 _open(message, old_keys=[])
                 return True
             except UnknownTask as error:
-                if _keep(message, error) and ack_id is not None:
+                if _record(message, error) and ack_id is not None:
                     self._broker.acknowledge(ack_id)
         return False
 
 
-def _keep(message: str, error: UnknownTask) -> bool:
-    """Return whether its row or the spool has it."""
+def _record(message: str, error: UnknownTask) -> bool:
+    """Record an unreadable message, and return whether its row or the spool has it."""
     origin, name = sha256(force_bytes(message)).hexdigest()[:32], packages.name_of(send_again)
     package = {"id": origin, "name": origin, "func": name, "started": timezone.now()}
     package |= {"args": (message,), "kwargs": {}, "ack_failure": True}

@@ -1,4 +1,4 @@
-"""One call for the consumer of a stream or a change feed. It needs no app and no client."""
+"""Dead letters for the consumer of a stream or a change feed, with no app and no client."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -40,5 +40,5 @@ async def aconsume(
     partition: int | str | bytes = 0,
     offset: int | str | bytes,
 ) -> None:
-    """`consume` for an async consumer. An async handler runs on the caller's event loop."""
+    """Do as `consume` does, in an async consumer. An async handler runs on the caller's loop."""
     await sync_to_async(consume)(task, message, source=source, partition=partition, offset=offset)

@@ -1,9 +1,9 @@
-"""One message of a stream, from its arrival until its offset may be committed."""
+"""Handles one message of a stream, from its arrival until its offset may be committed."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,53 +22,49 @@ from ...policy.definitions import Definition, define
 from ...policy.sources import Ticket
 from ...store import db, deliveries, pauses
 from ...store.connections import discard
-from ...store.jobs import NewJob
 from .. import faults
 from ..delivery import Delivery, Message, Start
-from .positions import Position, lookout
+from ..message import PreparedMessage
+from .positions import Position, tracker_for
 
 SOURCE = "stream"
 
 
 @dataclass(frozen=True)
-class _Message(Message):
-    # Made before the handler runs, which must not happen for a message that cannot be parked.
-    job: NewJob = field(default_factory=lambda: NewJob(""))
-    # Why it gave no arguments.
+class _StreamMessage(PreparedMessage):
+    """A stream's message. Its job is made first, so that one that cannot be parked never runs."""
+
+    # Why the message could not be decoded into arguments.
     refusal: Exception | None = None
-
-    def as_job(self, arguments: Arguments, opaque: list[str]) -> tuple[NewJob, None]:
-        return self.job, None
-
-    @property
-    def version(self) -> int:
-        return decoding.UNDECODED if self.refusal else super().version
 
 
 def consume(task: "Task[Any, Any]", given: object, position: Position) -> None:
     body, definition = _body(given), define(task)
-    # With the task, because several may read one stream. By the name that a rename leaves.
-    ticket = Ticket(f"{position.lane}/{position.offset} for {definition.names[-1]}")
-    message = _Message(SOURCE, ticket, definition, task.queue_name, (), {})
-    watching = lookout(definition.name, position.lane)
+    # Several tasks may read one stream, so the origin has the task's name from before any rename.
+    ticket = Ticket(f"{position.partition_path}/{position.offset} for {definition.names[-1]}")
+    message = _StreamMessage(SOURCE, ticket, definition, task.queue_name, (), {})
+    tracker = tracker_for(definition.name, position.partition_path)
     has_row = _has_row(message)
-    # After the first query, because only an open connection shows that AUTOCOMMIT is off.
+    # Check after the first query, because only an open connection shows that AUTOCOMMIT is off.
     if db.in_transaction():
         raise TransactionManagementError(
             "consume() cannot run inside a transaction, where a rollback would erase a parked "
             "message. For a handler's own writes, use @task(atomic=True)."
         )
     if has_row:
-        return watching.note_row()
+        return tracker.note_redelivery()
     try:
-        message = _read(replace(message, backend=task.backend), task, body)
+        message = _decode(replace(message, backend=task.backend), task, body)
     except Skip:
         return None
-    needs_row = watching.suspects(position.offset) or task.takes_context or bool(message.refusal)
+    needs_row = (
+        tracker.may_be_redelivery(position.offset) or task.takes_context or bool(message.refusal)
+    )
     delivery = Delivery(message)
     make = needs_row or message.needs_gate or pauses.applies(definition.name, task.queue_name)
     if delivery.begin(make=make) is Start.RUN:
-        # The next message inherits no language or time zone. Its caches have to last.
+        # A copied context keeps the handler's language and time zone from the next message. Caches
+        # are opened outside the copy, so that they last.
         caches.all()
         copy_context().run(_run, task, message, delivery)
     return None
@@ -90,17 +86,17 @@ def _has_row(message: Message) -> bool:
     return rows[0] is not None
 
 
-def _read(message: _Message, task: "Task[Any, Any]", body: decoding.Body) -> _Message:
+def _decode(message: _StreamMessage, task: "Task[Any, Any]", body: decoding.Body) -> _StreamMessage:
     definition, arguments = message.definition, None
     try:
-        with _connections_kept_fit(), decoding.refusals(definition.policy):
+        with _cleaning_up_connections(), decoding.refusals(definition.policy):
             arguments = definition.decode(body)
             job = undecoded.as_job(definition, arguments)
         message = replace(message, kwargs=arguments.kwargs)
     except Exception as error:
         _raise_unless_parked(error, definition)
         job = undecoded.as_it_came(definition, body, arguments)
-        message = replace(message, refusal=error)
+        message = replace(message, refusal=error, job_version=decoding.UNDECODED)
     metadata = middleware.capture(task)
     enqueueing.add_metadata(job, metadata)
     return replace(message, job=job, metadata=metadata, priority=int(task.priority))
@@ -114,10 +110,10 @@ def _raise_unless_parked(error: Exception, definition: Definition) -> None:
         raise error
 
 
-def _run(task: "Task[Any, Any]", message: _Message, delivery: Delivery) -> None:
+def _run(task: "Task[Any, Any]", message: _StreamMessage, delivery: Delivery) -> None:
     definition, job = message.definition, message.job
     try:
-        with _connections_kept_fit():
+        with _cleaning_up_connections():
             if message.refusal:
                 decoding.kept_in(Arguments.load(job.payload, job.secrets))
                 raise message.refusal
@@ -139,8 +135,12 @@ def _run(task: "Task[Any, Any]", message: _Message, delivery: Delivery) -> None:
 
 
 @contextmanager
-def _connections_kept_fit() -> Iterator[None]:
-    """Unlike a worker's, it leaves alone a test's transaction and those on other databases."""
+def _cleaning_up_connections() -> Iterator[None]:
+    """
+    Refuse a transaction that the block leaves open, and discard broken connections.
+
+    Unlike a worker, this leaves alone a test's transaction and those on other databases.
+    """
     try:
         yield
         if db.in_transaction():

@@ -11,14 +11,14 @@ from ...payloads.redaction import Redactor
 
 
 class Position(NamedTuple):
-    # The source and the partition.
-    lane: str
+    # The source and the partition, as "source/partition".
+    partition_path: str
     offset: str
 
     @classmethod
     def of(cls, source: object, partition: object, offset: object) -> Self:
-        lane = _lane(_text("source", source), _text("partition", partition))
-        return cls(lane, _text("offset", offset))
+        partition_path = _partition_path(_text("source", source), _text("partition", partition))
+        return cls(partition_path, _text("offset", offset))
 
 
 def _text(name: str, value: object) -> str:
@@ -30,14 +30,14 @@ def _text(name: str, value: object) -> str:
 
 
 @lru_cache(1000)
-def _lane(source: str, partition: str) -> str:
+def _partition_path(source: str, partition: str) -> str:
     if Redactor().text(source) != source:
         raise ValueError("`source` seems to hold a secret. It is shown, so give a plain name.")
     return "/".join(quote(part, safe=":", errors="surrogatepass") for part in (source, partition))
 
 
 @dataclass
-class Lookout:
+class RedeliveryTracker:
     """
     Chooses the messages that get a row before they run, so that a crash is counted.
 
@@ -46,23 +46,25 @@ class Lookout:
     """
 
     _furthest: tuple[tuple[int, str], ...] = ()
-    _suspects: int = 1
+    # How many of the next messages get a row, whatever their offset.
+    _left_to_record: int = 1
 
-    def note_row(self) -> None:
-        """A stretch is being repeated. The part of it that has rows doubles with each crash."""
-        self._suspects += 1
+    def note_redelivery(self) -> None:
+        """Note a message that already has a row. The run of rows thus doubles with each crash."""
+        self._left_to_record += 1
 
-    def suspects(self, offset: str) -> bool:
-        # It orders numbers, Redis's "1700000000000-12" and PostgreSQL's "16/B374D848".
+    def may_be_redelivery(self, offset: str) -> bool:
+        # The rank orders numbers, Redis's "1700000000000-12" and PostgreSQL's "16/B374D848".
         rank = tuple((len(part), part) for part in re.findall(r"\w+", offset))
-        is_suspect = self._suspects > 0 or rank <= self._furthest
-        self._furthest, self._suspects = max(rank, self._furthest), max(self._suspects - 1, 0)
-        return is_suspect
+        is_possible = self._left_to_record > 0 or rank <= self._furthest
+        self._furthest = max(rank, self._furthest)
+        self._left_to_record = max(self._left_to_record - 1, 0)
+        return is_possible
 
 
 @lru_cache(10_000)
-def lookout(task: str, lane: str) -> Lookout:
-    return Lookout()
+def tracker_for(task: str, partition_path: str) -> RedeliveryTracker:
+    return RedeliveryTracker()
 
 
-os.register_at_fork(after_in_child=lookout.cache_clear)
+os.register_at_fork(after_in_child=tracker_for.cache_clear)

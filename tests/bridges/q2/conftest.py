@@ -46,16 +46,16 @@ class Q2:
         from django_q import cluster
         from django_q.models import OrmQ
 
-        from django_deadletter.bridges.q2.cluster import Inbox
-        from django_deadletter.bridges.q2.unreadable import Screen
+        from django_deadletter.bridges.q2.cluster import WorkerQueue
+        from django_deadletter.bridges.q2.unreadable import FilteringBroker
 
         broker, timer, once = cluster.get_broker(), Value("f", -1), threading.Event()
         tasks, results = queue.Queue(), queue.Queue()
         OrmQ.objects.update(lock="2000-01-01T00:00Z")
         once.set()
-        cluster.pusher(tasks, once, Screen(broker))
+        cluster.pusher(tasks, once, FilteringBroker(broker))
         tasks.put("STOP")
-        cluster.worker(Inbox(tasks, broker, timer, None), results, timer, None)
+        cluster.worker(WorkerQueue(tasks, broker, timer, None), results, timer, None)
         results.put("STOP")
         cluster.monitor(results, broker)
 

@@ -158,11 +158,11 @@ def test_a_late_redelivery_does_not_undo_an_edit(q2):
 
 
 def test_a_cluster_that_was_killed_whole_is_found_by_its_lease(q2):
-    from django_deadletter.bridges.q2.running import Run
+    from django_deadletter.bridges.q2.running import PackageRun
 
     q2.enqueue(tasks.pay, 1)
     package = theirs("OrmQ").get().task | {"ack_id": None, "cluster": "default"}
-    run = Run(package, None, print, print)
+    run = PackageRun(package, None, print, print)
     assert run.begin()
     q2.work()  # A redelivery while it runs is left for later.
     assert (Job.objects.get().attempts, theirs("OrmQ").count()) == (1, 1)

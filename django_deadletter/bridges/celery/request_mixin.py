@@ -1,4 +1,4 @@
-"""What the worker's main process sees of a message. It is mixed into each task's `Request`."""
+"""The part of the Celery bridge that works in the worker's main process."""
 
 import os
 from collections.abc import Iterator
@@ -14,13 +14,13 @@ from django.db import connections
 from ... import errors
 from ...payloads.envelopes import likeness
 from .. import faults
-from ..message import Unreadable, guarded
+from ..message import Unreadable, widen_secret_args
 from .received import HEADER, NO_BRIDGE, Received, definition_of
 
 
 @contextmanager
 def in_main_process(what: str) -> Iterator[None]:
-    """It forks, so it keeps no connection."""
+    """Log any error in the block, and close its connections, because the main process forks."""
     with faults.contained(what):
         try:
             yield
@@ -28,7 +28,9 @@ def in_main_process(what: str) -> Iterator[None]:
             connections.close_all()
 
 
-class Watching:
+class RequestMixin:
+    """Passes each message on to its task, and records losses. It is mixed into each `Request`."""
+
     def __init__(self, message: Any, *args: Any, **options: Any) -> None:
         # Celery copies headers to whatever it makes from this request, such as a replacement.
         headers = {**(options.get("headers") or message.headers or {})}
@@ -36,16 +38,16 @@ class Watching:
         if headers.get("eta") == NO_BRIDGE:
             headers["eta"] = None
         with faults.contained("A message's arguments could not be masked"):
-            headers |= _masked(options["task"], message, options)
+            headers |= _masked_reprs(options["task"], message, options)
         super().__init__(message, *args, **options | {"headers": headers})  # type: ignore[call-arg]
         request: Any = self
         with faults.contained(f"A message of {request.type} goes unrecorded"):
             received = Received(message, request.id, request.type)
-            # The one part of a request that reaches the task and is not passed on.
+            # Of a request's parts, only the properties reach the task and go no further.
             request.request_dict["properties"] = {**message.properties, HEADER: received}
 
     def cancel(self, *args: Any, **options: Any) -> Any:
-        """A cold shutdown ends its child. A message that has been acknowledged is then gone."""
+        """Record a task that a cold shutdown ends, whose acknowledged message will not return."""
         request: Any = self
         result = super().cancel(*args, **options)  # type: ignore[misc]
         received = request.request_dict["properties"].get(HEADER)
@@ -59,19 +61,19 @@ class Watching:
 
     def on_timeout(self, soft: bool, timeout: float) -> Any:
         if not soft:
-            _report(self, TimeLimitExceeded(timeout))
+            _record_loss(self, TimeLimitExceeded(timeout))
         return super().on_timeout(soft, timeout)  # type: ignore[misc]
 
     def on_failure(self, exc_info: Any, *args: Any, **options: Any) -> Any:
-        # With `return_ok`, the process that ran it has dealt with it.
+        # With `return_ok`, the process that ran the task has recorded the failure.
         if not options.get("return_ok"):
             error = exc_info.exception
-            _report(self, error.exc if isinstance(error, ExceptionWithTraceback) else error)
+            _record_loss(self, error.exc if isinstance(error, ExceptionWithTraceback) else error)
         return super().on_failure(exc_info, *args, **options)  # type: ignore[misc]
 
 
-def _report(request: Any, error: BaseException) -> None:
-    """Before Celery acts on it, so that a second delivery finds the first one recorded."""
+def _record_loss(request: Any, error: BaseException) -> None:
+    """Record a crash or a hard time-out before Celery acts, so a redelivery finds it recorded."""
     received = request.request_dict["properties"].get(HEADER)
     is_timeout = isinstance(error, TimeLimitExceeded)
     if not received or not (is_timeout or isinstance(error, WorkerLostError | SystemExit)):
@@ -93,10 +95,10 @@ def _report(request: Any, error: BaseException) -> None:
         ticket = msgspec.structs.replace(received.ticket, after=None)
         request.request_dict[HEADER] = msgspec.to_builtins(ticket)
         delivery = received.deliver(request.task, request.args, request.kwargs)
-        delivery.lose(loss, _comes_back(request, is_timeout))
+        delivery.lose(loss, _will_be_redelivered(request, is_timeout))
 
 
-def _comes_back(request: Any, is_timeout: bool) -> bool:
+def _will_be_redelivered(request: Any, is_timeout: bool) -> bool:
     task = request.task
     if is_timeout:
         is_acked = getattr(task, "acks_on_timeout", task.acks_on_failure_or_timeout)
@@ -107,13 +109,13 @@ def _comes_back(request: Any, is_timeout: bool) -> bool:
     return bool(task.acks_late and task.reject_on_worker_lost)
 
 
-def _masked(task: Any, message: Any, options: dict[str, Any]) -> dict[str, str]:
-    """The texts that Celery's logs and events show, if the task has `secret_args`."""
+def _masked_reprs(task: Any, message: Any, options: dict[str, Any]) -> dict[str, str]:
+    """Return masked arguments for Celery's logs and events, if the task has `secret_args`."""
     definition = definition_of(task)
     if not (definition.policy.secret_args or isinstance(definition, Unreadable)):
         return {}
     args, kwargs, _ = options["body"] if options.get("decoded") else message.payload
-    definition = guarded(definition, args, kwargs)
+    definition = widen_secret_args(definition, args, kwargs)
     arguments, _ = likeness(args, kwargs, definition.positional_names)
     shown = definition.redactor(arguments).value(arguments.by_name(), 1000)
     return {"argsrepr": "()", "kwargsrepr": saferepr(shown, 1024)}

@@ -1,4 +1,4 @@
-"""What goes around a task in the process that runs it. It is mixed into each task's class."""
+"""The part of the Celery bridge that works in the process that runs a task."""
 
 import os
 from datetime import datetime
@@ -16,12 +16,14 @@ from ..delivery import Delivery, Start
 from .received import HEADER, Received, definition_of
 
 
-class Running:
+class TaskMixin:
+    """Runs each message through a `Delivery`. It is mixed into every task's class."""
+
     request: Any
     name: str
 
     def before_start(self, *args: Any) -> None:
-        """For a message, `__call__` calls it: a duplicate must not, and its failure counts."""
+        """Put off the task's hook until `__call__`, where a duplicate skips it and errors count."""
         if not Received.of(self.request):
             super().before_start(*args)  # type: ignore[misc]
 
@@ -34,8 +36,8 @@ class Running:
         def run(*args: Any, **kwargs: Any) -> Any:
             if received.ticket.is_sent:  # A retry is made from these, and keeps a person's edits.
                 request.args, request.kwargs = list(args), kwargs
-            super(Running, self).before_start(request.id, args, kwargs)  # type: ignore[misc]
-            returned = super(Running, self).__call__(*args, **kwargs)  # type: ignore[misc]
+            super(TaskMixin, self).before_start(request.id, args, kwargs)  # type: ignore[misc]
+            returned = super(TaskMixin, self).__call__(*args, **kwargs)  # type: ignore[misc]
             if received.retry and definition_of(self).policy.atomic:
                 raise received.retry  # To return would commit the job as a success.
             return returned
@@ -52,14 +54,16 @@ class Running:
             delivery.let_go()
             raise Ignore from None
         except Exception as error:
-            _end(delivery, received, error)
+            _record_outcome(delivery, received, error)
             raise
         except BaseException as error:
             if type(error) is SystemExit and received.main_pid == os.getpid():
-                _end(delivery, received, error)  # A pool with no children tells nobody.
+                _record_outcome(
+                    delivery, received, error
+                )  # A pool with no children reports no exit.
             delivery.let_go()  # Otherwise the main process reports it.
             raise
-        _end(delivery, received, None)
+        _record_outcome(delivery, received, None)
         return returned
 
     def retry(self, *args: Any, **options: Any) -> Any:
@@ -71,7 +75,7 @@ class Running:
             **headers,
             HEADER: msgspec.to_builtins(received.delivery.next_ticket()),
         }
-        # Noted here, because the task may catch it, or ask for it not to be raised.
+        # Note the retry here, because the task may catch it or ask for it not to be raised.
         try:
             received.retry = super().retry(*args, **options)  # type: ignore[misc]
         except Retry as retry:
@@ -91,11 +95,13 @@ def _revoke_duplicate(task: Any) -> None:
         backend.mark_as_revoked(request.id, reason, request, store_result=not task.ignore_result)
 
 
-def _end(delivery: Delivery, received: Received, error: BaseException | None) -> None:
+def _record_outcome(delivery: Delivery, received: Received, error: BaseException | None) -> None:
     with faults.contained("The outcome of a Celery task could not be recorded"):
         if isinstance(retry := received.retry, Retry):
             if call := retry.sig:
-                delivery.successor = received.again(delivery.message, call.args, call.kwargs)
+                delivery.successor = received.with_arguments(
+                    delivery.message, call.args, call.kwargs
+                )
             _fail(delivery, retry.exc or retry.__context__ or retry, _seconds_until(retry.when))
         elif error is None or isinstance(error, Ignore):
             delivery.succeed()

@@ -1,4 +1,4 @@
-"""Reading an unsigned pickle as data. Nothing that it names is imported or run."""
+"""Reads an unsigned pickle as plain data, without importing or running anything that it names."""
 
 import pickle
 from base64 import b64decode
@@ -13,24 +13,24 @@ _VALUES = (OrderedDict, date, datetime, time, timedelta, timezone, Decimal, UUID
 _BY_NAME = {(kind.__module__, kind.__name__): kind for kind in _VALUES}
 
 
-class NotPlain(Exception):
+class NotPlainData(Exception):
     pass
 
 
-class _Reader(pickle.Unpickler):
+class _DataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        """Besides the built-in values, a pickle can only reach what this returns."""
+        """Allow only the listed classes. Apart from built-in values, a pickle can use no other."""
         if (module, name) not in _BY_NAME:
             what = "model instance" if name == "model_unpickle" else f"{module}.{name}"
-            raise NotPlain(f"it holds a {what}, which is not plain data")
+            raise NotPlainData(f"it holds a {what}, which is not plain data")
         return _BY_NAME[module, name]
 
 
 def read(stored: str | None) -> Any:
-    """The text of a `PickledObjectField`."""
+    """Return the value in the text of a `PickledObjectField`."""
     try:
-        return stored and _Reader(BytesIO(b64decode(stored))).load()
-    except NotPlain:
+        return stored and _DataUnpickler(BytesIO(b64decode(stored))).load()
+    except NotPlainData:
         raise
     except Exception as error:
-        raise NotPlain(f"its pickle is damaged ({type(error).__name__})") from None
+        raise NotPlainData(f"its pickle is damaged ({type(error).__name__})") from None
