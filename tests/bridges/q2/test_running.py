@@ -234,7 +234,7 @@ def test_receivers_still_see_the_function_and_may_change_its_arguments(q2):
     assert states(Job) == ["succeeded"]
 
 
-@pytest.mark.parametrize("where", ["__init__", "at_start", "record"])
+@pytest.mark.parametrize("where", ["__init__", "claim_at_start", "record"])
 def test_a_fault_in_the_bridge_stops_no_process_and_loses_no_task(q2, monkeypatch, caplog, where):
     def broken(hold, *args):
         if where == "record":
