@@ -97,13 +97,8 @@ class Definition(TypedSignature):
         Raises `TypeError`, or a validator's `ValidationError`, with no secret in it.
         """
         args, kwargs = arguments.args, arguments.kwargs
-        shape = (
-            len(args),
-            *arguments.names,
-            *map(type, args),
-            *kwargs,
-            *map(type, kwargs.values()),
-        )
+        types = map(type, (*args, *kwargs.values()))
+        shape = (len(args), len(kwargs), *arguments.names, *kwargs, *types)
         if (hints := self._hints_by_shape.get(shape)) is None:
             hints = self._check_shape(arguments)
             if len(self._hints_by_shape) < _MOST_SHAPES:

@@ -80,10 +80,8 @@ class Echoes:
 
     @cached_property
     def _ends(self) -> tuple[set[str], set[str]]:
-        cuts = [
-            (secret, size) for secret in self._secrets for size in _END_SIZES if size < len(secret)
-        ]
-        return {secret[:size] for secret, size in cuts}, {secret[-size:] for secret, size in cuts}
+        cuts = [(text, size) for text in self._secrets for size in _END_SIZES if size < len(text)]
+        return {text[:size] for text, size in cuts}, {text[-size:] for text, size in cuts}
 
 
 def _forms(secret: str) -> set[str]:
