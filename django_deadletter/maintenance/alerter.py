@@ -1,71 +1,98 @@
-"""The steps that raise and send alerts. They may hang, so they never share a thread with others."""
+"""
+The services that raise and send alerts.
 
-import math
+A mail server, a webhook or a receiver may hang, so these share no thread with the other services.
+"""
+
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
-from functools import partial
 
 from django.db import connections
 
 from ..core.timings import timings
 from ..execution.logs import log_error, logger
 from ..monitoring.alerts import delivery
-from ..monitoring.alerts.detectors import DETECTORS
+from ..monitoring.alerts.detectors import DETECTORS, Detector
 from ..store import db
-from .services import Step
+from .base import RunResult, Service
+from .idle_poll import IdlePoll
 
-# For a process that is about to exit. It ends inside the default grace period.
+# How long a process that is about to exit goes on with alerts. It fits the default grace period.
 LAST_PASS_SECONDS = 20.0
 
 
-def steps(may_have_deliveries: Callable[[], bool] = lambda: True) -> list[Step]:
-    lease, interval = timings().lease, timings().service_interval
-    detecting = [
-        Step(detector.__name__, lease * leases, partial(_detect, detector))
-        for detector, leases in DETECTORS
-    ]
-    return [*detecting, Step("delivered", interval, partial(_deliver, may_have_deliveries))]
+class AlertRaiser(Service):
+    """Runs one detector, which stores an alert for each problem that it finds."""
+
+    def __init__(self, detector: Detector) -> None:
+        self.name = detector.detect.__name__
+        self._detector = detector
+
+    @property
+    def interval(self) -> float:
+        return self._detector.interval.seconds
+
+    def run(self) -> RunResult:
+        raised = self._detector.detect()
+        return RunResult(raised, again_in=0.0) if raised else RunResult(0)
 
 
-def _detect(detector: Callable[[], int]) -> tuple[int, float]:
-    raised = detector()
-    return raised, 0.0 if raised else math.inf
+class AlertSender(Service):
+    """Sends stored alerts one at a time. With an idle poll, it asks nothing while none waits."""
+
+    name = "delivered"
+
+    def __init__(self, idle_poll: IdlePoll | None) -> None:
+        self._idle_poll = idle_poll
+
+    @property
+    def interval(self) -> float:
+        return timings().service_interval
+
+    def run(self) -> RunResult:
+        if self._idle_poll and not self._idle_poll.may_have_deliveries():
+            return RunResult(0)
+        return RunResult(1, again_in=0.0) if delivery.send_next() else RunResult(0)
 
 
-def _deliver(is_worth_a_look: Callable[[], bool]) -> tuple[int, float]:
-    return (1, 0.0) if is_worth_a_look() and delivery.send_next() else (0, math.inf)
+def alert_services(idle_poll: IdlePoll | None = None) -> list[Service]:
+    raisers = [AlertRaiser(detector) for detector in DETECTORS]
+    return [*raisers, AlertSender(idle_poll)]
 
 
-def last_pass(run: Callable[[Step], tuple[int, float]]) -> None:
-    """Run each step until it has nothing left, within a bound."""
+def last_pass(run: Callable[[Service], RunResult]) -> None:
+    """Pass each alert service to `run` until it has nothing left to do or the time is up."""
     deadline = time.monotonic() + LAST_PASS_SECONDS
-    for step in steps():
-        again_in = 0.0
-        while not again_in and time.monotonic() < deadline:
-            again_in = run(step)[1]
+    for service in alert_services():
+        while time.monotonic() < deadline:
+            if run(service).again_in:
+                break
 
 
 def run_once() -> dict[str, int]:
-    """One pass, with no supervisor. A channel that hangs is left behind in its thread."""
-    counts = Counter({"alerted": 0, "delivered": 0})
+    """
+    Raise and send what is due, without a worker, and return the two counts.
 
-    def run(step: Step) -> tuple[int, float]:
+    No supervisor is there to end a channel that hangs, so it is left behind in a thread.
+    """
+    counts = {"alerted": 0, AlertSender.name: 0}
+
+    def run_and_count(service: Service) -> RunResult:
         try:
-            done, again_in = step.run()
+            result = service.run()
         except Exception as error:
-            log_error(f"The maintenance step {step.name!r} failed", error)
-            return 0, math.inf
-        counts[step.name if step.name in counts else "alerted"] += done
-        return done, again_in
+            log_error(f"The maintenance step {service.name!r} failed", error)
+            return RunResult(0)
+        counts["alerted" if isinstance(service, AlertRaiser) else service.name] += result.done
+        return result
 
     def in_a_thread() -> None:
-        last_pass(run)
+        last_pass(run_and_count)
         connections.close_all()
 
     if db.connection().in_atomic_block:  # Another thread would not see the caller's rows.
-        last_pass(run)
+        last_pass(run_and_count)
     else:
         thread = threading.Thread(target=in_a_thread, daemon=True)
         thread.start()

@@ -1,4 +1,4 @@
-"""Sending brokered jobs to their sources. A broker may hang, so each source has a thread."""
+"""The service that sends the bridges' queued jobs to their brokers."""
 
 import json
 import math
@@ -19,29 +19,46 @@ from ..policy.names import new_name_of
 from ..policy.sources import Outgoing, Ticket
 from ..services import redacted
 from ..store import db, outbox
+from .base import RunResult, Service
 
 _BATCH = 100
 _MOST_REFUSED = 3
 # How long a worker's maintenance waits for a broker, and a process that is about to exit.
-_BRIEFLY = 0.25
-_PATIENCE = 10.0
+_SHORT_WAIT = 0.25
+_LONG_WAIT = 10.0
 
 
-class _Sender:
+class OutboxSender(Service):
+    name = "sent"
+
+    def __init__(self, waits_for_broker: bool) -> None:
+        self._timeout = _LONG_WAIT if waits_for_broker else _SHORT_WAIT
+
+    @property
+    def interval(self) -> float:
+        return config().POLL_INTERVAL
+
+    def run(self) -> RunResult:
+        return RunResult(send(self._timeout))
+
+
+class _SourceSender:
+    """Sends one source's jobs. It uses a thread, because a broker may hang."""
+
     def __init__(self, source: str) -> None:
         self._source = source
         self._thread: threading.Thread | None = None
         self._sent = 0
         self._failed_at = self._spool_read_at = self._spool_failed_at = -math.inf
 
-    def run(self, patience: float, reads_spool: bool) -> int:
-        """Returns how many have been sent since the last call."""
+    def run(self, timeout: float, reads_spool: bool) -> int:
+        """Send for up to `timeout` seconds, and return how many have gone since the last call."""
         if self._thread and self._thread.is_alive():
-            if patience > _BRIEFLY:
-                self._thread.join(patience)
+            if timeout > _SHORT_WAIT:
+                self._thread.join(timeout)
             if self._thread.is_alive():
                 return 0
-        is_brief = patience <= _BRIEFLY
+        is_brief = timeout <= _SHORT_WAIT
         if is_brief and time.monotonic() - self._spool_read_at < timings().spool_check:
             reads_spool = False
         is_resting = is_brief and self._failed_within(timings().broker_rest)
@@ -52,7 +69,7 @@ class _Sender:
                 thread = threading.Thread(target=self._in_a_thread, args=[reads_spool], daemon=True)
                 thread.start()
                 self._thread = thread
-                thread.join(patience)
+                thread.join(timeout)
         sent, self._sent = self._sent, 0
         return sent
 
@@ -60,7 +77,7 @@ class _Sender:
         try:
             self._send_all(reads_spool)
         except Exception as error:
-            self._report("Jobs could not be read for", error)
+            self._log_once("Jobs could not be read for", error)
         finally:
             connections.close_all()
 
@@ -79,7 +96,7 @@ class _Sender:
         refused: list[int] = []
         untried: list[int] = []
         try:
-            # It goes on past a job that cannot be sent. Several mean that the broker is down.
+            # One job that cannot be sent is passed over. Several mean that the broker is down.
             while len(refused) < _MOST_REFUSED:
                 if not (untried := untried or outbox.take(self._source, _BATCH)):
                     break
@@ -95,7 +112,7 @@ class _Sender:
         try:
             sources.registered[self._source].send(_outgoing(job))
         except Exception as error:
-            self._report(f"Job {job_id} could not be sent to", error)
+            self._log_once(f"Job {job_id} could not be sent to", error)
             return False
         self._sent += 1
         return True
@@ -103,8 +120,8 @@ class _Sender:
     def _failed_within(self, seconds: float) -> bool:
         return time.monotonic() - self._failed_at < seconds
 
-    def _report(self, what: str, error: Exception) -> None:
-        """Once for each outage. If it lasts, the queue counts as stalled, which is an alert."""
+    def _log_once(self, what: str, error: Exception) -> None:
+        """Log an error once for each outage. A long outage also raises a stalled-queue alert."""
         if not self._failed_within(timings().broker_outage):
             log_error(f"{what} {self._source}", error)
         self._failed_at = time.monotonic()
@@ -115,7 +132,7 @@ def _outgoing(job: Job) -> Outgoing:
         raise UnknownTask("The job has lost its message.")
     (arguments, *_), redactor = redacted.opened(job)
     return Outgoing(
-        task=_name_now(job.task),
+        task=_current_name(job.task),
         queue=job.queue,
         ticket=Ticket(job.origin, job.attempts, is_sent=True, must_claim=True),
         message=Envelope.load(job.envelope).message,
@@ -125,27 +142,26 @@ def _outgoing(job: Job) -> Outgoing:
     )
 
 
-def _name_now(task: str) -> str:
-    """A task of ours may have it as an alias too, and its own queue would not know that one."""
+def _current_name(task: str) -> str:
+    """
+    Return the name under which a bridge knows a task that may have been renamed.
+
+    A task of ours may have the old name as an alias too, but no broker's worker could run that one.
+    """
     new_name = None if sources.find(task) else new_name_of(task)
     return new_name if new_name and sources.find(new_name) else task
 
 
-_senders: dict[str, _Sender] = {}
+_senders: dict[str, _SourceSender] = {}
 os.register_at_fork(after_in_child=_senders.clear)
 
 
-def send(patience: float = _PATIENCE, reads_spool: bool = True) -> int:
-    """Write what is spooled and send what is due. A bridge calls this when its worker boots."""
-    senders = (_senders.setdefault(name, _Sender(name)) for name in sources.registered)
-    return sum(sender.run(patience, reads_spool) for sender in senders)
-
-
-def send_soon() -> int:
-    """Do the same, and leave a slow broker to its thread."""
-    return send(_BRIEFLY)
+def send(timeout: float = _LONG_WAIT, reads_spool: bool = True) -> int:
+    """Write what is spooled, send what is due, and return how many jobs were sent."""
+    senders = (_senders.setdefault(name, _SourceSender(name)) for name in sources.registered)
+    return sum(sender.run(timeout, reads_spool) for sender in senders)
 
 
 def wake() -> None:
     """Send what a bridge's own write has made due."""
-    send(_BRIEFLY, reads_spool=False)
+    send(_SHORT_WAIT, reads_spool=False)

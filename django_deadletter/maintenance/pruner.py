@@ -1,30 +1,32 @@
-"""The step of maintenance that deletes what is past its period."""
+"""The service that deletes what is past its retention period."""
 
-import math
 import time
 
 from ..store import retention
+from .base import RunResult, Service
 
-# Periods are days long.
-INTERVAL = 3600.0
-# Between batches, so that claims get the database too.
+# The pause between two batches, which lets claims use the database too.
 _PAUSE = 0.05
 
 
-class Pruner:
-    def __init__(self) -> None:
-        self._due: list[retention.Rule] = []
-        # Its own, because `--burst` runs every step many times a second.
-        self._next_look = 0.0
+class Pruner(Service):
+    name = "pruned"
+    # Retention periods are days long.
+    interval = 3600.0
 
-    def __call__(self) -> tuple[int, float]:
-        if not self._due and time.monotonic() >= self._next_look:
-            self._due = retention.due()
-            self._next_look = time.monotonic() + INTERVAL
-        if not self._due:
-            return 0, math.inf
-        # They take turns, so that a flood of jobs does not keep the rest for ever.
-        rule = self._due.pop(0)
+    def __init__(self) -> None:
+        self._due_rules: list[retention.Rule] = []
+        # The pruner keeps its own time, because `--burst` runs every service many times a second.
+        self._next_check = 0.0
+
+    def run(self) -> RunResult:
+        if not self._due_rules and time.monotonic() >= self._next_check:
+            self._due_rules = retention.due()
+            self._next_check = time.monotonic() + self.interval
+        if not self._due_rules:
+            return RunResult(0)
+        # The rules take turns, so that a flood of old jobs does not hold up the other tables.
+        rule = self._due_rules.pop(0)
         if (pruned := retention.prune_batch(rule)) == retention.BATCH:
-            self._due.append(rule)
-        return pruned, _PAUSE if self._due else math.inf
+            self._due_rules.append(rule)
+        return RunResult(pruned, _PAUSE) if self._due_rules else RunResult(pruned)

@@ -1,4 +1,4 @@
-"""Taking jobs back from workers whose lease has ended."""
+"""The service that takes jobs back from workers whose lease has ended."""
 
 import time
 from collections import Counter
@@ -15,32 +15,44 @@ from ..execution.logs import log_outcome
 from ..execution.run import Host, Run
 from ..policy.definitions import find_definition, from_settings_alone
 from ..store import claims, counters, db, leases, outcomes
+from .base import PolledService, RunResult
+
+
+class Reaper(PolledService):
+    name = "reaped"
+
+    def __init__(self, own_worker: str | None) -> None:
+        self._own_worker = own_worker
+
+    def run(self) -> RunResult:
+        return RunResult(reap(self._own_worker))
 
 
 def let_workers_answer() -> None:
-    """Before a new reaper's first pass: it may have started just as an outage ended."""
+    """Give workers time to renew their leases. A new reaper may start just as an outage ends."""
     if leases.lost():
         with db.transaction():  # On SQLite this waits for a long write to end.
             pass
         time.sleep(timings().reaper_grace)
 
 
-def reap(witness: str | None = None) -> int:
+def reap(own_worker: str | None = None) -> int:
     """
-    Returns how many jobs were taken back.
+    Take back the jobs of every lost worker, and return how many there were.
 
-    `witness` is the reaper's own worker. If its heartbeats were held up, others' were too, and
-    they get a whole lease to come back.
+    If the heartbeats of the reaper's own worker were held up, then the other workers' were too,
+    and they get a whole lease to come back.
     """
-    return sum(_reap_one(worker, witness) for worker in leases.lost())
+    return sum(_reap_one(worker, own_worker) for worker in leases.lost())
 
 
 def reap_if_lost(name: str) -> bool:
+    """Take back one worker's jobs if its lease has ended, and return whether it had any."""
     return any(_reap_one(worker, None) for worker in leases.lost() if worker.name == name)
 
 
-def _reap_one(worker: leases.Lost, witness: str | None) -> int:
-    if witness and not leases.is_steady(witness):
+def _reap_one(worker: leases.Lost, own_worker: str | None) -> int:
+    if own_worker and not leases.is_steady(own_worker):
         return 0
     held = claims.held_by(worker.name)
     run = None
@@ -49,20 +61,23 @@ def _reap_one(worker: leases.Lost, witness: str | None) -> int:
     elif (claim := held[0]).is_brokered:
         endings = [decide(_report(worker, claim), claim, find_definition(claim.task))]
     elif (since := claims.begin_judging(claim)) is None:
+        # The job is marked while its task is imported, because that may hang or kill the reaper.
         run = Run(claim, Host())
         definition = find_definition(claim.task)
         endings = [decide(_report(worker, claim), claim, definition)]
         claims.end_judging(claim)
     elif since > timings().reaper_import_timeout:
-        # The reaper that imported its task never came back, so the settings alone decide.
+        # The reaper that imported the task never came back, so the settings alone decide.
         endings = [decide(_report(worker, claim), claim, from_settings_alone(claim.task))]
     else:
         return 0
 
     with db.transaction():
-        if (witness and not leases.is_steady(witness)) or not leases.end_if_expired(worker.name):
+        if own_worker and not leases.is_steady(own_worker):
             return 0
-        # All or none: one job left for a later pass would look as if it had been alone.
+        if not leases.end_if_expired(worker.name):
+            return 0
+        # Take all or none. One job left for a later pass would look as if it had run alone.
         locked = claims.held_by(worker.name, lock=True)
         if {(c.id, c.token) for c in locked} != {(c.id, c.token) for c in held}:
             transaction.set_rollback(True, using=db.connection().alias)

@@ -1,4 +1,4 @@
-"""The supervisor's half of the liveness probe."""
+"""The file that the supervisor keeps touching, so that a liveness probe can check its age."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -15,11 +15,11 @@ class AliveFile:
     def touch(self, now: float) -> None:
         if self._path and now >= self._due:
             self._due = now + _INTERVAL
-            with suppress(OSError):  # The probe reports it, and the jobs go on.
+            with suppress(OSError):  # The probe reports the stale file, and the jobs go on.
                 self._path.touch()
 
     def close(self) -> None:
-        # Only an empty one, in case the flag named a file that is somebody's.
+        # Only an empty file is deleted, in case the flag named a file that has another use.
         with suppress(OSError):
             if self._path and self._path.is_file() and not self._path.stat().st_size:
                 self._path.unlink()

@@ -1,4 +1,8 @@
-"""How the supervisor and its children talk: tickets down one shared socket, reports up pipes."""
+"""
+The channels between the supervisor and its children.
+
+Assignments go down one socket that all children share. Each child sends reports up its own pipe.
+"""
 
 import errno
 import os
@@ -9,38 +13,42 @@ import msgspec
 
 from ..core.records import Claim, Failure, Outcome
 
-# Room for the largest ticket: an inline payload, or a loss with its stack.
+# A datagram has room for the largest assignment: an inline payload, or a loss with its stack.
 _DATAGRAM = 64 * 1024
 _HEADER = 4
 
 
-class Ticket(msgspec.Struct, array_like=True, gc=False):
+class Assignment(msgspec.Struct, array_like=True, gc=False):
+    """A claimed job, on its way to whichever slot is free."""
+
     number: int
-    # On the monotonic clock, which all processes share. No child starts a ticket after this, so
-    # from then on the supervisor may take back one that no child has announced.
+    # No child starts the job after this time, so from then on the supervisor may take back an
+    # assignment that no child has announced. All processes share the monotonic clock.
     start_by: float
     claim: Claim
-    # Set when the job is not to be run: its process is gone, and its policy must decide.
+    # The failure of an attempt whose process is gone. The child then does not run the job, but
+    # applies the task's retry policy, because that may run the project's code.
     loss: Failure | None = None
+    # How many seconds that attempt had run.
     lost_after: float = 0.0
 
 
-class Report(msgspec.Struct, array_like=True, gc=False):
-    """Without an outcome it only makes the supervisor look around."""
+class ChildReport(msgspec.Struct, array_like=True, gc=False):
+    """An assignment's outcome. A report without one only wakes the supervisor."""
 
-    ticket: int = 0
+    assignment: int = 0
     outcome: Outcome | None = None
-    # From maintenance, once each of its steps has had a whole pass.
-    maintained: bool = False
+    # Maintenance sets this once, when each of its services has had a whole pass.
+    first_pass_done: bool = False
 
 
 _encode = msgspec.msgpack.encode
-_decode_tickets = msgspec.msgpack.Decoder(list[Ticket]).decode
-_decode_report = msgspec.msgpack.Decoder(Report).decode
+_decode_bundle = msgspec.msgpack.Decoder(list[Assignment]).decode
+_decode_report = msgspec.msgpack.Decoder(ChildReport).decode
 
 
-class Tickets:
-    """Any free child takes the next bundle, with no round trip. Datagrams keep each one whole."""
+class AssignmentChannel:
+    """A datagram socket from which any free slot takes the next whole bundle of assignments."""
 
     def __init__(self) -> None:
         self.sender, self.receiver = socket.socketpair(type=socket.SOCK_DGRAM)
@@ -48,8 +56,8 @@ class Tickets:
             end.setblocking(False)
             end.setsockopt(socket.SOL_SOCKET, buffer, 1024 * 1024)
 
-    def offer(self, bundle: list[Ticket]) -> int:
-        """How many of them were sent: none if the channel is full."""
+    def offer(self, bundle: list[Assignment]) -> int:
+        """Send the first assignments that fit, and return how many: 0 if the channel is full."""
         while len(data := _encode(bundle)) > _DATAGRAM and len(bundle) > 1:
             bundle = bundle[: len(bundle) // 2]
         try:
@@ -60,19 +68,19 @@ class Tickets:
             return 0
         return len(bundle)
 
-    def take(self) -> list[Ticket]:
+    def take(self) -> list[Assignment]:
         try:
-            return _decode_tickets(self.receiver.recv(_DATAGRAM))
+            return _decode_bundle(self.receiver.recv(_DATAGRAM))
         except BlockingIOError:
             return []
 
 
 class ReportWriter:
     def __init__(self, fd: int) -> None:
-        # Its own lock keeps each thread's write in one piece.
+        # The buffered file's lock keeps each thread's write in one piece.
         self._pipe = os.fdopen(fd, "wb")
 
-    def send(self, report: Report) -> None:
+    def send(self, report: ChildReport) -> None:
         data = _encode(report)
         try:
             self._pipe.write(len(data).to_bytes(_HEADER) + data)
@@ -88,8 +96,8 @@ class ReportReader:
         self.at_end = False
         self._buffer = bytearray()
 
-    def read(self) -> list[Report]:
-        """Every whole report that has been written so far."""
+    def read(self) -> list[ChildReport]:
+        """Return every whole report that has been written so far."""
         buffer = self._buffer
         with suppress(BlockingIOError):
             while chunk := os.read(self.fd, 1 << 16):

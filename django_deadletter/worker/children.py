@@ -1,4 +1,4 @@
-"""The supervisor's view of its children: keep enough of them, and stop those that must stop."""
+"""The supervisor's control of its children: it starts, watches, retires and kills them."""
 
 import math
 import os
@@ -9,16 +9,17 @@ from itertools import count
 
 from ..core.records import Claim, SlotState
 from ..execution.logs import logger
-from .channels import Report, ReportReader
-from .fork_server import Nursery, Role
-from .slot_table import Board, Running
+from .channels import ChildReport, ReportReader
+from .fork_server import EntryPoint, ForkServer
+from .slot_table import BusySlot, SlotTable
 
-# Time for a child to write its stack before it is killed.
+# How long a child gets to write its stack before it is killed.
 _DUMP_SECONDS = 0.04
-# And for it to begin, on a machine so busy that it waits for a core.
-_DUMP_PATIENCE = 1.0
+# How long it gets to begin writing, on a machine so busy that it waits for a core.
+_DUMP_START_SECONDS = 1.0
+# How long a retired child with no job gets to exit by itself.
 _EXIT_SECONDS = 5.0
-# Between starts of a child that died with no job to blame.
+# The pause before replacing a child that died while it ran no job.
 _RESPAWN_SECONDS = 1.0
 
 
@@ -26,26 +27,31 @@ _RESPAWN_SECONDS = 1.0
 class Child:
     number: int
     name: str
-    role: Role
-    board: Board
+    entry_point: EntryPoint
+    table: SlotTable
     reports: ReportReader
-    # Closing it wakes the child's idle slots, so that they exit.
-    leash: int | None
-    # What the board showed at the last look.
-    running: list[Running] = field(default_factory=list)
+    # Closing this pipe wakes the child's idle slots, so that they exit. It is None once retired.
+    stop_fd: int | None
+    # What the slot table showed at the last poll.
+    running: list[BusySlot] = field(default_factory=list)
+    # The assignments that are past their time limit, or cancelled.
     overdue: set[int] = field(default_factory=set)
     kill_at: float = math.inf
-    # Asking for its stack interrupts calls into C, so what it reports after that does not count.
+    # Asking for a child's stack interrupts calls into C, so its later reports do not count.
     interrupted: bool = False
     awaits_stack_until: float = 0.0
     starved: bool = False
     killed: bool = False
 
-    def look(self) -> list[Report]:
-        """The board, then the reports: in that order no ticket slips between them."""
-        running = self.board.running()
+    @property
+    def is_retired(self) -> bool:
+        return self.stop_fd is None
+
+    def poll(self) -> list[ChildReport]:
+        """Read the slot table and then return the new reports. That order misses no assignment."""
+        running = self.table.running()
         if self.interrupted:
-            self.running = list({slot.ticket: slot for slot in running + self.running}.values())
+            self.running = list({slot.assignment: slot for slot in running + self.running}.values())
             self.reports.read()
             return []
         self.running = running
@@ -53,137 +59,150 @@ class Child:
 
 
 @dataclass(frozen=True)
-class Death:
-    running: list[Running]
+class ChildExit:
+    """How a child ended, and what it was running."""
+
+    running: list[BusySlot]
     overdue: set[int]
-    # None if we killed it.
+    # The exit code or signal in words, or None if the supervisor killed the child.
     cause: str | None
     stack: str
-    # One thread kept the GIL from the others, so a job that was late may not be to blame.
+    # One thread kept the GIL from the others, so an overdue job may not be at fault.
     starved: bool
 
 
 class Children:
-    def __init__(self, nursery: Nursery, grace: float) -> None:
-        self._nursery = nursery
+    def __init__(self, fork_server: ForkServer, grace: float) -> None:
+        self._fork_server = fork_server
         self._grace = grace
         self._all: dict[int, Child] = {}
         self._numbers = count(1)
-        self._no_spawn_before: dict[Role, float] = {}
+        self._no_spawn_before: dict[EntryPoint, float] = {}
 
     def __len__(self) -> int:
         return len(self._all)
 
     def fds(self) -> list[int]:
         pipes = [child.reports.fd for child in self._all.values() if not child.reports.at_end]
-        return [self._nursery.fileno(), *pipes]
+        return [self._fork_server.fileno(), *pipes]
 
-    def keep(self, role: Role, names: Sequence[str], slots: int, now: float) -> None:
-        """Have a child that takes work for each name. One that is retiring is replaced at once."""
-        active = {c.name: c for c in self._all.values() if c.role == role and c.leash is not None}
+    def keep(self, entry_point: EntryPoint, names: Sequence[str], slots: int, now: float) -> None:
+        """Keep one working child for each name, and retire the rest. A retired one is replaced."""
+        active = {
+            child.name: child
+            for child in self._all.values()
+            if child.entry_point == entry_point and not child.is_retired
+        }
         for name in active.keys() - names:
             self._retire(active[name])
-        if now >= self._no_spawn_before.get(role, 0):
+        if now >= self._no_spawn_before.get(entry_point, 0):
             for name in names:
                 if name not in active:
-                    self._spawn(role, name, slots)
+                    self._spawn(entry_point, name, slots)
 
-    def slots(self, claim_of: Callable[[int], Claim | None], now: float) -> list[SlotState]:
+    def slot_states(self, claim_of: Callable[[int], Claim | None], now: float) -> list[SlotState]:
+        """Return what each slot is doing, for the heartbeat."""
         states = []
         for child in self._all.values():
-            # One that is on its way out shows only what it still runs, under a name of its own.
-            name = child.name if child.leash is not None else f"{child.name}-retired-{child.number}"
-            for index, (looped_at, ticket, allowed) in enumerate(child.board.loops()):
+            # A retired child shows only what it still runs, under a name of its own.
+            name = f"{child.name}-retired-{child.number}" if child.is_retired else child.name
+            for index, (looped_at, assignment, allowed) in enumerate(child.table.loops()):
                 state = SlotState(f"{name}.{index}", round(max(0.0, now - looped_at), 3))
-                if claim := claim_of(ticket):
+                if claim := claim_of(assignment):
                     state.job_id, state.task, state.timeout = claim.id, claim.task, allowed
-                if claim or child.leash is not None:
+                if claim or not child.is_retired:
                     states.append(state)
         return states
 
-    def look(self) -> tuple[set[int], list[Report]]:
-        """The announced tickets, and the new reports."""
+    def poll(self) -> tuple[set[int], list[ChildReport]]:
+        """Return the assignments that slots have announced, and the new reports."""
         announced: set[int] = set()
-        reports: list[Report] = []
+        reports: list[ChildReport] = []
         for child in self._all.values():
-            reports += child.look()
-            announced.update(slot.ticket for slot in child.running)
-            if child.board.retiring:
+            reports += child.poll()
+            announced.update(slot.assignment for slot in child.running)
+            if child.table.retiring:
                 self._retire(child)
         return announced, reports
 
     def enforce_deadlines(self, cancelled: Collection[int], now: float) -> None:
+        """Kill each child that runs an overdue or cancelled job, after asking for its stack."""
         for child in self._all.values():
             child.overdue = {
-                slot.ticket
+                slot.assignment
                 for slot in child.running
-                if slot.deadline < now or slot.ticket in cancelled
+                if slot.deadline < now or slot.assignment in cancelled
             }
             if child.overdue and not child.interrupted:
                 self._retire(child)
                 # A thread cannot be killed alone, so its neighbours get the grace period.
                 alone = len(child.overdue) == len(child.running)
                 child.kill_at = min(child.kill_at, now if alone else now + self._grace)
-            elif child.leash is None and not child.running:
+            elif child.is_retired and not child.running:
                 # Threads or pools that a handler left behind may keep it from exiting.
                 child.kill_at = min(child.kill_at, now + _EXIT_SECONDS)
             elif not child.interrupted:
                 child.kill_at = math.inf
 
             if now >= child.kill_at and child.overdue and not child.interrupted:
-                child.interrupted, child.starved = True, child.board.is_starved(now)
-                self._nursery.dump_stack(child.number)
-                child.kill_at, child.awaits_stack_until = now + _DUMP_SECONDS, now + _DUMP_PATIENCE
-            elif now < child.awaits_stack_until and not child.board.has_stack():
+                child.interrupted, child.starved = True, child.table.is_starved(now)
+                self._fork_server.dump_stack(child.number)
+                child.kill_at = now + _DUMP_SECONDS
+                child.awaits_stack_until = now + _DUMP_START_SECONDS
+            elif now < child.awaits_stack_until and not child.table.has_stack():
                 child.kill_at = now + _DUMP_SECONDS
             elif now >= child.kill_at:
                 self._kill(child)
 
-    def stop_running(self, tickets: Collection[int]) -> None:
+    def stop_running(self, assignments: Collection[int]) -> None:
+        """Kill at once each child that runs one of these assignments."""
         for child in self._all.values():
-            if any(slot.ticket in tickets for slot in child.board.running()):
+            if any(slot.assignment in assignments for slot in child.table.running()):
                 self._kill(child)
 
     def kill_all(self) -> None:
         for child in self._all.values():
             self._kill(child)
 
-    def bury_next(self, now: float) -> tuple[list[Report], Death]:
-        """Call it when the nursery is readable. Returns the child's last reports too."""
-        number, code = self._nursery.next_exit()
+    def collect_exit(self, now: float) -> tuple[list[ChildReport], ChildExit]:
+        """Return an ended child's last reports and exit, once the fork server is readable."""
+        number, code = self._fork_server.next_exit()
         child = self._all.pop(number)
         cause = None if child.killed else describe_exit(code)
-        reports = child.look()
-        death = Death(child.running, child.overdue, cause, child.board.last_stack(), child.starved)
-        if (child.overdue or (cause and code)) and not any(s.ticket > 0 for s in death.running):
+        reports = child.poll()
+        ended = ChildExit(
+            child.running, child.overdue, cause, child.table.last_stack(), child.starved
+        )
+        ran_a_job = any(slot.assignment > 0 for slot in child.running)
+        if (child.overdue or (cause and code)) and not ran_a_job:
             logger.warning("A child that ran no job ended: %s", cause or "it hung")
-            self._no_spawn_before[child.role] = now + _RESPAWN_SECONDS
+            self._no_spawn_before[child.entry_point] = now + _RESPAWN_SECONDS
         self._retire(child)
         os.close(child.reports.fd)
-        os.close(child.board.fd)
-        return reports, death
+        os.close(child.table.fd)
+        return reports, ended
 
-    def _spawn(self, role: Role, name: str, slots: int) -> None:
-        board = Board.create(slots)
+    def _spawn(self, entry_point: EntryPoint, name: str, slots: int) -> None:
+        table = SlotTable.create(slots)
         reports, their_reports = os.pipe()
-        their_leash, leash = os.pipe()
-        child = Child(next(self._numbers), name, role, board, ReportReader(reports), leash)
+        their_stop_fd, stop_fd = os.pipe()
+        child = Child(next(self._numbers), name, entry_point, table, ReportReader(reports), stop_fd)
         self._all[child.number] = child
-        self._nursery.spawn(child.number, role, [board.fd, their_reports, their_leash])
+        self._fork_server.spawn(child.number, entry_point, [table.fd, their_reports, their_stop_fd])
         os.close(their_reports)
-        os.close(their_leash)
+        os.close(their_stop_fd)
 
     def _retire(self, child: Child) -> None:
-        if child.leash is not None:
-            child.board.retire()
-            os.close(child.leash)
-            child.leash = None
+        if child.stop_fd is not None:
+            child.table.retire()
+            os.close(child.stop_fd)
+            child.stop_fd = None
 
     def _kill(self, child: Child) -> None:
         self._retire(child)
         if not child.killed:
             child.killed = True
-            self._nursery.kill(child.number)
+            self._fork_server.kill(child.number)
 
 
 def describe_exit(code: int) -> str:

@@ -1,227 +1,252 @@
-"""The supervisor's work in the database. It has its own thread, so that waiting stops nothing."""
+"""The thread that does the supervisor's database work, so that a slow database stops no timer."""
 
+import threading
 import time
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence, Set
+from queue import SimpleQueue
+from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
-from ..core.conf import MIB
 from ..core.records import Claim, Ending, Outcome, SlotState
 from ..core.timings import timings
 from ..execution.logs import brief, log_outcome, logger
-from ..policy.recognise import recognise
 from ..services.replay import driver
 from ..store import claims, db, gate, leases
 from ..store.connections import cut, discard
 from ..store.wakeups import Listener
 from .options import Options
-from .prefetch import Order
-from .writing import Ended, SecondWriter, write
+from .prefetch import ClaimRequest
+from .writing import EndedAttempt, OutcomeWriter, hand_back
 
-# One by one, a flood's outcomes would hold up the heartbeat. Halving would wait for a locked row
-# once for each half.
-_AFTER_A_REFUSAL = 64
-
-
-def hand_back(claim: Claim) -> Ended:
-    return Ended(claim, Outcome(claim.id, claim.token, Ending.HAND_BACK))
+# A job's id and the token of its claim.
+ClaimId = tuple[int, int]
 
 
-@dataclass
-class Exchange:
-    """What the supervisor asks for, and then what came of it. One thread has it at a time."""
+class Heartbeat(NamedTuple):
+    # Every job that the supervisor still has in flight.
+    in_flight: Set[ClaimId]
+    slots: list[SlotState]
 
-    ended: list[Ended]
-    order: Order | None = None
-    # With a heartbeat: the id and token of every job that the supervisor still runs.
-    held: set[tuple[int, int]] | None = None
-    slots: list[SlotState] = field(default_factory=list)
+
+class DatabaseRequest(NamedTuple):
+    """What the supervisor asks for. The database thread does it in the order of the fields."""
+
+    heartbeat: Heartbeat | None = None
+    ended: Sequence[EndedAttempt] = ()
+    # Find out whether a suspect is next in line.
     peek: bool = False
+    claim: ClaimRequest | None = None
+    # For a burst: if nothing was claimed, find out whether anything could still run.
     check_for_work: bool = False
+    # End the worker's lease.
     sign_off: bool = False
 
-    renewed_at: float | None = None
-    gone: set[tuple[int, int]] = field(default_factory=set)
-    # The reason for each id and token that a person has cancelled.
-    cancelled: dict[tuple[int, int], str] = field(default_factory=dict)
-    suspicion: int | None = None
-    admitted: list[Claim] = field(default_factory=list)
-    claimed: int = 0
-    out_of_work: bool = False
-    # A notification came, and whether it came too late for this exchange's claim.
+
+class RevokedJobs(NamedTuple):
+    """The jobs in flight that a heartbeat found must stop."""
+
+    # These no longer belong to this worker.
+    gone: Set[ClaimId]
+    # A person has cancelled these, each with a reason.
+    cancelled: Mapping[ClaimId, str]
+
+
+class ClaimedJobs(NamedTuple):
+    # The jobs that the gate let through.
+    admitted: Sequence[Claim] = ()
+    # This also counts those that the gate blocked or skipped.
+    total: int = 0
+
+
+class Notifications(NamedTuple):
+    # This becomes readable at the next notification. It is None where LISTEN cannot be used.
+    fd: int | None = None
     heard: bool = False
+    # One came that no claim has followed.
     missed: bool = False
-    listening_on: int | None = None
-    unrecorded: int = 0
+
+
+class DatabaseReply(NamedTuple):
+    """What came of a request. After a failure it still has the parts that were done."""
+
+    request: DatabaseRequest
     failed: bool = False
+    # When the lease was renewed, on the monotonic clock.
+    renewed_at: float | None = None
+    revoked: RevokedJobs | None = None
+    # How many outcomes still wait to be written.
+    unrecorded: int = 0
+    # The most `shared_losses` among the jobs that are next in line, if the thread peeked.
+    suspicion: int | None = None
+    claimed: ClaimedJobs = ClaimedJobs()
+    out_of_work: bool = False
+    notifications: Notifications = Notifications()
 
 
-class Ledger:
+class DatabaseThread:
+    """The supervisor's end of the thread. One request is under way at a time."""
+
+    def __init__(self, options: Options, on_reply: Callable[[], None]) -> None:
+        self._handler = RequestHandler(options)
+        self._on_reply = on_reply
+        self._requests: SimpleQueue[DatabaseRequest | None] = SimpleQueue()
+        self._replies: SimpleQueue[DatabaseReply] = SimpleQueue()
+        # The driver's connection as `cut_if_silent` last saw it, and since when.
+        self._driver: Any = None
+        self._driver_since = 0.0
+
+    def start(self) -> None:
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def stop(self) -> None:
+        self._requests.put(None)
+
+    def send(self, request: DatabaseRequest) -> None:
+        self._requests.put(request)
+
+    def take_reply(self) -> DatabaseReply | None:
+        return None if self._replies.empty() else self._replies.get()
+
+    def cut_if_silent(self, asked_at: float, now: float) -> None:
+        """Make the current request fail if its connection has gone quiet without closing."""
+        connection = self._handler.connection
+        current = connection and connection.connection
+        if current is not self._driver:
+            # The time starts again, because each host that is down uses up a connect time-out.
+            self._driver, self._driver_since = current, now
+        elif current and now > max(asked_at, self._driver_since) + timings().connection_timeout:
+            cut(connection)
+
+    def _serve(self) -> None:
+        while request := self._requests.get():
+            self._replies.put(self._handler.handle(request))
+            self._on_reply()
+
+
+class RequestHandler:
+    """Carries out the supervisor's requests on the calling thread's connection."""
+
     def __init__(self, options: Options) -> None:
-        self._options = options
-        self._connection: Any = None
-        # The driver's connection as the supervisor's thread last saw it, and since when.
-        self._watched: tuple[Any, float] = None, 0.0
+        self.connection: Any = None
+        self._worker, self._queues = options.name, options.queues
         self._listener: Listener | None = None
-        self._second_writer = SecondWriter()
-        self._pending: list[Ended] = []
-        # Outcomes that the database refused. They are tried again at each heartbeat.
-        self._refused: list[Ended] = []
-        self._cut_off = False
-        self._started = False
+        self._writer = OutcomeWriter()
+        self._is_cut_off = False
+        self._has_started = False
 
-    def carry_out(self, exchange: Exchange) -> None:
-        for ended in exchange.ended:
-            if ended.outcome.is_recorded:
-                log_outcome(*ended)
-            else:
-                self._pending.append(ended)
-        connection = self._connection = db.connection()
+    def handle(self, request: DatabaseRequest) -> DatabaseReply:
+        self.connection = db.connection()
+        self._writer.add(request.ended)
+        renewed_at = revoked = suspicion = None
+        claimed, notifications, out_of_work = ClaimedJobs(), Notifications(), False
+        # Maintenance starts after the first reply, and even a burst with no jobs must let it run.
+        may_run_out = request.check_for_work and self._has_started
         try:
-            self._share_the_writing(exchange)
-            self._steps(exchange)
+            self._writer.share(in_background=self._may_write_in_background(request))
+            listener = self._connect()
+            if request.heartbeat:
+                renewed_at = self._renew_lease(request.heartbeat)
+                revoked = self._compare_claims(request.heartbeat.in_flight)
+            self._writer.write_pending()
+            self._note_ready()
+
+            heard_before_claim = listener.take()
+            suspicion, claim = self._peek(request)
+            if claim:
+                claimed = self._claim(claim)
+            if may_run_out and not claimed.total:
+                out_of_work = not self._has_work()
+            # A sign-off that fails is tried again, for as long as the grace period allows.
+            failed = request.sign_off and self._writer.unrecorded > 0
+            if request.sign_off and not failed:
+                leases.end(self._worker)
+            missed = listener.take() or (heard_before_claim and not request.claim)
+            notifications = Notifications(listener.fileno(), heard_before_claim or missed, missed)
         except Exception as error:
-            exchange.failed = True
-            self._listener = None
-            discard(connection)
-            if not self._cut_off:
-                hint = "" if self._started or db.is_outage(error) else " Has `migrate` been run?"
-                logger.warning("Waiting for the database (%s).%s", brief(error), hint)
-            self._cut_off = True
-        connection.queries_log.clear()
-        exchange.unrecorded = len(self._pending) + len(self._refused)
-        if exchange.sign_off and not exchange.failed:
-            discard(connection)
-
-    def watch(self, asked_at: float, now: float) -> None:
-        """From the supervisor's thread: cut a connection that has gone quiet without closing."""
-        driver = self._connection and self._connection.connection
-        if driver is not self._watched[0]:
-            # Opening it has a time-out of its own, which each host that is down uses up.
-            self._watched = driver, now
-        elif driver and now > max(asked_at, self._watched[1]) + timings().connection_timeout:
-            cut(self._connection)
-
-    def _share_the_writing(self, exchange: Exchange) -> None:
-        """In a flood of quick jobs, outcomes are recorded while the next jobs are claimed."""
-        writer = self._second_writer
-        is_ahead = exchange.order and exchange.order.losses == claims.UNSUSPECTED
-        # A heartbeat and a burst's look for work read our jobs, so every outcome has to be in.
-        reads_ours = exchange.held is not None or exchange.check_for_work
-        if is_ahead and not reads_ours and not self._cut_off and writer.takes(self._pending):
-            writer.begin(self._pending)
-            # With one more in hand it never waits for a claim, nor a claim for it.
-            self._pending = writer.finish(but=2)
-        else:
-            self._pending += writer.finish()
-
-    def _steps(self, exchange: Exchange) -> None:
-        name, queues = self._options.name, self._options.queues
-        if not self._started:
-            db.require_migrations()
-        if (listener := self._listener) is None:
-            db.keep_session(lock_timeout=timings().connection_timeout / 5)
-            listener = self._listener = Listener()
-        if exchange.held is not None:
-            self._heartbeat(exchange, exchange.held)
-        self._record()
-        if self._cut_off:
-            logger.info("The database is ready.")
-        # Maintenance starts after the first answer, and even a burst with no jobs has it run.
-        is_maintained = self._started
-        self._cut_off, self._started = False, True
-
-        order, heard_in_time = exchange.order, listener.take()
-        if exchange.peek or (order and order.peek_first):
-            queued = claims.peek(queues)
-            exchange.suspicion = queued or 0
-            order = None if queued is None else order
-        if order:
-            admitted, duplicates, count = claims.take(name, queues, order.limit, order.losses)
-            exchange.admitted, exchange.claimed = admitted, count
-            for claim in duplicates:
-                skip = Outcome(claim.id, claim.token, Ending.SKIP, reason=gate.DUPLICATE)
-                log_outcome(claim, skip)
-        if exchange.check_for_work and is_maintained and not exchange.claimed:
-            exchange.out_of_work = not self._has_work()
-        if exchange.sign_off and self._refused:
-            exchange.failed = True  # So it is tried again, for as long as the grace period allows.
-        elif exchange.sign_off:
-            leases.end(name)
-        exchange.missed = listener.take() or (heard_in_time and not exchange.order)
-        exchange.heard = heard_in_time or exchange.missed
-        exchange.listening_on = listener.fileno()
-
-    def _heartbeat(self, exchange: Exchange, held: set[tuple[int, int]]) -> None:
-        began = time.monotonic()
-        after_outage = self._cut_off and not self._started
-        leases.renew(self._options.name, self._options.queues, exchange.slots, after_outage)
-        exchange.renewed_at = began
-
-        self._pending, self._refused = self._refused + self._pending, []
-        ours = {(claim.id, claim.token): claim for claim in claims.held_by(self._options.name)}
-        # An atomic job that has committed may still be running its on_commit hooks.
-        missing = held - ours.keys()
-        exchange.gone = missing - claims.succeeded(missing)
-        exchange.cancelled = {key: claim.cancel for key, claim in ours.items() if claim.cancel}
-        # A claim can commit while its answer is lost with the connection.
-        known = held | {(claim.id, claim.token) for claim, _ in self._pending}
-        self._pending += [hand_back(claim) for key, claim in ours.items() if key not in known]
-
-    def _record(self) -> None:
-        self._write_in_batches(len(self._pending) or 1)
-        if len(self._pending) > _AFTER_A_REFUSAL:
-            self._write_in_batches(_AFTER_A_REFUSAL)
-        while self._pending:
-            ended = self._pending[-1]
-            error = self._write([ended])
-            if error and (_is_slow(error) or self._write([_bare(ended, error)])):
-                logger.error("Job %s's outcome has to wait (%s).", ended.claim.id, brief(error))
-                self._refused.append(ended)
-            self._pending.pop()
-
-    def _write_in_batches(self, size: int) -> None:
-        # A large result goes alone, so that no statement grows without bound.
-        small = [ended for ended in self._pending if len(ended.outcome.result) < MIB]
-        for start in range(0, len(small), size):
-            if len(batch := small[start : start + size]) > 1 and self._write(batch) is None:
-                written = set(map(id, batch))
-                self._pending = [ended for ended in self._pending if id(ended) not in written]
-
-    def _write(self, batch: list[Ended]) -> Exception | None:
-        """Returns an error that may be an outcome's own fault. An outage is raised."""
-        try:
-            write(batch)
-        except Exception as error:
-            if db.is_outage(error) and not _is_slow(error):
-                raise
-            return error
-        return None
-
-    def _has_work(self) -> bool:
-        # Upstream first, so that a job which moves meanwhile is met again further down.
-        queues = self._options.queues
-        return (
-            driver.has_work(queues)
-            or leases.any_unproven(self._options.name, queues)
-            or claims.any_due(queues)
-            or gate.any_due()
-            or claims.peek(queues) is not None
+            failed = True
+            self._note_cut_off(error)
+        self.connection.queries_log.clear()
+        if request.sign_off and not failed:
+            discard(self.connection)
+        return DatabaseReply(
+            request,
+            failed=failed,
+            renewed_at=renewed_at,
+            revoked=revoked,
+            unrecorded=self._writer.unrecorded,
+            suspicion=suspicion,
+            claimed=claimed,
+            out_of_work=out_of_work,
+            notifications=notifications,
         )
 
+    def _may_write_in_background(self, request: DatabaseRequest) -> bool:
+        """Return whether outcomes may be written while this request claims, as in a flood."""
+        claims_ahead = request.claim is not None and request.claim.losses == claims.UNSUSPECTED
+        # These two read this worker's jobs, so every outcome has to be written first.
+        reads_own_jobs = request.heartbeat or request.check_for_work
+        return claims_ahead and not reads_own_jobs and not self._is_cut_off
 
-def _is_slow(error: Exception) -> bool:
-    """One job's row may be locked, and the other jobs need not wait for that."""
-    known = recognise(error)
-    return known is not None and known.reason in ("lock_timeout", "statement_timeout")
+    def _connect(self) -> Listener:
+        if not self._has_started:
+            db.require_migrations()
+        if self._listener is None:
+            db.keep_session(lock_timeout=timings().connection_timeout / 5)
+            self._listener = Listener()
+        return self._listener
 
+    def _note_ready(self) -> None:
+        if self._is_cut_off:
+            logger.info("The database is ready.")
+        self._is_cut_off, self._has_started = False, True
 
-def _bare(ended: Ended, error: Exception) -> Ended:
-    """The same ending without the text that the database may have choked on."""
-    claim, outcome = ended
-    refusal = f"not kept: the database refused it ({type(error).__name__})"
-    if outcome.failure:
-        failure = replace(outcome.failure, reason=refusal, message="", causes="", traceback="")
-        return Ended(claim, replace(outcome, reason=f"error {refusal}", failure=failure))
-    return Ended(claim, replace(outcome, reason=f"result {refusal}", result=""))
+    def _note_cut_off(self, error: Exception) -> None:
+        self._listener = None
+        discard(self.connection)
+        if not self._is_cut_off:
+            hint = "" if self._has_started or db.is_outage(error) else " Has `migrate` been run?"
+            logger.warning("Waiting for the database (%s).%s", brief(error), hint)
+        self._is_cut_off = True
+
+    def _renew_lease(self, heartbeat: Heartbeat) -> float:
+        began = time.monotonic()
+        after_outage = self._is_cut_off and not self._has_started
+        leases.renew(self._worker, self._queues, heartbeat.slots, after_outage)
+        return began
+
+    def _compare_claims(self, in_flight: Set[ClaimId]) -> RevokedJobs:
+        """Compare the jobs in flight with those stored as this worker's, and hand back strays."""
+        self._writer.retry_refused()
+        stored = {(claim.id, claim.token): claim for claim in claims.held_by(self._worker)}
+        missing = set(in_flight - stored.keys())
+        # An atomic job that has committed may still be running its on_commit hooks.
+        gone = missing - claims.succeeded(missing)
+        cancelled = {key: claim.cancel for key, claim in stored.items() if claim.cancel}
+        # A claim can commit while its answer is lost with the connection.
+        known = in_flight | {(claim.id, claim.token) for claim, _ in self._writer.pending}
+        self._writer.add([hand_back(claim) for key, claim in stored.items() if key not in known])
+        return RevokedJobs(gone, cancelled)
+
+    def _peek(self, request: DatabaseRequest) -> tuple[int | None, ClaimRequest | None]:
+        """Peek if asked to. Return the suspicion found, and the claim unless nothing is queued."""
+        if not request.peek and not (request.claim and request.claim.peek_first):
+            return None, request.claim
+        losses = claims.peek(self._queues)
+        return (0, None) if losses is None else (losses, request.claim)
+
+    def _claim(self, request: ClaimRequest) -> ClaimedJobs:
+        admitted, duplicates, total = claims.take(
+            self._worker, self._queues, request.limit, request.losses
+        )
+        for claim in duplicates:
+            log_outcome(claim, Outcome(claim.id, claim.token, Ending.SKIP, reason=gate.DUPLICATE))
+        return ClaimedJobs(admitted, total)
+
+    def _has_work(self) -> bool:
+        # The checks follow a job's path, so a job that moves on meanwhile is found by a later one.
+        return (
+            driver.has_work(self._queues)
+            or leases.any_unproven(self._worker, self._queues)
+            or claims.any_due(self._queues)
+            or gate.any_due()
+            or claims.peek(self._queues) is not None
+        )

@@ -1,7 +1,8 @@
 """
-A fork server, made before the supervisor has a thread or a connection, so children inherit none.
+The process that forks the worker's children, and kills them all if the supervisor dies.
 
-It lives in its own session. When the supervisor dies, however that happens, it kills every child.
+It is made before the supervisor has a thread or a connection, so children inherit none. It has its
+own session, so it outlives the supervisor however that dies.
 """
 
 import atexit
@@ -24,34 +25,38 @@ from typing import NoReturn
 from ..core.processes import readable
 from .slot_table import DUMP_STACK
 
-# A child's number, then a command or an exit code.
+# A message is a child's number, then a command (an entry point's index, _KILL or _DUMP) on the way
+# to the server, or an exit code on the way back.
 _MESSAGE = struct.Struct("qq")
 _KILL, _DUMP = -1, -2
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
-Role = Callable[[Sequence[int]], None]
+# What a new child runs, with the file descriptors that the supervisor sends it.
+EntryPoint = Callable[[Sequence[int]], None]
 
 
-class Nursery:
-    """The supervisor's end. A role is what a child does with the descriptors that it is given."""
+class ForkServer:
+    """Starts the fork server, and is the supervisor's connection to it."""
 
-    def __init__(self, roles: Sequence[Role]) -> None:
-        self._roles = roles
+    def __init__(self, entry_points: Sequence[EntryPoint]) -> None:
+        self._entry_points = entry_points
         self._socket, theirs = socket.socketpair()
-        # A collector would otherwise write to, and so copy, every page that the processes share.
+        # The garbage collector would otherwise write to, and so copy, every shared page.
         gc.freeze()
         self.pid = _fork()
         if not self.pid:
             self._socket.close()
-            _exit_after(lambda: _Server(theirs, roles).serve())
+            _exit_after(lambda: _ForkServerProcess(theirs, entry_points).serve())
         theirs.close()
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def spawn(self, child: int, role: Role, fds: Sequence[int]) -> None:
-        socket.send_fds(self._socket, [_MESSAGE.pack(child, self._roles.index(role))], fds)
+    def spawn(self, child: int, entry_point: EntryPoint, fds: Sequence[int]) -> None:
+        socket.send_fds(
+            self._socket, [_MESSAGE.pack(child, self._entry_points.index(entry_point))], fds
+        )
 
     def dump_stack(self, child: int) -> None:
         self._socket.sendall(_MESSAGE.pack(child, _DUMP))
@@ -60,7 +65,7 @@ class Nursery:
         self._socket.sendall(_MESSAGE.pack(child, _KILL))
 
     def next_exit(self) -> tuple[int, int]:
-        """A child that has ended, and its exit code: minus the signal if one killed it."""
+        """Return an ended child's number and exit code, which is minus the signal if killed."""
         if not (data := self._socket.recv(_MESSAGE.size, socket.MSG_WAITALL)):
             raise ChildProcessError("The worker's fork server has died.")
         return _MESSAGE.unpack(data)
@@ -70,27 +75,29 @@ class Nursery:
         os.waitpid(self.pid, 0)
 
 
-class _Server:
-    def __init__(self, control: socket.socket, roles: Sequence[Role]) -> None:
+class _ForkServerProcess:
+    """The loop inside the fork server."""
+
+    def __init__(self, control: socket.socket, entry_points: Sequence[EntryPoint]) -> None:
         self._control = control
-        self._roles = roles
+        self._entry_points = entry_points
         self._pids: dict[int, int] = {}
         self._woken, self._wake = os.pipe()
 
     def serve(self) -> None:
         os.setsid()
-        # In a container, what handlers leave behind would fall to the supervisor, as process 1.
+        # Adopt handlers' orphans, which in a container would fall to the supervisor as process 1.
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         atexit._clear()
         # A service manager signals the whole tree, but only the supervisor decides when jobs stop.
-        # Not SIG_IGN, which programs that a handler starts would inherit.
+        # SIG_IGN would not do, because programs that a handler starts would inherit it.
         for number in (*_STOP_SIGNALS, signal.SIGCHLD):
             signal.signal(number, lambda *args: None)
         os.set_blocking(self._wake, False)
         signal.set_wakeup_fd(self._wake)
         try:
             with suppress(ConnectionError):
-                while self._step():
+                while self._serve_next():
                     pass
         finally:
             for pid in self._pids.values():
@@ -98,7 +105,7 @@ class _Server:
             for pid in self._pids.values():
                 os.waitpid(pid, 0)
 
-    def _step(self) -> bool:
+    def _serve_next(self) -> bool:
         ready = readable([self._control.fileno(), self._woken], 60)
         if self._woken in ready:
             os.read(self._woken, 4096)
@@ -109,14 +116,14 @@ class _Server:
                 return False
             child, command = _MESSAGE.unpack(data)
             if command >= 0:
-                self._spawn(child, self._roles[command], fds)
+                self._spawn(child, self._entry_points[command], fds)
             elif child in self._pids and command == _KILL:
                 _kill_tree(self._pids[child])
             elif child in self._pids:
                 os.kill(self._pids[child], DUMP_STACK)
         return True
 
-    def _spawn(self, child: int, role: Role, fds: list[int]) -> None:
+    def _spawn(self, child: int, entry_point: EntryPoint, fds: list[int]) -> None:
         parent = os.getpid()
         try:
             if pid := _fork():
@@ -130,7 +137,7 @@ class _Server:
                 os.close(fd)
             return
 
-        def live() -> None:
+        def run_child() -> None:
             os.setsid()
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             signal.set_wakeup_fd(-1)
@@ -144,17 +151,17 @@ class _Server:
             if os.getppid() == parent:
                 if isinstance(sys.stdout, io.TextIOWrapper):
                     sys.stdout.reconfigure(line_buffering=True)
-                role(fds)
-                # What an interpreter does as it exits.
+                entry_point(fds)
+                # Do what an interpreter does as it exits, because `os._exit` skips that.
                 threading._shutdown()  # type: ignore[attr-defined]
                 atexit._run_exitfuncs()
                 logging.shutdown()
 
-        _exit_after(live)
+        _exit_after(run_child)
 
     def _report_exits(self) -> None:
         children = {pid: child for child, pid in self._pids.items()}
-        with suppress(ChildProcessError):  # None is left.
+        with suppress(ChildProcessError):  # No child is left.
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = ended
                 if (child := children.get(pid)) is not None:
@@ -170,7 +177,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _obey_stop_signals() -> None:
-    """For processes that a handler forks: `multiprocessing` ends them with SIGTERM."""
+    """Let SIGTERM end a process that a handler forks, as `multiprocessing` expects."""
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
 
@@ -187,7 +194,7 @@ def _fork() -> int:
 
 
 def _exit_after(work: Callable[[], None]) -> NoReturn:
-    """A forked process must never return into the code that forked it."""
+    """Call `work` and exit. A forked process must never return into the code that forked it."""
     code = 1
     try:
         work()
@@ -205,7 +212,7 @@ def _kill(pid: int) -> None:
 
 
 def _kill_tree(root: int) -> None:
-    """Its process group and, where /proc shows them, descendants that have left the group."""
+    """Kill a process's group and, where /proc shows them, descendants that have left the group."""
     children: dict[int, list[int]] = {}
     for path in glob("/proc/[0-9]*/stat"):
         with suppress(OSError, IndexError), open(path, "rb") as stat:

@@ -9,136 +9,154 @@ from ..errors import JobError, Timeout, WorkerLost
 from ..execution.endings import AttemptReport, decide
 from ..execution.failures import describe_loss
 from ..execution.logs import logger
-from .channels import Report, Ticket, Tickets
-from .children import Death
-from .database_thread import hand_back
-from .writing import Ended
+from .channels import Assignment, AssignmentChannel, ChildReport
+from .children import ChildExit
+from .database_thread import ClaimId
+from .writing import EndedAttempt, hand_back
 
-# How long a ticket may wait for a child. One claimed ahead is soon wanted by other workers.
-_FOR_A_FREE_SLOT = 1.0
-_AHEAD = 0.1
-# Covers the moment between a child's write to the board and our seeing it.
+# How long an assignment may wait for a slot. Other workers soon want a job that is claimed ahead.
+_START_WITHIN = 1.0
+_START_AHEAD_WITHIN = 0.1
+# This covers the moment between a child's write to its slot table and the supervisor's seeing it.
 _MARGIN = 0.005
-# Tickets claimed ahead travel together, but each slot gets several bundles, to share out the work.
+# Jobs claimed ahead travel together, but each slot gets several bundles, to share out the work.
 _LARGEST_BUNDLE = 32
 _BUNDLES_PER_SLOT = 4
 
 
-class Holdings:
-    def __init__(self, tickets: Tickets) -> None:
-        self._tickets = tickets
-        self._held: dict[int, Ticket] = {}
-        self._unsent: deque[list[Ticket]] = deque()
-        # The tickets whose handlers have to be stopped.
+class InFlight:
+    """Gives each claimed job an assignment, and collects the attempts that have ended."""
+
+    def __init__(self, channel: AssignmentChannel) -> None:
+        self._channel = channel
+        self._assignments: dict[int, Assignment] = {}
+        self._unsent: deque[list[Assignment]] = deque()
+        # The numbers of the assignments whose handlers have to be stopped.
         self.cancelled: set[int] = set()
         self._numbers = count(1)
-        self._ended: list[Ended] = []
+        self._ended: list[EndedAttempt] = []
 
     def __len__(self) -> int:
-        return len(self._held)
+        return len(self._assignments)
 
-    def take_ended(self) -> list[Ended]:
+    def take_ended(self) -> list[EndedAttempt]:
         ended, self._ended = self._ended, []
         return ended
 
-    def claims(self) -> set[tuple[int, int]]:
-        return {(ticket.claim.id, ticket.claim.token) for ticket in self._held.values()}
+    def claims(self) -> set[ClaimId]:
+        return {(job.claim.id, job.claim.token) for job in self._assignments.values()}
 
     def claim_of(self, number: int) -> Claim | None:
-        return ticket.claim if (ticket := self._held.get(number)) else None
+        return job.claim if (job := self._assignments.get(number)) else None
 
     def keyed(self) -> set[int]:
-        return {n for n, t in self._held.items() if t.claim.key_scope and not t.loss}
+        """Return the numbers of the assignments that run a job which holds a key."""
+        return {
+            job.number for job in self._assignments.values() if job.claim.key_scope and not job.loss
+        }
 
     def dispatch(self, claims: Sequence[Claim], slots: int, now: float, not_after: float) -> None:
-        free = max(slots - len(self._held), 0)
+        """Assign new claims: one to each free slot, and the rest in bundles. `send` sends them."""
+        free = max(slots - len(self._assignments), 0)
         for claim in claims[:free]:
-            self._issue(claim, min(now + _FOR_A_FREE_SLOT, not_after))
-        start_by = min(now + _AHEAD, not_after)
-        ahead = [Ticket(next(self._numbers), start_by, claim) for claim in claims[free:]]
-        self._held.update((ticket.number, ticket) for ticket in ahead)
+            self._assign(claim, min(now + _START_WITHIN, not_after))
+        start_by = min(now + _START_AHEAD_WITHIN, not_after)
+        ahead = [Assignment(next(self._numbers), start_by, claim) for claim in claims[free:]]
+        self._assignments.update((job.number, job) for job in ahead)
         size = min(len(ahead) // (slots * _BUNDLES_PER_SLOT) or 1, _LARGEST_BUNDLE)
         self._unsent += (ahead[start : start + size] for start in range(0, len(ahead), size))
 
     def send(self) -> None:
+        """Send as many waiting bundles as the channel has room for."""
         while self._unsent:
-            bundle = [ticket for ticket in self._unsent.popleft() if ticket.number in self._held]
-            sent = self._tickets.offer(bundle) if bundle else 0
+            bundle = [job for job in self._unsent.popleft() if job.number in self._assignments]
+            sent = self._channel.offer(bundle) if bundle else 0
             if rest := bundle[sent:]:
                 self._unsent.appendleft(rest)
                 if not sent:
                     return
 
-    def settle(self, reports: Iterable[Report]) -> None:
+    def collect_outcomes(self, reports: Iterable[ChildReport]) -> None:
         for report in reports:
-            if report.outcome and (ticket := self._held.pop(report.ticket, None)):
-                self._ended.append(Ended(ticket.claim, report.outcome))
+            if report.outcome and (job := self._assignments.pop(report.assignment, None)):
+                self._ended.append(EndedAttempt(job.claim, report.outcome))
 
     def take_back_unstarted(self, announced: Collection[int], now: float) -> None:
-        """`now` was read before the boards were."""
+        """Take back what no slot started in time. Read `now` before reading the slot tables."""
         expired = now - _MARGIN
-        for ticket in [t for t in self._held.values() if t.start_by < expired]:
-            if ticket.number not in announced:
-                del self._held[ticket.number]
-                if ticket.loss:
-                    self._issue(
-                        ticket.claim, now + _FOR_A_FREE_SLOT, ticket.loss, ticket.lost_after
-                    )
+        for job in [job for job in self._assignments.values() if job.start_by < expired]:
+            if job.number not in announced:
+                del self._assignments[job.number]
+                if job.loss:
+                    self._reassign(job, now)
                 else:
-                    self._ended.append(hand_back(ticket.claim))
+                    self._ended.append(hand_back(job.claim))
 
     def take_back_all(self) -> None:
-        """When no child is left. A loss that was never judged is left for the reaper."""
-        self._ended += [hand_back(t.claim) for t in self._held.values() if not t.loss]
-        self._held.clear()
+        """Hand back every job, once no child is left. An undecided loss is left for the reaper."""
+        self._ended += [hand_back(job.claim) for job in self._assignments.values() if not job.loss]
+        self._assignments.clear()
 
-    def forget(self, gone: Collection[tuple[int, int]]) -> set[int]:
-        """Drop jobs that are no longer ours, and return their tickets."""
-        numbers = {n for n, t in self._held.items() if (t.claim.id, t.claim.token) in gone}
-        for number in numbers:
-            logger.warning("Job %s is no longer this worker's.", self._held.pop(number).claim.id)
+    def forget(self, gone: Collection[ClaimId]) -> set[int]:
+        """Drop the jobs that are no longer this worker's, and return their assignments' numbers."""
+        numbers = set()
+        for job in list(self._assignments.values()):
+            if (job.claim.id, job.claim.token) in gone:
+                logger.warning("Job %s is no longer this worker's.", job.claim.id)
+                del self._assignments[job.number]
+                numbers.add(job.number)
         return numbers
 
-    def mark_cancelled(self, reasons: Mapping[tuple[int, int], str]) -> None:
-        self.cancelled &= self._held.keys()
-        for ticket in self._held.values():
-            claim = ticket.claim
-            if not claim.cancel and not ticket.loss and (claim.id, claim.token) in reasons:
+    def mark_cancelled(self, reasons: Mapping[ClaimId, str]) -> None:
+        self.cancelled &= self._assignments.keys()
+        for job in self._assignments.values():
+            claim = job.claim
+            if not claim.cancel and not job.loss and (claim.id, claim.token) in reasons:
                 claim.cancel = reasons[claim.id, claim.token]
-                self.cancelled.add(ticket.number)
+                self.cancelled.add(job.number)
 
-    def blame(self, death: Death, now: float) -> None:
-        for slot in death.running:
-            if (ticket := self._held.pop(slot.ticket, None)) is None:
+    def handle_exit(self, child: ChildExit, now: float) -> None:
+        """
+        Deal with the jobs that a child was running when it ended.
+
+        After a crash or a time-out, another child applies the task's retry policy, because that
+        may run the project's code.
+        """
+        for slot in child.running:
+            if (job := self._assignments.pop(slot.assignment, None)) is None:
                 continue
-            claim, seconds = ticket.claim, now - (slot.deadline - slot.allowed)
+            claim, seconds = job.claim, now - (slot.deadline - slot.allowed)
             error: JobError
-            if slot.ticket in death.overdue:
+            if slot.assignment in child.overdue:
                 message = f"The attempt was stopped at its time-out of {slot.allowed:g} s."
                 error = Timeout(message, reason="timed_out")
-            elif death.cause:
-                error = WorkerLost(f"Its process ended: {death.cause}.", reason=death.cause)
-            elif ticket.loss:
-                self._issue(claim, now + _FOR_A_FREE_SLOT, ticket.loss, ticket.lost_after)
+            elif child.cause:
+                error = WorkerLost(f"Its process ended: {child.cause}.", reason=child.cause)
+            elif job.loss:
+                self._reassign(job, now)
                 continue
             else:
                 self._ended.append(hand_back(claim))
                 continue
 
-            failure = describe_loss(claim.task, error, death.stack)
-            if ticket.loss:
-                # Merely loading its policy kills a child, so the defaults decide.
-                report = AttemptReport.of_loss(ticket.loss, seconds)
-                self._ended.append(Ended(claim, decide(report, claim, None)))
-            elif len(death.running) > 1 and (isinstance(error, WorkerLost) or death.starved):
+            failure = describe_loss(claim.task, error, child.stack)
+            if job.loss:
+                # Merely loading the task's policy kills a child, so the defaults decide.
+                report = AttemptReport.of_loss(job.loss, seconds)
+                self._ended.append(EndedAttempt(claim, decide(report, claim, None)))
+            elif len(child.running) > 1 and (isinstance(error, WorkerLost) or child.starved):
+                # Any of the child's jobs may have been the cause.
                 report = AttemptReport.of_loss(failure, seconds, is_shared=True)
-                self._ended.append(Ended(claim, decide(report, claim, None)))
+                self._ended.append(EndedAttempt(claim, decide(report, claim, None)))
             else:
-                self._issue(claim, now + _FOR_A_FREE_SLOT, failure, seconds)
+                self._assign(claim, now + _START_WITHIN, failure, seconds)
 
-    def _issue(
+    def _reassign(self, job: Assignment, now: float) -> None:
+        self._assign(job.claim, now + _START_WITHIN, job.loss, job.lost_after)
+
+    def _assign(
         self, claim: Claim, start_by: float, loss: Failure | None = None, lost_after: float = 0.0
     ) -> None:
-        ticket = Ticket(next(self._numbers), start_by, claim, loss, lost_after)
-        self._held[ticket.number] = ticket
-        self._unsent.append([ticket])
+        job = Assignment(next(self._numbers), start_by, claim, loss, lost_after)
+        self._assignments[job.number] = job
+        self._unsent.append([job])

@@ -15,6 +15,6 @@ class Options:
     queues: tuple[str, ...]
     grace: float
     burst: bool
-    # Touched as the supervisor loops, for a liveness probe.
+    # The supervisor touches this file as it loops, for a liveness probe.
     alive_file: str | None = None
     name: str = field(default_factory=new_worker_name)

@@ -1,4 +1,4 @@
-"""For development: drain and start again when the project's code changes."""
+"""The `--reload` option, which drains and restarts the worker when the project's code changes."""
 
 import os
 import sys

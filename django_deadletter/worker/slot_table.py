@@ -1,8 +1,8 @@
 """
 Memory that a child shares with the supervisor, where each slot shows what it is running.
 
-Announcing a job costs no system call, and the board can still be read when the child holds the
-GIL or is dead. Behind it in the same file, `faulthandler` leaves the child's last stack.
+Announcing a job costs no system call, and the table can still be read when the child holds the
+GIL or is dead. `faulthandler` writes the child's last stack after the table, in the same file.
 """
 
 import faulthandler
@@ -15,18 +15,21 @@ from typing import NamedTuple, Self
 
 DUMP_STACK = signal.SIGUSR2
 
-_TICKET, _ALLOWED, _DEADLINE, _LOOPED, _FIELDS = range(5)
+# Each slot has these cells. Two more end the table: the pulse, and whether the child is retiring.
+_ASSIGNMENT, _ALLOWED, _DEADLINE, _LOOPED, _FIELDS = range(5)
 _STARVED_SECONDS = 0.5
 _STACK_BYTES = 16 * 1024
 
 
-class Running(NamedTuple):
-    ticket: int
+class BusySlot(NamedTuple):
+    # The number of a job's assignment, or a negative number for maintenance.
+    assignment: int
+    # The time limit in seconds, and when it ends.
     allowed: float
     deadline: float
 
 
-class Board:
+class SlotTable:
     def __init__(self, fd: int, slots: int) -> None:
         self.fd = fd
         self._slots = slots
@@ -37,66 +40,71 @@ class Board:
     @classmethod
     def create(cls, slots: int) -> Self:
         if hasattr(os, "memfd_create"):  # It needs no writable file system.
-            fd = os.memfd_create("deadletter-board")
+            fd = os.memfd_create("deadletter-slots")
         else:
             fd, path = tempfile.mkstemp()
             os.unlink(path)
         os.write(fd, bytes(8 * (2 + slots * _FIELDS)))
-        board = cls(fd, slots)
+        table = cls(fd, slots)
         for slot in range(slots):
-            board.clear(slot)
-        return board
+            table.clear(slot)
+        return table
 
     @property
     def retiring(self) -> bool:
-        """The child takes no more tickets, and exits when its slots are idle."""
+        """Whether the child takes no more assignments, and exits once its slots are idle."""
         return bool(self._cells[-1])
 
     def retire(self) -> None:
         self._cells[-1] = 1.0
 
     def pulse(self) -> None:
-        """From a thread that does nothing else, and so stops only when another keeps the GIL."""
+        """Note the time. The calling thread does nothing else, so only a held GIL stops it."""
         self._cells[-2] = time.monotonic()
 
     def is_starved(self, now: float) -> bool:
+        """Return whether one of the child's threads keeps the GIL from the others."""
         return now - self._cells[-2] > _STARVED_SECONDS
 
-    def announce(self, slot: int, ticket: int, seconds: float) -> float:
-        """Returns the time, read after the ticket was shown."""
+    def announce(self, slot: int, assignment: int, seconds: float) -> float:
+        """Show that a slot is busy, for up to `seconds`. Return the time, read afterwards."""
         cells, start = self._cells, slot * _FIELDS
-        # The deadline first, so that the new ticket is never seen with the old one.
+        # The deadline comes first, so that the new assignment is never seen with the old one.
         cells[start + _LOOPED] = now = time.monotonic()
         cells[start + _ALLOWED] = seconds
         cells[start + _DEADLINE] = now + seconds
-        cells[start + _TICKET] = ticket
+        cells[start + _ASSIGNMENT] = assignment
         return time.monotonic()
 
     def allow(self, slot: int, seconds: float) -> None:
+        """Give a busy slot this many seconds from now."""
         self._cells[slot * _FIELDS + _ALLOWED] = seconds
         self._cells[slot * _FIELDS + _DEADLINE] = time.monotonic() + seconds
 
     def clear(self, slot: int) -> None:
-        """The slot is idle, and has just gone round its loop."""
-        self._cells[slot * _FIELDS + _TICKET] = 0.0
+        """Show that a slot is idle, and has just gone round its loop."""
+        self._cells[slot * _FIELDS + _ASSIGNMENT] = 0.0
         self._cells[slot * _FIELDS + _LOOPED] = time.monotonic()
 
     def loops(self) -> list[tuple[float, int, float]]:
-        """For each slot: when it last looped, its ticket or 0, and the time that it allows."""
+        """Return for each slot when it last looped, its assignment or 0, and its time limit."""
         cells = self._cells
         starts = range(0, self._slots * _FIELDS, _FIELDS)
-        return [(cells[s + _LOOPED], int(cells[s + _TICKET]), cells[s + _ALLOWED]) for s in starts]
+        return [
+            (cells[start + _LOOPED], int(cells[start + _ASSIGNMENT]), cells[start + _ALLOWED])
+            for start in starts
+        ]
 
-    def running(self) -> list[Running]:
+    def running(self) -> list[BusySlot]:
         cells = self._cells
         return [
-            Running(int(ticket), cells[start + _ALLOWED], cells[start + _DEADLINE])
+            BusySlot(int(assignment), cells[start + _ALLOWED], cells[start + _DEADLINE])
             for start in range(0, self._slots * _FIELDS, _FIELDS)
-            if (ticket := cells[start + _TICKET])
+            if (assignment := cells[start + _ASSIGNMENT])
         ]
 
     def record_stacks(self) -> None:
-        """In the child: write its stack on a fatal signal, and when asked with `DUMP_STACK`."""
+        """Make the calling child write its stack on a fatal signal, and on `DUMP_STACK`."""
         faulthandler.enable(self.fd)
         faulthandler.register(DUMP_STACK, self.fd)
 
@@ -104,7 +112,7 @@ class Board:
         return os.fstat(self.fd).st_size > self._size
 
     def last_stack(self) -> str:
-        """Each thread's frames, down to where ours begin."""
+        """Return each thread's frames, down to where this package's own begin."""
         dump = os.pread(self.fd, _STACK_BYTES, self._size).decode(errors="replace")
         package = os.path.dirname(os.path.dirname(__file__))
         threads = dump.partition("\nExtension modules:")[0].split("\n\n")

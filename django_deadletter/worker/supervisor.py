@@ -1,4 +1,4 @@
-"""The worker's main process. It claims, sends heartbeats, kills and records, and no more."""
+"""The worker's main process, which claims jobs, watches its children and records outcomes."""
 
 import math
 import os
@@ -7,29 +7,31 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from queue import SimpleQueue
 
 from ..core.processes import readable
 from ..core.timings import timings
 from ..execution import logs
 from ..execution.logs import logger
+from ..maintenance import scheduler
 from ..store import connections, db
-from . import maintenance_child
 from .alive_file import AliveFile
-from .channels import Report, Tickets
+from .channels import AssignmentChannel, ChildReport
 from .children import Children
-from .database_thread import Exchange, Ledger
-from .fork_server import Nursery
+from .database_thread import DatabaseReply, DatabaseRequest, DatabaseThread, Heartbeat
+from .fork_server import ForkServer
 from .handler_child import HandlerChild
-from .in_flight import Holdings
+from .in_flight import InFlight
+from .maintenance_child import MaintenanceChild
 from .options import Options
-from .prefetch import Intake
+from .prefetch import Prefetch
 
-_TICK = 0.05
-_ECHO = 0.5
-# While a write is in flight, reports gather in their pipes for up to this long.
-_GATHER = 0.02
-# After the grace period, for the last write. With the default grace it ends inside 30 s.
+# The longest sleep of the loop while a job runs or the worker drains.
+_BUSY_SLEEP = 0.05
+# A second signal within this time is a wrapper passing on the first.
+_SIGNAL_ECHO = 0.5
+# While the database thread is busy, reports gather in their pipes for up to this long.
+_GATHER_SECONDS = 0.02
+# The time for the last write, after the grace period. With the default grace it ends inside 30 s.
 _LAST_WRITE = 4.0
 # The longest that a burst waits for maintenance's first pass, which may enqueue a tick.
 _FIRST_PASS = 30.0
@@ -40,213 +42,226 @@ class Supervisor:
         self._options = options
         self._names = [str(number) for number in range(options.processes)]
         self._alive_file = AliveFile(options.alive_file)
-        self._tickets = Tickets()
-        self._holdings = Holdings(self._tickets)
-        self._intake = Intake(options.processes * options.threads)
-        self._ledger = Ledger(options)
-        self._patience = timings().connection_timeout
+        self._channel = AssignmentChannel()
+        self._in_flight = InFlight(self._channel)
+        self._prefetch = Prefetch(options.processes * options.threads)
+        self._database = DatabaseThread(options, on_reply=self._wake_loop)
         self._woken, self._wake = os.pipe()
-        self._asked: SimpleQueue[Exchange | None] = SimpleQueue()
-        self._answered: SimpleQueue[Exchange] = SimpleQueue()
 
-        self._in_flight_since: float | None = None
-        self._last = Exchange([])
+        # When the request that is under way was sent, or None if the database thread is idle.
+        self._asked_at: float | None = None
+        self._last_reply = DatabaseReply(DatabaseRequest())
         self._lease_ends: float | None = None
-        self._next_heartbeat = self._next_try = self._retry_delay = 0.0
-        self._stop_at = self._maintained_at = math.inf
+        self._next_heartbeat = self._next_request = self._retry_delay = 0.0
+        # When the grace period ends, once the worker has been told to stop.
+        self._stop_at = math.inf
+        # When maintenance finished its first pass, or when a burst stops waiting for that.
+        self._first_pass_at = math.inf
         self.signalled_at: float | None = None
         self._slots_idle = True
         # On SQLite, whatever keeps our heartbeat out keeps every reaper out too.
         self._can_be_cut_off = db.dialect() is db.POSTGRES
 
+    @property
+    def _is_stopping(self) -> bool:
+        return self._stop_at < math.inf
+
     def stop(self) -> None:
-        """Drain. Safe to call from a signal handler or a thread."""
+        """Begin to drain. This is safe to call from a signal handler or another thread."""
         self._stop_at = min(self._stop_at, time.monotonic() + self._options.grace)
-        self._nudge()
+        self._wake_loop()
 
     def _on_signal(self, *args: object) -> None:
         now = time.monotonic()
         self.signalled_at = self.signalled_at or now
-        # A later signal ends the grace period. One that comes at once is a wrapper's echo.
-        if now > self.signalled_at + _ECHO:
+        # A second signal ends the grace period.
+        if now > self.signalled_at + _SIGNAL_ECHO:
             self._stop_at = min(self._stop_at, now)
         self.stop()
 
-    def run(self, started: threading.Thread | None = None) -> None:
-        """Work until stopped. `started` is a thread to start once it is safe to have one."""
+    def run(self, thread: threading.Thread | None = None) -> None:
+        """Work until stopped. `thread` is started after the fork, when it is safe to have one."""
         options = self._options
         connections.prepare_to_fork()
         logs.replace_djangos_lines()
         with ExitStack() as stack:
             stack.enter_context(self._stopping_on_signals())
             stack.enter_context(closing(self._alive_file))
-            self._nursery = stack.enter_context(closing(Nursery([self._handle, self._maintain])))
-            self._children = Children(self._nursery, options.grace)
+            self._fork_server = ForkServer([self._run_handler_child, self._run_maintenance_child])
+            stack.callback(self._fork_server.close)
+            self._children = Children(self._fork_server, options.grace)
             stack.enter_context(logs.in_background())
-            threading.Thread(target=self._keep_ledger, daemon=True).start()
-            stack.callback(self._asked.put, None)
-            if started:
-                started.start()
+            self._database.start()
+            stack.callback(self._database.stop)
+            if thread:
+                thread.start()
             logger.info(
                 "Worker %s started: processes=%d threads=%d queues=%s",
                 *(options.name, options.processes, options.threads),
                 ",".join(options.queues) or "all",
             )
-            while self._stop_at == math.inf:
-                self._turn()
+            while not self._is_stopping:
+                self._loop_once()
             logger.info("Stopping. Running jobs have %g s to finish.", options.grace)
             while not self._is_done():
-                self._turn()
+                self._loop_once()
             logger.info("Worker %s stopped.", options.name)
 
-    def _handle(self, fds: Sequence[int]) -> None:
-        HandlerChild(self._options, self._tickets, fds).run()
+    def _run_handler_child(self, fds: Sequence[int]) -> None:
+        HandlerChild(self._options, self._channel, fds).run()
 
-    def _maintain(self, fds: Sequence[int]) -> None:
-        maintenance_child.run(self._options, fds)
+    def _run_maintenance_child(self, fds: Sequence[int]) -> None:
+        MaintenanceChild(self._options, fds).run()
 
-    def _keep_ledger(self) -> None:
-        while exchange := self._asked.get():
-            self._ledger.carry_out(exchange)
-            self._answered.put(exchange)
-            self._nudge()
-
-    def _turn(self) -> None:
+    def _loop_once(self) -> None:
+        """Wait for news, and deal with the children's and then the database thread's."""
         ready = self._wait()
         now = time.monotonic()
         self._alive_file.touch(now)
-        announced, reports = self._children.look()
-        self._settle(reports, now)
-        self._holdings.take_back_unstarted(announced, now)
-        self._slots_idle = not any(ticket > 0 for ticket in announced)
-        if self._nursery.fileno() in ready:
-            reports, death = self._children.bury_next(now)
-            self._settle(reports, now)
-            self._holdings.blame(death, now)
-        if not self._answered.empty():
-            self._hear_answer(self._answered.get(), now)
-        elif self._last.listening_on in ready:
-            self._intake.expect_work()
-        self._tend_children(now)
-        signed_off = self._last.sign_off and not self._last.failed
-        if self._in_flight_since is not None:
-            self._ledger.watch(self._in_flight_since, now)
-        elif now >= self._next_try and not signed_off:
-            self._ask(now)
-        # After asking, so that the database is at work meanwhile.
-        self._holdings.send()
+        announced, reports = self._children.poll()
+        self._apply_reports(reports, now)
+        self._in_flight.take_back_unstarted(announced, now)
+        self._slots_idle = not any(number > 0 for number in announced)
+        if self._fork_server.fileno() in ready:
+            reports, child_exit = self._children.collect_exit(now)
+            self._apply_reports(reports, now)
+            self._in_flight.handle_exit(child_exit, now)
+        if reply := self._database.take_reply():
+            self._apply_reply(reply, now)
+        elif self._last_reply.notifications.fd in ready:
+            self._prefetch.expect_work()
+        self._manage_children(now)
+        signed_off = self._last_reply.request.sign_off and not self._last_reply.failed
+        if self._asked_at is not None:
+            self._database.cut_if_silent(self._asked_at, now)
+        elif now >= self._next_request and not signed_off:
+            self._send_request(now)
+        # Assignments go out after the request, so that the database is at work meanwhile.
+        self._in_flight.send()
 
     def _wait(self) -> set[int]:
+        """Sleep until there is something to do, and return the readable file descriptors."""
         now = time.monotonic()
         fds = [self._woken, *self._children.fds()]
-        busy = self._holdings or not self._slots_idle or self._stop_at < math.inf
-        until = now + (_TICK if busy else 1.0)
-        if self._in_flight_since is not None:
-            if self._holdings and now < self._in_flight_since + _GATHER:
-                fds, until = [self._woken], self._in_flight_since + _GATHER
+        busy = self._in_flight or not self._slots_idle or self._is_stopping
+        until = now + (_BUSY_SLEEP if busy else 1.0)
+        if self._asked_at is not None:  # The database thread is busy.
+            if self._in_flight and now < self._asked_at + _GATHER_SECONDS:
+                fds, until = [self._woken], self._asked_at + _GATHER_SECONDS
             else:
-                until = min(until, now + self._patience / 4)
-        elif now < self._next_try:
-            until = min(until, self._next_try)
-            if not self._last.failed:
+                until = min(until, now + timings().connection_timeout / 4)
+        elif now < self._next_request:  # The next request is put off, to grow or after a failure.
+            until = min(until, self._next_request)
+            if not self._last_reply.failed:
                 fds = [self._woken]
         else:
             until = min(until, self._next_heartbeat)
-            if self._stop_at == math.inf and self._intake.room(len(self._holdings), now):
-                until = min(until, self._intake.next_poll)
-                fds += filter(None, [self._last.listening_on])
+            if not self._is_stopping and self._prefetch.next_claim(len(self._in_flight), now):
+                until = min(until, self._prefetch.next_poll)
+                fds += filter(None, [self._last_reply.notifications.fd])
         ready = readable(fds, until - now)
         if self._woken in ready:
             os.read(self._woken, 4096)
         return ready
 
-    def _settle(self, reports: list[Report], now: float) -> None:
-        self._holdings.settle(reports)
+    def _apply_reports(self, reports: list[ChildReport], now: float) -> None:
+        self._in_flight.collect_outcomes(reports)
         if seconds := [report.outcome.seconds for report in reports if report.outcome]:
-            self._intake.finished(seconds, now)
-        if len(seconds) < len(reports):
-            self._intake.expect_work()
-            if any(report.maintained for report in reports):
-                self._maintained_at = now
+            self._prefetch.note_finished(seconds, now)
+        if len(seconds) < len(reports):  # A report with no outcome is a call to look for work.
+            self._prefetch.expect_work()
+            if any(report.first_pass_done for report in reports):
+                self._first_pass_at = now
 
-    def _tend_children(self, now: float) -> None:
+    def _manage_children(self, now: float) -> None:
         children, options = self._children, self._options
-        stopping = self._stop_at < math.inf
-        # During a drain, a time-out or a crash still needs a child to judge it.
-        needed = not stopping or (now < self._stop_at and bool(self._holdings))
-        children.keep(self._handle, self._names if needed else [], options.threads, now)
+        stopping = self._is_stopping
+        # During a drain, a time-out or a crash still needs a child to apply the retry policy.
+        needed = not stopping or (now < self._stop_at and bool(self._in_flight))
+        children.keep(self._run_handler_child, self._names if needed else [], options.threads, now)
         maintains = self._lease_ends is not None and not stopping
-        children.keep(self._maintain, ["maintenance"] if maintains else [], 2, now)
-        children.enforce_deadlines(self._holdings.cancelled, now)
+        names = ["maintenance"] if maintains else []
+        children.keep(self._run_maintenance_child, names, scheduler.THREADS, now)
+        children.enforce_deadlines(self._in_flight.cancelled, now)
         if self._can_be_cut_off and self._lease_ends is not None and now >= self._lease_ends:
             # Another worker may have these keys by now.
-            children.stop_running(self._holdings.keyed())
+            children.stop_running(self._in_flight.keyed())
         if now >= self._stop_at:
             children.kill_all()
         if stopping and not children:
-            self._holdings.take_back_all()
+            self._in_flight.take_back_all()
 
-    def _ask(self, now: float) -> None:
-        exchange = Exchange(self._holdings.take_ended())
+    def _send_request(self, now: float) -> None:
+        """Ask the database thread for everything that is due, if anything is."""
+        in_flight, ended = self._in_flight, self._in_flight.take_ended()
+        heartbeat = claim = None
+        check_for_work = False
         if now >= self._next_heartbeat:
-            exchange.held = self._holdings.claims()
-            exchange.slots = self._children.slots(self._holdings.claim_of, now)
-        if self._stop_at < math.inf:
-            exchange.sign_off = not self._children and not self._holdings
-        elif now >= self._intake.next_poll:
-            exchange.order = self._intake.room(len(self._holdings), now)
-            idle = self._slots_idle and not self._holdings
-            exchange.check_for_work = self._options.burst and idle and now >= self._maintained_at
-        if exchange.ended or exchange.order or exchange.sign_off or exchange.held is not None:
-            exchange.peek = bool(exchange.held or self._intake.suspicion)
-            self._in_flight_since = now
-            self._asked.put(exchange)
-
-    def _hear_answer(self, exchange: Exchange, now: float) -> None:
-        took = now - (self._in_flight_since or now)
-        self._in_flight_since, self._last = None, exchange
-        if exchange.renewed_at is not None:
-            self._lease_ends = exchange.renewed_at + timings().lease
-            self._maintained_at = min(self._maintained_at, now + _FIRST_PASS)
-            self._next_heartbeat = exchange.renewed_at + timings().heartbeat
-        if exchange.gone:
-            self._children.stop_running(self._holdings.forget(exchange.gone))
-        if exchange.cancelled:
-            self._holdings.mark_cancelled(exchange.cancelled)
-        if exchange.suspicion is not None:
-            self._intake.suspicion = exchange.suspicion
-        if exchange.order:
-            self._intake.filled(exchange.order, exchange.claimed, now, bool(exchange.listening_on))
-        # Nothing starts after a signal to stop, or on a lease that may have ended.
-        not_after = self._lease_ends if self._stop_at == math.inf else None
-        self._holdings.dispatch(exchange.admitted, self._intake.slots, now, not_after or 0.0)
-        if exchange.missed:
-            self._intake.expect_work()
-        elif exchange.heard or self._options.burst:
-            self._intake.look_soon(now)
-        if exchange.out_of_work and self._stop_at == math.inf:
-            self.stop()
-
-        if exchange.failed:
-            self._retry_delay = min(
-                max(self._retry_delay * 2, 0.02), timings().longest_reconnect_delay
+            slots = self._children.slot_states(in_flight.claim_of, now)
+            heartbeat = Heartbeat(in_flight.claims(), slots)
+        if not self._is_stopping and now >= self._prefetch.next_poll:
+            claim = self._prefetch.next_claim(len(in_flight), now)
+            is_idle = self._slots_idle and not in_flight
+            check_for_work = self._options.burst and is_idle and now >= self._first_pass_at
+        sign_off = self._is_stopping and not self._children and not in_flight
+        if heartbeat or ended or claim or sign_off:
+            peek = bool((heartbeat and in_flight) or self._prefetch.suspicion)
+            self._asked_at = now
+            self._database.send(
+                DatabaseRequest(heartbeat, ended, peek, claim, check_for_work, sign_off)
             )
-            # The heartbeat also finds out what the failed exchange left behind.
-            self._next_try = self._next_heartbeat = now + self._retry_delay
+
+    def _apply_reply(self, reply: DatabaseReply, now: float) -> None:
+        took = now - (self._asked_at or now)
+        self._asked_at, self._last_reply = None, reply
+        self._apply_heartbeat(reply, now)
+        self._apply_claim(reply, now)
+        if reply.out_of_work and not self._is_stopping:
+            self.stop()
+        if reply.failed:
+            doubled = max(self._retry_delay * 2, 0.02)
+            self._retry_delay = min(doubled, timings().longest_reconnect_delay)
+            # The heartbeat also finds out what the failed request left behind.
+            self._next_request = self._next_heartbeat = now + self._retry_delay
         else:
             self._retry_delay = 0.0
-            self._next_try = now + self._intake.can_wait(len(self._holdings), took)
+            self._next_request = now + self._prefetch.can_wait(len(self._in_flight), took)
+
+    def _apply_heartbeat(self, reply: DatabaseReply, now: float) -> None:
+        if reply.renewed_at is not None:
+            self._lease_ends = reply.renewed_at + timings().lease
+            self._next_heartbeat = reply.renewed_at + timings().heartbeat
+            self._first_pass_at = min(self._first_pass_at, now + _FIRST_PASS)
+        if reply.revoked and reply.revoked.gone:
+            self._children.stop_running(self._in_flight.forget(reply.revoked.gone))
+        if reply.revoked and reply.revoked.cancelled:
+            self._in_flight.mark_cancelled(reply.revoked.cancelled)
+
+    def _apply_claim(self, reply: DatabaseReply, now: float) -> None:
+        prefetch, notifications = self._prefetch, reply.notifications
+        if reply.suspicion is not None:
+            prefetch.suspicion = reply.suspicion
+        if claim := reply.request.claim:
+            prefetch.note_claimed(claim, reply.claimed.total, now, bool(notifications.fd))
+        # Nothing starts after a signal to stop, or on a lease that may have ended.
+        not_after = None if self._is_stopping else self._lease_ends
+        self._in_flight.dispatch(reply.claimed.admitted, prefetch.slots, now, not_after or 0.0)
+        if notifications.missed:
+            prefetch.expect_work()
+        elif notifications.heard or self._options.burst:
+            prefetch.poll_soon(now)
 
     def _is_done(self) -> bool:
         # With nothing left to record, a database that is down is not worth waiting for.
-        if self._last.sign_off and not (self._last.failed and self._last.unrecorded):
+        reply = self._last_reply
+        if reply.request.sign_off and not (reply.failed and reply.unrecorded):
             return True
         if time.monotonic() > self._stop_at + _LAST_WRITE:
             logger.error("Some outcomes were not recorded. Their jobs will run again.")
             return True
         return False
 
-    def _nudge(self) -> None:
+    def _wake_loop(self) -> None:
         with suppress(OSError):
             os.write(self._wake, b"\0")
 

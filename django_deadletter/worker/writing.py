@@ -1,30 +1,97 @@
-"""Writing a batch of outcomes: on this thread's connection, or meanwhile on a second one."""
+"""The writing of outcomes in batches, in which one that the database refuses harms no other."""
 
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ..core.conf import MIB
-from ..core.records import Claim, Outcome
+from ..core.records import Claim, Ending, Outcome
 from ..core.timings import timings
 from ..execution.logs import brief, log_outcome, logger
+from ..policy.recognise import recognise
 from ..store import db, outcomes
 from ..store.connections import cut_if_silent, discard
 
-# With fewer, a second connection would save less than a few milliseconds.
+# The size of the batches once a whole one is refused. One by one, a flood's outcomes would hold up
+# the heartbeat, and halving would wait for a locked row once for each half.
+_SMALL_BATCH = 64
+# With fewer outcomes, a second connection would save less than a few milliseconds.
 _WORTH_A_CONNECTION = 100
+# The second connection closes after this long without a batch.
 _IDLE_SECONDS = 5.0
 
 
-class Ended(NamedTuple):
+class EndedAttempt(NamedTuple):
     claim: Claim
     outcome: Outcome
 
 
-def write(batch: Sequence[Ended]) -> None:
+def hand_back(claim: Claim) -> EndedAttempt:
+    """Return the ending that queues a job again, without counting an attempt."""
+    return EndedAttempt(claim, Outcome(claim.id, claim.token, Ending.HAND_BACK))
+
+
+class OutcomeWriter:
+    """Keeps each outcome until the database has it."""
+
+    def __init__(self) -> None:
+        self.pending: list[EndedAttempt] = []
+        # The outcomes that the database refused. They are tried again at each heartbeat.
+        self._refused: list[EndedAttempt] = []
+        self._second_writer = SecondWriter()
+
+    @property
+    def unrecorded(self) -> int:
+        return len(self.pending) + len(self._refused)
+
+    def add(self, attempts: Iterable[EndedAttempt]) -> None:
+        for ended in attempts:
+            if ended.outcome.is_recorded:  # The child has written it.
+                log_outcome(*ended)
+            else:
+                self.pending.append(ended)
+
+    def retry_refused(self) -> None:
+        self.pending, self._refused = self._refused + self.pending, []
+
+    def share(self, in_background: bool) -> None:
+        """Pass the pending outcomes to the second writer, or else wait until it has none."""
+        if in_background and self._second_writer.accepts(self.pending):
+            self._second_writer.begin(self.pending)
+            # With a batch in reserve, that writer never waits for a claim, nor a claim for it.
+            self.pending = self._second_writer.finish(leave=2)
+        else:
+            self.pending += self._second_writer.finish()
+
+    def write_pending(self) -> None:
+        """Write the outcomes all at once, else in small batches, else singly. An outage raises."""
+        self._write_in_batches(len(self.pending) or 1)
+        if len(self.pending) > _SMALL_BATCH:
+            self._write_in_batches(_SMALL_BATCH)
+        while self.pending:
+            ended = self.pending[-1]
+            error = _try_to_write([ended])
+            if error and (_is_timeout(error) or _try_to_write([_without_text(ended, error)])):
+                logger.error("Job %s's outcome has to wait (%s).", ended.claim.id, brief(error))
+                self._refused.append(ended)
+            self.pending.pop()
+
+    def _write_in_batches(self, size: int) -> None:
+        # A large result goes alone, so that no statement grows without bound.
+        small = [ended for ended in self.pending if len(ended.outcome.result) < MIB]
+        for start in range(0, len(small), size):
+            batch = small[start : start + size]
+            if len(batch) > 1 and _try_to_write(batch) is None:
+                written = set(map(id, batch))
+                self.pending = [ended for ended in self.pending if id(ended) not in written]
+
+
+def write(batch: Sequence[EndedAttempt]) -> None:
     written = outcomes.record(
         [ended.outcome for ended in batch], lock_timeout=timings().connection_timeout / 5
     )
@@ -33,17 +100,48 @@ def write(batch: Sequence[Ended]) -> None:
         log_outcome(claim, outcome, id(outcome) in recorded)
 
 
+def _try_to_write(batch: Sequence[EndedAttempt]) -> Exception | None:
+    """Write a batch, or return an error that one of its outcomes may have caused."""
+    try:
+        write(batch)
+    except Exception as error:
+        if db.is_outage(error) and not _is_timeout(error):
+            raise
+        return error
+    return None
+
+
+def _is_timeout(error: Exception) -> bool:
+    """Return whether a write timed out, as it does when just one job's row is locked."""
+    known = recognise(error)
+    return known is not None and known.reason in ("lock_timeout", "statement_timeout")
+
+
+def _without_text(ended: EndedAttempt, error: Exception) -> EndedAttempt:
+    """Return the same ending without the text that the database may have refused."""
+    claim, outcome = ended
+    refusal = f"not kept: the database refused it ({type(error).__name__})"
+    if outcome.failure:
+        failure = replace(outcome.failure, reason=refusal, message="", causes="", traceback="")
+        return EndedAttempt(claim, replace(outcome, reason=f"error {refusal}", failure=failure))
+    return EndedAttempt(claim, replace(outcome, reason=f"result {refusal}", result=""))
+
+
 class SecondWriter:
-    """It is only a shortcut. Whatever it fails to write is written in the usual way."""
+    """
+    Writes large batches on a second connection, while the first claims the next jobs.
+
+    Whatever it fails to write goes back to the first connection.
+    """
 
     def __init__(self) -> None:
-        self._batches: SimpleQueue[Sequence[Ended]] = SimpleQueue()
-        self._answers: SimpleQueue[bool] = SimpleQueue()
+        self._batches: SimpleQueue[Sequence[EndedAttempt]] = SimpleQueue()
+        self._was_written: SimpleQueue[bool] = SimpleQueue()
         self._thread = threading.Thread(target=self._work, daemon=True)
-        self._in_hand: deque[Sequence[Ended]] = deque()
+        self._under_way: deque[Sequence[EndedAttempt]] = deque()
         self._rest_until = 0.0
 
-    def takes(self, batch: Sequence[Ended]) -> bool:
+    def accepts(self, batch: Sequence[EndedAttempt]) -> bool:
         if len(batch) < _WORTH_A_CONNECTION or time.monotonic() < self._rest_until:
             return False
         # A claim made meanwhile would find their keys still held. A large result goes alone.
@@ -51,18 +149,18 @@ class SecondWriter:
             return False
         return db.dialect() is db.POSTGRES
 
-    def begin(self, batch: Sequence[Ended]) -> None:
+    def begin(self, batch: Sequence[EndedAttempt]) -> None:
         if self._thread.ident is None:
             self._thread.start()
-        self._in_hand.append(batch)
+        self._under_way.append(batch)
         self._batches.put(batch)
 
-    def finish(self, but: int = 0) -> list[Ended]:
-        """Wait for all but the newest batches. Returns what is left to write."""
-        left: list[Ended] = []
-        while len(self._in_hand) > but:
-            batch = self._in_hand.popleft()
-            if not self._answers.get():
+    def finish(self, leave: int = 0) -> list[EndedAttempt]:
+        """Wait for all but the newest `leave` batches, and return what could not be written."""
+        left: list[EndedAttempt] = []
+        while len(self._under_way) > leave:
+            batch = self._under_way.popleft()
+            if not self._was_written.get():
                 left += batch
         return left
 
@@ -75,9 +173,9 @@ class SecondWriter:
                 discard(connection)
                 continue
             # After a failure the next batch is not tried, so that no heartbeat waits for both.
-            self._answers.put(time.monotonic() >= self._rest_until and self._try(batch))
+            self._was_written.put(time.monotonic() >= self._rest_until and self._write(batch))
 
-    def _try(self, batch: Sequence[Ended]) -> bool:
+    def _write(self, batch: Sequence[EndedAttempt]) -> bool:
         connection = db.connection()
         try:
             with cut_if_silent(connection):

@@ -117,7 +117,7 @@ def test_a_dead_letter_keeps_its_key_and_effects_while_it_could_be_replayed(task
     assert prune()["effects"] == 1
 
 
-def test_an_unfinished_job_keeps_the_key_and_the_effects_that_it_will_meet():
+def test_an_unfinished_job_keeps_the_key_and_the_effects_that_it_will_need():
     doubts.run(charge, 1, task=tasks.keyed)
     tasks.keyed.enqueue(1)
     pass_days(5000)
@@ -178,10 +178,10 @@ def test_maintenance_prunes_in_batches_and_then_leaves_the_database_alone(monkey
     old_jobs(5)
     assert services.run_once()["pruned"] == 2
     pruner = Pruner()
-    assert [pruner()[0] for _ in range(3)] == [2, 1, 0]
+    assert [pruner.run().done for _ in range(3)] == [2, 1, 0]
     with CaptureQueriesContext(connection) as queries:
         pruner = Pruner()
-        pruner(), pruner()
+        pruner.run(), pruner.run()
     assert sum("django_deadletter" in query["sql"] for query in queries) == 1
 
 

@@ -36,9 +36,9 @@ def look(db, settings, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr("django_deadletter.store.db.now", lambda: START + at)
             ticker = Ticker()
-            while not (result := ticker.run())[1]:
+            while not (result := ticker.run()).again_in:
                 pass
-        return result[0]
+        return result.done
 
     periodic.ticks.clear()
     return one_pass

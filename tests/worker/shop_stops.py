@@ -10,21 +10,21 @@ from django_deadletter import current_job, effect
 from tests.testapp.worker_tasks import hold
 
 
-def reach(point):
+def stop_if_at(point):
     if point == os.environ["TEST_STOP_AT"] and current_job().attempt == 1:
         hold("stopped")
 
 
 def effect_with_stops(name, fn, **options):
     def request(key):
-        reach(f"{name} not yet sent")
+        stop_if_at(f"{name} not yet sent")
         answer = fn(key)
-        reach(f"{name} not yet recorded")
+        stop_if_at(f"{name} not yet recorded")
         return answer
 
-    reach(f"before {name}")
+    stop_if_at(f"before {name}")
     result = effect(name, request, **options)
-    reach(f"after {name}")
+    stop_if_at(f"after {name}")
     return result
 
 

@@ -109,7 +109,7 @@ def test_a_job_that_kills_its_process_is_dead_after_three_attempts_and_alone(wor
     assert len(workers.marks("quick")) == 400
 
 
-def test_a_crash_among_threads_is_charged_to_nobody_until_it_happens_alone(workers):
+def test_a_crash_among_threads_counts_for_no_job_until_it_happens_alone(workers):
     neighbours = [worker_tasks.held.enqueue() for _ in range(2)]
     poison = worker_tasks.crashes.enqueue("segfault", after="fuse")
     workers.start("--processes", 1, "--threads", 3, policy={"max_attempts": 1})
@@ -182,7 +182,7 @@ def test_with_threads_an_overrun_costs_its_neighbours_nothing(workers):
     worker.stop()
 
 
-def test_a_thread_that_keeps_the_gil_gets_none_of_its_neighbours_charged(workers):
+def test_a_thread_that_keeps_the_gil_costs_its_neighbours_no_attempt(workers):
     *neighbours, hog = (worker_tasks.beside_a_hog.enqueue(n == 3) for n in range(4))
     workers.burst("--processes", 1, "--threads", 4, "--grace", 1)
     assert job_of(hog).dead_letter.category == "timeout"

@@ -15,7 +15,7 @@ NEW_TASK = "from django_deadletter import task\n@task\ndef run(value=None):\n   
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_stop_signal_lets_jobs_finish_or_hands_them_back_uncharged(workers, number):
+def test_a_stop_signal_lets_jobs_finish_or_hands_them_back_uncounted(workers, number):
     brief, long = worker_tasks.held.enqueue("brief"), worker_tasks.held.enqueue("long")
     waiting = worker_tasks.quick.enqueue()
     worker = workers.start("--grace", 3)

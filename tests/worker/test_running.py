@@ -149,7 +149,7 @@ def test_what_a_module_sets_on_import_holds_and_its_receivers_find_the_job_finis
     (workers.folder / "deployed.py").write_text("""
 import decimal
 from django_deadletter import task
-from django_deadletter.compat import signals
+from django_deadletter.core.compat import signals
 from tests.testapp.worker_tasks import mark
 
 decimal.getcontext().rounding = decimal.ROUND_HALF_UP

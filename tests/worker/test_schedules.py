@@ -13,7 +13,7 @@ from tests.testapp import worker_tasks
 # Once armed, it stops one worker between a tick's insert and its commit.
 TICKING = """
 from django_deadletter import task
-from django_deadletter.compat import signals
+from django_deadletter.core.compat import signals
 from tests.testapp.worker_tasks import folder, hold
 
 @task(schedule={"every": 0.2, "overlap": True})

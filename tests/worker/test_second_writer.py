@@ -1,4 +1,4 @@
-"""The supervisor's ledger, with a batch that is large enough for its second connection."""
+"""The database thread, with batches that are large enough for its second connection."""
 
 import threading
 
@@ -10,16 +10,17 @@ from django_deadletter.core.records import Ending, Outcome
 from django_deadletter.models import Job
 from django_deadletter.store import claims, counters, db, outcomes
 from django_deadletter.worker import writing
-from django_deadletter.worker.database_thread import Exchange, Ledger
+from django_deadletter.worker.database_thread import DatabaseRequest, Heartbeat, RequestHandler
 from django_deadletter.worker.options import Options
-from django_deadletter.worker.prefetch import Order
+from django_deadletter.worker.prefetch import ClaimRequest
 from tests.support.workers import wait_until
 from tests.testapp import tasks
 
 pytestmark = pytest.mark.postgres
 
 BATCH = 100
-ORDER = Order(BATCH, claims.UNSUSPECTED, peek_first=False)
+CLAIM = ClaimRequest(BATCH, claims.UNSUSPECTED, peek_first=False)
+HEARTBEAT = Heartbeat(in_flight=set(), slots=[])
 
 
 def others():
@@ -33,80 +34,79 @@ def succeeded():
 
 
 @pytest.fixture
-def exchange(transactional_db, monkeypatch):
+def ask(transactional_db, monkeypatch):
     """Each call reports the jobs of the one before as done."""
     monkeypatch.setattr(writing, "_IDLE_SECONDS", 0.3)
     enqueue_many(tasks.echo, [{}] * 4 * BATCH)
-    ledger, held = Ledger(Options(1, 1, (), 1, burst=False)), []
+    handler, held = RequestHandler(Options(1, 1, (), 1, burst=False)), []
 
-    def carry_out(**asked):
-        ended = [writing.Ended(c, Outcome(c.id, c.token, Ending.SUCCEED)) for c in held]
-        ledger.carry_out(done := Exchange(ended, **asked))
-        assert not done.failed
-        held[:] = done.admitted
-        return done
+    def send(**asked):
+        ended = [writing.EndedAttempt(c, Outcome(c.id, c.token, Ending.SUCCEED)) for c in held]
+        reply = handler.handle(DatabaseRequest(ended=ended, **asked))
+        assert not reply.failed
+        held[:] = reply.claimed.admitted
+        return reply
 
-    carry_out(order=ORDER, held=set())
-    yield carry_out
+    send(claim=CLAIM, heartbeat=HEARTBEAT)
+    yield send
     wait_until(lambda: not others())  # It closes by itself.
     connection.close()
 
 
-def test_a_flood_is_recorded_on_a_second_connection_with_no_further_exchange(exchange):
-    assert len(exchange(order=ORDER).admitted) == BATCH
+def test_a_flood_is_recorded_on_a_second_connection_with_no_further_request(ask):
+    assert len(ask(claim=CLAIM).claimed.admitted) == BATCH
     wait_until(others)
     wait_until(lambda: succeeded() == BATCH)
 
 
-def test_a_heartbeat_takes_no_job_that_is_being_written_for_a_lost_claim(exchange):
-    exchange(order=ORDER)
-    exchange(held=set())
+def test_a_heartbeat_takes_no_job_that_is_being_written_for_a_lost_claim(ask):
+    ask(claim=CLAIM)
+    ask(heartbeat=HEARTBEAT)
     assert succeeded() == 2 * BATCH
     assert not Job.objects.filter(state="queued", worker__gt="").exists()
 
 
-def test_what_the_second_connection_cannot_write_is_written_once_by_the_first(
-    exchange, monkeypatch
-):
+def test_what_the_second_connection_cannot_write_is_written_once_by_the_first(ask, monkeypatch):
     write = writing.write
 
     def cut_off(batch):
-        db.query("SELECT pg_terminate_backend(pg_backend_pid())")
+        if threading.current_thread() is not threading.main_thread():
+            db.query("SELECT pg_terminate_backend(pg_backend_pid())")
         write(batch)
 
     monkeypatch.setattr(writing, "write", cut_off)
-    exchange(order=ORDER)
-    exchange(order=ORDER)
-    assert exchange(sign_off=True).unrecorded == 0
+    ask(claim=CLAIM)
+    ask(claim=CLAIM)
+    assert ask(sign_off=True).unrecorded == 0
     assert succeeded() == counters.totals()["finished", "default", "succeeded"] == 3 * BATCH
 
 
-def test_claims_wait_when_the_second_connection_is_two_batches_behind(exchange, monkeypatch):
+def test_claims_wait_when_the_second_connection_is_two_batches_behind(ask, monkeypatch):
     write, may_write = writing.write, threading.Event()
     monkeypatch.setattr(writing, "write", lambda batch: may_write.wait() and write(batch))
-    exchange(order=ORDER)
-    exchange(order=ORDER)
+    ask(claim=CLAIM)
+    ask(claim=CLAIM)
     assert succeeded() == 0
 
     take, seen = claims.take, []
-    monkeypatch.setattr(claims, "take", lambda *order: seen.append(succeeded()) or take(*order))
+    monkeypatch.setattr(claims, "take", lambda *args: seen.append(succeeded()) or take(*args))
     threading.Timer(0.1, may_write.set).start()
-    exchange(order=ORDER)
+    ask(claim=CLAIM)
     assert seen[0] >= BATCH
-    exchange(sign_off=True)
+    ask(sign_off=True)
 
 
-def test_a_burst_records_every_outcome_before_it_looks_for_more_work(exchange, monkeypatch):
+def test_a_burst_records_every_outcome_before_it_looks_for_more_work(ask, monkeypatch):
     seen = []
-    monkeypatch.setattr(Ledger, "_has_work", lambda self: seen.append(succeeded()))
+    monkeypatch.setattr(RequestHandler, "_has_work", lambda self: seen.append(succeeded()))
     for _ in range(3):
-        exchange(order=ORDER)
+        ask(claim=CLAIM)
     # Those outcomes may be what lets a replay release its next jobs.
-    exchange(order=ORDER, check_for_work=True)
+    ask(claim=CLAIM, check_for_work=True)
     assert seen == [4 * BATCH]
 
 
-def test_one_refused_outcome_does_not_have_a_whole_flood_written_one_by_one(exchange, monkeypatch):
+def test_one_refused_outcome_does_not_have_a_whole_flood_written_one_by_one(ask, monkeypatch):
     record, sizes, bad = outcomes.record, [], Job.objects.earliest("pk").pk
 
     def refuse_one(batch, **options):
@@ -117,7 +117,7 @@ def test_one_refused_outcome_does_not_have_a_whole_flood_written_one_by_one(exch
 
     monkeypatch.setattr(outcomes, "record", refuse_one)
     for _ in range(3):
-        exchange(order=ORDER)
-    assert exchange().unrecorded == 1
+        ask(claim=CLAIM)
+    assert ask().unrecorded == 1
     assert succeeded() == 4 * BATCH - 1
     assert sizes.count(1) < 64
