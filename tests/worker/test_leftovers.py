@@ -25,11 +25,11 @@ with_tenants = pytest.mark.skipif(
 @pytest.fixture
 def run(transactional_db):
     """Run a function as the next job of one slot, which is a thread with its own connection."""
-    keepers = []
+    cleaners = []
 
     def as_job(function, *arguments):
-        keepers[:] = keepers or [Keeper()]
-        with keepers[0]:
+        cleaners[:] = cleaners or [Keeper()]
+        with cleaners[0]:
             return function(*arguments)
 
     with ThreadPoolExecutor(1) as thread:
