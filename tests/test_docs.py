@@ -63,6 +63,13 @@ def test_every_link_leads_somewhere_and_the_index_lists_every_page():
     assert {*listed, "README.md", "docs/README.md"} >= set(docs.PAGES)
 
 
+def test_every_path_in_the_contributors_guide_exists():
+    page = (docs.ROOT / "CONTRIBUTING.md").read_text()
+    paths = re.findall(r"`([\w/.]+(?:/|\.py|\.md|\.html|\.txt))`", page)
+    roots = docs.ROOT, docs.ROOT / "django_deadletter"
+    assert paths and [p for p in paths if not any((root / p).exists() for root in roots)] == []
+
+
 def test_the_runbook_has_every_kind_of_alert():
     def kinds(page, title):
         section = (docs.ROOT / page).read_text().split(f"## {title}\n")[1].split("\n## ")[0]
