@@ -1,4 +1,4 @@
-# Alert rules for django-deadletter. docs/runbook.md says what to do about each.
+# Alert rules for django-deadletter. docs/operate/runbook.md says what to do about each.
 # Every web process reports the same numbers, so each rule takes the max of them, never the sum.
 groups:
   - name: django-deadletter

@@ -21,7 +21,7 @@ from .services.plans import Plan, Receipt
 from .services.replay import controls, progress, starting
 from .services.replay.dry_run import dry_run as _dry_run
 from .services.settle import corrections, effects_in_doubt
-from .store import replays
+from .store.dead_letters import replays
 from .store.sets import can_be_id
 
 __all__ = [

@@ -1,5 +1,5 @@
 """
-Our drains on a SQLite file with the options that docs/deployment.md asks for. Commits are synced.
+Our drains on a SQLite file with the options that the deployment guide asks for. Commits are synced.
 
 SQLite does not record when a commit happened, so the clock stops when the last success is seen.
 That is looked for every 10 ms once every job has started.

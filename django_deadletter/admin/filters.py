@@ -16,7 +16,7 @@ from django.utils.translation import gettext_lazy as _
 from ..core.text import one_line
 from ..errors import Category
 from ..models import DeadLetter, Job
-from ..monitoring.search import read_time
+from ..monitoring.inspection.search import read_time
 from ..store import tags
 from .base import local_time
 

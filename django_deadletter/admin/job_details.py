@@ -9,7 +9,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ..core.text import as_json
 from ..models import Attempt, Effect, Job, Replay, Tag
-from ..monitoring import timeline, tracebacks
+from ..monitoring.inspection import timeline, tracebacks
 from ..policy.definitions import find_definition
 from ..services import redacted, roles
 from ..services.plans import TaskShare

@@ -10,7 +10,7 @@ from django.db.models import DateTimeField, QuerySet
 from django.http import HttpRequest
 
 from ..core.text import storable
-from ..monitoring import search
+from ..monitoring.inspection import search
 from ..store import db
 
 # By parameter of the address, a function that raises `ValueError` for a bad value.

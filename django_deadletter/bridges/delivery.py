@@ -46,7 +46,7 @@ from ..payloads.redaction import Redactor
 from ..policy.sources import Ticket
 from ..store import db
 from . import faults, spool
-from .holding import Hold, Start
+from .job_claim import JobClaim, Start
 from .message import Message
 
 __all__ = ["Delivery", "Message", "Start"]
@@ -60,7 +60,7 @@ class Delivery(Pipeline):
 
     journal: Journal
 
-    def __init__(self, message: Message, hold: Hold | None = None) -> None:
+    def __init__(self, message: Message, hold: JobClaim | None = None) -> None:
         self.message, self.definition = message, message.definition
         self.task = message.definition.name
         # Middleware expects what its `capture` gave, which a broker's message never met.
@@ -72,7 +72,7 @@ class Delivery(Pipeline):
         self.is_stopping: Callable[[], bool] = lambda: False
         # The retry that the source has published, which the outbox may have to stand in for.
         self.successor: Message | None = None
-        self._hold = hold or Hold(message)
+        self._job_claim = hold or JobClaim(message)
         self._arrived_at = timezone.now()
         self._job: CurrentJob | None = None
         self._success: AttemptReport | None = None
@@ -82,15 +82,15 @@ class Delivery(Pipeline):
     @property
     def claim(self) -> Claim | None:  # type: ignore[override]
         """The job's claim, or None while it has no row."""
-        return self._hold.claim
+        return self._job_claim.claim
 
     @property
     def seconds(self) -> float:
-        return self._hold.seconds
+        return self._job_claim.seconds
 
     @property
     def is_duplicate(self) -> bool:
-        return self._hold.is_duplicate
+        return self._job_claim.is_duplicate
 
     def begin(self, *, look: bool = False, make: bool = False) -> Start:
         """
@@ -106,22 +106,22 @@ class Delivery(Pipeline):
 
         def claim() -> None:
             nonlocal start
-            found = self._hold.claim_at_start(make)
-            start, self._hold.is_unsure = self._start_claimed() if self.claim else found, False
+            found = self._job_claim.claim_at_start(make)
+            start, self._job_claim.is_unsure = self._start_claimed() if self.claim else found, False
 
         if not self.message.is_brokered:
             faults.twice(claim)
         elif self._joins_the_spool():
             return Start.DROP
         else:
-            self._hold.is_unsure = True
+            self._job_claim.is_unsure = True
             with faults.contained(f"{self.message} could not be claimed"):
                 faults.twice(claim)
         return start or self._start_unclaimed()
 
     def pack(self) -> str:
         """Return encrypted text, from which `unpack` makes this delivery in another process."""
-        return spool.pack(self._hold, None)
+        return spool.pack(self._job_claim, None)
 
     @classmethod
     def unpack(cls, text: str) -> "Delivery":
@@ -130,9 +130,9 @@ class Delivery(Pipeline):
 
     def arguments(self) -> tuple[list[Any], dict[str, Any]]:
         """Return what to call the task with. It raises if the task must not be called."""
-        if self._hold.refusal:
-            raise self._hold.refusal
-        return self._hold.arguments_for(self.claim)
+        if self._job_claim.refusal:
+            raise self._job_claim.refusal
+        return self._job_claim.arguments_for(self.claim)
 
     def load(self) -> HandlerCall:
         args, kwargs = self.arguments()
@@ -148,10 +148,10 @@ class Delivery(Pipeline):
         """Return the ticket for a retry that the source publishes as a new message."""
         ticket = self.message.ticket
         after = self.claim.attempts if self.claim else (ticket.after or 0) + 1
-        return Ticket(ticket.origin, after, must_claim=self._hold.is_replay)
+        return Ticket(ticket.origin, after, must_claim=self._job_claim.is_replay)
 
     def succeed(self) -> None:
-        if self.claim or self._hold.is_unsure:
+        if self.claim or self._job_claim.is_unsure:
             key_use = self._success.key_use if self._success else ""
             self._end(AttemptReport(Ending.SUCCEED, self.seconds, key_use=key_use))
 
@@ -161,7 +161,7 @@ class Delivery(Pipeline):
         """Record a failure. `retry_in` is when a broker will deliver the message again."""
         if isinstance(error, ClaimLost):
             self.is_kept = True
-            return self._hold.release()
+            return self._job_claim.release()
 
         def record() -> None:
             self._end(replace(self.report_error(error, known), retry_in=retry_in))
@@ -170,7 +170,7 @@ class Delivery(Pipeline):
             return record()
         with faults.contained(f"{self.message} could not be recorded"):
             return record()
-        return self._hold.release()
+        return self._job_claim.release()
 
     def hand_back(self) -> None:
         """Queue the job again because its process is being stopped. The attempt does not count."""
@@ -180,16 +180,16 @@ class Delivery(Pipeline):
     def lose(self, error: JobError, may_return: bool) -> None:
         """Record that the message's process is gone, with a `Timeout` or a `WorkerLost`."""
         report = AttemptReport.of_loss(describe(self.task, error, error, Redactor()), 0.0)
-        self._hold.is_unsure = True
+        self._job_claim.is_unsure = True
         self._end(report if may_return else replace(report, retry_in=None))
 
     def let_go(self) -> None:
         """Stop renewing the lease and record nothing, so that a reaper takes the job as lost."""
-        self._hold.release()
+        self._job_claim.release()
 
     def abandon(self, reason: str, started: bool = False) -> None:
         """Cancel the job, because its source has dropped the message. A replay reopens."""
-        self._hold.is_unsure = True
+        self._job_claim.is_unsure = True
         self._end(cancellation(reason, has_started=started))
 
     def held(self) -> Claim:
@@ -200,7 +200,7 @@ class Delivery(Pipeline):
                 "rollback would erase it."
             )
         with self._holding:
-            claim = self._hold.late(self.seconds)
+            claim = self._job_claim.late(self.seconds)
         if claim is None:
             raise ClaimLost(f"{self.message} belongs to another delivery.")
         if self._job:
@@ -211,17 +211,17 @@ class Delivery(Pipeline):
         self._job = job
 
     def stored_arguments(self) -> list[Arguments]:
-        return [*super().stored_arguments(), self._hold.arguments]
+        return [*super().stored_arguments(), self._job_claim.arguments]
 
     def _start_claimed(self) -> Start:
         """Drop a duplicate. A key conflict is raised later, by `run`, as the task's own error."""
         try:
             duplicate = self.check_key()
         except KeyConflict as conflict:
-            self._hold.refusal = conflict
+            self._job_claim.refusal = conflict
             return Start.RUN
         if duplicate:
-            self._hold.is_duplicate = True
+            self._job_claim.is_duplicate = True
             self._end(duplicate)
         return Start.DROP if duplicate else Start.RUN
 
@@ -231,7 +231,7 @@ class Delivery(Pipeline):
         if self.definition.policy.ordering_key and message.ticket.after is None:
             with faults.contained(f"{message} could not be put behind those that wait"):
                 report = AttemptReport(Ending.DEFER)
-                return spool.is_in_use(message) and spool.put(self._hold, report)
+                return spool.is_in_use(message) and spool.put(self._job_claim, report)
         return False
 
     def _start_unclaimed(self) -> Start:
@@ -239,10 +239,10 @@ class Delivery(Pipeline):
         if self.message.ticket.must_claim:
             return Start.BUSY
         if self.message.needs_gate:
-            if spool.record(self._hold, AttemptReport(Ending.DEFER), None, self.is_stopping):
+            if spool.record(self._job_claim, AttemptReport(Ending.DEFER), None, self.is_stopping):
                 return Start.DROP
             problem = "It was not run, because its keys and limits could not be checked."
-            self._hold.refusal = Transient(problem, reason="cannot_check_keys")
+            self._job_claim.refusal = Transient(problem, reason="cannot_check_keys")
         return Start.RUN
 
     def _end(self, report: AttemptReport) -> None:
@@ -250,7 +250,7 @@ class Delivery(Pipeline):
             report = AttemptReport(Ending.SUCCEED, report.seconds, is_recorded=True)
 
         def record() -> None:
-            self.is_kept = spool.record(self._hold, report, self.successor, self.is_stopping)
+            self.is_kept = spool.record(self._job_claim, report, self.successor, self.is_stopping)
 
         def record_and_close() -> None:
             record()
@@ -258,9 +258,9 @@ class Delivery(Pipeline):
 
         if not self.message.is_brokered:
             try:
-                faults.twice(partial(self._hold.record, report))
+                faults.twice(partial(self._job_claim.record, report))
             finally:
-                self._hold.release()
+                self._job_claim.release()
         elif db.in_transaction():  # The task left it open, and a rollback would erase the report.
             (thread := threading.Thread(target=record_and_close)).start()
             thread.join(_THREAD_SECONDS)

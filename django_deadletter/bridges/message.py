@@ -95,7 +95,7 @@ class Message:
         """
         Make the job and its envelope, whether or not the arguments fit the function.
 
-        If a key or a tag fails, the job has none. `Hold` then makes the keys before it runs it.
+        If a key or a tag fails, the job has none. `JobClaim` then makes the keys before it runs it.
         """
         assert self.seal  # A stream's message, which has none, is a `PreparedMessage`.
         try:

@@ -27,11 +27,12 @@ from ..payloads.arguments import Arguments
 from ..policy import sources
 from ..policy.definitions import find_definition
 from ..policy.sources import Source, Ticket
-from ..store import db, deliveries
+from ..store import db
+from ..store.brokered import deliveries
 from ..store.connections import discard
 from ..store.jobs import NewJob
 from . import faults
-from .holding import Hold
+from .job_claim import JobClaim
 from .message import Message, PreparedMessage, read_definition
 
 # Seconds between two tries of a database that is down.
@@ -96,7 +97,7 @@ class _SpoolEntry(msgspec.Struct):
     report: AttemptReport | None
 
 
-def pack(hold: Hold, report: AttemptReport | None, successor: Message | None = None) -> str:
+def pack(hold: JobClaim, report: AttemptReport | None, successor: Message | None = None) -> str:
     """Return an encrypted entry. One with no report is only for `unpack`, not for the spool."""
     message = hold.message
     entry = _SpoolEntry(
@@ -105,7 +106,7 @@ def pack(hold: Hold, report: AttemptReport | None, successor: Message | None = N
         task=message.definition.name,
         queue=message.queue,
         version=message.version,
-        jobs=[each.as_job() for each in ([hold, Hold(successor)] if successor else [hold])],
+        jobs=[each.as_job() for each in ([hold, JobClaim(successor)] if successor else [hold])],
         worker=hold.claim.worker if hold.claim else hold.worker,
         is_unsure=hold.is_unsure and not hold.claim,
         began_at=time.time() - hold.seconds,
@@ -114,7 +115,7 @@ def pack(hold: Hold, report: AttemptReport | None, successor: Message | None = N
     return encryption.encrypt(encoding.to_json(msgspec.to_builtins(entry)))
 
 
-def unpack(text: str) -> tuple[Hold, AttemptReport | None, Message | None]:
+def unpack(text: str) -> tuple[JobClaim, AttemptReport | None, Message | None]:
     entry = msgspec.convert(encoding.from_json(encryption.decrypt(text)), _SpoolEntry)
     definition = read_definition(entry.task, lambda: find_definition(entry.task))
 
@@ -134,7 +135,7 @@ def unpack(text: str) -> tuple[Hold, AttemptReport | None, Message | None]:
         )
 
     message, *successors = (message_of(*each) for each in entry.jobs)
-    hold = Hold(message, ago=max(time.time() - entry.began_at, 0.0))
+    hold = JobClaim(message, ago=max(time.time() - entry.began_at, 0.0))
     hold.worker, hold.is_unsure = entry.worker, entry.is_unsure
     return hold, entry.report, next(iter(successors), None)
 
@@ -149,7 +150,10 @@ def _write(text: str) -> None:
 
 
 def record(
-    hold: Hold, report: AttemptReport, successor: Message | None, is_stopping: Callable[[], bool]
+    hold: JobClaim,
+    report: AttemptReport,
+    successor: Message | None,
+    is_stopping: Callable[[], bool],
 ) -> bool:
     """
     Write a brokered message's report, or else spool it. Return whether it is safe. Never raises.
@@ -186,7 +190,7 @@ def record(
         is_first_try = False
 
 
-def put(hold: Hold, report: AttemptReport, successor: Message | None = None) -> bool:
+def put(hold: JobClaim, report: AttemptReport, successor: Message | None = None) -> bool:
     """Add an entry to the spool. Return False if the source has no spool."""
     with _open(hold.message) as spool:
         if not spool:

@@ -8,7 +8,7 @@ from django.db import DEFAULT_DB_ALIAS, transaction
 from ..core.records import Outcome
 from ..errors import ClaimLost
 from ..store import db, outcomes
-from ..store.baseline import in_usual_scope
+from ..store.connections.baseline import in_usual_scope
 
 
 def run_atomically(handler: Callable[[], Outcome], committed: Callable[[], None]) -> None:

@@ -45,11 +45,11 @@ class Journal:
     Runs the effects of one attempt, and records each before and after it runs.
 
     It is a context manager around the handler, whose threads may all call `run_effect`.
-    `hold` returns the job's claim. A bridge makes the job's row only when that is first called.
+    A bridge makes the job's row only when `get_claim` is first called.
     """
 
-    def __init__(self, hold: Callable[[], Claim], definition: Definition) -> None:
-        self._hold = hold
+    def __init__(self, get_claim: Callable[[], Claim], definition: Definition) -> None:
+        self._get_claim = get_claim
         self._definition = definition
         self.secrets: set[str] = set()
         # The digests of the names that this attempt has used, of those that were refused and so
@@ -86,12 +86,12 @@ class Journal:
 
     def check_key(self) -> None:
         """Raise `KeyConflict` if the job's key was used with other arguments."""
-        if self._hold().key_was_used:
+        if self._get_claim().key_was_used:
             self._key.check()
 
     def key_use(self) -> str:
         """Return what to store with the job's key, at its success or its first effect."""
-        return self._key.to_store() if self._needs_key_use and self._hold().key_digest else ""
+        return self._key.to_store() if self._needs_key_use and self._get_claim().key_digest else ""
 
     def run_effect(self, call: EffectCall) -> Any:
         """Return the effect's stored result, or settle its doubt, or perform it and record it."""
@@ -172,7 +172,7 @@ class Journal:
         return found
 
     def _read(self) -> dict[str, Effect]:
-        stored = effects.of_job(self._hold(), self._definition.names)
+        stored = effects.of_job(self._get_claim(), self._definition.names)
         rows = sorted(db.patiently(lambda: list(stored.all())), key=_how_little_is_known)
         with _changed:
             is_first, recorded = self._recorded is None, {e.name_digest: e for e in reversed(rows)}
@@ -187,7 +187,7 @@ class Journal:
 
     def _settle(self, effect: Effect, call: EffectCall) -> Any:
         """Return the result of an effect in doubt, or None if it may be repeated, or raise."""
-        self._hold().has_effects = True  # Another job with its key may have begun it.
+        self._get_claim().has_effects = True  # Another job with its key may have begun it.
         try:
             # An empty answer or an error response is how a look-up says that it found nothing.
             confirmed = call.reconcile and call.reconcile(effect.key)
@@ -212,7 +212,7 @@ class Journal:
             self._check_for_secret(effect, call)
             self._check_for_rename(effect, call)
         self._fallbacks.begin(effect, call.handling)
-        began = effects.begin(self._hold(), effect, self.key_use())
+        began = effects.begin(self._get_claim(), effect, self.key_use())
         self._needs_key_use = False
         return began
 
@@ -238,7 +238,10 @@ class Journal:
     def _perform(
         self, effect: Effect, call: EffectCall, digests: list[str], was_in_doubt: bool
     ) -> Any:
-        policy, withdraw = self._definition.policy, partial(effects.withdraw, effect, self._hold())
+        policy, withdraw = (
+            self._definition.policy,
+            partial(effects.withdraw, effect, self._get_claim()),
+        )
         try:
             with traffic.watch() as seen:
                 result = call.fn(effect.key)
@@ -293,11 +296,11 @@ class Journal:
 
     @cached_property
     def _key(self) -> KeyCheck:
-        return KeyCheck(self._hold(), self._definition)
+        return KeyCheck(self._get_claim(), self._definition)
 
     @cached_property
     def _arguments(self) -> Arguments:
-        claim = self._hold()
+        claim = self._get_claim()
         return Arguments.load_what_can_be(claim.payload or "", claim.secrets or "")
 
     @cached_property

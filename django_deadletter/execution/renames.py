@@ -10,9 +10,9 @@ from msgspec import Struct
 from ..errors import EffectChanged
 from ..models import Effect
 from ..payloads.arguments import Arguments
-from ..policy import literals
 from ..policy.definitions import Definition
-from ..policy.literals import Naming
+from ..policy.effect_names import literals
+from ..policy.effect_names.literals import Naming
 
 _NAMES_SHOWN = 5
 

@@ -18,7 +18,8 @@ from ..policy import retries, sources
 from ..policy.names import new_name_of
 from ..policy.sources import Outgoing, Ticket
 from ..services import redacted
-from ..store import db, outbox
+from ..store import db
+from ..store.brokered import outbox
 from .base import RunResult, Service
 
 _BATCH = 100

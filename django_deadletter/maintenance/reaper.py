@@ -28,7 +28,7 @@ class Reaper(PolledService):
         return RunResult(reap(self._own_worker))
 
 
-def let_workers_answer() -> None:
+def wait_for_heartbeats() -> None:
     """Give workers time to renew their leases. A new reaper may start just as an outage ends."""
     if leases.lost():
         with db.transaction():  # On SQLite this waits for a long write to end.
@@ -60,12 +60,12 @@ def _reap_one(worker: leases.Lost, own_worker: str | None) -> int:
         endings = [decide(_report(worker, claim, is_shared=True), claim, None) for claim in held]
     elif (claim := held[0]).is_brokered:
         endings = [decide(_report(worker, claim), claim, find_definition(claim.task))]
-    elif (since := claims.begin_judging(claim)) is None:
+    elif (since := claims.begin_reaping(claim)) is None:
         # The job is marked while its task is imported, because that may hang or kill the reaper.
         run = Run(claim, Host())
         definition = find_definition(claim.task)
         endings = [decide(_report(worker, claim), claim, definition)]
-        claims.end_judging(claim)
+        claims.end_reaping(claim)
     elif since > timings().reaper_import_timeout:
         # The reaper that imported the task never came back, so the settings alone decide.
         endings = [decide(_report(worker, claim), claim, from_settings_alone(claim.task))]

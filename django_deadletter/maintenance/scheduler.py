@@ -12,7 +12,7 @@ from ..core.timings import timings
 from ..execution.logs import brief, log_error, logger
 from ..monitoring.alerts import delivery
 from ..store import db
-from ..store.connections import Keeper, cut_if_silent, discard
+from ..store.connections import ConnectionCleaner, cut_if_silent, discard
 from . import alerter, reaper
 from .base import RunResult, Service
 from .idle_poll import IdlePoll
@@ -60,7 +60,7 @@ class Scheduler:
     def _run_job_services(self) -> None:
         runner = _ServiceRunner(self._process, _JOB_THREAD, timings().maintenance_timeout)
         try:
-            reaper.let_workers_answer()
+            reaper.wait_for_heartbeats()
         except Error:
             discard(db.connection())
 
@@ -101,7 +101,7 @@ class _ServiceRunner:
 
     def __init__(self, process: SupervisedProcess, thread: int, timeout: float) -> None:
         self._process, self._thread, self._timeout = process, thread, timeout
-        self._connections = Keeper()
+        self._connections = ConnectionCleaner()
         self._failing: set[str] = set()
 
     def run(self, service: Service) -> RunResult:

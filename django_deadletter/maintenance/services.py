@@ -4,7 +4,8 @@ import time
 
 from ..policy import sources
 from ..services.replay import driver
-from ..store import db, gate, stalls
+from ..store import db, gate
+from ..store.status import stalls
 from . import outbox, reaper
 from .admitter import Admitter
 from .base import Service
@@ -38,12 +39,9 @@ def job_services(worker: str | None = None) -> list[Service]:
     ]
 
 
-steps = job_services
-
-
 def run_once() -> dict[str, int]:
     """Run each service until it has nothing more to do at once, and return the counts by name."""
-    reaper.let_workers_answer()
+    reaper.wait_for_heartbeats()
     with db.transaction():
         gate.check_soon()
         stalls.note_reap()

@@ -11,7 +11,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ..errors import Category
 from ..models import DeadLetter, FailureGroup
-from ..store import letter_effects
+from ..store.dead_letters import letter_effects
 from ..store.sets import id_set
 from . import trends
 

@@ -16,7 +16,7 @@ from ..core.records import SlotState
 from ..core.timings import timings
 from ..models import Worker
 from ..policy.definitions import from_settings_alone
-from ..store import stalls
+from ..store.status import stalls
 
 
 class StallCause(TextChoices):

@@ -10,7 +10,8 @@ from ..core.text import one_line
 from ..models import AuditEvent, DeadLetter, Job
 from ..models.deadletter import CLOSED, LetterState
 from ..payloads.redaction import MASK, Redactor
-from ..store import casework, db, replays
+from ..store import db
+from ..store.dead_letters import casework, replays
 from . import auditing, plans, redacted, roles, verdicts
 from .exceptions import Refused
 from .plans import Plan, Receipt

@@ -2,7 +2,8 @@
 
 from ..models import AuditEvent
 from ..models.deadletter import LetterState
-from ..store import db, replays
+from ..store import db
+from ..store.dead_letters import replays
 from . import auditing, plans, roles, verdicts
 from .plans import Plan, Receipt
 from .selection import Selection

@@ -8,8 +8,9 @@ from django.utils.translation import gettext as _
 from ..models import Attempt, AuditEvent, DeadLetter, Effect, Job, Tag
 from ..models.deadletter import LetterState
 from ..policy.definitions import find_definition
-from ..store import audit, db, effects, erasing, replays
+from ..store import audit, db, effects
 from ..store.audit import Actor
+from ..store.dead_letters import erasing, replays
 from . import auditing, redacted, roles
 from .exceptions import Refused
 

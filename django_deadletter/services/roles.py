@@ -16,7 +16,8 @@ from django.utils.translation import gettext as _
 from ..core import values
 from ..core.conf import config
 from ..models import Job
-from ..store import replays, tags
+from ..store import tags
+from ..store.dead_letters import replays
 
 VIEW = "view_deadletter"
 REPLAY = "replay_deadletter"

@@ -33,8 +33,9 @@ from ..models import AuditEvent, DeadLetter, Effect, Job, Key
 from ..models.deadletter import CLOSED, LetterState
 from ..models.job import TERMINAL, JobState
 from ..policy.definitions import find_definition, load_definition
-from ..store import audit, db, letter_effects, replays
-from ..store.letter_effects import Recorded
+from ..store import audit, db
+from ..store.dead_letters import letter_effects, replays
+from ..store.dead_letters.letter_effects import Recorded
 from ..store.sets import grouped, id_set, ids_of
 
 

@@ -118,7 +118,7 @@ def succeeded(claims: Collection[tuple[int, int]]) -> set[tuple[int, int]]:
     return {claim for claim in done.values_list("pk", "token") if claim in claims}  # type: ignore[misc]
 
 
-def begin_judging(claim: Claim) -> float | None:
+def begin_reaping(claim: Claim) -> float | None:
     """
     Record that a reaper is loading a lost job's policy, which may hang or kill the reaper.
 
@@ -142,5 +142,5 @@ def begin_judging(claim: Claim) -> float | None:
     return float(rows[0][0]) if rows else 0.0
 
 
-def end_judging(claim: Claim) -> None:
+def end_reaping(claim: Claim) -> None:
     Job.objects.filter(pk=claim.id, token=claim.token, reason=_WORKER_LOST).update(reason="")

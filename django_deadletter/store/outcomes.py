@@ -6,7 +6,8 @@ from operator import attrgetter
 
 from ..core.records import Ending, Outcome
 from ..models.job import TERMINAL
-from . import counters, db, effects, gate, letters, transitions, wakeups
+from . import counters, db, effects, gate, transitions, wakeups
+from .dead_letters import opening
 
 _TRANSITIONS = {
     Ending.SUCCEED: transitions.SUCCEED,
@@ -66,11 +67,11 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
         gate.release(recorded, jobs)
         given_up = moved[Ending.SKIP] + moved[Ending.CANCEL] + moved[Ending.CANCEL_UNSTARTED]
         effects.erase_secrets(moved[Ending.SUCCEED], given_up)
-        letters.join_stored_groups(by_ending[Ending.DIE], jobs)
-        letters.add_history(recorded)
-        letters.open_for(by_ending[Ending.DIE], moved[Ending.DIE])
-        letters.resolve(moved[Ending.SUCCEED] + moved[Ending.SKIP] + moved[Ending.DUPLICATE])
-        letters.note_retries(moved[Ending.RETRY])
+        opening.join_stored_groups(by_ending[Ending.DIE], jobs)
+        opening.add_history(recorded)
+        opening.open_for(by_ending[Ending.DIE], moved[Ending.DIE])
+        opening.resolve(moved[Ending.SUCCEED] + moved[Ending.SKIP] + moved[Ending.DUPLICATE])
+        opening.note_retries(moved[Ending.RETRY])
         counters.add(counts)
         # A retry that is already due does not wait for maintenance.
         due = [outcome.id for outcome in by_ending[Ending.RETRY] if not outcome.delay]

@@ -3,7 +3,7 @@
 from django import template
 
 from ..policy import sources
-from ..store import stalls
+from ..store.status import stalls
 
 register = template.Library()
 

@@ -22,7 +22,7 @@ from ..execution.logs import log_error, logger
 from ..execution.run import Host, Run
 from ..policy.definitions import find_definition
 from ..store import db, outcomes
-from ..store.connections import Keeper, cut_if_silent
+from ..store.connections import ConnectionCleaner, cut_if_silent
 from .channels import Assignment, AssignmentChannel, ChildReport, ReportWriter
 from .options import Options
 from .slot_table import SlotTable
@@ -102,7 +102,7 @@ class HandlerSlot(Host):
     def __init__(self, child: HandlerChild, index: int) -> None:
         self._child = child
         self._index = index
-        self._connections = Keeper()
+        self._connections = ConnectionCleaner()
         self.allow = partial(child.table.allow, index)  # type: ignore[method-assign]
         # Each job gets a copy, so it inherits no language, time zone or other context variable.
         # The caches and the script prefix have to last, so they are set up in the original.
@@ -110,7 +110,7 @@ class HandlerSlot(Host):
         self._context.run(caches.all)
         self._context.run(set_script_prefix, settings.FORCE_SCRIPT_NAME or "/")
 
-    def around_handler(self) -> Keeper:
+    def around_handler(self) -> ConnectionCleaner:
         return self._connections
 
     def work(self) -> None:

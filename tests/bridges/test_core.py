@@ -23,7 +23,7 @@ from django.db.models import F
 from django_deadletter import current_job, effect, errors
 from django_deadletter.bridges import spool
 from django_deadletter.bridges.delivery import Delivery, Message, Start
-from django_deadletter.bridges.holding import Hold
+from django_deadletter.bridges.job_claim import JobClaim
 from django_deadletter.execution.dry_run import dry_run
 from django_deadletter.maintenance import alerter, outbox, services
 from django_deadletter.models import DeadLetter, Effect, Job, Key, Watch, Worker
@@ -34,7 +34,9 @@ from django_deadletter.policy.sources import Ticket
 from django_deadletter.services import job_controls, pausing, redacted
 from django_deadletter.services.edit import editing
 from django_deadletter.services.edit.drafts import BadEdit
-from django_deadletter.store import db, deliveries, erasing
+from django_deadletter.store import db
+from django_deadletter.store.brokered import deliveries
+from django_deadletter.store.dead_letters import erasing
 from tests.support import inline
 from tests.support.letters import outage, person, preview, replay, states, url
 from tests.support.workers import ROOT, wait_until
@@ -111,7 +113,7 @@ def end_leases():
 def broker(db, monkeypatch):
     monkeypatch.setattr(sources, "registered", {})
     monkeypatch.setattr(outbox, "_senders", {})
-    monkeypatch.setattr(services.reaper, "let_workers_answer", lambda: None)
+    monkeypatch.setattr(services.reaper, "wait_for_heartbeats", lambda: None)
     sources.register(made := ListBroker())
     yield made
     calls.clear()
@@ -415,7 +417,7 @@ def test_an_entry_that_is_read_twice_or_cannot_be_read_harms_no_other(broker, mo
     spooling.entries = entries = ListSpool(["!of a retired key"])
     steps.append(outage())
     with monkeypatch.context() as patch:
-        patch.setattr(Hold, "record", lambda *args: 1 / 0)
+        patch.setattr(JobClaim, "record", lambda *args: 1 / 0)
         deliver(delivery(), retry_in=5)
     entries.append(entries[-1])
     outbox.send()
@@ -499,7 +501,7 @@ def test_a_broker_that_hangs_does_not_hold_up_maintenance(transactional_db, brok
     replay(person())
     answer = threading.Event()
     monkeypatch.setattr(broker, "send", lambda job: answer.wait())
-    counts = [{s.name: s.run()[0] for s in services.steps("a worker")} for _ in range(2)]
+    counts = [{s.name: s.run()[0] for s in services.job_services("a worker")} for _ in range(2)]
     assert [each["sent"] for each in counts] == [0, 0]
     answer.set()
     assert outbox.send() == 1

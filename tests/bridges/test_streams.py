@@ -26,7 +26,8 @@ from django_deadletter.monitoring.alerts.detectors import stopped_ordering_keys
 from django_deadletter.services import pausing, redacted
 from django_deadletter.services.edit import editing
 from django_deadletter.services.edit.drafts import BadEdit
-from django_deadletter.store import db, deliveries
+from django_deadletter.store import db
+from django_deadletter.store.brokered import deliveries
 from django_deadletter.testing import run_jobs
 from tests.bridges import lifetime, stream_tasks
 from tests.bridges.stream_tasks import calls, handle

@@ -8,9 +8,9 @@ from django.db.models import Q
 
 from django_deadletter import enqueue_many
 from django_deadletter.models import DeadLetter, Replay
-from django_deadletter.services import decisions
-from django_deadletter.services.replay import steering
-from django_deadletter.services.settle import answers, doubts, renames
+from django_deadletter.services import dismissing, exceptions
+from django_deadletter.services.replay import controls, starting
+from django_deadletter.services.settle import effects_in_doubt, renames
 from django_deadletter.services.verdicts import Cause
 from django_deadletter.store.db import is_outage
 
@@ -65,26 +65,28 @@ def attend(user, books, dice):
     _settle(letters, books, signed)
     for question in renames.preview(letters):
         renames.answer(question.plan.selection, question.new, same_as=question.gone[0], **signed)
-    if lost_causes := decisions.preview_dismissal(letters.filter(_LOST_CAUSE)).selection:
-        decisions.dismiss(lost_causes, **signed)
+    if lost_causes := dismissing.preview(letters.filter(_LOST_CAUSE)).selection:
+        dismissing.dismiss(lost_causes, **signed)
 
-    plan = decisions.preview_replay(letters.exclude(_LOST_CAUSE))
+    plan = starting.preview(letters.exclude(_LOST_CAUSE))
     if overtaken := plan.by_cause.get(Cause.KEY_SUCCEEDED):
-        decisions.dismiss({verdict.letter: verdict.revision for verdict in overtaken}, **signed)
+        dismissing.dismiss({verdict.letter: verdict.revision for verdict in overtaken}, **signed)
     # One by itself, which is released at once, and the rest in bulk.
     chosen = list(plan.selection.items())
     for selection in filter(None, [chosen[:1], chosen[1:]]):
-        decisions.replay(dict(selection), force=True, now=True, **signed)
+        starting.replay(dict(selection), force=True, now=True, **signed)
 
     for replay in Replay.objects.filter(finished_at=None):
         if replay.state in ("halted", "paused") or dice.random() < 0.1:
             move = "pause" if replay.state == "running" else "resume"
-            with suppress(decisions.Refused):  # It has moved on meanwhile.
-                steering.steer(replay.pk, dice.choice([move, move, "cancel"]), **signed)
+            with suppress(exceptions.Refused):  # It has moved on meanwhile.
+                controls.apply(replay.pk, dice.choice([move, move, "cancel"]), **signed)
 
 
 def _settle(letters, books, signed):
-    for doubt in doubts.preview(letters):
-        for verdict, _, effect in doubts.evidence(doubt.plan.ready):
+    for doubt in effects_in_doubt.preview(letters):
+        for verdict, _, effect in effects_in_doubt.evidence(doubt.plan.ready):
             selection = {verdict.letter: verdict.revision}
-            answers.settle(selection, doubt.name, happened=books.happened(effect.key), **signed)
+            effects_in_doubt.settle(
+                selection, doubt.name, happened=books.happened(effect.key), **signed
+            )

@@ -27,8 +27,8 @@ from django_deadletter.execution.failures import describe_loss
 from django_deadletter.maintenance import reaper
 from django_deadletter.models import DeadLetter, Job, Key, Worker
 from django_deadletter.policy.definitions import find_definition
-from django_deadletter.services import casework, decisions
-from django_deadletter.services.replay import driver
+from django_deadletter.services import casework, dismissing
+from django_deadletter.services.replay import driver, starting
 from django_deadletter.store import claims, counters, gate, leases, outcomes, pauses
 from tests.support import inline
 from tests.support.letters import person
@@ -231,8 +231,8 @@ class Queue(RuleBasedStateMachine):
         """One dead letter in any state, or all of them."""
         jobs = [job for job in self.model.jobs.values() if job.letter]
         jobs = jobs if number is None else pick(jobs, number)
-        plan = decisions.preview_replay(self._letters(jobs))
-        receipt = decisions.replay(plan.selection, now=True, force=True, **self.signed)
+        plan = starting.preview(self._letters(jobs))
+        receipt = starting.replay(plan.selection, now=True, force=True, **self.signed)
 
         ready = [job for job in jobs if job.letter == "open" and self.model.may_replay(job)]
         # Of those with one idempotency key, the newest.
@@ -255,9 +255,9 @@ class Queue(RuleBasedStateMachine):
     @rule(number=PICKS)
     def dismiss_or_reopen(self, number):
         for job in pick([job for job in self.model.jobs.values() if job.letter], number):
-            dismissal = decisions.preview_dismissal(self._letters([job])).selection
+            dismissal = dismissing.preview(self._letters([job])).selection
             reopening = casework.preview_reopening(self._letters([job])).selection
-            decisions.dismiss(dismissal, **self.signed)
+            dismissing.dismiss(dismissal, **self.signed)
             casework.reopen(reopening, **self.signed)
             gate.check_due()
             job.holds_key &= job.letter != "open"

@@ -8,7 +8,7 @@ from django.utils import timezone
 from django_deadletter import task
 from django_deadletter.core.compat import signals
 from django_deadletter.models import Job
-from django_deadletter.store import erasing
+from django_deadletter.store.dead_letters import erasing
 from django_deadletter.testing import run_jobs
 
 pytestmark = pytest.mark.django_db

@@ -9,7 +9,7 @@ from django.db.models import F
 from django_deadletter import effect, errors
 from django_deadletter.execution.journal import Journal
 from django_deadletter.models import Attempt, DeadLetter, Job
-from django_deadletter.store import letters
+from django_deadletter.store.dead_letters import opening
 from tests.support import inline
 from tests.testapp import tasks
 
@@ -224,7 +224,7 @@ def test_a_dead_letter_holds_the_whole_story(settings):
 
 
 def test_a_job_does_not_die_without_its_dead_letter(monkeypatch):
-    monkeypatch.setattr(letters, "open_for", lambda *args: 1 / 0)
+    monkeypatch.setattr(opening, "open_for", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         fail_with(KeyError())
     assert (Job.objects.get().state, Attempt.objects.count()) == ("running", 0)

@@ -28,7 +28,7 @@ from django_deadletter.models import (
     ReplayItem,
     Tag,
 )
-from django_deadletter.services import casework, decisions
+from django_deadletter.services import casework, dismissing
 from django_deadletter.services.replay import driver
 from django_deadletter.store import db as store
 from django_deadletter.store import retention
@@ -60,7 +60,7 @@ def old_jobs(count, days=8):
 
 
 def dismissed(user, letter):
-    decisions.dismiss(preview(letter).selection, user=user, reason="obsolete")
+    dismissing.dismiss(preview(letter).selection, user=user, reason="obsolete")
     return letter
 
 

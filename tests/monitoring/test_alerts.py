@@ -23,7 +23,8 @@ from django_deadletter.models import AlertDelivery, DeadLetter, FailureGroup, Jo
 from django_deadletter.monitoring.alerts import delivery, detectors, storing
 from django_deadletter.monitoring.alerts.alert import Alert, link
 from django_deadletter.signals import alert_raised, job_dead
-from django_deadletter.store import alerts, claims, counters, outcomes, replays
+from django_deadletter.store import alerts, claims, counters, outcomes
+from django_deadletter.store.dead_letters import replays
 from django_deadletter.testing import run_jobs
 from tests.support import doubts, inline
 from tests.support.letters import dead, many_dead, outage, person, replay

@@ -52,7 +52,7 @@ def code(settings, tmp_path, monkeypatch):
 
 
 def findings(sample=doctor.SAMPLE):
-    return doctor.examine(doctor.Visit(sample))
+    return doctor.examine(doctor.Context(sample))
 
 
 def only(code, level="warning", **options):
@@ -71,7 +71,9 @@ def test_a_healthy_project_gets_no_finding_and_nothing_is_written(deadletter, sc
         status, report = deadletter("doctor", "--json")
     assert (status, report["findings"], report["jobs_checked"]) == (0, [], 2)
     assert {query["sql"].split()[0] for query in queries} <= {"SELECT", "SAVEPOINT", "RELEASE"}
-    assert {"shop.tasks.pay_order", tasks.Holder.in_a_class.module_path} < set(doctor.Visit().tasks)
+    assert {"shop.tasks.pay_order", tasks.Holder.in_a_class.module_path} < set(
+        doctor.Context().tasks
+    )
 
 
 def test_only_an_error_makes_the_command_fail(deadletter, code):
@@ -226,7 +228,7 @@ def test_a_dead_job_that_cannot_be_replayed_is_a_warning(script):
 def test_a_small_sample_still_meets_every_task():
     ids = enqueue_many(tasks.echo, [{}] * 30)
     Job.objects.filter(pk=ids[15]).update(task="clinic.gone")
-    context = doctor.Visit(sample=3)
+    context = doctor.Context(sample=3)
     assert [finding.subject for finding in doctor.examine(context)] == ["clinic.gone"]
     assert context.stored == 30 and context.checked <= 6
 
@@ -243,7 +245,7 @@ def test_sqlite_without_its_options_is_found(monkeypatch):
     other = connections.create_connection("default")
     other.settings_dict = {**other.settings_dict, "NAME": ":memory:", "OPTIONS": {}}
     monkeypatch.setattr(db, "connection", lambda: other)
-    found = [finding.code for finding in doctor.database.sqlite_options(doctor.Visit())]
+    found = [finding.code for finding in doctor.database.sqlite_options(doctor.Context())]
     other.connection.close()
     assert found == ["sqlite_without_wal", "sqlite_without_immediate"]
 
@@ -257,7 +259,7 @@ def test_a_long_transaction_and_the_bloat_behind_it_are_found(monkeypatch):
 
     def bloat():
         db.query("SELECT pg_stat_clear_snapshot()")
-        return list(doctor.database.bloat(doctor.Visit()))
+        return list(doctor.database.bloat(doctor.Context()))
 
     with closing(reader):
         reader.cursor().execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 'hunter2'")

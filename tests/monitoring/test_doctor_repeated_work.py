@@ -117,7 +117,7 @@ def test_a_keyed_task_that_is_removed_is_left_alone(code):
     Key.objects.update(used_at=F("used_at") - timedelta(days=30))
     run(7)
     code(ship)
-    context = doctor.Visit()
+    context = doctor.Context()
     context.tasks = {"clinic.ship": import_module("clinic").ship}
     assert doctor.examine(context) == []
 

@@ -21,8 +21,10 @@ from django_deadletter.core.conf import config
 from django_deadletter.models import Attempt, DeadLetter, Job, Replay
 from django_deadletter.monitoring.metrics import prometheus, snapshot
 from django_deadletter.services.edit import editing
-from django_deadletter.services.replay import driver, steering
-from django_deadletter.store import db, gauges, replays
+from django_deadletter.services.replay import controls, driver
+from django_deadletter.store import db
+from django_deadletter.store.dead_letters import replays
+from django_deadletter.store.status import gauges
 from tests.support import doubts, inline, letters, metrics
 from tests.support.metrics import TOKEN, WITH_TOKEN, a_bit_of_everything, parse, scrape
 from tests.support.workers import ROOT
@@ -110,7 +112,7 @@ def test_the_items_of_a_replay_that_never_ran_are_counted_and_stay_dead(script):
     letters.many_dead(3)
     letters.replay(user := letters.person(group="supervisors"))
     replays.block(DeadLetter.objects.first().pk, "unknown_task", None)
-    steering.steer(Replay.objects.get().pk, "cancel", user=user, reason="a mistake")
+    controls.apply(Replay.objects.get().pk, "cancel", user=user, reason="a mistake")
     assert named("replay_outcomes_total") == {("blocked", TASK): 1, ("cancelled", TASK): 2}
     assert named("jobs") == {("default", "dead"): 3}
 

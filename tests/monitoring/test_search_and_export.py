@@ -13,7 +13,7 @@ from django.test.utils import CaptureQueriesContext
 from django_deadletter import errors
 from django_deadletter.management.subcommands._terminal import progress, table
 from django_deadletter.models import Attempt, AuditEvent, DeadLetter, Effect, Job, Tag
-from django_deadletter.monitoring import export, timeline, tracebacks
+from django_deadletter.monitoring.inspection import export, timeline, tracebacks
 from django_deadletter.services.replay import driver
 from django_deadletter.store import audit
 from tests.support import inline
@@ -109,12 +109,12 @@ def test_a_search_finds_a_bridged_job_by_its_id_in_the_other_queue(client, user,
 
 
 def test_a_search_that_matches_too_many_jobs_asks_for_another_word(client, user, monkeypatch):
-    monkeypatch.setattr("django_deadletter.monitoring.search.MANY", 1)
+    monkeypatch.setattr("django_deadletter.monitoring.inspection.search.MANY", 1)
     first, second = tagged("region:eu"), tagged("region:us")
     assert found(client, "region") == [[second.pk, first.pk], [], []]
     assert "Add a word" in client.get(url("deadletter_search"), {"q": "region"}).text
     assert len(listed(client, "job", q="region")) == 2
-    monkeypatch.setattr("django_deadletter.monitoring.search.LISTED", 1)
+    monkeypatch.setattr("django_deadletter.monitoring.inspection.search.LISTED", 1)
     page = client.get(url("job_changelist"), {"q": "region"})
     assert (page.context["cl"].result_count, "only some are listed" in page.text) == (1, True)
     assert len(listed(client, q="region")) == 2

@@ -5,7 +5,8 @@ from django.core.exceptions import ImproperlyConfigured, PermissionDenied
 
 from django_deadletter import enqueue_many, errors
 from django_deadletter.models import DeadLetter, FailureGroup, Job, Tag
-from django_deadletter.services import decisions, roles
+from django_deadletter.services import dismissing, roles
+from django_deadletter.services.replay import starting
 from django_deadletter.testing import run_jobs
 from tests.support import inline, letters
 from tests.testapp import tasks
@@ -38,7 +39,7 @@ def test_a_group_that_comes_back_after_it_was_cleared_is_a_regression(settings, 
 
     die("v1")
     assert die("v2").regressed_at is None
-    decisions.dismiss(
+    dismissing.dismiss(
         letters.preview(*DeadLetter.objects.all()).selection, user=letters.person(), reason="x"
     )
 
@@ -68,7 +69,7 @@ def test_the_access_hook_narrows_a_permission(settings, script):
     assert list(roles.within(user, roles.REPLAY, DeadLetter.objects.all())) == [mine]
     assert roles.within(user, roles.VIEW, Job.objects.all(), "pk").count() == 2
     with pytest.raises(PermissionDenied, match=f"dead letter {other.pk}"):
-        decisions.replay(letters.preview(other).selection, user=user, reason="x")
-    assert decisions.replay(letters.preview(mine).selection, user=user, reason="x").done
+        starting.replay(letters.preview(other).selection, user=user, reason="x")
+    assert starting.replay(letters.preview(mine).selection, user=user, reason="x").done
     with pytest.raises(ImproperlyConfigured, match="did you mean 'tasks'"):
-        decisions.dismiss(letters.preview(other).selection, user=user, reason="x")
+        dismissing.dismiss(letters.preview(other).selection, user=user, reason="x")

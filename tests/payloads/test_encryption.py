@@ -8,7 +8,7 @@ from django.core.management import CommandError, call_command
 
 from django_deadletter import current_job, effect, errors
 from django_deadletter.models import Attempt, AuditEvent, DeadLetter, Effect, Job
-from django_deadletter.services import decisions, redacted
+from django_deadletter.services import dismissing, redacted
 from django_deadletter.testing import run_jobs
 from tests.support import inline, letters
 from tests.testapp import tasks
@@ -71,7 +71,7 @@ def test_a_secret_that_is_pasted_into_a_reason_is_masked(script):
     script.append(lambda card: 1 / 0)
     tasks.with_secret.enqueue(7, CARD)
     run_jobs()
-    decisions.dismiss(letters.preview().selection, user=letters.person(), reason=f"{CARD} expired")
+    dismissing.dismiss(letters.preview().selection, user=letters.person(), reason=f"{CARD} expired")
     assert AuditEvent.objects.get().reason == "[redacted] expired"
 
 

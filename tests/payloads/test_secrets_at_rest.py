@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from django_deadletter import current_job, effect, enqueue_many, errors, task
 from django_deadletter.models import DeadLetter, Effect, Job
-from django_deadletter.monitoring import export
+from django_deadletter.monitoring.inspection import export
 from django_deadletter.payloads.arguments import Arguments, without_secrets
 from django_deadletter.payloads.redaction import MASK, pairs, shapes
 from django_deadletter.policy import guessable

@@ -11,7 +11,8 @@ from django_deadletter import effect, enqueue_many, errors, task
 from django_deadletter.core.records import Ending, Outcome
 from django_deadletter.execution import cancelling
 from django_deadletter.models import Attempt, DeadLetter, Job, Key, Tag
-from django_deadletter.services import decisions
+from django_deadletter.services import dismissing
+from django_deadletter.services.replay import starting
 from django_deadletter.store import db, gate, outcomes, pauses
 from django_deadletter.testing import run_jobs
 from tests.support import inline, letters
@@ -109,7 +110,7 @@ def test_ordered_jobs_keep_their_order_through_retries_delays_and_priorities(giv
     assert [(r.kwargs["n"], r.attempts) for r in results] == [(1, 2), (2, 1), (3, 1)]
 
 
-@pytest.mark.parametrize("decide", [decisions.replay, decisions.dismiss])
+@pytest.mark.parametrize("decide", [starting.replay, dismissing.dismiss])
 def test_a_dead_job_stops_its_ordering_key_until_a_person_acts(given, script, decide):
     given(ordering_key="{key}", max_attempts=1)
     enqueue_many(flows, [{"key": key} for key in "aab"])
@@ -281,7 +282,7 @@ def test_cancelling_hides_neither_an_effect_in_doubt_nor_a_replayed_dead_letter(
     script.append(lambda: effect("charge", times_out, repeat_within=60))
     in_doubt = tasks.scripted.enqueue()
     inline.run_once()
-    decisions.replay(letters.preview(replayed).selection, user=letters.person(), reason="x")
+    starting.replay(letters.preview(replayed).selection, user=letters.person(), reason="x")
 
     assert [cancelling.cancel(pk, "stop") for pk in (replayed.job_id, int(in_doubt.id))] == [
         "dead"
@@ -304,7 +305,7 @@ def test_a_job_that_arrives_just_after_a_dismissal_delays_nobody(given, waiting_
     letter = letters.dead(task=flows)
     enqueue_many(flows, [{}] * waiting_before)
     inline.claim()
-    decisions.dismiss(letters.preview(letter).selection, user=letters.person(), reason="obsolete")
+    dismissing.dismiss(letters.preview(letter).selection, user=letters.person(), reason="obsolete")
 
     flows.enqueue()
     inline.claim()

@@ -16,7 +16,7 @@ from django_deadletter.policy.definitions import define_bridged
 from django_deadletter.services import casework, erasure, job_controls, pausing
 from django_deadletter.services.edit import editing
 from django_deadletter.services.replay import driver
-from django_deadletter.services.settle import answers, doubts
+from django_deadletter.services.settle import effects_in_doubt
 from django_deadletter.store import leases
 from tests.support import inline
 from tests.support.letters import person
@@ -47,8 +47,8 @@ def tell():
     tasks.errors["decode"] = ValueError("not yet")
     consume(tasks.read, tasks.BYTES, source="feed", partition=3, offset=17)
     jobs["parked"] = Job.objects.get(source="stream").pk
-    for detector, _ in DETECTORS:
-        detector()
+    for detector in DETECTORS:
+        detector.detect()
     return jobs
 
 
@@ -72,8 +72,8 @@ def _dead(add, run, by):
 
     run("in_doubt", tasks.pay, 3, "card-of-order-3", charge=TimeoutError())
     letter = run("settled", tasks.pay, 4, "card-of-order-4", charge=TimeoutError())
-    (doubt,) = doubts.preview(DeadLetter.objects.filter(pk=letter.pk))
-    answers.settle(doubt.plan.selection, "charge", happened=True, result='"by hand"', **by)
+    (doubt,) = effects_in_doubt.preview(DeadLetter.objects.filter(pk=letter.pk))
+    effects_in_doubt.settle(doubt.plan.selection, "charge", happened=True, result='"by hand"', **by)
 
     console.dismiss([run("dismissed", tasks.echo, 0, echo=ValueError()).pk], **by)
     letter = run("resolved", tasks.refund, refund=outage_for_good())

@@ -2,7 +2,7 @@
 
 from django_deadletter import effect
 from django_deadletter.models import DeadLetter
-from django_deadletter.services.settle import answers, doubts
+from django_deadletter.services.settle import effects_in_doubt
 from tests.support import inline
 from tests.testapp import tasks
 
@@ -24,10 +24,10 @@ def in_doubt(*args, name="charge", **kwargs):
 
 
 def offered(name="charge"):
-    found = doubts.preview(DeadLetter.objects.all())
+    found = effects_in_doubt.preview(DeadLetter.objects.all())
     return next(doubt.plan.selection for doubt in found if doubt.name == name)
 
 
 def settle(user, chosen=None, name="charge", **options):
     options = {"happened": True, "reason": "asked the provider", **options}
-    return answers.settle(chosen or offered(name), name, user=user, **options)
+    return effects_in_doubt.settle(chosen or offered(name), name, user=user, **options)

@@ -9,7 +9,7 @@ from django.urls import reverse
 from django_deadletter import enqueue_many, errors
 from django_deadletter.execution.run import Host, Run
 from django_deadletter.models import DeadLetter
-from django_deadletter.services import decisions
+from django_deadletter.services.replay import starting
 from django_deadletter.store import outcomes
 from tests.support import inline
 from tests.testapp import tasks
@@ -45,14 +45,12 @@ def person(name="operator", group="operators", permissions=()):
 def preview(*letters):
     """Of these dead letters, or of all."""
     chosen = DeadLetter.objects.all()
-    return decisions.preview_replay(
-        chosen.filter(pk__in=[x.pk for x in letters]) if letters else chosen
-    )
+    return starting.preview(chosen.filter(pk__in=[x.pk for x in letters]) if letters else chosen)
 
 
 def replay(user, *letters, **options):
     options = {"reason": "the provider is back", "now": True, **options}
-    return decisions.replay(preview(*letters).selection, user=user, **options)
+    return starting.replay(preview(*letters).selection, user=user, **options)
 
 
 def states(model):

@@ -10,7 +10,7 @@ from django.db.models import Count
 from psycopg.sql import SQL, Identifier
 
 from django_deadletter.store import db
-from django_deadletter.store.connections import Keeper
+from django_deadletter.store.connections import ConnectionCleaner
 from tests.support.database import sql
 from tests.support.workers import job_of
 from tests.testapp import session_tasks, tasks
@@ -28,7 +28,7 @@ def run(transactional_db):
     cleaners = []
 
     def as_job(function, *arguments):
-        cleaners[:] = cleaners or [Keeper()]
+        cleaners[:] = cleaners or [ConnectionCleaner()]
         with cleaners[0]:
             return function(*arguments)
 

@@ -12,7 +12,7 @@ from django.urls import URLPattern, path
 from ...models import DeadLetter
 from ...services import roles
 from ...services.exceptions import Refused
-from ...store import replays
+from ...store.dead_letters import replays
 from ..base import ReadOnlyAdmin
 
 

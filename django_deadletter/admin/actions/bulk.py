@@ -10,14 +10,14 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.translation import gettext, ngettext
 
 from ...models import DeadLetter, Job
-from ...monitoring import next_steps
+from ...monitoring.inspection import next_steps
 from ...services import roles, selection
 from ...services.exceptions import Refused
 from ...services.plans import Plan, Receipt
 from ...services.selection import Selection
 from ...services.verdicts import Letters
 from ...services.visibility import hide_entries
-from ...store import replays
+from ...store.dead_letters import replays
 from .. import lists
 from ..base import ReadOnlyAdmin
 from ..job_details import shown_effects, shown_values

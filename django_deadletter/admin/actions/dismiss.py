@@ -10,7 +10,7 @@ from ...services import casework, dismissing, roles
 from ...services.plans import Plan, Receipt
 from ...services.selection import Selection
 from ...services.verdicts import Letters
-from ...store import replays
+from ...store.dead_letters import replays
 from .bulk import PlanAction
 
 

@@ -11,7 +11,7 @@ from ...services import roles, selection
 from ...services.exceptions import Refused
 from ...services.plans import Plan
 from ...services.settle import corrections, renames
-from ...store import replays
+from ...store.dead_letters import replays
 from ..job_details import shown_effects
 from .base import LetterAction
 from .bulk import explain

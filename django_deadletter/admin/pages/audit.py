@@ -11,7 +11,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ...client.results import moment
 from ...models import AuditEvent, AuditSubject
-from ...monitoring import search, timeline
+from ...monitoring.inspection import search, timeline
 from ..base import ReadOnlyAdmin, time_cell
 
 _SUBJECTS_SHOWN = 100

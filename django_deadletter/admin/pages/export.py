@@ -10,7 +10,7 @@ from django.http import HttpRequest, HttpResponseBadRequest, HttpResponseBase, S
 from django.utils import timezone
 from django.utils.translation import gettext as _
 
-from ...monitoring import export
+from ...monitoring.inspection import export
 from .. import lists
 from ..base import ReadOnlyAdmin
 

@@ -8,7 +8,8 @@ from django.http import Http404
 from django.utils.translation import gettext_lazy as _
 
 from ...models import DeadLetter
-from ...monitoring import groups, tracebacks
+from ...monitoring import groups
+from ...monitoring.inspection import tracebacks
 from ...services.verdicts import Letters
 from ..base import task_name
 from . import charts

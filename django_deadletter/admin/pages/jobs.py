@@ -11,7 +11,8 @@ from django.utils.translation import gettext_lazy as _
 
 from ...core.figures import number
 from ...models import DeadLetter, Job, Key
-from ...monitoring import next_steps, search, waits
+from ...monitoring import waits
+from ...monitoring.inspection import next_steps, search
 from ...services import pausing, redacted, roles
 from ...store import tags
 from ...store.sets import one_of

@@ -14,12 +14,13 @@ from django.utils.translation import gettext_lazy as _
 from ...client import results
 from ...errors import Category, ResultMissing
 from ...models import DeadLetter, Job
-from ...monitoring import next_steps, search
+from ...monitoring.inspection import next_steps, search
 from ...services.replay import starting
 from ...services.settle import corrections
 from ...services.verdicts import Cause
 from ...services.visibility import hide_entries
-from ...store import db, replays
+from ...store import db
+from ...store.dead_letters import replays
 from .. import filters
 from ..actions.bulk import BulkAction, menu
 from ..actions.casework import AssignAction, NoteAction, RevealAction

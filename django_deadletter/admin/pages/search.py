@@ -7,7 +7,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 
 from ...models import DeadLetter, Effect, Job, Tag
-from ...monitoring import search
+from ...monitoring.inspection import search
 from ...services import redacted, roles
 from ...services.visibility import visible
 from ...store import db

@@ -20,8 +20,9 @@ from ...execution.endings import AttemptReport, decide
 from ...execution.failures import describe
 from ...execution.logs import brief
 from ...policy.sources import Ticket
-from ...store import db, deliveries, jobs, outcomes
-from ..holding import Hold
+from ...store import db, jobs, outcomes
+from ...store.brokered import deliveries
+from ..job_claim import JobClaim
 from . import packages, safe_unpickle
 from .running import NOTE
 
@@ -113,7 +114,7 @@ def _import(row: Row, dry_run: bool) -> bool:
     package |= {"args": args, "kwargs": kwargs}
     queue = row["cluster"] or Conf.CLUSTER_NAME
     message = packages.message_of(package, row["func"], Ticket(row["id"]), queue)
-    hold, definition = Hold(message), message.definition
+    hold, definition = JobClaim(message), message.definition
     error, known = _error(row)
     failure = describe(definition.name, error, known, definition.redactor(hold.arguments))
     if dry_run:

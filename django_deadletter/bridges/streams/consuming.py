@@ -20,7 +20,8 @@ from ...policy import decoding
 from ...policy.classification import classify
 from ...policy.definitions import Definition, define
 from ...policy.sources import Ticket
-from ...store import db, deliveries, pauses
+from ...store import db, pauses
+from ...store.brokered import deliveries
 from ...store.connections import discard
 from .. import faults
 from ..delivery import Delivery, Message, Start

@@ -12,7 +12,7 @@ from ...errors import Category
 from ...models import DeadLetter, Tag
 from ...services import roles
 from ...services.verdicts import Letters
-from ...store import replays
+from ...store.dead_letters import replays
 from ...store.sets import can_be_id
 from . import Exit
 

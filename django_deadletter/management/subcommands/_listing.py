@@ -4,7 +4,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from datetime import datetime
 
 from ...models import DeadLetter
-from ...monitoring import search
+from ...monitoring.inspection import search
 from ...services import roles
 from ...services.verdicts import Letters
 from . import _choosing

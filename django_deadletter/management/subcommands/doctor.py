@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> Report:
     if not 1 <= options.sample <= _LARGEST_SAMPLE:
         raise CommandError(f"--sample is from 1 to {_LARGEST_SAMPLE}.", returncode=Exit.USAGE)
-    context = doctor.Visit(options.sample)
+    context = doctor.Context(options.sample)
     findings = doctor.examine(context)
     errors = sum(finding.level == "error" for finding in findings)
     counts = {"errors": errors, "warnings": len(findings) - errors}

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from django.core.management import CommandError
 
-from ...monitoring import export
+from ...monitoring.inspection import export
 from . import Report, _listing
 from ._choosing import counted
 from ._terminal import progress

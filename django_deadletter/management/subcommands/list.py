@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from ...monitoring import export
+from ...monitoring.inspection import export
 from . import Report, _listing
 from ._choosing import counted, number
 from ._terminal import table

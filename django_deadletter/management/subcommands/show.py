@@ -1,4 +1,4 @@
-"""Tell one dead letter's story: what happened, and what to do next."""
+"""Show one dead letter: what happened, and what to do next."""
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
@@ -8,11 +8,12 @@ from django.core.management import CommandError
 
 from ...core.text import as_json
 from ...models import Attempt, Job
-from ...monitoring import export, next_steps, timeline
+from ...monitoring.inspection import export, next_steps, timeline
 from ...policy.definitions import find_definition
 from ...services import redacted
 from ...services.replay import starting
-from ...store import effects, replays
+from ...store import effects
+from ...store.dead_letters import replays
 from . import Report, _choosing, _listing
 from ._choosing import number
 from ._terminal import cell, table

@@ -14,7 +14,7 @@ from arguments, and no error's text.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from enum import Enum
@@ -63,9 +63,6 @@ class Detector:
     kinds: tuple[str, ...]
     detect: Detect
     interval: Interval
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.detect, self.interval.value))
 
 
 DETECTORS: list[Detector] = []

@@ -3,9 +3,9 @@
 from django.db import Error
 
 from . import code, database, history, repeated_work, stored_jobs
-from .context import SAMPLE, Finding, Visit
+from .context import SAMPLE, Context, Finding
 
-__all__ = ["SAMPLE", "Finding", "Visit", "examine"]
+__all__ = ["SAMPLE", "Context", "Finding", "examine"]
 
 # Each takes the context and yields findings. Those that need no database come first.
 _CHECKS = (
@@ -29,7 +29,7 @@ _CHECKS = (
 )
 
 
-def examine(context: Visit) -> list[Finding]:
+def examine(context: Context) -> list[Finding]:
     """Return all findings, errors first. Without a database, those about the code remain."""
     findings: list[Finding] = []
     try:

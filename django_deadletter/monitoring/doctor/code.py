@@ -11,13 +11,13 @@ from ...errors import Category
 from ...payloads.redaction import Redactor
 from ...policy.names import import_task_modules
 from ..metrics.access import HOW_TO_OPEN, is_closed
-from .context import Finding, Visit, duration
+from .context import Context, Finding, duration
 
 # A huge `max_attempts` is a way to say "until the window ends".
 _ENDLESS = 1000
 
 
-def broken_modules(context: Visit) -> Iterator[Finding]:
+def broken_modules(context: Context) -> Iterator[Finding]:
     for module, error in import_task_modules().items():
         if error:
             yield Finding(
@@ -29,7 +29,7 @@ def broken_modules(context: Visit) -> Iterator[Finding]:
             )
 
 
-def short_windows(context: Visit) -> Iterator[Finding]:
+def short_windows(context: Context) -> Iterator[Finding]:
     for definition in context.definitions:
         policy = definition.policy
         attempts = max(policy.max_attempts.values())
@@ -58,7 +58,7 @@ def short_windows(context: Visit) -> Iterator[Finding]:
             )
 
 
-def long_timeouts(context: Visit) -> Iterator[Finding]:
+def long_timeouts(context: Context) -> Iterator[Finding]:
     for definition in context.definitions:
         policy = definition.policy
         if policy.timeout >= policy.retry_window and policy.max_attempts[Category.TIMEOUT] > 1:
@@ -73,7 +73,7 @@ def long_timeouts(context: Visit) -> Iterator[Finding]:
             )
 
 
-def closed_metrics(context: Visit) -> Iterator[Finding]:
+def closed_metrics(context: Context) -> Iterator[Finding]:
     """Tell a project with django-prometheus why our metrics are missing, unless it chose that."""
     has_chosen = "METRICS_PUBLIC" in getattr(settings, "DEADLETTER", {})
     if apps.is_installed("django_prometheus") and is_closed() and not has_chosen:

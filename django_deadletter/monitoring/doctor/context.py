@@ -31,7 +31,7 @@ class Finding:
     fix: str
 
 
-class Visit:
+class Context:
     """The tasks and a sample of the history, each loaded once for all the checks."""
 
     def __init__(self, sample: int = SAMPLE) -> None:

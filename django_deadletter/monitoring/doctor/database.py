@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from ...payloads.redaction import Redactor
-from ...store import db, server
-from .context import Finding, Visit, duration
+from ...store import db
+from ...store.status import server
+from .context import Context, Finding, duration
 
 # Autovacuum starts when the dead rows are a fifth of the live ones. A small busy table passes any
 # ratio between two of its runs, so the number has to be large too.
@@ -23,7 +24,7 @@ def unreadable(error: Exception) -> Finding:
     )
 
 
-def sqlite_options(context: Visit) -> Iterator[Finding]:
+def sqlite_options(context: Context) -> Iterator[Finding]:
     connection = db.connection()
     if connection.vendor != "sqlite":
         return
@@ -48,7 +49,7 @@ def sqlite_options(context: Visit) -> Iterator[Finding]:
         )
 
 
-def bloat(context: Visit) -> Iterator[Finding]:
+def bloat(context: Context) -> Iterator[Finding]:
     for table, live, dead in server.row_counts() if db.dialect() is db.POSTGRES else ():
         if dead >= _MANY_DEAD_ROWS and dead > live:
             yield Finding(
@@ -61,7 +62,7 @@ def bloat(context: Visit) -> Iterator[Finding]:
             )
 
 
-def long_transactions(context: Visit) -> Iterator[Finding]:
+def long_transactions(context: Context) -> Iterator[Finding]:
     if db.dialect() is not db.POSTGRES:
         return
     for pid, state, age in server.long_transactions(_LONG_TRANSACTION):

@@ -8,8 +8,9 @@ from django.db.models.functions import Now
 
 from ...models import DeadLetter, Job
 from ...payloads.redaction import Redactor
-from ...store import counters, stalls
-from .context import Finding, Visit, duration
+from ...store import counters
+from ...store.status import stalls
+from .context import Context, Finding, duration
 
 # Past this share of its time-out, a run that is a third slower than usual is killed.
 _CLOSE = 0.75
@@ -17,7 +18,7 @@ _CLOSE = 0.75
 _MANY_DUPLICATES = 10
 
 
-def tight_timeouts(context: Visit) -> Iterator[Finding]:
+def tight_timeouts(context: Context) -> Iterator[Finding]:
     averages = _average_run_times()
     for definition in context.definitions:
         runs = sorted(
@@ -51,7 +52,7 @@ def _average_run_times() -> dict[str, float]:
     return {series[1]: sums[series] / count for series, count in counts.items()}
 
 
-def skipping_keys(context: Visit) -> Iterator[Finding]:
+def skipping_keys(context: Context) -> Iterator[Finding]:
     for definition in context.definitions:
         skipped = [job for job in context.history_of(definition) if job.duplicate_of]
         for digest, count in Counter(job.key_digest for job in skipped).most_common(1):
@@ -68,7 +69,7 @@ def skipping_keys(context: Visit) -> Iterator[Finding]:
                 )
 
 
-def unserved_queues(context: Visit) -> Iterator[Finding]:
+def unserved_queues(context: Context) -> Iterator[Finding]:
     alive = stalls.live_workers()
     if any(not worker.queues for worker in alive):
         return
@@ -94,7 +95,7 @@ def unserved_queues(context: Visit) -> Iterator[Finding]:
         )
 
 
-def unowned_letters(context: Visit) -> Iterator[Finding]:
+def unowned_letters(context: Context) -> Iterator[Finding]:
     letters = DeadLetter.objects.filter(state=DeadLetter.State.OPEN, owner="")
     tasks = Counter(letters.values_list("task", flat=True)[: context.sample])
     least = "at least " if tasks.total() == context.sample else ""

@@ -23,13 +23,13 @@ from ...payloads.redaction import MASK, Redactor
 from ...policy import keys
 from ...policy.definitions import Definition, define, load_definition
 from ...policy.names import import_task_modules
-from .context import BATCH, Finding, Visit
+from .context import BATCH, Context, Finding
 
 # For this long, workers with a task's old name may have run beside those with its new one.
 _LONGEST_DEPLOY = timedelta(days=1)
 
 
-def unguarded_side_effects(context: Visit) -> Iterator[Finding]:
+def unguarded_side_effects(context: Context) -> Iterator[Finding]:
     for definition in context.definitions:
         policy = definition.policy
         is_guarded = policy.idempotency_key or policy.atomic
@@ -44,7 +44,7 @@ def unguarded_side_effects(context: Visit) -> Iterator[Finding]:
             )
 
 
-def effects_without_keys(context: Visit) -> Iterator[Finding]:
+def effects_without_keys(context: Context) -> Iterator[Finding]:
     for definition in context.definitions:
         # Each tick of a schedule is enqueued once, and is meant to do its effects anew.
         needs_none = definition.policy.idempotency_key or definition.policy.schedule
@@ -60,7 +60,7 @@ def effects_without_keys(context: Visit) -> Iterator[Finding]:
             )
 
 
-def repeated_enqueues(context: Visit) -> Iterator[Finding]:
+def repeated_enqueues(context: Context) -> Iterator[Finding]:
     for definition in context.definitions:
         policy = definition.policy
         if policy.atomic or max(policy.max_attempts.values()) == 1 or not policy.retry_window:
@@ -84,7 +84,7 @@ def _may_repeat(child: Definition) -> bool:
     return bool(policy.idempotency_key or policy.unique_key or policy.side_effects == ())
 
 
-def changed_keys(context: Visit) -> Iterator[Finding]:
+def changed_keys(context: Context) -> Iterator[Finding]:
     definitions = {name: each for each in context.definitions for name in each.names}
     changed: dict[str, str] = {}
     for job in _keyed_jobs(context):
@@ -116,7 +116,7 @@ def _oldest_and_newest(rows: Any, *more: str) -> set[int]:
     return {pk for row in ends for pk in row[-2:]}
 
 
-def _keyed_jobs(context: Visit) -> Iterator[Any]:
+def _keyed_jobs(context: Context) -> Iterator[Any]:
     """Yield a sample of the jobs that have a key, and still the arguments that it was made from."""
     jobs = Job.objects.filter(
         key_digest__gt="", source=OWN_SOURCE, erased_at=None, original_payload=""
@@ -177,7 +177,7 @@ def _could_make(definition: Definition, shown: str) -> bool:
     return re.fullmatch(pattern, shown) is not None
 
 
-def renamed_tasks(context: Visit) -> Iterator[Finding]:
+def renamed_tasks(context: Context) -> Iterator[Finding]:
     keyed = {each.name: each.names for each in context.definitions if each.policy.idempotency_key}
     for name, options in config().OVERRIDES.items():  # Those of other queues are only here.
         if options.get("idempotency_key"):

@@ -16,7 +16,7 @@ from ...payloads.arguments import Arguments
 from ...payloads.envelopes import Envelope
 from ...payloads.redaction import Redactor
 from ...policy.definitions import Definition, load_definition
-from .context import BATCH, Finding, Visit
+from .context import BATCH, Context, Finding
 
 _FIXES = {
     "task_missing": "Bring the task back, or list this name in the aliases of its successor.",
@@ -27,7 +27,7 @@ _FIXES = {
 }
 
 
-def incompatible_jobs(context: Visit) -> Iterator[Finding]:
+def incompatible_jobs(context: Context) -> Iterator[Finding]:
     ours = Job.objects.filter(is_brokered=False)
     # One state at a time, because each has an index of its own.
     unfinished = [ours.filter(state=state) for state in Job.State.values if state not in TERMINAL]
@@ -42,7 +42,7 @@ def incompatible_jobs(context: Visit) -> Iterator[Finding]:
 
 
 def _check(
-    context: Visit, sets: list[QuerySet[Job]]
+    context: Context, sets: list[QuerySet[Job]]
 ) -> dict[tuple[str, str], tuple[list[int], str]]:
     """Return, by task and finding code, the ids of the failing jobs and the first one's problem."""
     found: dict[tuple[str, str], tuple[list[int], str]] = {}
@@ -65,7 +65,7 @@ def _check(
     return found
 
 
-def _sample(context: Visit, jobs: QuerySet[Job]) -> dict[int, str]:
+def _sample(context: Context, jobs: QuerySet[Job]) -> dict[int, str]:
     """Return a sample's task names by job id. It has each version's oldest and newest job."""
     sample = dict(jobs.values_list("pk", "task")[: context.sample])
     if len(sample) < context.sample:

@@ -9,7 +9,8 @@ from django.db.models import Count
 from ...models import Job, Key, Replay, Worker
 from ...models.job import TERMINAL
 from ...services import pausing
-from ...store import counters, db, gauges, pauses, stalls
+from ...store import counters, db, pauses
+from ...store.status import gauges, stalls
 from .. import health, waits
 
 UNFINISHED = tuple(state for state in Job.State.values if state not in TERMINAL)

@@ -14,7 +14,8 @@ from ...models import AuditEvent, DeadLetter, Job
 from ...payloads.redaction import Redactor
 from ...policy.definitions import find_definition
 from ...policy.options import check_options
-from ...store import audit, casework, db, replays
+from ...store import audit, db
+from ...store.dead_letters import casework, replays
 from .. import auditing, redacted, roles
 from ..visibility import visible
 from . import changes

@@ -9,8 +9,9 @@ from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
 from ...models import AuditEvent, DeadLetter, Replay
-from ...store import audit, db, replays
+from ...store import audit, db
 from ...store.audit import Actor
+from ...store.dead_letters import replays
 from ...store.sets import ids_of
 from .. import auditing, roles, verdicts
 from ..exceptions import Refused

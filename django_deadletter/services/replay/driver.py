@@ -8,7 +8,8 @@ from django.db.models.functions import Now
 from ...models import DeadLetter, Replay, ReplayItem, ReplayPace
 from ...models.replay import UNENDED
 from ...policy.definitions import find_definition
-from ...store import db, replays
+from ...store import db
+from ...store.dead_letters import replays
 from .. import verdicts
 from . import canary
 

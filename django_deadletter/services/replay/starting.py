@@ -9,8 +9,9 @@ from django.utils.translation import gettext as _
 from ...core.conf import config
 from ...models import AuditEvent, Replay
 from ...models.base import as_aware, as_local
-from ...store import db, replays
+from ...store import db
 from ...store.audit import Actor
+from ...store.dead_letters import replays
 from .. import auditing, plans, roles, verdicts
 from ..exceptions import Refused, StalePlan
 from ..plans import Plan, Receipt

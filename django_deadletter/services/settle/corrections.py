@@ -6,8 +6,9 @@ from django.utils.translation import gettext as _
 
 from ...models import AuditEvent, DeadLetter, Effect, Job
 from ...policy.definitions import find_definition
-from ...store import db, effects, letter_effects, replays
+from ...store import db, effects
 from ...store.audit import Actor
+from ...store.dead_letters import letter_effects, replays
 from .. import auditing, roles, verdicts
 from ..exceptions import Refused
 from ..verdicts import Letters

@@ -13,8 +13,9 @@ from ...errors import UnknownTask
 from ...models import AuditEvent, DeadLetter, Effect, Job
 from ...payloads import encoding
 from ...payloads.arguments import Arguments
-from ...store import db, letter_effects, replays
+from ...store import db
 from ...store.audit import Actor
+from ...store.dead_letters import letter_effects, replays
 from ...store.sets import id_set
 from .. import auditing, plans, roles, verdicts
 from ..exceptions import Refused

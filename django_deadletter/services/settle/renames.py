@@ -9,7 +9,8 @@ from django.utils.translation import gettext as _
 
 from ...execution.renames import NewEffect
 from ...models import AuditEvent, DeadLetter, Effect
-from ...store import db, letter_effects, replays
+from ...store import db
+from ...store.dead_letters import letter_effects, replays
 from ...store.sets import id_set
 from .. import auditing, plans, roles, verdicts
 from ..exceptions import Refused

@@ -6,7 +6,7 @@ from typing import Any
 from django.db import connections
 
 from ...core.processes import readable
-from ..baseline import ConnectionState
+from .baseline import ConnectionState
 from .lifecycle import cut_if_silent, discard
 
 _PING_EVERY = 1.0
@@ -23,7 +23,7 @@ def _in_transaction(connection: Any) -> bool:
     return bool(getattr(driver, "in_transaction", False))
 
 
-class Keeper:
+class ConnectionCleaner:
     """Keeps one thread's connections clean and alive from job to job. Enter it around a job."""
 
     def __init__(self) -> None:

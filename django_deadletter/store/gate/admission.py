@@ -6,8 +6,9 @@ from typing import Any
 
 from ...core.records import Claim
 from ...models import Job, Key
-from .. import counters, db, letters, transitions
+from .. import counters, db, transitions
 from ..db import JOB, KEY, QUEUED_INDEX, Prepare
+from ..dead_letters import opening
 from . import locking, waking
 from .locking import KeyName
 from .rules import LockedKey, idempotency, ordering, pause
@@ -109,7 +110,7 @@ def _skip(duplicates: Sequence[Claim]) -> None:
         {"id": claim.id, "token": claim.token, "reason": DUPLICATE, "original": claim.duplicate_of}
         for claim in duplicates
     ]
-    letters.resolve(transitions.apply(transitions.SKIP_DUPLICATE, rows))
+    opening.resolve(transitions.apply(transitions.SKIP_DUPLICATE, rows))
     counts = Counter(("finished", claim.queue, "skipped") for claim in duplicates)
     counters.add(counts + Counter(("skipped", claim.task, DUPLICATE) for claim in duplicates))
 

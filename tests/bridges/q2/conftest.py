@@ -64,7 +64,7 @@ class Q2:
 def q2(workers, settings, monkeypatch):
     monkeypatch.setattr(sources, "registered", {})
     monkeypatch.setattr(outbox, "_senders", {})
-    monkeypatch.setattr(services.reaper, "let_workers_answer", lambda: None)
+    monkeypatch.setattr(services.reaper, "wait_for_heartbeats", lambda: None)
     monkeypatch.setattr(registry, "registered_checks", set(registry.registered_checks))
     monkeypatch.setenv("TEST_FOLDER", str(workers.folder))
     # Its own admin is kept off the site that the other tests use.

@@ -9,7 +9,7 @@ from django.apps import apps
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 
-from django_deadletter.bridges import holding
+from django_deadletter.bridges import job_claim
 from django_deadletter.maintenance import services
 from django_deadletter.models import Attempt, DeadLetter, Job
 from django_deadletter.services import redacted
@@ -241,7 +241,7 @@ def test_a_fault_in_the_bridge_stops_no_process_and_loses_no_task(q2, monkeypatc
             hold.release()
         raise ZeroDivisionError("a fault of ours")
 
-    monkeypatch.setattr(holding.Hold, where, broken)
+    monkeypatch.setattr(job_claim.JobClaim, where, broken)
     q2.enqueue(tasks.note, tasks.Parcel())
     q2.enqueue(tasks.pay, 1, ack_failure=where != "__init__")
     q2.enqueue(tasks.note, "ran")

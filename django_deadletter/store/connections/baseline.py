@@ -8,7 +8,7 @@ from typing import Any
 from django.db import Error
 from django.utils.functional import cached_property
 
-from .connections import session_changes
+from . import session_changes
 
 # These attributes describe the open connection and its transaction, so an old value would be false.
 _BOOKKEEPING = {

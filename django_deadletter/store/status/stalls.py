@@ -7,11 +7,12 @@ from django.db.models import BooleanField
 from django.db.models.expressions import RawSQL
 from django.db.models.functions import Now
 
-from ..core.conf import config
-from ..models import Job, Key, Watch, Worker
-from ..models.job import FINISHED_SQL
-from . import alerts, db, outbox, pauses, transitions
-from .db import JOB, QUEUED_INDEX, WORKER
+from ...core.conf import config
+from ...models import Job, Key, Watch, Worker
+from ...models.job import FINISHED_SQL
+from .. import alerts, db, pauses, transitions
+from ..brokered import outbox
+from ..db import JOB, QUEUED_INDEX, WORKER
 
 
 def live_workers() -> list[Worker]:

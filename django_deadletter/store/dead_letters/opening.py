@@ -9,14 +9,14 @@ from django.db.models import Count, F, QuerySet
 from django.db.models.functions import Now
 from msgspec.structs import asdict
 
-from ..core.conf import config
-from ..core.records import Ending, Outcome
-from ..models import Attempt, DeadLetter, Effect, FailureGroup, ReplayItem
-from ..models.deadletter import stack_signature
-from . import alerts, counters, db, effects
-from .db import ATTEMPT, JOB, LETTER
-from .sets import in_state
-from .transitions import Moved
+from ...core.conf import config
+from ...core.records import Ending, Outcome
+from ...models import Attempt, DeadLetter, Effect, FailureGroup, ReplayItem
+from ...models.deadletter import stack_signature
+from .. import alerts, counters, db, effects
+from ..db import ATTEMPT, JOB, LETTER
+from ..sets import in_state
+from ..transitions import Moved
 
 _ATTEMPT_OUTCOMES = {
     Ending.RETRY: Attempt.Outcome.RETRIED,

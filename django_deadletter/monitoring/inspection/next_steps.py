@@ -5,15 +5,15 @@ from typing import Any
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
-from ..errors import Category, ResultMissing
-from ..execution.conflicts import Difference, KeyCheck
-from ..models import DeadLetter, Job, Key
-from ..policy.definitions import find_definition
-from ..services.verdicts import Cause, Verdict
-from ..store import claims
-from ..store.gate import rules
-from . import waits
-from .groups import ADVICE, SETTLED
+from ...errors import Category, ResultMissing
+from ...execution.conflicts import Difference, KeyCheck
+from ...models import DeadLetter, Job, Key
+from ...policy.definitions import find_definition
+from ...services.verdicts import Cause, Verdict
+from ...store import claims
+from ...store.gate import rules
+from .. import waits
+from ..groups import ADVICE, SETTLED
 
 _IF_BLOCKED = {
     Cause.TASK_GONE: _("Deploy code that has this task, or an alias for it. Or dismiss it."),

@@ -9,11 +9,11 @@ from django.db.models.expressions import RawSQL
 from django.db.models.functions import Cast, Coalesce, Concat, Now, NullIf
 from msgspec import Struct
 
-from ..errors import Category
-from ..models import DeadLetter, Effect
-from ..policy.definitions import find_definition
-from . import db
-from .sets import grouped, id_set, ids_of, one_of
+from ...errors import Category
+from ...models import DeadLetter, Effect
+from ...policy.definitions import find_definition
+from .. import db
+from ..sets import grouped, id_set, ids_of, one_of
 
 # This is `effects.owner_of` in SQL.
 _OWNER = Coalesce(

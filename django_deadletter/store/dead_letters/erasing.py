@@ -6,10 +6,10 @@ import re
 from django.db.models import F, QuerySet
 from django.db.models.functions import Now
 
-from ..models import Attempt, AuditEvent, CounterBatch, DeadLetter, FailureGroup, Job, Key, Tag
-from ..payloads.arguments import Arguments
-from . import counters, db, key_uses
-from .gate import DUPLICATE
+from ...models import Attempt, AuditEvent, CounterBatch, DeadLetter, FailureGroup, Job, Key, Tag
+from ...payloads.arguments import Arguments
+from .. import counters, db, key_uses
+from ..gate import DUPLICATE
 
 ERASED = "[erased]"
 _EMPTIED = (

@@ -15,8 +15,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..core.compat import Task
-from .effect_names.bytecode import Literal, parts_of, read_code
+from ...core.compat import Task
+from .bytecode import Literal, parts_of, read_code
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 # A shorter literal could begin or end a name by chance.

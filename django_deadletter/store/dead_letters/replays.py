@@ -7,11 +7,11 @@ from typing import Any
 from django.db.models import F, QuerySet, Value
 from django.db.models.functions import Now
 
-from ..models import DeadLetter, Replay, ReplayItem
-from ..models.deadletter import CLOSED, LetterState
-from . import counters, gate, transitions, wakeups
-from .letters import end_items
-from .sets import id_set, ids_of, in_state, insert, one_of
+from ...models import DeadLetter, Replay, ReplayItem
+from ...models.deadletter import CLOSED, LetterState
+from .. import counters, gate, transitions, wakeups
+from ..sets import id_set, ids_of, in_state, insert, one_of
+from .opening import end_items
 
 
 def letters(ids: Collection[int]) -> QuerySet[DeadLetter]:

@@ -23,9 +23,10 @@ from ..maintenance import reaper
 from ..models import Job
 from ..payloads.arguments import Arguments
 from ..payloads.envelopes import Envelope, likeness
-from ..store import db, deliveries, gate, jobs, outcomes
+from ..store import db, gate, jobs, outcomes
+from ..store.brokered import deliveries
+from ..store.brokered.deliveries import Row
 from ..store.connections import discard
-from ..store.deliveries import Row
 from ..store.jobs import NewJob
 from . import faults
 from .message import Message, Unreadable
@@ -47,7 +48,7 @@ class Start(Enum):
     BUSY = auto()
 
 
-class Hold:
+class JobClaim:
     """The job's row and lease for one message, both made only when they are needed."""
 
     def __init__(self, message: Message, ago: float = 0.0) -> None:
@@ -155,7 +156,7 @@ class Hold:
         outcome.limits = self.message.definition.policy.limits if claim.limit_digest else None
         if successor and outcome.ending is Ending.RETRY:
             with suppress(ClaimLost), faults.contained(f"{self.message} keeps its arguments"):
-                Hold(successor).follow(claim)
+                JobClaim(successor).follow(claim)
         with db.transaction():
             recorded = outcome.is_recorded or bool(outcomes.record([outcome]))
             deliveries.end_lease(claim.worker)

@@ -9,13 +9,13 @@ from typing import Any
 from django.db.models import Q, QuerySet
 from django.utils.translation import gettext as _
 
-from ..core.text import as_json
-from ..models import Attempt, AuditEvent, Job, ReplayItem
-from ..models.base import M
-from ..payloads.redaction import Redactor
-from ..policy.definitions import find_definition
-from ..services import roles
-from ..services.visibility import visible
+from ...core.text import as_json
+from ...models import Attempt, AuditEvent, Job, ReplayItem
+from ...models.base import M
+from ...payloads.redaction import Redactor
+from ...policy.definitions import find_definition
+from ...services import roles
+from ...services.visibility import visible
 
 # Only the first and last entries are shown, because a throttled job can have thousands.
 _FIRST, _LAST = 10, 40

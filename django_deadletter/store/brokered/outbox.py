@@ -5,11 +5,11 @@ from datetime import UTC, datetime
 
 from django.db.models.functions import Now
 
-from ..core.timings import timings
-from ..models import Job
-from ..models.base import as_local
-from . import db
-from .db import JOB, QUEUED_INDEX
+from ...core.timings import timings
+from ...models import Job
+from ...models.base import as_local
+from .. import db
+from ..db import JOB, QUEUED_INDEX
 
 UNSENT = "(sent_at IS NULL OR sent_at < state_changed_at)"
 

@@ -5,9 +5,10 @@ from collections.abc import Collection, Sequence
 from django.db.models import F
 from django.db.models.functions import Now
 
-from ..models import DeadLetter, Job, Tag
-from ..models.deadletter import CLOSED
-from . import counters, effects, replays
+from ...models import DeadLetter, Job, Tag
+from ...models.deadletter import CLOSED
+from .. import counters, effects
+from . import replays
 
 
 def lock_closed(letter_ids: Collection[int]) -> None:

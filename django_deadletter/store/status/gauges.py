@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from django.db.transaction import atomic
 
-from ..models import Effect, Replay
-from . import db
-from .db import JOB, LETTER
+from ...models import Effect, Replay
+from .. import db
+from ..db import JOB, LETTER
 
 # This is below Prometheus's default scrape time-out, so that a locked table is reported.
 STATEMENT_TIMEOUT = 5

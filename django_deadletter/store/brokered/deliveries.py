@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
 
-from ..core.conf import config
-from ..core.records import Claim
-from ..models import Job, Tag
-from . import claims, db, transitions
-from .db import JOB, WORKER
-from .jobs import NewJob
+from ...core.conf import config
+from ...core.records import Claim
+from ...models import Job, Tag
+from .. import claims, db, transitions
+from ..db import JOB, WORKER
+from ..jobs import NewJob
 
 
 class Row(NamedTuple):

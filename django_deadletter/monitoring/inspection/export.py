@@ -14,10 +14,10 @@ from django.db.models import Case, F, OuterRef, Subquery, TextField, When
 from django.db.models.functions import Length
 from django.db.models.lookups import LessThan
 
-from ..core.text import one_line
-from ..models import Attempt, Job, Tag
-from ..services import redacted
-from ..store import replays
+from ...core.text import one_line
+from ...models import Attempt, Job, Tag
+from ...services import redacted
+from ...store.dead_letters import replays
 
 FORMATS = {"csv": "text/csv", "jsonl": "application/x-ndjson"}
 COLUMNS = (

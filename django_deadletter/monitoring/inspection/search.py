@@ -15,11 +15,11 @@ from django import forms
 from django.core.exceptions import ValidationError
 from django.db.models import Q, QuerySet
 
-from ..core.text import one_line
-from ..models import DeadLetter, Effect, Job, Tag
-from ..payloads.redaction import Redactor
-from ..store import db
-from ..store.sets import can_be_id, ids_of, looked_up, one_of
+from ...core.text import one_line
+from ...models import DeadLetter, Effect, Job, Tag
+from ...payloads.redaction import Redactor
+from ...store import db
+from ...store.sets import can_be_id, ids_of, looked_up, one_of
 
 _MOST_WORDS = 10
 # More jobs or effects than this are not worth counting and sorting: the query needs another word.

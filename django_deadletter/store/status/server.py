@@ -1,6 +1,6 @@
 """What the database says about itself: SQLite's journal, and PostgreSQL's need of vacuum."""
 
-from . import db
+from .. import db
 
 
 def journal_mode() -> str:

@@ -1,5 +1,0 @@
-"""Forwards to `controls`."""
-
-from .controls import apply as steer
-
-__all__ = ["steer"]
