@@ -11,6 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 from . import measures, peers
+from .measures.options import KINDS
 from .support import databases, flags, report
 from .support.run import Run
 from .support.site import ROOT
@@ -25,6 +26,8 @@ def main() -> None:
     add("--scale", type=flags.factor, default=1.0, help="multiplies every size, as in 0.1 or 5")
     add("--jobs", type=flags.count, help="jobs in each measurement, for every queue alike")
     add("--workers", nargs="+", type=flags.count, default=[1, 2, 4, 8, 16], help="for `workers`")
+    add("--threads", nargs="+", type=flags.count, default=[1, 8], help="ours, for `protected`")
+    add("--kinds", nargs="+", choices=KINDS, default=KINDS, help="for `options`")
     add(
         "--environments", type=Path, default=ROOT / ".venv-bench", help="where queues are installed"
     )

@@ -2,14 +2,14 @@
 
 import time
 
-from ..peers import SLEEP
+from ..peers import INSERTING, SLEEP
 from ..support import marks
 from .models import Row
 
 
 def perform(kind: str, number: int) -> None:
     marks.write(number)
-    if kind == "insert":
+    if kind in INSERTING:
         Row.objects.create(number=number)
     elif kind == "sleep":
         time.sleep(SLEEP)
@@ -19,3 +19,9 @@ def perform(kind: str, number: int) -> None:
         raise InvalidInput(f"Order {number} has no address.")
     elif kind == "hang":
         time.sleep(3600)
+
+
+def step(number: int, index: int) -> dict[str, int]:
+    """The first or the second of a protected job's two effects or steps."""
+    marks.write(2 * number + index, "STEPS")
+    return {"id": number}

@@ -3,6 +3,8 @@
 NAMES = [
     "noop",
     "insert",
+    "protected",
+    "options",
     "latency",
     "enqueue",
     "deaths",

@@ -41,7 +41,7 @@ def measure(run: Run) -> list[report.Target]:
                 raise RuntimeError(f"{name} stored {stored} of {WARM_UP + single + bulk} jobs.")
         return rates
 
-    rounds, targets = run.rounds(run.peers, once), []
+    rounds, targets = run.rounds(run.peers(), once), []
     for way, rival in ("single", "django-q2"), ("bulk", "pgqueuer"):
         title = f"{way} enqueues a second"
         rates = {name: [r[way] for r in each] for name, each in rounds.items() if way in each[0]}

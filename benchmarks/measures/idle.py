@@ -34,10 +34,10 @@ def queries(run: Run, name: str, site: Site) -> int:
 
 def measure(run: Run) -> list[report.Target]:
     query(run.server, "CREATE EXTENSION IF NOT EXISTS pg_stat_statements")
-    rates: dict[str, list[float]] = {name: [] for name in run.peers}
+    rates: dict[str, list[float]] = {name: [] for name in run.peers()}
     with ExitStack() as stack:
         sites = {}
-        for number, name in enumerate(run.peers):
+        for number, name in enumerate(run.peers()):
             peer = peers.load(name)
             site = sites[name] = stack.enter_context(run.site(name, f"idle_{number}"))
             query(run.server, f"ALTER DATABASE idle_{number} SET compute_query_id = on")

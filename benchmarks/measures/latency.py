@@ -64,7 +64,7 @@ def trickle(run: Run) -> dict[str, dict[str, list[float]]]:
         percentiles = quantiles(waits, n=100, method="inclusive")
         return {"p50": percentiles[49], "p99": percentiles[98], "MiB": memory}
 
-    rounds = run.rounds(run.peers, once)
+    rounds = run.rounds(run.peers(), once)
     return {
         figure: {name: [each[figure] for each in rounds[name]] for name in rounds}
         for figure in ("p50", "p99", "MiB")

@@ -18,13 +18,13 @@ def measure(run: Run) -> list[report.Target]:
 
 
 def compare(run: Run, kind: str, title: str, times: float) -> list[report.Target]:
-    sizes = {name: run.size(peers.load(name).JOBS[kind]) for name in run.peers}
+    sizes = {name: run.size(peers.load(name).JOBS[kind]) for name in run.peers(kind)}
 
     def rate(name: str) -> float:
         with run.site(name) as site:
             return drain(peers.load(name), site, kind, sizes[name])
 
-    rates = run.rounds(run.peers, rate)
+    rates = run.rounds(sizes, rate)
     rows = [[name, f"{sizes[name]:,}", *report.spread(rates[name], ",.0f")] for name in rates]
     report.print_table(f"Drained: {title}", ["queue", "jobs", "median", "lowest", "highest"], rows)
     django = rates.keys() - {peers.OURS, "pgqueuer"}

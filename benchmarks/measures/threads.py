@@ -15,7 +15,7 @@ def measure(run: Run) -> list[report.Target]:
         with run.site(name) as site:
             return drain(peer, site, "sleep", run.size(peer.JOBS["sleep"]))
 
-    rates = run.rounds([name for name in run.peers if "sleep" in peers.load(name).JOBS], rate)
+    rates = run.rounds(run.peers("sleep"), rate)
     most = 2 * peers.THREADS / peers.SLEEP
     title = f"Jobs that wait {peers.SLEEP * 1000:.0f} ms, drained a second, of {most:,.0f} possible"
     report.print_figures(title, "queue", rates, ",.0f")

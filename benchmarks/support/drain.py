@@ -7,6 +7,7 @@ file as it starts, and the drain fails unless every number is there once.
 from collections.abc import Callable, Iterable
 from types import ModuleType
 
+from ..peers import INSERTING, ORDERING_KEYS
 from . import databases, marks
 from .site import Site
 
@@ -48,14 +49,21 @@ def finish(
     if recorded != jobs:
         raise RuntimeError(f"{jobs} jobs left {recorded} outcomes.")
     starts = marks.read(site.marks)
-    check_once((mark.number for mark in starts), jobs, "started")
-    if kind == "insert":
+    check_once((mark.number for mark in starts), jobs, "jobs started")
+    if kind in INSERTING:
         rows = databases.query(site.database, "SELECT number FROM app_row")
-        check_once((number for (number,) in rows), jobs, "inserted")
+        check_once((number for (number,) in rows), jobs, "rows were inserted")
+    if kind == "protected":
+        check_once((mark.number for mark in marks.read(site.steps)), 2 * jobs, "steps ran")
+    if keys := ORDERING_KEYS.get(kind):
+        for key in range(keys):
+            numbers = [mark.number for mark in starts if mark.number % keys == key]
+            if numbers != sorted(numbers):
+                raise RuntimeError(f"The jobs of ordering key {key} started out of order.")
     return jobs / (ended - min(mark.at for mark in starts))
 
 
-def check_once(numbers: Iterable[int], jobs: int, what: str) -> None:
+def check_once(numbers: Iterable[int], expected: int, what: str) -> None:
     seen = sorted(numbers)
-    if seen != list(range(jobs)):
-        raise RuntimeError(f"Of {jobs} jobs, {len(set(seen))} {what}, {len(seen)} times in all.")
+    if seen != list(range(expected)):
+        raise RuntimeError(f"{len(set(seen))} of {expected} {what}, {len(seen)} times in all.")

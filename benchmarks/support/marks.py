@@ -18,12 +18,12 @@ class Mark(NamedTuple):
 
 
 @cache
-def _descriptor() -> int:
-    return os.open(settings.MARKS, os.O_WRONLY | os.O_APPEND)
+def _descriptor(setting: str) -> int:
+    return os.open(getattr(settings, setting), os.O_WRONLY | os.O_APPEND)
 
 
-def write(number: int) -> None:
-    os.write(_descriptor(), RECORD.pack(number, time.time()))
+def write(number: int, setting: str = "MARKS") -> None:
+    os.write(_descriptor(setting), RECORD.pack(number, time.time()))
 
 
 def count(path: Path) -> int:

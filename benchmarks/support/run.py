@@ -18,8 +18,11 @@ class Run:
     def __init__(self, server: databases.Database, options: Namespace) -> None:
         self.server = server
         self.options = options
-        self.peers: list[str] = options.peers
         self._templates: set[str] = set()
+
+    def peers(self, kind: str = "noop") -> list[str]:
+        """The chosen queues that are measured with this kind of job."""
+        return [name for name in self.options.peers if kind in peers.load(name).JOBS]
 
     def size(self, usual: int) -> int:
         return self.options.jobs or self.scaled(usual)

@@ -33,12 +33,15 @@ class Site:
         self.log = Path(self._folder.name, "log")
         self.marks = Path(self._folder.name, "marks")
         self.marks.touch()
+        self.steps = Path(self._folder.name, "steps")
+        self.steps.touch()
         # Each process gets them as they are when it starts.
         self.settings = {
             **peer.SETTINGS,
             "INSTALLED_APPS": ["benchmarks.app", *peer.SETTINGS.get("INSTALLED_APPS", [])],
             "DATABASES": {"default": {**database, **peer.CONNECTION}},
             "MARKS": str(self.marks),
+            "STEPS": str(self.steps),
         }
 
     def __enter__(self) -> Self:
