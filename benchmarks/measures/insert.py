@@ -9,4 +9,6 @@ from .noop import compare
 
 
 def measure(run: Run) -> list[report.Target]:
-    return compare(run, "insert", "jobs with one ORM insert a second", times=2.5)
+    return compare(
+        run, "insert", "jobs with one ORM insert a second", times=2.5, times_pgqueuer=1.25
+    )

@@ -14,10 +14,12 @@ from ..support.run import Run
 
 
 def measure(run: Run) -> list[report.Target]:
-    return compare(run, "noop", "no-op jobs a second", times=10)
+    return compare(run, "noop", "no-op jobs a second", times=10, times_pgqueuer=1.5)
 
 
-def compare(run: Run, kind: str, title: str, times: float) -> list[report.Target]:
+def compare(
+    run: Run, kind: str, title: str, times: float, times_pgqueuer: float
+) -> list[report.Target]:
     sizes = {name: run.size(peers.load(name).JOBS[kind]) for name in run.peers(kind)}
 
     def rate(name: str) -> float:
@@ -31,5 +33,5 @@ def compare(run: Run, kind: str, title: str, times: float) -> list[report.Target
     fastest = max(django, key=lambda name: median(rates[name]), default="")
     return [
         *report.against(title, rates, "at least", fastest, times),
-        *report.against(title, rates, "at least", "pgqueuer"),
+        *report.against(title, rates, "at least", "pgqueuer", times_pgqueuer),
     ]

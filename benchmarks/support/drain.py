@@ -24,7 +24,8 @@ def fill(peer: ModuleType, site: Site, kind: str, jobs: int) -> None:
     if "PORT" in site.database:
         # So that no queue's figure depends on when autovacuum or a checkpoint happens to come.
         # Like autovacuum, it leaves empty tables alone, or plans would take them to stay empty.
-        filled = "SELECT relname FROM pg_stat_user_tables WHERE pg_relation_size(relid) > 8192"
+        filled = """SELECT relid::regclass::text FROM pg_stat_user_tables
+                    WHERE pg_relation_size(relid) > 8192"""
         for (table,) in databases.query(site.database, filled):
             databases.query(site.database, f"ANALYZE {table}")
         databases.query(site.database, "CHECKPOINT")

@@ -19,6 +19,7 @@ class Target(NamedTuple):
     bound: Literal["at least", "at most"]
     limit: float
     basis: str
+    ratio: str = ""
 
 
 def against(
@@ -33,7 +34,8 @@ def against(
     if ours not in figures or other not in figures:
         return []
     basis = other if times == 1 else f"{times:g} times {other}"
-    return [Target(measure, median(figures[ours]), bound, times * median(figures[other]), basis)]
+    mine, theirs = median(figures[ours]), median(figures[other])
+    return [Target(measure, mine, bound, times * theirs, basis, f"{mine / theirs:.2f} times")]
 
 
 def print_conditions(server: Database) -> None:
@@ -73,14 +75,13 @@ def print_figures(title: str, cases: str, figures: dict[str, list[float]], style
 
 def print_targets(targets: list[Target]) -> None:
     rows = []
-    for measure, figure, bound, limit, basis in targets:
+    for measure, figure, bound, limit, basis, ratio in targets:
         met = figure >= limit if bound == "at least" else figure <= limit
         style = ",.0f" if limit >= 1000 else ",.2f"
         cells = [format(figure, style), f"{bound} {limit:{style}}", basis]
-        rows.append([measure, *cells, "met" if met else "MISSED"])
-    print_table(
-        "Targets, from this run's medians", ["measure", "ours", "target", "which is", ""], rows
-    )
+        rows.append([measure, *cells, ratio, "met" if met else "MISSED"])
+    header = ["measure", "ours", "target", "which is", "ours is", ""]
+    print_table("Targets, from this run's medians", header, rows)
 
 
 def _processor() -> str:
