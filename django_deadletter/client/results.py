@@ -1,5 +1,6 @@
 """Jobs in the shape of Django's `TaskResult`."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from functools import cache
@@ -15,6 +16,7 @@ from ..payloads import encoding
 from ..payloads.arguments import Arguments
 from ..policy.definitions import define
 from ..policy.names import find_task
+from ..store.connections import shared
 from .hinted_task import HintedTask
 
 _STATUSES = {
@@ -174,7 +176,8 @@ def _history(job: Job | Claim, earlier: bool) -> dict[str, Any]:
     rows: list[tuple[str, str, str]] = []
     if earlier:
         attempts = Attempt.objects.filter(job_id=job.id, number__lte=job.attempts)
-        rows += attempts.values_list("worker", "error_type", "traceback")
+        with shared.borrow() if isinstance(job, Claim) else nullcontext():
+            rows += attempts.values_list("worker", "error_type", "traceback")
     return {
         "errors": [_error(error_type, traceback) for _, error_type, traceback in rows],
         # Only unsuccessful attempts have a row, and Django counts attempts by this list.

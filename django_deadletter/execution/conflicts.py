@@ -18,6 +18,7 @@ from ..payloads.arguments import Arguments
 from ..payloads.redaction import Redactor
 from ..policy.definitions import Definition
 from ..store import effects, key_uses
+from ..store.connections import shared
 from ..store.key_uses import Call, KeyUse
 
 # Characters of each value that people are shown.
@@ -85,7 +86,8 @@ class KeyCheck:
         begun = effects.of_job(claim, self._definition.names).exclude(
             state=Effect.State.NOT_PERFORMED
         )
-        return key_uses.read(claim) if claim.duplicate_of or begun.exists() else None
+        with shared.borrow():
+            return key_uses.read(claim) if claim.duplicate_of or begun.exists() else None
 
     @property
     def _is_own(self) -> bool:
@@ -108,7 +110,8 @@ class KeyCheck:
         versions = [(self._arguments, self._claim.version)]
         if self._claim.is_edited:
             columns = "original_payload", "original_secrets", "original_version"
-            payload, secrets, version = Job.objects.values_list(*columns).get(pk=self._claim.id)
+            with shared.borrow():
+                payload, secrets, version = Job.objects.values_list(*columns).get(pk=self._claim.id)
             versions.insert(
                 0, (Arguments.load_what_can_be(payload, secrets), version or self._claim.version)
             )

@@ -18,7 +18,8 @@ from ..payloads.envelopes import Envelope
 from ..policy import retries
 from ..policy.definitions import Definition
 from ..policy.options import Policy, for_one_run
-from ..store import db, effects
+from ..store import effects
+from ..store.connections import shared
 from .failures import describe_loss, fingerprint
 
 # These failures stop a job before it comes to an effect in doubt, and need an answer first.
@@ -43,6 +44,8 @@ class AttemptReport(Struct, omit_defaults=True, gc=False):
     # lost with it.
     lost_ago: float = 0.0
     is_shared_loss: bool = False
+    # The attempt knows that none of the job's effects is in doubt.
+    has_no_doubt: bool = False
     # These are as in `Outcome`.
     is_recorded: bool = False
     key_use: str = ""
@@ -93,7 +96,8 @@ def decide(
     else:
         outcome = report.as_outcome(claim)
     # The claim of a lost attempt is from before any effect that the attempt began.
-    if definition and (claim.has_effects or report.is_lost) and not report.is_recorded:
+    may_have_doubt = (claim.has_effects or report.is_lost) and not report.has_no_doubt
+    if definition and may_have_doubt and not report.is_recorded:
         if before_queries:
             before_queries()
         return _after_doubt(outcome, claim, definition)
@@ -150,7 +154,8 @@ def _after_cancellation(report: AttemptReport, claim: Claim, definition: Definit
     outcome = _after_doubt(outcome, claim, definition)
     # Only a success or a skip closes a dead letter. It opens again, with the diagnosis it had.
     letter = DeadLetter.objects.filter(job_id=claim.id)
-    diagnosis = letter.values("category", "reason", "error_type", "fingerprint").first()
+    with shared.borrow():
+        diagnosis = letter.values("category", "reason", "error_type", "fingerprint").first()
     if diagnosis and outcome.ending is not Ending.DIE:
         outcome.ending, outcome.owner = Ending.DIE, definition.policy.owner
         outcome.failure = replace(failure, **diagnosis)
@@ -168,10 +173,10 @@ def _after_doubt(outcome: Outcome, claim: Claim, definition: Definition) -> Outc
         unsettled = unsettled.filter(job_id=claim.id)
     if outcome.ending is Ending.RETRY:
         unsettled = unsettled.filter(can_settle_itself=False)
-    if not (names := db.patiently(lambda: list(unsettled.values_list("name", flat=True)[:1]))):
+    if not (name := shared.patiently(lambda: effects.first_name(unsettled))):
         return outcome
 
-    failure = describe_loss(claim.task, in_doubt(names[0]))
+    failure = describe_loss(claim.task, in_doubt(name))
     if cause := outcome.failure:
         # What went wrong stays the error on record, because it tells a person where to look.
         reason = failure.reason

@@ -15,7 +15,8 @@ from msgspec import Struct
 from ..errors import JobError
 from ..models import Effect
 from ..policy.classification import cause_chain
-from ..store import db
+from ..store import effects
+from ..store.connections import shared
 
 
 class Refusal(Struct):
@@ -90,4 +91,4 @@ def _context_chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _write(effect: Effect, refusal: str) -> None:
-    db.patiently(lambda: Effect.objects.filter(pk=effect.pk).update(refusal=refusal))
+    shared.patiently(lambda: effects.update([effect], refusal=refusal))

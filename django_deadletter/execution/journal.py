@@ -26,6 +26,7 @@ from ..policy.classification import classify
 from ..policy.definitions import Definition
 from ..policy.recognise import read_response, recognise_status
 from ..store import db, effects
+from ..store.connections import shared
 from . import renames, threads, traffic
 from .conflicts import KeyCheck
 from .endings import in_doubt
@@ -64,6 +65,10 @@ class Journal:
         self._recorded: dict[str, Effect] | None = None
         # Those from before this attempt, until they have been checked for a rename.
         self._earlier: list[Effect] = []
+        # Whether the job is only assumed to have had none. Each start then checks that.
+        self._is_unread = False
+        # How many starts this attempt has tried to write, less the effects that it has finished.
+        self._unfinished = 0
         self._needs_key_use = True
         self._pid = os.getpid()
 
@@ -93,12 +98,18 @@ class Journal:
         """Return what to store with the job's key, at its success or its first effect."""
         return self._key.to_store() if self._needs_key_use and self._get_claim().key_digest else ""
 
+    @property
+    def has_no_doubt(self) -> bool:
+        """Whether every effect of the job is known to be done, without asking the database."""
+        return self._is_unread and not self._unfinished
+
     def run_effect(self, call: EffectCall) -> Any:
         """Return the effect's stored result, or settle its doubt, or perform it and record it."""
         digests = [keys.digest(name) for name in (call.name, *call.aliases)]
         with self._counted(), _own_connection():
             name = self._admit(call, digests)
             while True:
+                is_unread = self._skips_reading()
                 found = self._find(digests) or self._find_from_before_hints(call.name)
                 if found and (refusal := refusal_to_repeat(found, self._recorded or {})):
                     self._fallbacks.add(refusal, None)
@@ -111,7 +122,7 @@ class Journal:
                 is_in_doubt = effect.state == State.STARTED
                 if is_in_doubt and (confirmed := self._settle(effect, call)) is not None:
                     return self._finish(effect, confirmed)
-                if began := self._begin(effect, call):
+                if began := self._begin(effect, call, is_unread):
                     return self._perform(began, call, digests, is_in_doubt)
                 self._read()
 
@@ -151,6 +162,14 @@ class Journal:
             self._refused.difference_update(digests)
         return name
 
+    def _skips_reading(self) -> bool:
+        """Return whether to assume that the job has no earlier effects, which saves a query."""
+        claim = self._get_claim()
+        with _changed:
+            if self._recorded is None and effects.may_skip_reading(claim):
+                self._recorded, self._is_unread = {}, True
+            return self._is_unread
+
     def _find(self, digests: list[str]) -> Effect | None:
         def look(recorded: dict[str, Effect]) -> Effect | None:
             found = (recorded[digest] for digest in digests if digest in recorded)
@@ -172,13 +191,13 @@ class Journal:
         return found
 
     def _read(self) -> dict[str, Effect]:
-        stored = effects.of_job(self._get_claim(), self._definition.names)
-        rows = sorted(db.patiently(lambda: list(stored.all())), key=_how_little_is_known)
+        read = partial(effects.read, self._get_claim(), self._definition.names)
+        rows = sorted(shared.patiently(read), key=_how_little_is_known)
+        recorded = {effect.name_digest: effect for effect in reversed(rows)}
         with _changed:
-            is_first, recorded = self._recorded is None, {e.name_digest: e for e in reversed(rows)}
-            if is_first:
+            if is_first := self._recorded is None or self._is_unread:
                 self._earlier = rows
-            self._recorded = recorded
+            self._recorded, self._is_unread = recorded, False
         has_begun = is_first and any(row.state != State.NOT_PERFORMED for row in rows)
         if has_begun and not self._key.earlier:
             # Nothing tells what those effects were done with, so no later job may be compared.
@@ -201,26 +220,32 @@ class Journal:
             raise
         return None
 
-    def _begin(self, effect: Effect, call: EffectCall) -> Effect | None:
-        """Commit the effect's start. Return None if another worker has changed its row."""
+    def _begin(self, effect: Effect, call: EffectCall, is_unread: bool) -> Effect | None:
+        """Commit the effect's start. Return None if the stored effects have to be read first."""
         if self._stopped_by:
             raise self._stopped_by
         if self._doubted:
             raise in_doubt(self._doubted)
         if effect.state != State.STARTED:
             effect.named_by = renames.naming(call.name, self._definition, call.callers)
-            self._check_for_secret(effect, call)
+            if self._names_a_secret(effect, call):
+                if is_unread:
+                    return None
+                raise self.stop(ValueError(f"An effect's name {guessable.PROBLEM}"))
             self._check_for_rename(effect, call)
         self._fallbacks.begin(effect, call.handling)
-        began = effects.begin(self._get_claim(), effect, self.key_use())
-        self._needs_key_use = False
+        with _changed:
+            self._unfinished += 1
+        if began := effects.begin(self._get_claim(), effect, self.key_use(), is_unread):
+            self._needs_key_use = False
         return began
 
-    def _check_for_secret(self, effect: Effect, call: EffectCall) -> None:
-        if not effect.pk and (secret_args := self._definition.policy.secret_args):
-            secrets = map(self._arguments.by_name().get, secret_args)
-            if guessable.is_in_text(renames.variable_part(call.name, effect.named_by), secrets):
-                raise self.stop(ValueError(f"An effect's name {guessable.PROBLEM}"))
+    def _names_a_secret(self, effect: Effect, call: EffectCall) -> bool:
+        """Return whether a reader could find a secret by guessing from a new effect's name."""
+        if effect.pk or not (secret_args := self._definition.policy.secret_args):
+            return False
+        secrets = map(self._arguments.by_name().get, secret_args)
+        return guessable.is_in_text(renames.variable_part(call.name, effect.named_by), secrets)
 
     def _check_for_rename(self, new: Effect, call: EffectCall) -> None:
         # One that was refused is not new to the effects before it. It is to those after it, which
@@ -229,8 +254,7 @@ class Journal:
         unused = [effect for effect in later if effect.name_digest not in self._used]
         if lost := renames.lost_by_deploy(unused, self._definition, call.callers):
             successor = renames.NewEffect(new.name, new.name_digest, new.named_by)
-            rows = Effect.objects.filter(pk__in=[effect.pk for effect in lost])
-            rows.update(successor=msgspec.json.encode(successor).decode())
+            effects.update(lost, successor=msgspec.json.encode(successor).decode())
             raise self.stop(renames.error(lost, [new.name]))
         # The code cannot change within an attempt, so each is checked once.
         self._earlier = [effect for effect in self._earlier if effect.pk <= (new.pk or 0)]
@@ -255,7 +279,7 @@ class Journal:
                 # A provider answers a key that it has refused with the same refusal.
                 category = classify(error, policy).category
                 is_retried = category in RETRYABLE or category in policy.max_attempts
-                db.patiently(partial(withdraw, not (is_retried or effect.was_in_doubt)))
+                shared.patiently(partial(withdraw, not (is_retried or effect.was_in_doubt)))
                 self._fallbacks.add(error, effect)
                 self._refused.update(digests)
             raise
@@ -263,7 +287,7 @@ class Journal:
             if not isinstance(result, map):
                 result.close()
             if not was_in_doubt:
-                db.patiently(withdraw)
+                shared.patiently(withdraw)
             problem = (
                 f"The effect {effect.name!r} returned a {type(result).__name__} whose work has not "
                 "run. Make a list of a lazy result, or use `await aeffect(...)` for a coroutine."
@@ -275,7 +299,9 @@ class Journal:
         text, problem = dump_result(result)
         note = "; ".join(filter(None, [note, problem]))
         note = note and short_reason(note, self._redactor)
-        db.patiently(partial(effects.finish, effect, self.protect(text), note, is_suspect))
+        shared.patiently(partial(effects.finish, effect, self.protect(text), note, is_suspect))
+        with _changed:
+            self._unfinished -= 1
         return self._value(effect, text, note)
 
     def _value(self, effect: Effect, result: str, note: str) -> Any:

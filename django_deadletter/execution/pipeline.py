@@ -11,6 +11,7 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
@@ -27,7 +28,8 @@ from ..payloads.arguments import Arguments
 from ..payloads.redaction import Redactor
 from ..policy.classification import classify
 from ..policy.definitions import Definition, find_definition
-from ..store import gate, jobs
+from ..store import db, gate, jobs
+from ..store.connections import shared
 from . import endings
 from .atomic import run_atomically
 from .endings import AttemptReport
@@ -139,7 +141,10 @@ class Pipeline(ABC):
 
     def store_checkpoint(self, text: str) -> None:
         assert self.journal
-        jobs.update_held(self.held(), checkpoint=self.journal.protect(text))
+        claim, stored = self.held(), self.journal.protect(text)
+        # Inside the handler's transaction, the checkpoint commits with the handler's writes.
+        with nullcontext() if db.in_transaction() else shared.borrow():
+            jobs.update_held(claim, checkpoint=stored)
 
     def stored_arguments(self) -> list[Arguments]:
         """Return the arguments as they were stored, because the handler may change its own."""
@@ -179,7 +184,7 @@ class Pipeline(ABC):
         finally:
             if os.getpid() != pid:  # A copy that the handler forked must not decide the job.
                 os._exit(int(not isinstance(sys.exception(), SystemExit | None)))
-        report = AttemptReport(Ending.SUCCEED, self.seconds)
+        report = AttemptReport(Ending.SUCCEED, self.seconds, has_no_doubt=self.journal.has_no_doubt)
         if self.claim:
             report.key_use = self.journal.key_use()
         self.keep_result(report)

@@ -12,6 +12,7 @@ from ..payloads.arguments import Arguments
 from ..policy import decoding, keys
 from ..policy.definitions import Definition
 from ..store import db, jobs
+from ..store.connections import shared
 from ..store.jobs import NewJob
 
 # A message that has arrived is never merged into another.
@@ -48,6 +49,6 @@ def store_decoded(claim: Claim, definition: Definition, stored: Arguments) -> No
     with decoding.refusals(definition.policy):
         job = as_job(definition, arguments)
     columns = {name: v for name, v in asdict(job).items() if name not in ("tags", "metadata")}
-    with db.transaction():
+    with shared.borrow(), db.transaction():
         jobs.update_held(claim, version=definition.policy.version, **columns)
         Tag.objects.bulk_create(Tag(job_id=claim.id, name=name) for name in job.tags)

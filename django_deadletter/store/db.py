@@ -1,15 +1,14 @@
 """The connection, transactions, and the few places where the two databases' SQL differs."""
 
-import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
-from django.db import Error, connections
+from django.db import connections
 from django.db.transaction import atomic
 
 from ..core.timings import timings
@@ -18,8 +17,6 @@ from ..models.base import database
 from ..policy.recognise import recognise
 from .connections import postgres_session
 from .connections.postgres_session import Prepare as Prepare
-
-T = TypeVar("T")
 
 JOB = "django_deadletter_job"
 ATTEMPT = "django_deadletter_attempt"
@@ -227,24 +224,6 @@ def in_transaction() -> bool:
     if db.in_atomic_block:
         return not all(block._from_testcase for block in db.atomic_blocks)
     return db.connection is not None and not db.get_autocommit()
-
-
-def patiently(work: Callable[[], T]) -> T:
-    """
-    Call `work`, and again for as long as the database is down or busy.
-
-    It is for a write that must not be given up. Only the caller's own time-out ends the wait.
-    """
-    delay = 0.05
-    while True:
-        try:
-            return work()
-        except Error as error:
-            if not is_outage(error) or connection().in_atomic_block:
-                raise
-            connection().close()
-        time.sleep(delay)
-        delay = min(delay * 2, 2)
 
 
 def is_outage(error: Exception) -> bool:

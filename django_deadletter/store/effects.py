@@ -1,20 +1,27 @@
 """The record of effects. Each write commits by itself, before or after the action."""
 
 from collections.abc import Collection, Sequence
+from functools import cache
 from typing import Any
 from uuid import UUID, uuid4
 
 from django.db.models import CharField, Exists, F, OuterRef, QuerySet, Value
 from django.db.models.functions import Concat, Now
 from django.utils.crypto import salted_hmac
+from msgspec import Struct
 
 from ..core.records import Claim
 from ..models import Effect, Job
 from ..payloads import encryption
 from . import db, jobs, key_uses
+from .connections import shared
+from .connections.group_commit import GroupCommit
+from .db import JOB, KEY, Prepare
 from .transitions import Moved
 
 State = Effect.State
+
+_EFFECT = Effect._meta.db_table
 
 
 def owner_of(job: Job | Claim | Moved) -> str:
@@ -44,28 +51,146 @@ def disown(job_ids: Collection[int]) -> None:
         stale.update(owner=Concat("owner", Value(f":{uuid4().hex}"), output_field=CharField()))
 
 
+@shared.borrow()
+def read(claim: Claim, names: Collection[str]) -> list[Effect]:
+    """Return `of_job` as a list, for the job's own attempt."""
+    return list(of_job(claim, names))
+
+
+@shared.borrow()
+def first_name(found: QuerySet[Effect]) -> str | None:
+    """Return the name of the first of these effects, or None if there is none."""
+    return found.values_list("name", flat=True).first()
+
+
+@shared.borrow()
 def age(effect: Effect) -> float:
     """Return the seconds since the effect's `started_at`."""
-    table, sql = Effect._meta.db_table, db.dialect()
-    statement = f"SELECT {sql.age('started_at')} FROM {table} WHERE id = %(id)s"
+    statement = f"SELECT {db.dialect().age('started_at')} FROM {_EFFECT} WHERE id = %(id)s"
     return float(db.query(statement, {"id": effect.pk})[0][0])
 
 
-def begin(claim: Claim, effect: Effect, key_use: str) -> Effect | None:
-    """
-    Commit "started" for a new or a stored effect, if the claim holds.
+def may_skip_reading(claim: Claim) -> bool:
+    """Return whether the job is unlikely to have effects, and `begin` can check that."""
+    return not (claim.has_effects or claim.key_was_used) and db.dialect() is db.POSTGRES
 
-    Return None if the effect has changed meanwhile. A `key_use` is stored with the start.
+
+def begin(claim: Claim, effect: Effect, key_use: str, is_unread: bool) -> Effect | None:
     """
+    Commit "started" durably for a new or a stored effect, if the claim holds.
+
+    A `key_use` is stored with the start. Return None if the caller has to read the job's effects
+    and decide again: this one has changed meanwhile, or it `is_unread` and there may be others.
+    """
+    is_usual = not effect.pk and db.dialect() is db.POSTGRES
+    began = _start_in_one_statement(claim, effect, key_use, is_unread) if is_usual else None
+    if not began and is_unread:
+        return None
+    began = began or _start_in_transaction(claim, effect, key_use)
+    claim.has_effects = True
+    return began
+
+
+class _Start(Struct, gc=False):
+    """A row of `_START`."""
+
+    id: int
+    token: int
+    owner: str
+    name: str
+    name_digest: str
+    named_by: str
+    key: str
+    can_settle_itself: bool
+    settles_within: float | None
+    key_use: str
+    # Write nothing if another claim has left an effect under this owner.
+    must_be_first: bool
+
+
+_STARTS = db.POSTGRES.rows(
+    id="bigint",
+    token="bigint",
+    **dict.fromkeys(["owner", "name", "name_digest", "named_by", "key", "key_use"], "text"),
+    can_settle_itself="bool",
+    settles_within="float8",
+    must_be_first="bool",
+)
+# This is the usual start, and `_start_in_transaction` deals with each row that it leaves out. It
+# locks jobs and then keys in the gate's order, and skips a locked job so that no other one waits.
+_START = f"""
+    WITH held AS MATERIALIZED (
+        SELECT v.*, {JOB}.task, key_scope, idempotency_key, has_effects
+        FROM {_STARTS}, {JOB}
+        WHERE {db.by_id(JOB)} AND {JOB}.token = v.token AND state || '' = 'running'
+            AND NOT (must_be_first AND (
+                SELECT id FROM {_EFFECT} WHERE owner = v.owner AND token <> v.token LIMIT 1
+            ) IS NOT NULL)
+        FOR NO KEY UPDATE OF {JOB} SKIP LOCKED
+    ), keys AS MATERIALIZED (
+        SELECT {KEY}.id, key_use FROM held, {KEY}
+        WHERE key_use <> '' AND digest = owner AND {KEY}.task = ANY(string_to_array(key_scope, ' '))
+        ORDER BY {KEY}.id FOR NO KEY UPDATE OF {KEY}
+    ), used AS (
+        UPDATE {KEY} SET arguments = key_use FROM keys WHERE {KEY}.id = keys.id
+    ), marked AS (
+        UPDATE {JOB} SET has_effects = true
+        WHERE id = ANY(ARRAY(SELECT id FROM held WHERE NOT has_effects))
+    )
+    INSERT INTO {_EFFECT} (
+        state, job_id, token, owner, task, idempotency_key, name, name_digest, named_by, key,
+        can_settle_itself, settles_within
+    )
+    SELECT 'started', id, token, owner, task, idempotency_key, name, name_digest, named_by, key,
+        can_settle_itself, settles_within
+    FROM held ON CONFLICT DO NOTHING RETURNING key, id
+"""
+
+
+def _insert_starts(starts: Sequence[_Start]) -> list[int | None]:
+    ids = dict(db.query(_START, rows=starts, prepare=Prepare.IF_DEDICATED))
+    return [ids.pop(start.key, None) for start in starts]
+
+
+_starts = GroupCommit(_insert_starts)
+
+
+def _start_in_one_statement(
+    claim: Claim, effect: Effect, key_use: str, is_unread: bool
+) -> Effect | None:
+    start = _Start(
+        claim.id,
+        claim.token,
+        owner_of(claim),
+        effect.name,
+        effect.name_digest,
+        effect.named_by,
+        _provider_key(claim, effect),
+        effect.can_settle_itself,
+        effect.settles_within,
+        key_use,
+        must_be_first=is_unread or _may_find_stale(claim),
+    )
+    if (pk := _starts.write(start)) is None:
+        return None
+    effect.pk, effect.key, effect.was_in_doubt = pk, start.key, False
+    return effect
+
+
+def _may_find_stale(claim: Claim) -> bool:
+    """Return whether any effects under the job's owner would be an earlier job's."""
+    return not (claim.has_effects or claim.key_digest)
+
+
+@shared.borrow()
+def _start_in_transaction(claim: Claim, effect: Effect, key_use: str) -> Effect | None:
     with db.transaction():
-        if not (claim.has_effects or claim.key_digest):
+        if _may_find_stale(claim):
             disown([claim.id])
         jobs.update_held(claim, has_effects=True)
         if key_use:
             key_uses.write_for(claim, key_use)
-        began = _start_again(claim, effect) if effect.pk else _start_new(claim, effect)
-    claim.has_effects = True
-    return began
+        return _start_again(claim, effect) if effect.pk else _start_new(claim, effect)
 
 
 def _start_new(claim: Claim, effect: Effect) -> Effect | None:
@@ -125,7 +250,13 @@ def _settling_columns(effect: Effect) -> dict[str, Any]:
 
 def note_terms(effect: Effect) -> None:
     """Store whether, and for how long, the running code could settle this doubt by itself."""
-    Effect.objects.filter(pk=effect.pk).update(**_settling_columns(effect))
+    update([effect], **_settling_columns(effect))
+
+
+@shared.borrow()
+def update(some: Collection[Effect], **changes: object) -> None:
+    """Write columns that leave the effects' state alone."""
+    Effect.objects.filter(pk__in=[effect.pk for effect in some]).update(**changes)
 
 
 def finish(effect: Effect, result: str, note: str, is_suspect: bool) -> None:
@@ -135,16 +266,32 @@ def finish(effect: Effect, result: str, note: str, is_suspect: bool) -> None:
     The claim does not fence this, because it is true even if the job belongs to another worker. The
     effect `is_suspect` if its function returned although every request was refused.
     """
-    Effect.objects.filter(pk=effect.pk).exclude(state=State.DONE, settled_at=None).update(
-        state=State.DONE,
-        result=result,
-        note=note,
-        state_changed_at=Now(),
-        settled_at=None,
-        was_in_doubt=is_suspect,
-    )
+    _finishes.write({"id": effect.pk, "result": result, "note": note, "is_suspect": is_suspect})
 
 
+def _update_finished(rows: Sequence[dict[str, Any]]) -> list[None]:
+    db.query(_finish_statement(db.dialect()), rows=rows, prepare=Prepare.IF_DEDICATED)
+    return [None] * len(rows)
+
+
+@cache
+def _finish_statement(sql: db.Dialect) -> str:
+    # The commit does not wait for the disk. It survives this process, and the next durable commit
+    # flushes it. If the server crashes first, the effect is in doubt, which is safe.
+    no_wait = "set_config('synchronous_commit', 'off', true)" if sql is db.POSTGRES else "1"
+    return f"""
+        UPDATE {_EFFECT} SET state = 'done', result = v.result, note = v.note,
+            was_in_doubt = v.is_suspect, state_changed_at = {sql.now}, settled_at = NULL
+        FROM {sql.rows(id="bigint", result="text", note="text", is_suspect="bool")}
+        WHERE {db.by_id(_EFFECT)} AND (state <> 'done' OR settled_at IS NOT NULL)
+        RETURNING {no_wait}
+    """
+
+
+_finishes = GroupCommit(_update_finished)
+
+
+@shared.borrow()
 def withdraw(effect: Effect, claim: Claim, renews_key: bool = False) -> None:
     """Record that this claim's start did nothing. A later claim's start is left as it is."""
     Effect.objects.filter(pk=effect.pk, state=State.STARTED, token=claim.token).update(
@@ -162,7 +309,7 @@ def erase_secrets(succeeded: Sequence[Moved], given_up: Sequence[Moved]) -> None
     done += (job for job in given_up if job.has_effects and not job.key_digest)
     if done:
         db.query(
-            f"""UPDATE {Effect._meta.db_table} SET result = {encryption.readable_copy_sql("result")}
+            f"""UPDATE {_EFFECT} SET result = {encryption.readable_copy_sql("result")}
                 FROM {db.dialect().rows(job_owner="text", job_task="text")}
                 WHERE owner = job_owner AND task = job_task
                     AND substr(result, 1, 1) = '{encryption.PREFIX}'""",

@@ -15,6 +15,7 @@ from ..errors import ClaimLost
 from ..models import Job, Key, Tag
 from ..policy.definitions import Definition
 from . import db, transitions, wakeups
+from .connections import shared
 from .db import JOB, Dialect, Prepare
 from .sets import id_set
 
@@ -215,7 +216,8 @@ def load_large_parts(claim: Claim) -> None:
     """Read the claim's payload and other JSON, if they were too large to come with it."""
     if claim.payload is None:
         job = Job.objects.filter(pk=claim.id)
-        parts = job.values_list("payload", "metadata", "checkpoint", "secrets").get()
+        with shared.borrow():
+            parts = job.values_list("payload", "metadata", "checkpoint", "secrets").get()
         claim.payload, claim.metadata, claim.checkpoint, claim.secrets = parts
 
 

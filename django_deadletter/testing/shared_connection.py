@@ -17,8 +17,8 @@ from ..store import db
 class SharedConnectionJournal(Journal):
     """A journal whose effects take turns on the test's connection, whichever thread calls them."""
 
-    def __init__(self, hold: Callable[[], Claim], definition: Definition) -> None:
-        super().__init__(hold, definition)
+    def __init__(self, get_claim: Callable[[], Claim], definition: Definition) -> None:
+        super().__init__(get_claim, definition)
         self._connection = db.connection()
         self._is_in_test_transaction = self._connection.in_atomic_block
         self._turn = threading.Lock()

@@ -22,7 +22,7 @@ from ..execution.logs import log_error, logger
 from ..execution.run import Host, Run
 from ..policy.definitions import find_definition
 from ..store import db, outcomes
-from ..store.connections import ConnectionCleaner, cut_if_silent
+from ..store.connections import ConnectionCleaner, cut_if_silent, shared
 from .channels import Assignment, AssignmentChannel, ChildReport, ReportWriter
 from .options import Options
 from .slot_table import SlotTable
@@ -54,6 +54,7 @@ class HandlerChild:
 
     def run(self) -> None:
         os.environ[SLOTS_VARIABLE] = str(self._threads)
+        shared.enable()
         self.table.record_stacks()
         if self._threads > 1:
             threading.Thread(target=self._pulse, daemon=True).start()
@@ -154,7 +155,7 @@ class HandlerSlot(Host):
         has_news = run.has_news(outcome)
         if has_news and not outcome.is_recorded:
             # Receivers expect to find the job finished. In an outage, the supervisor takes over.
-            with suppress(Error), cut_if_silent(db.connection()):
+            with suppress(Error), shared.borrow(), cut_if_silent(db.connection()):
                 has_news = outcome.is_recorded = bool(outcomes.record([outcome]))
         # The report goes before the receivers run, so that nothing they do can undo a success.
         self._child.reports.send(ChildReport(assignment.number, outcome))
