@@ -22,6 +22,11 @@ from .transitions import Moved
 State = Effect.State
 
 _EFFECT = Effect._meta.db_table
+# These expressions set how their own transaction commits. A start waits for the disk even on a
+# server that is set not to, and keeps a stricter setting.
+_NO_WAIT_FOR_DISK = "set_config('synchronous_commit', 'off', true)"
+_WAIT_FOR_DISK = """CASE current_setting('synchronous_commit')
+    WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"""
 
 
 def owner_of(job: Job | Claim | Moved) -> str:
@@ -143,12 +148,12 @@ _START = f"""
     )
     SELECT 'started', id, token, owner, task, idempotency_key, name, name_digest, named_by, key,
         can_settle_itself, settles_within
-    FROM held ON CONFLICT DO NOTHING RETURNING key, id
+    FROM held ON CONFLICT DO NOTHING RETURNING key, id, {_WAIT_FOR_DISK}
 """
 
 
 def _insert_starts(starts: Sequence[_Start]) -> list[int | None]:
-    ids = dict(db.query(_START, rows=starts, prepare=Prepare.IF_DEDICATED))
+    ids = {key: pk for key, pk, _ in db.query(_START, rows=starts, prepare=Prepare.IF_DEDICATED)}
     return [ids.pop(start.key, None) for start in starts]
 
 
@@ -185,6 +190,8 @@ def _may_find_stale(claim: Claim) -> bool:
 @shared.borrow()
 def _start_in_transaction(claim: Claim, effect: Effect, key_use: str) -> Effect | None:
     with db.transaction():
+        if db.dialect() is db.POSTGRES:
+            db.query(f"SELECT {_WAIT_FOR_DISK}")
         if _may_find_stale(claim):
             disown([claim.id])
         jobs.update_held(claim, has_effects=True)
@@ -270,15 +277,16 @@ def finish(effect: Effect, result: str, note: str, is_suspect: bool) -> None:
 
 
 def _update_finished(rows: Sequence[dict[str, Any]]) -> list[None]:
-    db.query(_finish_statement(db.dialect()), rows=rows, prepare=Prepare.IF_DEDICATED)
+    statement = _finish_statement(db.dialect(), db.connection().get_autocommit())
+    db.query(statement, rows=rows, prepare=Prepare.IF_DEDICATED)
     return [None] * len(rows)
 
 
 @cache
-def _finish_statement(sql: db.Dialect) -> str:
+def _finish_statement(sql: db.Dialect, commits_alone: bool) -> str:
     # The commit does not wait for the disk. It survives this process, and the next durable commit
     # flushes it. If the server crashes first, the effect is in doubt, which is safe.
-    no_wait = "set_config('synchronous_commit', 'off', true)" if sql is db.POSTGRES else "1"
+    no_wait = _NO_WAIT_FOR_DISK if sql is db.POSTGRES and commits_alone else "1"
     return f"""
         UPDATE {_EFFECT} SET state = 'done', result = v.result, note = v.note,
             was_in_doubt = v.is_suspect, state_changed_at = {sql.now}, settled_at = NULL

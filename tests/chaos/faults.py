@@ -38,6 +38,8 @@ class Faults:
         self.killed = []
         # For each worker that was asked to stop: its supervisor, and when.
         self.drained = []
+        # For each immediate stop of PostgreSQL: the times just before and after.
+        self.crashes = []
 
     def kill_child(self, dice):
         with self._crew.taking(self._at_work(dice)) as post:
@@ -84,7 +86,9 @@ class Faults:
 
     def restart_postgres(self, dice):
         with self._restarting:
+            began = time.time()
             self._cluster.stop("immediate")
+            self.crashes.append((began, time.time()))
             time.sleep(dice.choice([0, 0, self._lease / 2]))
             self._cluster.start()
         return True

@@ -15,10 +15,23 @@ _TABLES = """
     END $$;
     CREATE TRIGGER note_beat AFTER INSERT OR UPDATE ON django_deadletter_worker
         FOR EACH ROW EXECUTE FUNCTION chaos.note_beat();
+    CREATE TABLE chaos.entry (key text, state text, at float8, is_durable bool);
+    CREATE FUNCTION chaos.note_entry() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        INSERT INTO chaos.entry VALUES (
+            NEW.key, NEW.state, date_part('epoch', clock_timestamp()),
+            current_setting('synchronous_commit') = 'on'
+        );
+        RETURN NULL;
+    END $$;
+    -- It fires as the statement ends, and a crash loses its row together with the effect's.
+    CREATE TRIGGER note_entry AFTER INSERT OR UPDATE OF state ON django_deadletter_effect
+        FOR EACH ROW EXECUTE FUNCTION chaos.note_entry();
     -- Kept outside the database until the run is over.
     CREATE TABLE chaos.plan (job_id bigint PRIMARY KEY, task text, ref int, key int, flaw text);
     CREATE TABLE chaos.mark (job_id bigint, attempt int, skew int, began float8, ended float8);
     CREATE TABLE chaos.done (task text, ref int, amount int);
+    CREATE TABLE chaos.call (key text, called float8, went_on float8);
+    CREATE TABLE chaos.crash (began float8, ended float8);
     CREATE TABLE chaos.killed (supervisor int, began float8, ended float8);
     CREATE TABLE chaos.drained (supervisor int, began float8);
 """
@@ -34,15 +47,16 @@ def drop():
         cursor.execute("DROP SCHEMA chaos CASCADE")
 
 
-def load(enqueued, folder, done, killed=(), drained=()):
-    """`enqueued` has the planned item of each job id. The last two are from `Faults`."""
-    marks = (line.split(",") for line in (folder / "runs").read_text().splitlines())
+def load(enqueued, folder, done, killed=(), drained=(), crashes=()):
+    """`enqueued` has the planned item of each job id. The last three are from `Faults`."""
     tables = {
         "plan": ((job_id, *item[:4]) for job_id, item in enqueued.items()),
-        "mark": ([value or None for value in mark] for mark in marks),
+        "mark": _read(folder / "runs"),
+        "call": _read(folder / "calls"),
         "done": done,
         "killed": killed,
         "drained": drained,
+        "crash": crashes,
     }
     with connection.cursor() as cursor:
         for table, rows in tables.items():
@@ -50,3 +64,8 @@ def load(enqueued, folder, done, killed=(), drained=()):
                 for row in rows:
                     copy.write_row(row)
             cursor.execute(f"ANALYZE chaos.{table}")
+
+
+def _read(path):
+    lines = path.read_text().splitlines() if path.exists() else []
+    return ([value or None for value in line.split(",")] for line in lines)

@@ -52,6 +52,22 @@ FROM (
 FULL JOIN (SELECT task, ref, count(*) AS times FROM chaos.done GROUP BY 1, 2) d USING (task, ref)
 WHERE times IS DISTINCT FROM 1 OR p.ref IS NULL;
 
+-- rule: a start is durable before its call
+SELECT key, called FROM (
+    SELECT key, called, row_number() OVER (PARTITION BY key ORDER BY called) AS calls
+    FROM chaos.call WHERE went_on IS NULL
+) c LEFT JOIN (
+    SELECT key, at, row_number() OVER (PARTITION BY key ORDER BY at) AS calls
+    FROM chaos.entry WHERE state = 'started' AND is_durable
+) e USING (key, calls)
+WHERE at IS NULL OR at > called;
+
+-- rule: done is committed before the handler goes on
+-- That commit does not wait for the disk, so only a crash of PostgreSQL just then may lose it.
+SELECT key, went_on FROM chaos.call c WHERE went_on IS NOT NULL
+    AND NOT EXISTS (SELECT FROM chaos.entry e WHERE e.key = c.key AND state = 'done' AND at < went_on)
+    AND NOT EXISTS (SELECT FROM chaos.crash WHERE ended > called AND began < went_on + 2);
+
 -- rule: no success for another amount
 -- The `key` of a bill is its amount.
 SELECT id, state, key, amount FROM job JOIN chaos.done USING (task, ref)

@@ -41,6 +41,7 @@ _SEEN = {
     "handlers on a skewed clock": "chaos.mark WHERE abs(skew) > 60 AND ended IS NULL",
     "workers killed by a job": "chaos.mark JOIN job ON id = job_id WHERE task = 'kills_worker'",
     "effects": "chaos.done",
+    "handlers that went on after an effect": "chaos.call WHERE went_on IS NOT NULL",
     "deaths with an effect in doubt": "failure WHERE category = 'effect_in_doubt'",
     "effects in threads": "chaos.done WHERE task IN ('payout', 'fee')",
     "second requests refused": "failure WHERE cause = 'second_refused'",
@@ -77,8 +78,8 @@ class Run:
                 faults = self._set_up(stack, cluster)
                 self._storm(faults)
             _connect_to(cluster.port)
-            done = self._books.done
-            record.load(self._enqueued, self._folder, done, faults.killed, faults.drained)
+            dealt = faults.killed, faults.drained, faults.crashes
+            record.load(self._enqueued, self._folder, self._books.done, *dealt)
             with connection.cursor() as cursor:
                 violations = checker.violations(cursor)
                 seen = {}

@@ -108,15 +108,23 @@ def _ask(resource, key, **data):
     return answer or None
 
 
+def _note_call(key, called, went_on=""):
+    with open(Path(settings.CHAOS_FOLDER, "calls"), "ab", buffering=0) as calls:
+        calls.write(f"{key},{called},{went_on}\n".encode())
+
+
 def _sender(resource, ref, flaw, seconds, **data):
     began = _true_time()
 
     def send(key):
+        send.call = key, _true_time()
+        _note_call(*send.call)
         time.sleep(seconds / 2)
         answer = _ask(resource, key, ref=ref, flaw=flaw, began=began, **data)
         time.sleep(seconds / 2)
         return answer
 
+    send.call = None
     return send
 
 
@@ -124,6 +132,8 @@ def _act(name, ref, flaw, seconds, **options):
     send = _sender(name, ref, flaw, seconds)
     with _witnessed(ref) as result:
         effect(name, send, **options)
+        if send.call:
+            _note_call(*send.call, went_on=_true_time())
         return result
 
 

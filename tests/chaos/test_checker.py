@@ -83,6 +83,15 @@ DOCTORED = {
         "INSERT INTO chaos.done VALUES ('transfer', 8)",
         "UPDATE chaos.plan SET task = 'payout' WHERE ref = 1",
     ],
+    "a start is durable before its call": [
+        "DELETE FROM chaos.entry WHERE state = 'started'",
+        "UPDATE chaos.entry SET is_durable = false",
+        "UPDATE chaos.entry SET at = at + 60",
+    ],
+    "done is committed before the handler goes on": [
+        "DELETE FROM chaos.entry WHERE state = 'done'",
+        "UPDATE chaos.entry SET at = at + 60",
+    ],
     "no success for another amount": [
         "UPDATE chaos.done SET amount = 500",
         f"UPDATE {JOB} SET state = 'skipped' WHERE state = 'dead'",
