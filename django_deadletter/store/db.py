@@ -27,19 +27,22 @@ WORKER = "django_deadletter_worker"
 QUEUED_INDEX = "deadletter_job_queued"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Dialect:
     """The SQL that differs by database. Times are added as seconds, so no time zone applies."""
 
     now: str
+    # Unlike `now`, this moves on while a statement waits for a lock.
+    clock: str
     _epoch: str
     _from_epoch: str
     _size: str
-    _json: str
     _among: str
+    _matches: str
     _indexed_by: str
     _column: str
     _rows: str
+    for_update: str
     skip_locked: str
 
     def epoch(self, time: str) -> str:
@@ -57,12 +60,13 @@ class Dialect:
     def size(self, text: str) -> str:
         return self._size.format(text)
 
-    def json(self, text: str) -> str:
-        return self._json.format(text)
-
     def among(self, select: str) -> str:
         """Return `IN (select)`, in a form that uses an index however few rows a table has."""
         return self._among.format(select)
+
+    def matches(self, column: str, value: str) -> str:
+        """Return `column = value` for a join that has to look up each value in an index."""
+        return self._matches.format(column, value)
 
     def indexed_by(self, index: str) -> str:
         return self._indexed_by.format(index)
@@ -76,27 +80,32 @@ class Dialect:
 POSTGRES = Dialect(
     # now() would stand still in a caller's long transaction.
     now="statement_timestamp()",
+    clock="clock_timestamp()",
     _epoch="date_part('epoch', {})",
     _from_epoch="to_timestamp({})",
     _size="octet_length({})",
-    _json="CAST({} AS jsonb)",
     _among="= ANY(ARRAY({}))",
+    # With `=`, a plan that was made for a small table may read a whole index, to merge or hash it.
+    _matches="{} = ANY(ARRAY[{}])",
     _indexed_by="",
     _column="{name} {type}",
     _rows="json_to_recordset(CAST(%(rows)s AS json)) AS v({})",
+    for_update="FOR UPDATE",
     skip_locked="FOR NO KEY UPDATE SKIP LOCKED",
 )
 SQLITE = Dialect(
     now="strftime('%%Y-%%m-%%d %%H:%%M:%%f', 'now')",
+    clock="'now'",
     _epoch="round((julianday({}) - 2440587.5) * 86400.0, 3)",
     _from_epoch="strftime('%%Y-%%m-%%d %%H:%%M:%%f', {}, 'unixepoch')",
     _size="length({})",
-    _json="{}",
     _among="IN ({})",
+    _matches="{} = {}",
     _indexed_by="INDEXED BY {}",
     _column="json_extract(value, '$.{name}') AS {name}",
     _rows="(SELECT {} FROM json_each(%(rows)s)) AS v",
     # An immediate transaction already keeps every other writer out.
+    for_update="",
     skip_locked="",
 )
 
@@ -123,8 +132,9 @@ def query(
     params = {**(params or {}), "rows": msgspec.json.encode(rows).decode()}
     with postgres_session.cursor(db, prepare) if prepare else db.cursor() as cursor:
         cursor.execute(sql, params)
-        # These always return rows, and psycopg's `description` makes an object for each column.
-        return cursor.fetchall() if prepare or cursor.description else []
+        # psycopg's `description` makes an object for each column, so its result is asked first.
+        result = getattr(cursor, "pgresult", None)
+        return cursor.fetchall() if (result.nfields if result else cursor.description) else []
 
 
 def keep_session(lock_timeout: float) -> None:
@@ -142,7 +152,7 @@ def require_migrations() -> None:
 def by_id(table: str) -> str:
     """Return the condition that joins `Dialect.rows` to a table."""
     # With `+ 0` the planner expects one row, so it looks each up and reads no small table whole.
-    return f"{table}.id = v.id AND v.id + 0 = v.id"
+    return f"{dialect().matches(f'{table}.id', 'v.id')} AND v.id + 0 = v.id"
 
 
 def queue_rows(queues: Collection[str]) -> list[dict[str, str]]:

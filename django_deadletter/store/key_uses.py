@@ -1,6 +1,5 @@
 """The arguments that an idempotency key was used with. They outlive the job, encrypted."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Self
 
@@ -14,8 +13,6 @@ from ..models import Job, Key
 from ..payloads import encoding, encryption
 from ..payloads.arguments import Arguments
 from ..payloads.redaction import MASK
-from . import db
-from .db import KEY
 
 
 class Call(Struct):
@@ -75,16 +72,6 @@ def exists(digest: str) -> bool:
 def write_for(job: Job | Claim, text: str) -> None:
     """Store a dumped `KeyUse` with a job's idempotency key."""
     keys_of(job).update(arguments=text)
-
-
-def write(texts: Mapping[int, str]) -> None:
-    """Store dumped `KeyUse`s, by the ids of keys that the caller has locked."""
-    if texts:
-        db.query(
-            f"""UPDATE {KEY} SET arguments = v.arguments
-                FROM {db.dialect().rows(id="bigint", arguments="text")} WHERE {db.by_id(KEY)}""",
-            rows=[{"id": pk, "arguments": text} for pk, text in texts.items()],
-        )
 
 
 def is_plain_duplicate(claim: Claim, stored: str) -> bool:

@@ -20,10 +20,8 @@ def in_force() -> QuerySet[Key]:
 
 def pause(kind: Key.Kind, names: Collection[str], until: float | None, note: str) -> None:
     """Pause queues or tasks, in the caller's transaction. A repeat changes the end and note."""
-    digests = {keys.flow_digest(kind, name, ""): name for name in names}
-    locking.create_missing((digest, name, kind) for digest, name in digests.items())
-    with locking.lock(digests) as found:
-        now = db.now()
+    needed = [(keys.flow_digest(kind, name, ""), name, kind.value) for name in names]
+    with locking.lock(needed={name: [] for name in needed}) as (found, now):
         for key in found:
             if key.room(now):
                 key.row.paused_at = now
@@ -33,11 +31,11 @@ def pause(kind: Key.Kind, names: Collection[str], until: float | None, note: str
 
 def resume(digests: Collection[str]) -> bool:
     """End pauses or reset breakers, in the caller's transaction. Return whether there was one."""
-    with locking.lock(digests) as found:
+    with locking.lock(digests) as (found, now):
         was_paused = in_force().filter(digest__in=digests).exists()
         for key in found:
             key.resume()
-        waking.wake(found, db.now())
+        waking.wake(found, now)
     return was_paused
 
 

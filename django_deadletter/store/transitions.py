@@ -168,7 +168,8 @@ def apply(transition: Transition, rows: Sequence[Any]) -> list[Moved]:
     """
     if not rows:
         return []
-    return list(starmap(Moved, db.query(_statement(transition, db.dialect()), rows=rows)))
+    statement = _statement(transition, db.dialect())
+    return list(starmap(Moved, db.query(statement, rows=rows, prepare=Prepare.IF_DEDICATED)))
 
 
 def apply_to_ids(transition: Transition, ids: Iterable[int]) -> list[Moved]:

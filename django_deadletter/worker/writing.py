@@ -144,9 +144,11 @@ class SecondWriter:
     def accepts(self, batch: Sequence[EndedAttempt]) -> bool:
         if len(batch) < _WORTH_A_CONNECTION or time.monotonic() < self._rest_until:
             return False
-        # A claim made meanwhile would find their keys still held. A large result goes alone.
-        if any(claim.key_scope or len(outcome.result) >= MIB for claim, outcome in batch):
-            return False
+        # A claim made meanwhile would find their turns and places still taken. An idempotency key
+        # delays only a duplicate. A large result goes alone.
+        for claim, outcome in batch:
+            if claim.order_digest or claim.limit_digest or len(outcome.result) >= MIB:
+                return False
         return db.dialect() is db.POSTGRES
 
     def begin(self, batch: Sequence[EndedAttempt]) -> None:

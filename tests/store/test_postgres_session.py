@@ -3,6 +3,7 @@
 import os
 import tracemalloc
 from contextlib import contextmanager, suppress
+from itertools import count
 
 import psycopg
 import pytest
@@ -27,6 +28,11 @@ BACKLOG = 1200
 
 @task(concurrency_limit=1)
 def one_at_a_time():
+    pass
+
+
+@task(idempotency_key="{n}", ordering_key="k")
+def in_turn(n):
     pass
 
 
@@ -149,7 +155,11 @@ def add_backlog():
         f"""INSERT INTO {db.JOB} (task, state, queue, payload)
             SELECT 'other', 'queued', 'bulk', '' FROM generate_series(1, {BACKLOG});
             INSERT INTO {db.JOB} (task, state, blocked_on, payload)
-            SELECT 'other', 'blocked', 0, '' FROM generate_series(1, {BACKLOG})"""
+            SELECT 'other', 'blocked', 0, '' FROM generate_series(1, {BACKLOG});
+            INSERT INTO {db.JOB} (task, state, run_at, order_digest, payload)
+            SELECT 'other', 'scheduled', 'infinity', 'x', '' FROM generate_series(1, {BACKLOG});
+            INSERT INTO {db.KEY} (task, digest, holders, starts)
+            SELECT 'other', n, '[]', '[]' FROM generate_series(1, {BACKLOG}) AS n"""
     )
 
 
@@ -189,6 +199,28 @@ def test_plans_made_for_an_empty_table_read_little_of_a_full_one(analysed, optio
 
         assert rows_read(one_round) < BACKLOG / 4
         assert Job.objects.filter(finished_at__isnull=False).count() == 8
+
+
+@pytest.mark.parametrize("analysed_with", [None, 0, 1])
+def test_the_gates_plans_that_were_made_for_small_tables_read_little_of_full_ones(analysed_with):
+    numbers = count()
+
+    def one_round(jobs=3):
+        enqueue_many(in_turn, [{"n": next(numbers)} for _ in range(jobs)])
+        for _ in range(jobs):
+            (claim,) = claims.take("worker", ["default"], 2, claims.MAY_SHARE)[0]
+            inline.run(claim)
+
+    with connected():
+        if analysed_with is not None:
+            one_round(analysed_with)
+            sql(f"ANALYZE {db.JOB}, {db.KEY}")
+        db.keep_session(lock_timeout=1)
+        one_round()
+        add_backlog()
+
+        assert rows_read(one_round) < BACKLOG / 4
+        assert Job.objects.filter(state="succeeded").count() == next(numbers)
 
 
 def test_the_idle_poll_does_not_read_another_queues_backlog():

@@ -66,16 +66,14 @@ def _check_keys(
     claims: Sequence[Claim], needs: dict[int, list[KeyName]]
 ) -> tuple[list[Claim], list[Claim]]:
     """Do the work of `admit`. A job takes all its keys or none."""
-    needed = {name for names in needs.values() for name in names}
-    locking.create_missing(needed)
+    # A new key will probably be held by the first job that needs it.
+    needed = {name: [job_id] for job_id, names in reversed(needs.items()) for name in names}
     admitted, duplicates, blocked = [], [], []
     refusing: set[LockedKey] = set()
     not_taken: dict[int, LockedKey] = {}
-    with locking.lock({digest for digest, _, _ in needed}) as keys:
-        now = db.now()
+    with locking.lock(needed=needed) as (keys, now):
         ordering.load_turns(keys)
-        idempotency.load_uses(keys)
-        by_name = {(key.row.digest, key.row.task): key for key in keys}
+        by_name = {(key.digest, key.task): key for key in keys}
 
         for claim in claims:
             own = [by_name[digest, task] for digest, task, _ in needs.get(claim.id, ())]
@@ -92,7 +90,7 @@ def _check_keys(
                     key.take(claim.id, now)
                 continue
             # One of these may have woken the job, and can give the place to its next job.
-            not_taken |= {key.row.pk: key for key in own}
+            not_taken |= {key.row.id: key for key in own}
 
         transitions.apply(transitions.BLOCK, blocked)
         _skip(duplicates)
@@ -102,10 +100,12 @@ def _check_keys(
 
 
 def _blocked_on(key: LockedKey, job_id: int) -> dict[str, Any]:
-    return {"id": job_id, "reason": key.reason, "key_id": key.row.pk}
+    return {"id": job_id, "reason": key.reason, "key_id": key.row.id}
 
 
 def _skip(duplicates: Sequence[Claim]) -> None:
+    if not duplicates:
+        return
     rows = [
         {"id": claim.id, "token": claim.token, "reason": DUPLICATE, "original": claim.duplicate_of}
         for claim in duplicates
@@ -138,8 +138,9 @@ def _block_backlog(queues: Collection[str], refusing: Collection[LockedKey]) -> 
                     break
     if found:
         unlocked = db.query(
-            f"""SELECT job.id FROM {JOB} AS job
-                WHERE id IN (SELECT id FROM {sql.rows(id="bigint")}) {sql.skip_locked}""",
+            f"""SELECT id FROM {JOB}
+                WHERE id {sql.among(f"SELECT id FROM {sql.rows(id='bigint')}")} {sql.skip_locked}
+            """,
             rows=[{"id": job_id} for job_id in found],
         )
         rows = [_blocked_on(found[job_id], job_id) for (job_id,) in unlocked]

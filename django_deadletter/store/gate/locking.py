@@ -1,70 +1,106 @@
 """Creating, locking and saving the rows of keys."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from copy import copy
+from functools import cache
 
-import msgspec
-from django.db.models import Q
+from msgspec.json import decode
 
-from ...models import Key
 from .. import db
-from ..db import KEY
-from .rules import BY_KIND, LockedKey
+from ..db import KEY, Dialect, Prepare
+from .rules import BY_KIND, KeyRow, LockedKey
 
 # A key's digest, task and kind.
 KeyName = tuple[str, str, str]
-
-# The columns that the rules may change, with their types as they are sent.
-_COLUMNS = {
-    "holders": "text",
-    "succeeded_by": "bigint",
-    "last_job": "bigint",
-    "limits": "text",
-    "limits_at": "float8",
-    "starts": "text",
-    "failures": "int",
-    "paused_at": "float8",
-    "paused_until": "float8",
-    "note": "text",
-    "check_at": "float8",
-}
-_JSON = ("holders", "starts")
-
-
-def create_missing(names: Iterable[KeyName]) -> None:
-    new = [Key(digest=digest, task=task, kind=kind) for digest, task, kind in sorted(set(names))]
-    Key.objects.bulk_create(new, ignore_conflicts=True)
+# Each key with its row as it is stored, by the row's id.
+_Found = dict[int, tuple[LockedKey, KeyRow]]
 
 
 @contextmanager
-def lock(digests: Collection[str]) -> Iterator[list[LockedKey]]:
+def lock(
+    digests: Collection[str] = (), needed: Mapping[KeyName, list[int]] | None = None
+) -> Iterator[tuple[list[LockedKey], float]]:
     """
-    Lock the keys with these digests, and save those that have changed when the block ends.
+    Lock keys, and yield them with the database's time. Save those that have changed at the end.
 
     The others are not written, because an update would disturb the transactions of atomic handlers.
+
+    The keys in `needed` are created if they are missing. Each is given with the holders that it
+    will probably end up with, so that a new key is usually written only once.
     """
-    found = Key.objects.filter(digest__in=digests).defer("arguments").order_by("id")
-    rows: list[Key] = list(found.annotate(has_arguments=~Q(arguments="")).select_for_update())
-    before = list(map(_values, rows))
-    yield [BY_KIND[row.kind](row) for row in rows]
-    if changed := [new for new, old in zip(map(_values, rows), before, strict=True) if new != old]:
-        _save(changed)
+    found: _Found = {}
+    now = _create(needed, found) if needed else None
+    if needed and len(found) < len(needed):
+        new = {(key.digest, key.task) for key, _ in found.values()}
+        digests = [*digests, *(digest for digest, task, _ in needed if (digest, task) not in new)]
+    if digests:
+        now = _lock(digests, found) or now
+    yield [key for key, _ in found.values()], now or db.now()
+    if changed := [key.row for key, stored in found.values() if key.row != stored]:
+        db.query(_save_sql(db.dialect()), rows=changed, prepare=Prepare.IF_DEDICATED)
 
 
-def _values(row: Key) -> dict[str, Any]:
-    values = {name: getattr(row, name) for name in ("id", *_COLUMNS)}
-    return values | {name: msgspec.json.encode(values[name]).decode() for name in _JSON}
+def _create(needed: Mapping[KeyName, list[int]], found: _Found) -> float | None:
+    """Insert the missing keys, which also locks them. The rules get them with no holders."""
+    rows = [
+        {"digest": name[0], "task": name[1], "kind": name[2], "holders": needed[name]}
+        for name in sorted(needed)
+    ]
+    created = db.query(_create_sql(db.dialect()), rows=rows, prepare=Prepare.ALWAYS)
+    for pk, digest, task, kind, _ in created:
+        stored = KeyRow(pk, needed[digest, task, kind])
+        found[pk] = BY_KIND[kind](digest, task, KeyRow(pk)), stored
+    return created[-1][-1] if created else None
 
 
-def _save(changed: list[dict[str, Any]]) -> None:
-    sql = db.dialect()
-    db.query(
-        f"""UPDATE {KEY} SET used_at = {sql.now}, check_at = v.check_at,
-                holders = {sql.json("v.holders")}, starts = {sql.json("v.starts")},
-                succeeded_by = v.succeeded_by, last_job = v.last_job,
-                limits = v.limits, limits_at = v.limits_at, failures = v.failures,
-                paused_at = v.paused_at, paused_until = v.paused_until, note = v.note
-            FROM {sql.rows(id="bigint", **_COLUMNS)} WHERE {db.by_id(KEY)}""",
-        rows=changed,
+def _lock(digests: Collection[str], found: _Found) -> float | None:
+    rows = [{"digest": digest} for digest in digests]
+    locked = db.query(_lock_sql(db.dialect()), rows=rows, prepare=Prepare.IF_DEDICATED)
+    for _, kind, digest, task, stored_use, pk, holders, starts, *rest in locked:
+        if pk not in found:
+            row = KeyRow(pk, decode(holders), decode(starts), *rest)
+            found[pk] = BY_KIND[kind](digest, task, row, stored_use), copy(row)
+    return locked[-1][0] if locked else None
+
+
+@cache
+def _create_sql(sql: Dialect) -> str:
+    return f"""INSERT INTO {KEY} (digest, task, kind, holders, starts)
+        SELECT digest, task, kind, holders, '[]'
+        FROM {sql.rows(digest="text", task="text", kind="text", holders="jsonb")} WHERE true
+        ON CONFLICT DO NOTHING RETURNING id, digest, task, kind, {sql.epoch(sql.clock)}"""
+
+
+@cache
+def _lock_sql(sql: Dialect) -> str:
+    # The outer query reads the clock after any wait for the lock. `+ 0` keeps the planner from
+    # reading the whole table in the order of its ids.
+    return f"""SELECT {sql.epoch(sql.clock)}, locked.* FROM (
+            SELECT kind, digest, task,
+                CASE WHEN arguments = '' THEN NULL WHEN succeeded_by IS NULL THEN ''
+                    ELSE arguments END,
+                id, CAST(holders AS text), CAST(starts AS text), succeeded_by, last_job,
+                limits, limits_at, failures, paused_at, paused_until, note, check_at
+            FROM {KEY} WHERE digest {sql.among(f"SELECT digest FROM {sql.rows(digest='text')}")}
+            ORDER BY id + 0 {sql.for_update}
+        ) AS locked"""
+
+
+@cache
+def _save_sql(sql: Dialect) -> str:
+    rows = sql.rows(
+        **dict.fromkeys(("id", "succeeded_by", "last_job", "failures"), "bigint"),
+        **dict.fromkeys(("limits_at", "paused_at", "paused_until", "check_at"), "float8"),
+        **dict.fromkeys(("limits", "note", "new_use"), "text"),
+        **dict.fromkeys(("holders", "starts"), "jsonb"),
     )
+    # A `KeyRow` leaves out the fields that have their defaults.
+    return f"""UPDATE {KEY} SET used_at = {sql.now}, check_at = v.check_at,
+            holders = coalesce(v.holders, '[]'), starts = coalesce(v.starts, '[]'),
+            succeeded_by = v.succeeded_by, last_job = v.last_job,
+            limits = coalesce(v.limits, ''), limits_at = coalesce(v.limits_at, 0),
+            failures = coalesce(v.failures, 0), note = coalesce(v.note, ''),
+            paused_at = v.paused_at, paused_until = v.paused_until,
+            arguments = coalesce(v.new_use, arguments)
+        FROM {rows} WHERE {db.by_id(KEY)}"""

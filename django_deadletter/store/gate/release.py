@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from ...core.records import Ending, Outcome
 from ...models import Job, Key
-from .. import db
 from ..transitions import Moved
 from . import locking, waking
-from .rules import IdempotencyKey, LimitKey, OrderingKey, idempotency
+from .rules import IdempotencyKey, LimitKey, OrderingKey
 from .rules.limit import limits_of, trips_breaker
 
 
@@ -25,12 +24,10 @@ def release(recorded: Sequence[Outcome], jobs: Mapping[int, Moved]) -> None:
             by_digest[job.limit_digest].append(outcome)
     if not by_digest:
         return
-    with locking.lock(by_digest) as keys:
-        now = db.now()
+    with locking.lock(by_digest) as (keys, now):
         for key in keys:
-            for outcome in by_digest[key.row.digest]:
+            for outcome in by_digest[key.digest]:
                 key.release(outcome, now)
-        idempotency.save_uses(keys)
         waking.wake([key for key in keys if key.row.check_at is not None], now)
 
 

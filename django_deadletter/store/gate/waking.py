@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from ...core.timings import timings
 from ...models import Job, Key
 from .. import db, transitions, wakeups
-from ..db import JOB, KEY
+from ..db import JOB, KEY, Prepare
 from ..sets import id_set
 from . import locking
 from .rules import BY_KIND, LockedKey, ordering
@@ -22,10 +22,10 @@ def wake(keys: Sequence[LockedKey], now: float) -> int:
     if not keys:
         return 0
     waited_for = _with_blocked_jobs(keys)
-    ordering.load_turns(key for key in keys if key.row.pk in waited_for)
+    ordering.lock_turns(key for key in keys if key.row.id in waited_for)
     ids: list[int] = []
     for key in keys:
-        if key.row.pk in waited_for:
+        if key.row.id in waited_for:
             ids += _choose_jobs(key, now)
         else:
             key.row.check_at = None
@@ -41,22 +41,19 @@ def _with_blocked_jobs(keys: Sequence[LockedKey]) -> set[int]:
                 SELECT id FROM {JOB} WHERE state = 'blocked' AND blocked_on = v.id
                 ORDER BY priority DESC, id LIMIT 1
             ) IS NOT NULL""",
-        rows=[{"id": key.row.pk} for key in keys],
+        rows=[{"id": key.row.id} for key in keys],
+        prepare=Prepare.IF_DEDICATED,
     )
     return {pk for (pk,) in found}
 
 
 def _choose_jobs(key: LockedKey, now: float) -> list[int]:
     """Lock and return the jobs to wake for one key, and set when maintenance checks it next."""
-    blocked, room = key.jobs_to_wake(now)
-    wanted = int(min(room, _WAKE_LIMIT))
     # A claim or a caller may have locked one of these jobs. The next check wakes that one.
-    unlocked = blocked.select_for_update(skip_locked=True, no_key=True)
-    chosen = list(unlocked.values_list("pk", flat=True)[:wanted])
-
+    chosen, room = key.lock_jobs_to_wake(now, _WAKE_LIMIT)
     check_at = min(key.opens_at(now), now + timings().key_check)
     if len(chosen) < room:
-        check_at = min(check_at, now if len(chosen) == wanted else now + _SOON)
+        check_at = min(check_at, now if len(chosen) == _WAKE_LIMIT else now + _SOON)
     # A check is never put off, because only a check drops a holder that has gone.
     key.row.check_at = check_at if key.row.check_at is None else min(check_at, key.row.check_at)
     return chosen
@@ -83,11 +80,12 @@ def check_due() -> tuple[int, float]:
         return 0, seconds
     with db.transaction():
         due = Key.objects.filter(check_at__lte=db.now()).order_by("check_at")
-        with locking.lock(set(due.values_list("digest", flat=True)[:_CHECK_BATCH])) as keys:
+        digests = set(due.values_list("digest", flat=True)[:_CHECK_BATCH])
+        with locking.lock(digests) as (keys, now):
             _drop_stale_holders(keys)
             for key in keys:
                 key.row.check_at = None
-            woken = wake(keys, db.now())
+            woken = wake(keys, now)
     return woken, max(0.0, _seconds_to_next_check())
 
 

@@ -1,7 +1,7 @@
 """The rules of each kind of key, as a class that wraps a locked `Key` row."""
 
 from ....models import Key
-from .base import LockedKey
+from .base import KeyRow, LockedKey
 from .idempotency import IdempotencyKey
 from .limit import LimitKey, limits_of
 from .ordering import OrderingKey
@@ -15,4 +15,12 @@ BY_KIND: dict[str, type[LockedKey]] = {
     Key.Kind.QUEUE_PAUSE: QueuePauseKey,
 }
 
-__all__ = ["BY_KIND", "IdempotencyKey", "LimitKey", "LockedKey", "OrderingKey", "limits_of"]
+__all__ = [
+    "BY_KIND",
+    "IdempotencyKey",
+    "KeyRow",
+    "LimitKey",
+    "LockedKey",
+    "OrderingKey",
+    "limits_of",
+]

@@ -4,10 +4,12 @@ import math
 from collections.abc import Collection, Iterable
 from typing import ClassVar, Self
 
-from django.db.models import Q, QuerySet
+from django.db.models import Q
+from msgspec import Struct
 
 from ....core.records import Claim, Ending, Outcome
-from ....models import Job, Key
+from ... import db
+from ...db import JOB, Prepare
 
 # After these endings a job never runs again. A dead job can, by a replay.
 FINAL_ENDINGS = (
@@ -17,6 +19,25 @@ FINAL_ENDINGS = (
     Ending.CANCEL,
     Ending.CANCEL_UNSTARTED,
 )
+
+
+class KeyRow(Struct, omit_defaults=True, gc=False):
+    """The columns of a `Key` that the rules may change. They replace a list, and never edit it."""
+
+    id: int
+    holders: list[int] = []
+    starts: list[list[float]] = []
+    succeeded_by: int | None = None
+    last_job: int | None = None
+    limits: str = ""
+    limits_at: float = 0.0
+    failures: int = 0
+    paused_at: float | None = None
+    paused_until: float | None = None
+    note: str = ""
+    check_at: float | None = None
+    # What to write to `arguments`, if anything.
+    new_use: str | None = None
 
 
 class LockedKey:
@@ -29,8 +50,10 @@ class LockedKey:
     # The condition on a job for it to stay in `holders`. Maintenance drops the other holders.
     still_holds: ClassVar[Q] = Q()
 
-    def __init__(self, row: Key) -> None:
-        self.row = row
+    def __init__(self, digest: str, task: str, row: KeyRow, stored_use: str | None = None) -> None:
+        self.digest, self.task, self.row = digest, task, row
+        # The row's `arguments`, or None. They may be large, so this is "" until a job succeeds.
+        self.stored_use = stored_use
 
     @classmethod
     def among(cls, keys: Iterable["LockedKey"]) -> list[Self]:
@@ -65,12 +88,19 @@ class LockedKey:
         """Return the next time at which `room` grows although no job ends."""
         return math.inf
 
-    def jobs_to_wake(self, now: float) -> tuple[QuerySet[Job], float]:
-        """Return the blocked jobs in the order in which to wake them, and how many may wake."""
-        blocked = Job.objects.filter(state=Job.State.BLOCKED, blocked_on=self.row.pk)
+    def lock_jobs_to_wake(self, now: float, most: int) -> tuple[list[int], float]:
+        """Lock up to `most` of the blocked jobs that may wake. Return them, and how many may."""
+        if not (room := self.room(now)):
+            return [], 0
         # Longest blocked first, so that a breaker probes with a different job each time.
-        order = ["state_changed_at"] if self.row.paused_at is not None else ["-priority", "id"]
-        return blocked.order_by(*order), self.room(now)
+        order = "state_changed_at" if self.row.paused_at is not None else "priority DESC, id"
+        found = db.query(
+            f"""SELECT id FROM {JOB} WHERE state = 'blocked' AND blocked_on = %(key)s
+                ORDER BY {order} LIMIT %(limit)s {db.dialect().skip_locked}""",
+            {"key": self.row.id, "limit": int(min(room, most))},
+            prepare=Prepare.IF_DEDICATED,
+        )
+        return [job_id for (job_id,) in found], room
 
     def backlog(self) -> tuple[str, str] | None:
         """Return the column and value of the queued jobs to block in bulk after one is refused."""

@@ -73,7 +73,7 @@ class LimitKey(LockedKey):
         return float(min((time for time in times if time and time > now), default=math.inf))
 
     def backlog(self) -> tuple[str, str]:
-        return "limit_digest", self.row.digest
+        return "limit_digest", self.digest
 
     def _update_limits(self, limits: str, as_of: float) -> None:
         """Keep the newest limits. Jobs and outcomes bring them, as the gate runs no task's code."""

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable
 
-from django.db.models import Q, QuerySet
+from django.db.models import Q
 
 from ....core.records import Claim
-from ....models import Job
 from ....models.deadletter import UNCLOSED
 from ... import db
-from ...db import JOB
+from ...db import JOB, Prepare
 from .base import FINAL_ENDINGS, LockedKey
 
 
@@ -26,6 +25,9 @@ class OrderingKey(LockedKey):
 
     # The id of the job whose turn it is. `load_turns` sets it.
     turn: int | None = None
+    # That job if it is blocked here and could be locked, and whether it is blocked here at all.
+    # `lock_turns` sets it, for many keys in one statement.
+    to_wake: tuple[list[int], float]
 
     def lets_pass(self, claim: Claim, now: float) -> bool:
         return claim.id == self.turn
@@ -34,12 +36,11 @@ class OrderingKey(LockedKey):
         super().take(job_id, now)
         self.row.last_job = max(self.row.last_job or 0, job_id)
 
-    def jobs_to_wake(self, now: float) -> tuple[QuerySet[Job], float]:
-        job = Job.objects.filter(state=Job.State.BLOCKED, blocked_on=self.row.pk, id=self.turn or 0)
-        return job, int(job.exists())
+    def lock_jobs_to_wake(self, now: float, most: int) -> tuple[list[int], float]:
+        return self.to_wake
 
     def backlog(self) -> tuple[str, str]:
-        return "order_digest", self.row.digest
+        return "order_digest", self.digest
 
     def blocks_in_bulk(self, job_id: int) -> bool:
         return job_id != self.turn
@@ -53,14 +54,39 @@ def load_turns(keys: Iterable[LockedKey]) -> None:
             # A holder keeps its turn, also when an earlier job commits late or is replayed.
             key.turn = key.row.holders[0]
         else:
-            free[key.row.pk] = key
+            free[key.row.id] = key
     if free:
         earliest = db.query(
-            f"""SELECT v.id, (
-                    SELECT min(id) FROM {JOB}
-                    WHERE order_digest = v.digest AND order_digest > '' AND finished_at IS NULL
-                ) FROM {db.dialect().rows(id="bigint", digest="text")}""",
-            rows=[{"id": pk, "digest": key.row.digest} for pk, key in free.items()],
+            f"""SELECT v.id, ({earliest_sql("v.digest")})
+                FROM {db.dialect().rows(id="bigint", digest="text")}""",
+            rows=[{"id": pk, "digest": key.digest} for pk, key in free.items()],
+            prepare=Prepare.IF_DEDICATED,
         )
         for pk, job_id in earliest:
             free[pk].turn = job_id
+
+
+def earliest_sql(digest: str) -> str:
+    """Return a query for the id of the earliest unfinished job with an ordering key."""
+    # With `=`, the planner may look for it among all jobs, in the order of their ids.
+    return f"""SELECT id FROM {JOB}
+        WHERE order_digest BETWEEN {digest} AND {digest} AND order_digest > ''
+            AND finished_at IS NULL
+        ORDER BY order_digest, id LIMIT 1"""
+
+
+def lock_turns(keys: Iterable[LockedKey]) -> None:
+    """Set the `to_wake` of each ordering key."""
+    if not (own := {key.row.id: key for key in OrderingKey.among(keys)}):
+        return
+    load_turns(own.values())
+    sql = db.dialect()
+    blocked = f"SELECT id FROM {JOB} WHERE id = v.turn AND blocked_on + 0 = v.id"
+    found = db.query(
+        f"""SELECT v.id, ({blocked} {sql.skip_locked}), ({blocked}) IS NOT NULL
+            FROM {sql.rows(id="bigint", turn="bigint")}""",
+        rows=[{"id": pk, "turn": key.turn} for pk, key in own.items()],
+        prepare=Prepare.IF_DEDICATED,
+    )
+    for pk, job_id, is_blocked in found:
+        own[pk].to_wake = [job_id] if job_id else [], int(is_blocked)

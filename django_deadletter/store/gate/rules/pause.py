@@ -30,14 +30,14 @@ class TaskPauseKey(PauseKey):
     reason = "its task is paused"
 
     def backlog(self) -> tuple[str, str]:
-        return "task", self.row.task
+        return "task", self.task
 
 
 class QueuePauseKey(PauseKey):
     reason = "its queue is paused"
 
     def backlog(self) -> tuple[str, str]:
-        return "queue", self.row.task
+        return "queue", self.task
 
 
 def in_force_sql() -> str:
