@@ -57,7 +57,9 @@ def any_due(queues: Collection[str]) -> bool:
 
 def next_due_sql() -> str:
     """Return a query for the seconds until a scheduled job is due, or null."""
-    return f"SELECT -{db.dialect().age('min(run_at)')} FROM {JOB} WHERE state = 'scheduled'"
+    # With `min`, stale statistics would let the planner read every scheduled job.
+    first = f"(SELECT run_at FROM {JOB} WHERE state = 'scheduled' ORDER BY run_at LIMIT 1)"
+    return f"SELECT -{db.dialect().age(first)}"
 
 
 def promote() -> tuple[int, float]:
