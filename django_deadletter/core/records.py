@@ -121,3 +121,6 @@ class SlotState(Struct, gc=False):
     job_id: int | None = None
     task: str = ""
     timeout: float | None = None
+    # For how many seconds its job has been waiting for a database connection, if it is. No such
+    # wait counts in `looped_ago`.
+    waiting_for: float | None = None

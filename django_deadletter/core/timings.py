@@ -21,6 +21,12 @@ class Timings:
         self.poll_while_listening = max(poll, lease / 2)
         # A slot counts as hung once it is this much past its job's time-out.
         self.hung_slot = lease
+        # A handler's connection is closed once no job has used it for this long.
+        self.idle_connection = lease / 3
+        # Jobs that wait for each other's connections get one more after this long.
+        self.connection_deadlock = lease / 15
+        # While jobs wait for connections, each child logs that this often.
+        self.connection_wait_log = lease * 2
 
         # Maintenance. The alert detectors' intervals are in `monitoring.alerts.detectors`.
 

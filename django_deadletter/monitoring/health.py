@@ -24,6 +24,7 @@ class StallCause(TextChoices):
     HUNG = "hung", _("Every slot that serves it is hung.")
     NOT_CLAIMED = "not_claimed", _("Its workers are idle, yet they do not take its jobs.")
     OVERRUN = "overrun", _("Jobs have run past their time-out and were not stopped.")
+    NO_CONNECTION = "no_connection", _("Its jobs are waiting for database connections.")
     LEASE_ENDED = "lease_ended", _("A worker that is gone holds its jobs, and none reaps them.")
     NOT_PROMOTED = "not_promoted", _("Jobs are due, but no worker's maintenance queues them.")
     NOT_SENT = "not_sent", _("Its broker cannot be reached, or nothing runs maintenance.")
@@ -107,14 +108,13 @@ def _not_claimed(live: list[Worker], limit: float) -> Iterator[Stall]:
 def _stuck_running(live: list[Worker], limit: float) -> Iterator[Stall]:
     for queue, jobs, seconds in stalls.abandoned(limit):
         yield Stall(queue, StallCause.LEASE_ENDED, jobs, seconds)
-    overrun = {
-        slot.job_id: over
-        for worker in live
-        for slot in slots_of(worker)
-        if slot.job_id and is_hung(slot) and (over := slot.looped_ago - (slot.timeout or 0)) > limit
-    }
-    for queue, ids in stalls.still_running(overrun).items():
-        yield Stall(queue, StallCause.OVERRUN, len(ids), max(overrun[job_id] for job_id in ids))
+    busy = {slot.job_id: slot for worker in live for slot in slots_of(worker) if slot.job_id}
+    overrun = {job: s.looped_ago - (s.timeout or 0) for job, s in busy.items() if is_hung(s)}
+    waiting = {job: slot.waiting_for or 0 for job, slot in busy.items()}
+    for cause, seconds_of in (StallCause.OVERRUN, overrun), (StallCause.NO_CONNECTION, waiting):
+        stuck = {job: seconds for job, seconds in seconds_of.items() if seconds > limit}
+        for queue, ids in stalls.still_running(stuck).items():
+            yield Stall(queue, cause, len(ids), max(stuck[job] for job in ids))
 
 
 def _stuck_at_broker(limit: float) -> Iterator[Stall]:

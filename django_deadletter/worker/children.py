@@ -106,10 +106,11 @@ class Children:
         for child in self._all.values():
             # A retired child shows only what it still runs, under a name of its own.
             name = f"{child.name}-retired-{child.number}" if child.is_retired else child.name
-            for index, (looped_at, assignment, allowed) in enumerate(child.table.loops()):
-                state = SlotState(f"{name}.{index}", round(max(0.0, now - looped_at), 3))
-                if claim := claim_of(assignment):
-                    state.job_id, state.task, state.timeout = claim.id, claim.task, allowed
+            for index, loop in enumerate(child.table.loops(now)):
+                state = SlotState(f"{name}.{index}", round(loop.seconds_ago, 3))
+                if claim := claim_of(loop.assignment):
+                    state.job_id, state.task, state.timeout = claim.id, claim.task, loop.allowed
+                    state.waiting_for = loop.paused_for and round(loop.paused_for, 3)
                 if claim or not child.is_retired:
                     states.append(state)
         return states
@@ -168,6 +169,7 @@ class Children:
         """Return an ended child's last reports and exit, once the fork server is readable."""
         number, code = self._fork_server.next_exit()
         child = self._all.pop(number)
+        self._tell_number(child.entry_point)
         cause = None if child.killed else describe_exit(code)
         reports = child.poll()
         ended = ChildExit(
@@ -188,9 +190,16 @@ class Children:
         their_stop_fd, stop_fd = os.pipe()
         child = Child(next(self._numbers), name, entry_point, table, ReportReader(reports), stop_fd)
         self._all[child.number] = child
+        self._tell_number(entry_point)
         self._fork_server.spawn(child.number, entry_point, [table.fd, their_reports, their_stop_fd])
         os.close(their_reports)
         os.close(their_stop_fd)
+
+    def _tell_number(self, entry_point: EntryPoint) -> None:
+        """Tell the children how many they are, because they share the worker's connections."""
+        alike = [child for child in self._all.values() if child.entry_point == entry_point]
+        for child in alike:
+            child.table.children = len(alike)
 
     def _retire(self, child: Child) -> None:
         if child.stop_fd is not None:

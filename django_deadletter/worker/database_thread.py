@@ -11,7 +11,7 @@ from ..core.timings import timings
 from ..execution.logs import brief, log_outcome, logger
 from ..services.replay import driver
 from ..store import claims, db, gate, leases
-from ..store.connections import cut, discard
+from ..store.connections import cut, discard, limits
 from ..store.wakeups import Listener
 from .options import Options
 from .prefetch import ClaimRequest
@@ -127,6 +127,7 @@ class RequestHandler:
 
     def __init__(self, options: Options) -> None:
         self.connection: Any = None
+        self._options = options
         self._worker, self._queues = options.name, options.queues
         self._listener: Listener | None = None
         self._writer = OutcomeWriter()
@@ -197,6 +198,10 @@ class RequestHandler:
     def _note_ready(self) -> None:
         if self._is_cut_off:
             logger.info("The database is ready.")
+        if not self._has_started:
+            limit = limits.lowest_limit(self.connection)
+            if warning := self._options.budget.warning(self._options.threads, limit):
+                logger.warning("%s", warning)
         self._is_cut_off, self._has_started = False, True
 
     def _note_cut_off(self, error: Exception) -> None:

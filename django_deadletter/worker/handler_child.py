@@ -9,21 +9,24 @@ from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
+from typing import cast
 
 from django.conf import settings
 from django.core.cache import caches
 from django.db import Error, connections
 from django.urls import set_script_prefix
 
-from ..client.context import SLOTS_VARIABLE
+from ..client.context import SLOTS_VARIABLE, running, started_by
 from ..core.conf import MIB, config
 from ..core.processes import readable
 from ..execution.logs import log_error, logger
 from ..execution.run import Host, Run
+from ..execution.traffic import watched
 from ..policy.definitions import find_definition
 from ..store import db, outcomes
-from ..store.connections import ConnectionCleaner, cut_if_silent, shared
+from ..store.connections import ConnectionCleaner, bound, cut_if_silent, shared
 from .channels import Assignment, AssignmentChannel, ChildReport, ReportWriter
+from .job_clock import JobClock
 from .options import Options
 from .slot_table import SlotTable
 
@@ -31,11 +34,22 @@ from .slot_table import SlotTable
 _OVERHEAD_SECONDS = 60.0
 # The least time between two checks of the process's memory. Quicker jobs cannot add much meanwhile.
 _MEMORY_CHECK_SECONDS = 0.002
+# An async job's event loop takes three file descriptors, and its requests take more.
+_FILES_PER_SLOT = 16
 
 
 def _peak_mib() -> float:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak / MIB if sys.platform == "darwin" else peak / 1024
+
+
+def _allow_open_files(count: int) -> None:
+    """Raise this process's limit on open files, as far as the system allows."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:  # A negative limit is none.
+        allowed = min(count, hard) if hard >= 0 else count
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
 
 
 class HandlerChild:
@@ -44,17 +58,24 @@ class HandlerChild:
         self.table = SlotTable(table_fd, options.threads)
         self.reports = ReportWriter(reports_fd)
         self.channel = channel
-        self._threads = options.threads
+        self._processes, self._threads = options.processes, options.threads
         self._jobs = 0
         self.tasks: set[str] = set()
         self._most_jobs = config().CHILD_MAX_JOBS
         self._next_memory_check = 0.0
         self._peak_mib = _peak_mib()
         self._grown_mib = 0.0
+        self.bound = bound.ConnectionBound(options.budget, self)
+        # The clocks of the attempts that are running, by their jobs' ids.
+        self.clocks: dict[int, JobClock] = {}
+        # A slot's own thread finds its `clock` here, also before and after the handler.
+        self.this_slot = threading.local()
 
     def run(self) -> None:
         os.environ[SLOTS_VARIABLE] = str(self._threads)
-        shared.enable()
+        _allow_open_files(self._threads * _FILES_PER_SLOT)
+        shared.enable(self.bound)
+        self.bound.install()
         self.table.record_stacks()
         if self._threads > 1:
             threading.Thread(target=self._pulse, daemon=True).start()
@@ -78,6 +99,24 @@ class HandlerChild:
         while True:
             self.table.pulse()
             time.sleep(0.1)
+
+    def children(self) -> int:
+        # The first child may begin before the supervisor has started the others.
+        return max(self.table.children, self._processes)
+
+    def job_here(self) -> JobClock | None:
+        if clock := getattr(self.this_slot, "clock", None):
+            return cast(JobClock, clock)
+        job = running.get() or started_by.get()
+        return self.clocks.get(int(job.id)) if job and job.id else None
+
+    def is_in_effect(self) -> bool:
+        return watched.get() is not None
+
+    def before_connecting(self) -> None:
+        # A lone slot needs no such care: its own connection is idle whenever an effect is written.
+        if self._threads > 1:
+            shared.open_early()
 
     def count_job(self, task: str, is_first: bool) -> None:
         """Count a finished job, and retire this child if it has run too many or grown too much."""
@@ -104,6 +143,7 @@ class HandlerSlot(Host):
         self._child = child
         self._index = index
         self._connections = ConnectionCleaner()
+        self._bounded = bound.of_this_thread()
         self.allow = partial(child.table.allow, index)  # type: ignore[method-assign]
         # Each job gets a copy, so it inherits no language, time zone or other context variable.
         # The caches and the script prefix have to last, so they are set up in the original.
@@ -117,6 +157,7 @@ class HandlerSlot(Host):
     def work(self) -> None:
         child, table = self._child, self._child.table
         while not table.retiring:
+            child.bound.tidy()
             if bundle := child.channel.take():
                 self._run_bundle(bundle)
             elif child.stop_fd in readable([child.channel.receiver.fileno(), child.stop_fd], 1):
@@ -135,13 +176,31 @@ class HandlerSlot(Host):
                 < assignment.start_by
             ):
                 task = assignment.claim.task
+                clock = self._begin(assignment.claim.id)
                 if is_first := task not in child.tasks:
                     self._context.run(find_definition, task)
                 self._context.copy().run(self._run, assignment)
+                self._end(assignment.claim.id, clock)
                 child.count_job(task, is_first)
             table.clear(self._index)
             if table.retiring:
                 return
+
+    def _begin(self, job_id: int) -> JobClock:
+        """Start an attempt's clock, and keep this slot's open connections for it."""
+        child = self._child
+        clock = child.clocks[job_id] = child.this_slot.clock = JobClock(child.table, self._index)
+        for connection in self._bounded:
+            connection.begin_job(clock)
+        return clock
+
+    def _end(self, job_id: int, clock: JobClock) -> None:
+        clock.end()
+        # The job's next attempt may already have begun in another slot.
+        if self._child.clocks.get(job_id) is clock:
+            self._child.clocks.pop(job_id, None)
+        for connection in self._bounded:
+            connection.end_job()
 
     def _run(self, assignment: Assignment) -> None:
         self._connections.replace_dead()

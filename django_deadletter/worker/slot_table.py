@@ -15,8 +15,10 @@ from typing import NamedTuple, Self
 
 DUMP_STACK = signal.SIGUSR2
 
-# Each slot has these cells. Two more end the table: the pulse, and whether the child is retiring.
-_ASSIGNMENT, _ALLOWED, _DEADLINE, _LOOPED, _FIELDS = range(5)
+# Each slot has these cells.
+_ASSIGNMENT, _ALLOWED, _DEADLINE, _LOOPED, _PAUSED, _FIELDS = range(6)
+# These end the table, and are about the whole child.
+_CHILD_FIELDS = _CHILDREN, _PULSE, _RETIRING = range(-3, 0)
 _STARVED_SECONDS = 0.5
 _STACK_BYTES = 16 * 1024
 
@@ -29,11 +31,27 @@ class BusySlot(NamedTuple):
     deadline: float
 
 
+class Loop(NamedTuple):
+    """A slot's latest pass through its loop."""
+
+    # The seconds since, not counting those for which its clock was stopped.
+    seconds_ago: float
+    # Its assignment or 0, and that one's time limit.
+    assignment: int
+    allowed: float
+    # For how long its clock has been stopped, if it is.
+    paused_for: float | None
+
+
+def _size(slots: int) -> int:
+    return 8 * (slots * _FIELDS + len(_CHILD_FIELDS))
+
+
 class SlotTable:
     def __init__(self, fd: int, slots: int) -> None:
         self.fd = fd
         self._slots = slots
-        self._size = 8 * (2 + slots * _FIELDS)
+        self._size = _size(slots)
         # Each cell is one aligned word, so a reader never sees half of a write.
         self._cells = memoryview(mmap.mmap(fd, self._size)).cast("d")
 
@@ -44,7 +62,7 @@ class SlotTable:
         else:
             fd, path = tempfile.mkstemp()
             os.unlink(path)
-        os.write(fd, bytes(8 * (2 + slots * _FIELDS)))
+        os.write(fd, bytes(_size(slots)))
         table = cls(fd, slots)
         for slot in range(slots):
             table.clear(slot)
@@ -53,18 +71,27 @@ class SlotTable:
     @property
     def retiring(self) -> bool:
         """Whether the child takes no more assignments, and exits once its slots are idle."""
-        return bool(self._cells[-1])
+        return bool(self._cells[_RETIRING])
 
     def retire(self) -> None:
-        self._cells[-1] = 1.0
+        self._cells[_RETIRING] = 1.0
+
+    @property
+    def children(self) -> int:
+        """How many children run handlers, those that are retiring included."""
+        return int(self._cells[_CHILDREN])
+
+    @children.setter
+    def children(self, count: int) -> None:
+        self._cells[_CHILDREN] = float(count)
 
     def pulse(self) -> None:
         """Note the time. The calling thread does nothing else, so only a held GIL stops it."""
-        self._cells[-2] = time.monotonic()
+        self._cells[_PULSE] = time.monotonic()
 
     def is_starved(self, now: float) -> bool:
         """Return whether one of the child's threads keeps the GIL from the others."""
-        return now - self._cells[-2] > _STARVED_SECONDS
+        return now - self._cells[_PULSE] > _STARVED_SECONDS
 
     def announce(self, slot: int, assignment: int, seconds: float) -> float:
         """Show that a slot is busy, for up to `seconds`. Return the time, read afterwards."""
@@ -81,27 +108,45 @@ class SlotTable:
         self._cells[slot * _FIELDS + _ALLOWED] = seconds
         self._cells[slot * _FIELDS + _DEADLINE] = time.monotonic() + seconds
 
+    def pause(self, slot: int) -> None:
+        """Stop a busy slot's clock, because its job waits for a database connection."""
+        self._cells[slot * _FIELDS + _PAUSED] = time.monotonic()
+
+    def resume(self, slot: int) -> None:
+        cells, start = self._cells, slot * _FIELDS
+        waited = time.monotonic() - cells[start + _PAUSED]
+        # The pause ends last and is read first, so that a deadline is never seen too early.
+        cells[start + _DEADLINE] += waited
+        cells[start + _LOOPED] += waited
+        cells[start + _PAUSED] = 0.0
+
     def clear(self, slot: int) -> None:
         """Show that a slot is idle, and has just gone round its loop."""
         self._cells[slot * _FIELDS + _ASSIGNMENT] = 0.0
         self._cells[slot * _FIELDS + _LOOPED] = time.monotonic()
 
-    def loops(self) -> list[tuple[float, int, float]]:
-        """Return for each slot when it last looped, its assignment or 0, and its time limit."""
-        cells = self._cells
-        starts = range(0, self._slots * _FIELDS, _FIELDS)
-        return [
-            (cells[start + _LOOPED], int(cells[start + _ASSIGNMENT]), cells[start + _ALLOWED])
-            for start in starts
-        ]
+    def loops(self, now: float) -> list[Loop]:
+        cells, loops = self._cells, []
+        for start in range(0, self._slots * _FIELDS, _FIELDS):
+            paused_at = cells[start + _PAUSED]
+            seconds_ago = max(0.0, (paused_at or now) - cells[start + _LOOPED])
+            paused_for = max(0.0, now - paused_at) if paused_at else None
+            assignment = int(cells[start + _ASSIGNMENT])
+            loops.append(Loop(seconds_ago, assignment, cells[start + _ALLOWED], paused_for))
+        return loops
 
     def running(self) -> list[BusySlot]:
         cells = self._cells
         return [
-            BusySlot(int(assignment), cells[start + _ALLOWED], cells[start + _DEADLINE])
+            BusySlot(int(assignment), cells[start + _ALLOWED], self._deadline(start))
             for start in range(0, self._slots * _FIELDS, _FIELDS)
             if (assignment := cells[start + _ASSIGNMENT])
         ]
+
+    def _deadline(self, start: int) -> float:
+        paused_at = self._cells[start + _PAUSED]
+        deadline = self._cells[start + _DEADLINE]
+        return deadline + time.monotonic() - paused_at if paused_at else deadline
 
     def record_stacks(self) -> None:
         """Make the calling child write its stack on a fatal signal, and on `DUMP_STACK`."""

@@ -105,6 +105,16 @@ def test_a_job_far_past_its_time_out_is_a_stall_with_nothing_behind_it():
     assert causes() == {"default": "overrun"}
 
 
+def test_a_job_that_has_long_waited_for_a_connection_is_a_stall():
+    slot = running(1, 300)
+    slot.waiting_for = 5
+    worker(slot)
+    assert causes() == {}
+    slot.waiting_for = HOUR
+    worker(slot)
+    assert causes() == {"default": "no_connection"}
+
+
 def test_due_jobs_that_are_not_promoted_are_a_stall():
     job("scheduled")
     assert causes() == {"default": "no_worker"}

@@ -1,11 +1,13 @@
 """The workers, and what each of their slots is doing."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
+from typing import Any
 
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 from django.utils.translation import gettext as _
 
+from ...core.records import SlotState
 from ...models import Job
 from ...monitoring import figures, health, trends
 from ...services import roles
@@ -35,13 +37,7 @@ class WorkerAdmin(ReadOnlyAdmin):
             (
                 status,
                 [
-                    {
-                        "state": slot,
-                        "is_shown": slot.job_id in shown,
-                        "is_hung": health.is_hung(slot),
-                        "looped_at": status.worker.heartbeat_at
-                        - timedelta(seconds=slot.looped_ago),
-                    }
+                    _row(slot, status.worker.heartbeat_at, slot.job_id in shown)
                     for slot in sorted(slots[status.worker.name], key=lambda slot: slot.name)
                 ],
             )
@@ -55,3 +51,14 @@ class WorkerAdmin(ReadOnlyAdmin):
             "sees_all": jobs is everyone,
         }
         return self.page(request, "workers.html", _("Workers"), context)
+
+
+def _row(slot: SlotState, heartbeat_at: datetime, is_shown: bool) -> dict[str, Any]:
+    waited = slot.waiting_for
+    return {
+        "state": slot,
+        "is_shown": is_shown,
+        "is_hung": health.is_hung(slot),
+        "looped_at": heartbeat_at - timedelta(seconds=slot.looped_ago),
+        "waiting_since": None if waited is None else heartbeat_at - timedelta(seconds=waited),
+    }

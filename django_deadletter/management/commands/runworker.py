@@ -11,6 +11,7 @@ from django.core.management.base import BaseCommand, CommandError
 
 from ...monitoring import checks
 from ...store import db
+from ...store.connections.limits import DEFAULT_BOUND
 
 
 def _count(text: str) -> int:
@@ -35,6 +36,12 @@ class Command(BaseCommand):
         add = parser.add_argument
         add("--processes", type=_count, default=2, help="Children that run jobs (default: 2).")
         add("--threads", type=_count, default=1, help="Jobs at once in each child (default: 1).")
+        add(
+            "--connections",
+            type=_count,
+            help="PostgreSQL connections that all handlers together may have open (default: "
+            f"{DEFAULT_BOUND}, or fewer if the server's limit is low).",
+        )
         add("--queues", default="", help="Queues to serve, with commas between (default: all).")
         add(
             "--grace",
@@ -49,6 +56,8 @@ class Command(BaseCommand):
     def handle(self, *args: Any, **options: Any) -> None:
         _refuse_what_cannot_work()
         _check_alive_file(options["alive_file"])
+        if (options["connections"] or options["processes"]) < options["processes"]:
+            raise CommandError("--connections cannot be less than --processes: each needs one.")
         # These need a POSIX system even to be imported.
         from ...worker import reload
         from ...worker.options import Options
@@ -66,6 +75,7 @@ class Command(BaseCommand):
                 options["grace"],
                 options["burst"],
                 options["alive_file"],
+                options["connections"],
             )
         )
         watcher = reload.Watcher(supervisor.stop)

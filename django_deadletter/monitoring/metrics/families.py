@@ -66,6 +66,12 @@ def of(snapshot: Snapshot) -> Iterator[Metric]:
         ["worker", "slot"],
         {(slot.worker, slot.name): slot.timeout for slot in snapshot.slots},
     )
+    waiting = {(slot.worker,): 0 for slot in snapshot.slots}
+    for slot in snapshot.slots:
+        waiting[slot.worker,] += slot.is_waiting
+    yield _gauge(
+        "worker_slots_waiting", "Slots that wait for a database connection.", ["worker"], waiting
+    )
     replays = {(state,): count for state, count in snapshot.replays.items()}
     yield _gauge("replays", "Replays that have not ended.", ["state"], replays)
     paused = {(task,): seconds for task, seconds in snapshot.paused_tasks.items()}

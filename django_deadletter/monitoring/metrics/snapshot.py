@@ -38,6 +38,7 @@ class SlotStats(NamedTuple):
     name: str
     last_loop: int
     timeout: float
+    is_waiting: bool
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,7 @@ def _slots() -> list[SlotStats]:
             # Whole seconds hide the time that each heartbeat takes to reach the database.
             round(worker.heartbeat_at.timestamp() - slot.looped_ago),
             slot.timeout or 0.0,
+            slot.waiting_for is not None,
         )
         for worker in Worker.objects.order_by("name")
         for slot in health.slots_of(worker)

@@ -1,14 +1,16 @@
 """A connection's state before a job, so that nothing the job leaves reaches the next one."""
 
 import sqlite3
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.db import Error
 from django.utils.functional import cached_property
 
 from . import session_changes
+from .lifecycle import cut_if_silent
 
 # These attributes describe the open connection and its transaction, so an old value would be false.
 _BOOKKEEPING = {
@@ -23,7 +25,8 @@ _DESTINATION = ("NAME", "HOST", "PORT", "OPTIONS")
 _ABSENT = object()
 # The project's own functions that are allowed side effects.
 _VOLATILE_FUNCTIONS = """
-    SELECT lower(proname) FROM pg_proc JOIN pg_language ON pg_language.oid = prolang
+    SELECT COALESCE(array_agg(lower(proname)), '{}')
+    FROM pg_proc JOIN pg_language ON pg_language.oid = prolang
     WHERE lower(proname) = ANY(%s) AND provolatile = 'v' AND lanname NOT IN ('c', 'internal')
         AND pronamespace <> 'pg_catalog'::regnamespace
 """
@@ -38,6 +41,14 @@ def in_usual_scope(db: Any) -> AbstractContextManager[None]:
     return state.in_usual_scope() if state and db.vendor == "postgresql" else nullcontext()
 
 
+class Session(NamedTuple):
+    """An open PostgreSQL connection, and what was noted as it opened."""
+
+    driver: Any
+    scope: tuple[str, str]
+    cursor_class: Any
+
+
 class ConnectionState:
     """
     Watches one thread's connection to one database, and undoes what a job does to it.
@@ -49,6 +60,8 @@ class ConnectionState:
 
     def __init__(self, db: Any) -> None:
         self.db = db
+        # Whoever uses or cleans the connection holds this, so that no other thread takes it away.
+        self.lock = threading.RLock()
         # Nothing is known about a connection that is already open.
         self._session_changed = True
         self._driver_options: tuple[Any, ...] = ()
@@ -59,15 +72,20 @@ class ConnectionState:
         self._has_tenants = hasattr(db, "set_tenant") and hasattr(db, "include_public_schema")
         self._usual_path = self._last_path = ""
         self._left_usual_path = False
-        self._usual_scope: tuple[str, str] | None = None
+        self._usual_scope = ("", "")
+        self._cursor_class: Any = None
         self._changed_scope = False
 
         db._deadletter_state = self
-        self._connect, db.connect = db.connect, self._connect_and_watch
+        db.connect = self._connect_and_watch
         if db.vendor == "sqlite":
             self._open, db.get_new_connection = db.get_new_connection, self._open_sqlite
         self._settings = _copy_of(db.settings_dict)
         self.record()
+
+    @classmethod
+    def of(cls, db: Any) -> "ConnectionState":
+        return getattr(db, "_deadletter_state", None) or cls(db)
 
     def record(self) -> None:
         """Remember the present attributes of Django's wrapper as the ones to restore."""
@@ -133,19 +151,53 @@ class ConnectionState:
 
     def restore_session(self) -> bool:
         """Finish the clean-up on the server, and return whether the connection may be kept."""
-        called, self._called = self._called, set()
         try:
             # django-tenants sends the search path when a cursor is made.
-            with self.db.cursor() as cursor:
+            with self.db.cursor():
                 self._usual_path, self._left_usual_path = self._last_path, False
-                if called:
-                    cursor.execute(_VOLATILE_FUNCTIONS, [list(called)])
-                    volatile = {name for (name,) in cursor.fetchall()}
-                    self._is_volatile |= {name: name in volatile for name in called}
-                    self._called.clear()
-                    return not volatile
         except Error:
             return False
+        self.look_up_functions()
+        return not self._session_changed
+
+    def look_up_functions(self) -> None:
+        """Ask the server whether any function that was called may have changed the session."""
+        if not (called := list(self._called)):
+            return
+        try:
+            with cut_if_silent(self.db):
+                (volatile,) = self._execute(_VOLATILE_FUNCTIONS, [called])
+            self._is_volatile |= {name: name in volatile for name in called}
+            self._session_changed |= bool(volatile)
+        except Error:
+            self._session_changed = True
+        self._called.clear()
+
+    @property
+    def is_as_opened(self) -> bool:
+        """Whether a new connection is known to be as good as the open one."""
+        return not self.session_changed and not self._called
+
+    @property
+    def session(self) -> Session:
+        return Session(self.db.connection, self._usual_scope, self._cursor_class)
+
+    def adopt(self, session: Session) -> bool:
+        """
+        Go on with the clean connection of another thread, or return False.
+
+        The project's `connection_created` receivers have set up its session. They may set up
+        Django's wrapper too, so one that has never connected has to do that itself.
+        """
+        db = self.db
+        is_unused = db.autocommit and not db.closed_in_transaction and not db.needs_rollback
+        if not self._cursor_class or not is_unused or self._destination_changed():
+            return False
+        db.connection, self._usual_scope, self._cursor_class = session
+        db.errors_occurred = False
+        self._cursor_class.report = staticmethod(self._inspect_statement)
+        self._session_changed, self._left_usual_path = False, self._has_tenants
+        self._driver_options = _options_of(db.connection)
         return True
 
     def _should_restore(self, attribute: str) -> bool:
@@ -162,7 +214,7 @@ class ConnectionState:
         attributes, wrappers = vars(db).copy(), db.execute_wrappers.copy()
         destination_changed = self._destination_changed()
         try:
-            self._connect()
+            type(db).connect(db)
         finally:
             _assign(self._attributes, _differences(attributes, vars(db)))
             self._execute_wrappers = [
@@ -179,7 +231,8 @@ class ConnectionState:
         if db.vendor == "postgresql":
             self._usual_scope = self._execute(_READ_SCOPE)
             usual = db.connection.cursor_factory or db.Database.extensions.cursor
-            db.connection.cursor_factory = _reporting_cursor(usual, self._inspect_statement)
+            self._cursor_class = _reporting_cursor(usual, self._inspect_statement)
+            db.connection.cursor_factory = self._cursor_class
 
     def _inspect_statement(self, sql: str) -> None:
         if sql in (_READ_SCOPE, _SET_SCOPE):
@@ -213,20 +266,23 @@ class ConnectionState:
         return sqlite3.SQLITE_OK
 
 
-def _reporting_cursor(base: Any, report: Callable[[str], None]) -> Any:
+def _reporting_cursor(base: Any, inspect: Callable[[str], None]) -> Any:
     """Return a subclass of a psycopg or psycopg2 cursor that reports each statement's text."""
 
     class Reporting(base):  # type: ignore[misc]
+        # A thread that adopts the connection puts its own here.
+        report: Any = staticmethod(inspect)
+
         def execute(self, query: Any, *args: Any, **kwargs: Any) -> Any:
-            report(_text_of(query, self))
+            self.report(_text_of(query, self))
             return super().execute(query, *args, **kwargs)
 
         def executemany(self, query: Any, *args: Any, **kwargs: Any) -> Any:
-            report(_text_of(query, self))
+            self.report(_text_of(query, self))
             return super().executemany(query, *args, **kwargs)
 
         def callproc(self, name: Any, *args: Any, **kwargs: Any) -> Any:
-            report(f"SELECT {_text_of(name, self)}()")
+            self.report(f"SELECT {_text_of(name, self)}()")
             return super().callproc(name, *args, **kwargs)
 
     return Reporting

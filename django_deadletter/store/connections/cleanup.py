@@ -12,7 +12,7 @@ from .lifecycle import cut_if_silent, discard
 _PING_EVERY = 1.0
 
 
-def _in_transaction(connection: Any) -> bool:
+def is_in_transaction(connection: Any) -> bool:
     if connection.in_atomic_block:
         return True
     driver = connection.connection
@@ -27,7 +27,7 @@ class ConnectionCleaner:
     """Keeps one thread's connections clean and alive from job to job. Enter it around a job."""
 
     def __init__(self) -> None:
-        self._states = {each.alias: ConnectionState(each) for each in connections.all()}
+        self._states = {each.alias: ConnectionState.of(each) for each in connections.all()}
         self._pinged_at = time.monotonic()
 
     def replace_dead(self) -> None:
@@ -36,10 +36,11 @@ class ConnectionCleaner:
             self._pinged_at = time.monotonic()
         for state in self._states.values():
             connection = state.db
-            if connection.connection is not None and (stale or _has_unread_input(connection)):
-                with cut_if_silent(connection):
-                    if not connection.is_usable():
-                        discard(connection)
+            with state.lock:
+                if connection.connection is not None and (stale or has_unread_input(connection)):
+                    with cut_if_silent(connection):
+                        if not connection.is_usable():
+                            discard(connection)
 
     def __enter__(self) -> None:
         """Begin a job. What was set up before it, as by importing its module, is kept."""
@@ -60,25 +61,26 @@ class ConnectionCleaner:
         left_open = None
         for state in self._states.values():
             connection = state.db
-            state.restore_wrapper()
-            connection.queries_log.clear()
-            if connection.connection is None:
-                continue
-            if _in_transaction(connection):
-                left_open = left_open or connection.alias
-                discard(connection)
-            elif not connection.autocommit or not _restore_session(state):
-                discard(connection)
-            elif connection.errors_occurred:
-                connection.errors_occurred = False
-                self._pinged_at = float("-inf")
+            with state.lock:
+                state.restore_wrapper()
+                connection.queries_log.clear()
+                if connection.connection is None:
+                    continue
+                if is_in_transaction(connection):
+                    left_open = left_open or connection.alias
+                    discard(connection)
+                elif not connection.autocommit or not _restore_session(state):
+                    discard(connection)
+                elif connection.errors_occurred:
+                    connection.errors_occurred = False
+                    self._pinged_at = float("-inf")
         return left_open
 
     def _watch_new_aliases(self) -> None:
         """Watch the databases that a job has added to the settings."""
         for connection in connections.all(initialized_only=True):
             if connection.alias not in self._states:
-                self._states[connection.alias] = ConnectionState(connection)
+                self._states[connection.alias] = ConnectionState.of(connection)
 
 
 def _restore_session(state: ConnectionState) -> bool:
@@ -91,7 +93,7 @@ def _restore_session(state: ConnectionState) -> bool:
         return state.restore_session()
 
 
-def _has_unread_input(connection: Any) -> bool:
+def has_unread_input(connection: Any) -> bool:
     """Return whether an idle connection is readable, as it is once the server has closed it."""
     driver = connection.connection
     if connection.vendor != "postgresql":

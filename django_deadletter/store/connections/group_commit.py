@@ -42,7 +42,8 @@ class GroupCommit(Generic[Row, Result]):
     def write(self, row: Row) -> Result:
         """Return the row's result, once it has been committed."""
         if shared.is_enabled():
-            batch, index = self._write_with_others(row)
+            with shared.needed():
+                batch, index = self._write_with_others(row)
             if batch.results:
                 return batch.results[index]
             if batch.outage:

@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 from django.db import Error, connections
@@ -18,20 +18,27 @@ from django.db import Error, connections
 from ...core.processes import readable
 from ...core.timings import timings
 from .. import db
+from .bound import ConnectionBound
 from .lifecycle import cut_if_silent, discard
+from .limits import refusal_in
+from .usage import Job
 
 T = TypeVar("T")
 
 _PING_AFTER = 1.0
+_RETRY_SECONDS = 0.2
 
 
 class _SharedConnection:
-    def __init__(self, alias: str) -> None:
+    def __init__(self, alias: str, bound: ConnectionBound) -> None:
         self.wrapper: Any = connections.create_connection(alias)
         self.wrapper.inc_thread_sharing()
         self.lock = threading.Lock()
         self.pid = os.getpid()
         self.used_at = 0.0
+        self.bound = bound
+        # The job of each thread that uses the connection or waits to.
+        self.needed_by: list[Job | None] = []
 
     def make_ready(self) -> None:
         """Connect, or replace a connection that died while idle, so that it costs no attempt."""
@@ -41,11 +48,29 @@ class _SharedConnection:
                 if not wrapper.is_usable():
                     discard(wrapper)
         if wrapper.connection is None:
-            try:
-                db.keep_session(lock_timeout=timings().connection_timeout / 5)
-            except BaseException:
-                discard(wrapper)
-                raise
+            self._connect_when_allowed()
+
+    def _connect_when_allowed(self) -> None:
+        """Connect. While the server is full, stop the clocks of the jobs that this holds up."""
+        with ExitStack() as waits:
+            waiting: set[Job | None] = set()
+            while refusal := self._try_to_connect():
+                for job in filter(None, set(self.needed_by) - waiting):
+                    waits.enter_context(job.waiting())
+                    waiting.add(job)
+                self.bound.make_room(self.wrapper.alias, refusal)
+                time.sleep(_RETRY_SECONDS)
+
+    def _try_to_connect(self) -> str | None:
+        """Connect, or return the words in which the server refused."""
+        try:
+            db.keep_session(lock_timeout=timings().connection_timeout / 5)
+        except BaseException as error:
+            discard(self.wrapper)
+            if isinstance(error, Error) and (refusal := refusal_in(error)):
+                return refusal
+            raise
+        return None
 
     def _may_be_dead(self) -> bool:
         driver = self.wrapper.connection
@@ -57,16 +82,38 @@ class _SharedConnection:
 _shared: _SharedConnection | None = None
 
 
-def enable() -> None:
-    """Give this process a shared connection, which opens at its first use."""
+def enable(bound: ConnectionBound) -> None:
+    """
+    Give this process a shared connection, which opens at its first use.
+
+    Call it before the handlers' bound is installed, so that it does not count against that.
+    """
     global _shared
     if db.dialect() is db.POSTGRES:
-        _shared = _SharedConnection(db.connection().alias)
+        _shared = _SharedConnection(db.connection().alias, bound)
 
 
 def is_enabled() -> bool:
     # A copy of the process that a handler has forked must not write to the original's socket.
     return _shared is not None and _shared.pid == os.getpid()
+
+
+def open_early() -> None:
+    """Connect now, if that can be done, while the server still has room."""
+    if _shared and _shared.wrapper.connection is None:
+        with suppress(Error), borrow():
+            pass
+
+
+@contextmanager
+def needed() -> Iterator[None]:
+    """Note that this thread's job cannot go on within the block until the connection is open."""
+    assert _shared
+    _shared.needed_by.append(job := _shared.bound.child.job_here())
+    try:
+        yield
+    finally:
+        _shared.needed_by.remove(job)
 
 
 @contextmanager
@@ -79,7 +126,7 @@ def borrow() -> Iterator[None]:
     if not (_shared and is_enabled()) or (own := db.connection()) is _shared.wrapper:
         yield
         return
-    with _shared.lock:
+    with needed(), _shared.lock:
         wrapper = connections[own.alias] = _shared.wrapper
         try:
             _shared.make_ready()
