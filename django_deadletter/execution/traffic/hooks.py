@@ -26,6 +26,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.utils import CursorWrapper
 from django.utils.module_loading import import_string
 
+from ...core.conf import cached_until_settings_change
 from ...policy.recognise import mark_failure_to_connect
 from .evidence import Traffic, watched
 from .protocols import Bytes, Conversation
@@ -41,6 +42,8 @@ _CACHE_METHODS = "add decr delete delete_many get get_many has_key incr set set_
 # By connection and not by context, because an event loop reads outside the task that wrote.
 _conversations: WeakKeyDictionary[Any, Conversation] = WeakKeyDictionary()
 _installing = threading.Lock()
+# What each of `_hooks` was when `install` last ran.
+_installed: list[Method] = []
 
 
 def install() -> None:
@@ -49,9 +52,17 @@ def install() -> None:
 
     Every effect checks them, because undoing a test's patch may remove one.
     """
+    owners, names, wrappers = _hooks()
+    if list(map(getattr, owners, names)) == _installed:
+        return
     with _installing:
         _listen()
-        _wrap_methods()
+        for owner, name, wrapper in zip(owners, names, wrappers, strict=True):
+            method = getattr(owner, name)
+            # Our wrappers are the functions that were defined in this module.
+            if getattr(method, "__globals__", None) is not globals():
+                setattr(owner, name, wraps(method)(wrapper(method)))
+        _installed[:] = map(getattr, owners, names)
 
 
 @cache
@@ -61,33 +72,31 @@ def _listen() -> None:
         import_module("anymail.signals").post_send.connect(_anymail_sent)
 
 
-def _wrap_methods() -> None:
-    _wrap(_Socket, "connect", _connecting)
-    _wrap(ssl.SSLSocket, "do_handshake", _connecting)
-    _wrap(_Socket, "send sendall sendfile sendto", _writing)
-    _wrap(_Socket, "sendmsg", _writing_several)
-    _wrap(ssl.SSLSocket, "send write", _writing)
-    _wrap(ssl.SSLObject, "write", _writing)
-    _wrap(_Socket, "recv recv_into", _reading)
-    _wrap(ssl.SSLSocket, "read", _reading)
-    _wrap(ssl.SSLObject, "read", _reading)
-    _wrap(smtplib.SMTP, "getreply", _awaiting_greeting)
-    _wrap(asyncio.BaseEventLoop, "create_task", _starting_work)
-    _wrap(ThreadPoolExecutor, "submit", _starting_work)
-    _wrap(logging.Handler, "handle", _ignored)
-    _wrap(CursorWrapper, "callproc execute executemany", _ignored)
-    _wrap(BaseDatabaseWrapper, "close commit connect rollback set_autocommit", _ignored)
+@cached_until_settings_change
+def _hooks() -> tuple[tuple[Any, ...], ...]:
+    """Return the class, the name and the wrapper of each hooked method, as three columns."""
+    hooks: list[tuple[type, str, Callable[[Method], Method]]] = [
+        (_Socket, "connect", _connecting),
+        (ssl.SSLSocket, "do_handshake", _connecting),
+        (_Socket, "send sendall sendfile sendto", _writing),
+        (_Socket, "sendmsg", _writing_several),
+        (ssl.SSLSocket, "send write", _writing),
+        (ssl.SSLObject, "write", _writing),
+        (_Socket, "recv recv_into", _reading),
+        (ssl.SSLSocket, "read", _reading),
+        (ssl.SSLObject, "read", _reading),
+        (smtplib.SMTP, "getreply", _awaiting_greeting),
+        (asyncio.BaseEventLoop, "create_task", _starting_work),
+        (ThreadPoolExecutor, "submit", _starting_work),
+        (logging.Handler, "handle", _ignored),
+        (CursorWrapper, "callproc execute executemany", _ignored),
+        (BaseDatabaseWrapper, "close commit connect rollback set_autocommit", _ignored),
+    ]
     for options in settings.CACHES.values():
         with suppress(Exception):  # Django reports a broken backend when the project uses it.
-            _wrap(import_string(options["BACKEND"]), _CACHE_METHODS, _ignored)
-
-
-def _wrap(owner: type, names: str, wrapper: Callable[[Method], Method]) -> None:
-    for name in names.split():
-        method = getattr(owner, name)
-        # Our wrappers are the functions that were defined in this module.
-        if getattr(method, "__globals__", None) is not globals():
-            setattr(owner, name, wraps(method)(wrapper(method)))
+            hooks.append((import_string(options["BACKEND"]), _CACHE_METHODS, _ignored))
+    rows = [(owner, name, wrap) for owner, names, wrap in hooks for name in names.split()]
+    return tuple(zip(*(row for row in rows if hasattr(*row[:2])), strict=True))
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
