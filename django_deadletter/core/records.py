@@ -71,16 +71,23 @@ class Failure(Struct, gc=False):
 
 
 class Ending(StrEnum):
-    """How an attempt ended. Each value is the name of a transition."""
+    """How an attempt ended. `store.outcomes` has the transition for each."""
 
     SUCCEED = "succeed"
+    # The handler skipped the job, or a best-effort job failed for good.
     SKIP = "skip"
+    # Another job has already succeeded with the idempotency key.
     DUPLICATE = "duplicate"
     RETRY = "retry"
+    # The job has failed for good, and gets a dead letter.
     DIE = "die"
+    # This worker lacks the task, so the job waits for another. The attempt does not count.
     DEFER = "defer"
+    # The job goes back to its queue as if it had not been claimed.
     HAND_BACK = "hand_back"
+    # The job was lost together with others, and any of them may be the cause.
     SUSPECT = "suspect"
+    # A person stopped the job while its handler ran, or before.
     CANCEL = "cancel"
     CANCEL_UNSTARTED = "cancel_unstarted"
 

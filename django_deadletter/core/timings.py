@@ -40,7 +40,8 @@ class Timings:
         self.unwoken_service_interval = lease * 10
         # The longest that a key with waiting jobs goes unchecked.
         self.key_check = lease
-        # How long a new reaper waits for live workers to renew their leases after an outage.
+        # How long a new reaper pauses before it trusts an ended lease. A worker's reaper also waits
+        # for a whole lease after an outage: see `leases.is_steady`.
         self.reaper_grace = min(lease / 5, 1.0)
         # A reaper that imports a lost job's task for this long is taken to have hung or died.
         self.reaper_import_timeout = lease

@@ -31,7 +31,8 @@ _UNDECIDED = (Ending.HAND_BACK, Ending.DEFER, Ending.DUPLICATE, Ending.SUSPECT)
 class AttemptReport(Struct, omit_defaults=True, gc=False):
     """What happened in one attempt. It is plain data, so a bridge can keep it during an outage."""
 
-    # RETRY stands for every failed attempt, and DEFER for a bridge's message that waits unrun.
+    # Here RETRY means only "failed": `decide` may turn it into DIE or SKIP. DEFER is for a bridge's
+    # message that waits unrun.
     ending: Ending
     seconds: float = 0.0
     reason: str = ""

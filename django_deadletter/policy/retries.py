@@ -41,7 +41,9 @@ def apply_policy(
         return outcome
 
     budget = count_failure(claim.budget, failure)
-    if (why := _why_spent(policy, budget, failure.category)) is not None:
+    if failure.category not in (*policy.max_attempts, Category.THROTTLED):
+        return give_up(policy, outcome)
+    if why := _why_spent(policy, budget, failure.category):
         return give_up(policy, outcome, why)
     try:
         delay = _delay(policy, budget, failure)
@@ -70,19 +72,17 @@ def spent(stored: str) -> int:
     return sum(msgspec.json.decode(stored, type=Budget).failures.values()) if stored else 0
 
 
-def _why_spent(policy: Policy, budget: Budget, category: str) -> str | None:
-    """Return why no retry is left, "" if the category is never retried, or None if one is."""
+def _why_spent(policy: Policy, budget: Budget, category: str) -> str:
+    """Return why no retry is left for a category that is retried, or "" if one is."""
     limits = policy.max_attempts
     if category in limits:
         # The highest limit also caps the sum, so that mixed failures do not add up their limits.
         counted = sum(n for name, n in budget.failures.items() if name in limits)
         if budget.failures[category] >= limits[category] or counted >= max(limits.values()):
             return "no attempts left"
-    elif category != Category.THROTTLED:
-        return ""
     if policy.max_same_error and budget.same_in_a_row >= policy.max_same_error:
         return f"the same error {budget.same_in_a_row} times in a row"
-    return None
+    return ""
 
 
 def _delay(policy: Policy, budget: Budget, failure: Failure) -> float:

@@ -1,16 +1,9 @@
 """
 Every kind of alert, with the detector that finds it in the database.
 
-To add a kind:
-
-1. Write its detector here, under `@detector("its_kind", interval=...)`. Copy `stalled_queues`: it
-   finds the problems and gives them to `store_due`, which stores each alert once and repeats it.
-2. Add a row to the tables in docs/operate/alerts.md and docs/operate/runbook.md.
-3. Test it in tests/monitoring/test_alerts.py, with the `new_alerts` fixture.
-
-Maintenance runs every detector, and every channel takes every kind, so nothing else is needed. A
-detector must only read while nothing is wrong. An alert must hold no argument, no key that is made
-from arguments, and no error's text.
+Maintenance runs every detector, and every channel takes every kind. A detector must only read while
+nothing is wrong. An alert must hold no argument, no key that is made from arguments, and no error's
+text. CONTRIBUTING.md has the steps to add a kind.
 """
 
 from collections import Counter, defaultdict
