@@ -97,6 +97,16 @@ def reads_session(leave=None):
     return found
 
 
+@task
+def as_tenant(name, pauses):
+    """Returns its search path twice. In a pause between the two, it may lose its connection."""
+    if name:
+        connection.set_schema(name)
+    before = sql("SHOW search_path")[0][0]
+    time.sleep(0.2 * pauses)
+    return before, sql("SHOW search_path")[0][0]
+
+
 @task(atomic=True)
 def waits_for_its_thread():
     Entry.objects.create(label=current_job().id)

@@ -2,6 +2,7 @@
 
 import resource
 from contextlib import ExitStack
+from importlib.util import find_spec
 
 import psycopg
 import pytest
@@ -92,13 +93,13 @@ def usual_file_limit():
 
 
 @pytest.mark.parametrize(
-    ("uses_orm", "processes", "threads", "most"), [(False, 2, 150, 10), (True, 1, 500, 5 + 20)]
+    ("processes", "threads", "with_orm", "most"), [(2, 150, 0, 10), (1, 500, 100, 5 + 20)]
 )
 def test_hundreds_of_jobs_run_at_once_on_few_connections(
-    workers, usual_file_limit, uses_orm, processes, threads, most
+    workers, usual_file_limit, processes, threads, with_orm, most
 ):
     count = processes * threads
-    enqueue_many(tasks.gathers, [{"uses_orm": uses_orm}] * count)
+    enqueue_many(tasks.gathers, [{"uses_orm": n < with_orm} for n in range(count)])
     worker = workers.start("--processes", processes, "--threads", threads)
 
     assert most_sessions_until(lambda: len(workers.marks("gathered")) == count) <= most
@@ -106,22 +107,35 @@ def test_hundreds_of_jobs_run_at_once_on_few_connections(
     assert most_sessions_until(all_have_ended) <= most
 
     assert endings() == {("succeeded", 1)}
-    assert Entry.objects.count() == count * uses_orm
-    assert worker.log.count("Jobs wait for a connection") <= uses_orm
+    assert Entry.objects.count() == with_orm
+    assert worker.log.count("Jobs wait for a connection") <= bool(with_orm)
     assert "could exceed" not in worker.log
 
 
-@pytest.mark.parametrize("flags", [(), ("--connections", 40)], ids=["default", "too many"])
-def test_under_a_low_limit_the_worker_warns_and_every_job_succeeds(workers, role, flags):
+def test_under_a_low_limit_the_worker_warns_and_every_job_succeeds(workers, role):
     enqueue_many(tasks.charges, [{"n": n} for n in range(60)])
-    worker = workers.start("--threads", 20, *flags, database=role(12))
+    worker = workers.start("--threads", 20, database=role(12))
 
     most = most_sessions_until(all_have_ended)
 
     assert endings() == {("succeeded", 1)}
     assert set(Effect.objects.values_list("state", flat=True)) == {"done"}
     assert worker.log.count("could exceed the database's limit of 12 connections") == 1
-    assert flags or (most < 12 and "The server says" not in worker.log)
+    assert most < 12
+    assert "The server says" not in worker.log
+
+
+def test_jobs_make_do_with_the_connections_that_other_clients_leave(workers, role, fill_role):
+    worker = workers.start("--processes", 1, "--threads", 8, database=role(20))
+    value_of(tasks.reads_session.enqueue())
+    wait_until(lambda: sessions("usename = 'few'") == 5)
+    fill_role()
+
+    enqueue_many(tasks.charges, [{"n": n} for n in range(20)])
+
+    wait_until(all_have_ended)
+    assert endings() == {("succeeded", 1)}
+    assert "The server says" in worker.log
 
 
 def test_a_wait_is_shown_and_logged_and_is_no_part_of_the_time_out(workers, lead, client):
@@ -176,6 +190,19 @@ def test_slots_pass_on_a_clean_connection_and_never_a_changed_one(workers):
     backends, tenants = zip(*map(value_of, results), strict=True)
     assert set(tenants) == {None}
     assert len(set(backends[:40])) < 20
+
+
+@pytest.mark.skipif(not find_spec("django_tenants"), reason="django-tenants is not installed")
+def test_each_job_keeps_its_tenant_as_connections_move_between_slots(workers):
+    names = [None, "acme", "globex"] * 10
+    results = [tasks.as_tenant.enqueue(name, pauses=n % 4 == 0) for n, name in enumerate(names)]
+    workers.burst(
+        *ONE_CONNECTION,
+        database={"ENGINE": "django_tenants.postgresql_backend"},
+        TENANT_LIMIT_SET_CALLS=True,
+    )
+    paths = [f"{name}, public" if name else "public" for name in names]
+    assert list(map(value_of, results)) == [[path, path] for path in paths]
 
 
 def test_jobs_that_hold_every_connection_and_wait_for_their_threads_get_one_more(workers):
@@ -254,12 +281,13 @@ def test_the_lowest_limit_is_found(transactional_db):
         (2, 500, None, 97, 20, False),
         (2, 1, None, 20, 7, False),
         (2, 50, None, 20, 7, True),
-        (2, 1, 95, 97, 95, True),
+        (2, 1, 80, 97, 80, False),
+        (2, 1, 95, 97, 91, True),
         (48, 1, None, 97, 48, True),
         (2, 500, 400, None, 400, False),
     ],
 )
-def test_the_default_bound_leaves_room_and_a_chosen_one_is_kept(
+def test_the_bound_leaves_room_for_the_worker_and_by_default_for_others(
     processes, threads, chosen, limit, bound, warns
 ):
     budget, limit = Budget(processes, chosen), limit and Limit(limit, "max_connections")

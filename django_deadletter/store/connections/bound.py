@@ -229,7 +229,10 @@ class ConnectionBound:
             if not waited_for:
                 return
             for database in waited_for:
-                self._tend_line(database)
+                try:
+                    self._tend_line(database)
+                except Exception as error:  # Without this thread, the line could stand for ever.
+                    self._log(f"Idle connections were not taken back: {type(error).__name__}.")
 
     def _tend_line(self, database: _Database) -> None:
         self._close_unneeded(database)

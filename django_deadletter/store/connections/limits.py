@@ -48,7 +48,7 @@ def lowest_limit(db: Any) -> Limit | None:
 def refusal_in(error: BaseException) -> str | None:
     """Return the server's words if it has refused a connection because it has too many."""
     found = _REFUSAL.search(str(error))
-    return found and found[0]
+    return found[0] if found else None
 
 
 class Budget(NamedTuple):
@@ -65,8 +65,11 @@ class Budget(NamedTuple):
 
     def for_handlers(self, limit: Limit | None) -> int:
         """Return the handlers' bound. The default leaves half of what is free to other clients."""
-        default = min(DEFAULT_BOUND, (limit.connections - self.own) // 2) if limit else None
-        return max(self.processes, self.chosen or (DEFAULT_BOUND if default is None else default))
+        bound = self.chosen or DEFAULT_BOUND
+        if limit:
+            free = limit.connections - self.own
+            bound = min(bound, free if self.chosen else free // 2)
+        return max(self.processes, bound)
 
     def warning(self, threads: int, limit: Limit | None) -> str | None:
         """Return a warning if the worker could ask for more connections than the limit allows."""
@@ -77,7 +80,7 @@ class Budget(NamedTuple):
         advice = (
             f"Its handlers get only {bound}, and jobs wait their turn for one."
             if self.own + bound <= limit.connections
-            else "Lower --connections or --processes, or raise the limit."
+            else "Lower --processes, or raise the limit."
         )
         return (
             f"This worker could exceed the database's limit of {limit.connections} connections "
