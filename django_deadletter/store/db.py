@@ -130,7 +130,10 @@ def query(
     """Run one statement. `rows` is a list of dictionaries or structs for `Dialect.rows`."""
     db = connection()
     params = {**(params or {}), "rows": msgspec.json.encode(rows).decode()}
-    with postgres_session.cursor(db, prepare) if prepare else db.cursor() as cursor:
+    if prepare and (found := postgres_session.run_if_dedicated(db, sql, params)) is not None:
+        return found
+    is_always = prepare is Prepare.ALWAYS
+    with postgres_session.preparing_cursor(db) if is_always else db.cursor() as cursor:
         cursor.execute(sql, params)
         # psycopg's `description` makes an object for each column, so its result is asked first.
         result = getattr(cursor, "pgresult", None)

@@ -4,16 +4,17 @@ import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from django.db import Error
 
 # A connection that lasts for one request would only pay for preparing.
 _WORTH_PREPARING = 20
+# A cursor holds on to its parameters and its rows, so it is kept only after small ones.
+_KEPT_ROWS, _KEPT_CHARACTERS = 100, 100_000
 _DEDICATED_SETTINGS = {
     "default_transaction_isolation": "'read committed'",
     # A plan that was made for an empty table has to serve when it holds millions.
@@ -38,10 +39,8 @@ class _Session:
     writes: int = 0
     prepares: bool = False
     is_dedicated: bool = False
-
-
-# Sessions are found by the driver's connection, which a pool hands from thread to thread.
-_sessions: WeakKeyDictionary[Any, _Session] = WeakKeyDictionary()
+    # For a dedicated session, the driver's cursor that last ran each prepared statement.
+    cursors: dict[str, Any] = field(default_factory=dict)
 
 
 def is_direct(db: Any) -> bool:
@@ -83,29 +82,53 @@ def is_dedicated(db: Any) -> bool:
     return bool((session := _session(db)) and session.is_dedicated)
 
 
-def cursor(db: Any, prepare: Prepare) -> Any:
-    """Return Django's cursor, set to prepare its statement where that is safe."""
+def run_if_dedicated(db: Any, sql: str, params: dict[str, Any]) -> list[Any] | None:
+    """
+    Run a prepared statement on a dedicated session and return its rows, or else return None.
+
+    The statement's cursor is used again, which takes a third of the CPU time of a new one.
+    """
+    session = _session(db)
+    if not (session and session.is_dedicated and session.prepares) or _is_observed(db):
+        return None
+    # psycopg keeps a cursor's converters only while it is given the very same string.
+    sql = sys.intern(sql)
+    with db.wrap_database_errors:
+        cursor = session.cursors.pop(sql, None) or _cursor_class()(db.connection)
+        cursor.execute(sql, params)
+        rows: list[Any] = cursor.fetchall() if cursor.pgresult.nfields else []
+    texts = (value for value in params.values() if isinstance(value, str))
+    if len(rows) <= _KEPT_ROWS and sum(map(len, texts)) <= _KEPT_CHARACTERS:
+        session.cursors[sql] = cursor
+    return rows
+
+
+def preparing_cursor(db: Any) -> Any:
+    """Return Django's cursor on a project's connection, set to prepare where that is safe."""
     wrapper = db.cursor()
     if session := _session(db):
-        session.writes += prepare is Prepare.ALWAYS
+        session.writes += 1
         if session.writes == _WORTH_PREPARING and not session.prepares and not db.needs_rollback:
-            session.writes += 1
             is_safe = _may_prepare(db) and notices_discards(db.Database.__version__)
             session.prepares = is_safe and is_direct(db)
-        # A wrapper may put a statement before ours, and two cannot be prepared as one. In the
-        # query log of Django 5.2, a prepared statement has no text.
-        is_observed = db.execute_wrappers or db.queries_logged
-        is_wanted = session.is_dedicated or prepare is Prepare.ALWAYS
-        if session.prepares and is_wanted and not is_observed:
-            wrapper.cursor = _preparing_cursor()(db.connection)
+        if session.prepares and not _is_observed(db):
+            wrapper.cursor = _cursor_class()(db.connection)
     return wrapper
+
+
+def _is_observed(db: Any) -> bool:
+    # A wrapper may put a statement before ours, and two cannot be prepared as one. In the query
+    # log of Django 5.2, a prepared statement has no text.
+    return bool(db.execute_wrappers or db.queries_logged)
 
 
 def _session(db: Any) -> _Session | None:
     """Return what is known of the connection's session, or None unless it uses psycopg 3."""
     if not hasattr(db.connection, "prepare_threshold"):
         return None
-    return _sessions.get(db.connection) or _sessions.setdefault(db.connection, _Session())
+    # It is kept on the driver's connection, which a pool hands from thread to thread.
+    attributes = vars(db.connection)
+    return attributes.get("_deadletter") or attributes.setdefault("_deadletter", _Session())  # type: ignore[no-any-return]
 
 
 def _may_prepare(db: Any) -> bool:
@@ -118,7 +141,7 @@ def notices_discards(psycopg_version: str) -> bool:
 
 
 @cache
-def _preparing_cursor() -> Any:
+def _cursor_class() -> Any:
     import psycopg
 
     class Preparing(psycopg.Cursor[Any]):
