@@ -8,7 +8,7 @@ from django.db.models import Max
 from ..core.records import Claim
 from ..models import Job
 from . import db, gate, jobs, key_uses, transitions, wakeups
-from .db import JOB, QUEUED_INDEX, Prepare
+from .db import JOB, Prepare
 
 # A job runs alone once its process has died this often while it ran several jobs. The ranges are of
 # `shared_losses`.
@@ -39,12 +39,8 @@ def peek(queues: Collection[str]) -> int | None:
 
 def peek_sql(queues: Collection[str]) -> str:
     sql = db.dialect()
-    return f"""WITH RECURSIVE {transitions.queues_table(sql, every_queue=not queues)}
-        SELECT max((
-            SELECT shared_losses FROM {JOB} {sql.indexed_by(QUEUED_INDEX)}
-            WHERE state = 'queued' AND is_brokered = false AND queue = queues.name
-            ORDER BY priority DESC, id LIMIT 1
-        )) FROM queues"""
+    table = transitions.queues_table(sql, every_queue=not queues)
+    return f"WITH RECURSIVE {table} {transitions.peek_sql(sql)}"
 
 
 def any_due(queues: Collection[str]) -> bool:

@@ -71,10 +71,10 @@ class Dialect:
     def indexed_by(self, index: str) -> str:
         return self._indexed_by.format(index)
 
-    def rows(self, **types: str) -> str:
-        """Return a table `v` that is read from the parameter `rows`, a batch of any size."""
+    def rows(self, parameter: str = "rows", /, **types: str) -> str:
+        """Return a table `v` that is read from a parameter, a batch of any size."""
         columns = (self._column.format(name=name, type=type_) for name, type_ in types.items())
-        return self._rows.format(", ".join(columns))
+        return self._rows.format(parameter=parameter, columns=", ".join(columns))
 
 
 POSTGRES = Dialect(
@@ -89,7 +89,7 @@ POSTGRES = Dialect(
     _matches="{} = ANY(ARRAY[{}])",
     _indexed_by="",
     _column="{name} {type}",
-    _rows="json_to_recordset(CAST(%(rows)s AS json)) AS v({})",
+    _rows="json_to_recordset(CAST(%({parameter})s AS json)) AS v({columns})",
     for_update="FOR UPDATE",
     skip_locked="FOR NO KEY UPDATE SKIP LOCKED",
 )
@@ -103,7 +103,7 @@ SQLITE = Dialect(
     _matches="{} = {}",
     _indexed_by="INDEXED BY {}",
     _column="json_extract(value, '$.{name}') AS {name}",
-    _rows="(SELECT {} FROM json_each(%(rows)s)) AS v",
+    _rows="(SELECT {columns} FROM json_each(%({parameter})s)) AS v",
     # An immediate transaction already keeps every other writer out.
     for_update="",
     skip_locked="",
@@ -129,7 +129,7 @@ def query(
 ) -> list[Any]:
     """Run one statement. `rows` is a list of dictionaries or structs for `Dialect.rows`."""
     db = connection()
-    params = {**(params or {}), "rows": msgspec.json.encode(rows).decode()}
+    params = {**(params or {}), "rows": to_json(rows)}
     if prepare and (found := postgres_session.run_if_dedicated(db, sql, params)) is not None:
         return found
     is_always = prepare is Prepare.ALWAYS
@@ -138,6 +138,10 @@ def query(
         # psycopg's `description` makes an object for each column, so its result is asked first.
         result = getattr(cursor, "pgresult", None)
         return cursor.fetchall() if (result.nfields if result else cursor.description) else []
+
+
+def to_json(rows: Any) -> str:
+    return msgspec.json.encode(rows).decode()
 
 
 def keep_session(lock_timeout: float) -> None:

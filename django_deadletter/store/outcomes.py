@@ -32,8 +32,16 @@ _ATTEMPTS = {
 }
 
 
-def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> list[Outcome]:
-    """Write outcomes in one transaction. Return those whose claim still held."""
+def record(
+    outcomes: Sequence[Outcome],
+    lock_timeout: float | None = None,
+    turns: gate.NextTurns | None = None,
+) -> list[Outcome]:
+    """
+    Write outcomes in one transaction. Return those whose claim still held.
+
+    The transaction may also claim jobs for `turns`, which gets them after the commit.
+    """
     if not outcomes:
         return []
     if len({outcome.id for outcome in outcomes}) < len(outcomes):
@@ -64,7 +72,7 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
             recorded += some
             _count(counts, ending, some, held)
 
-        gate.release(recorded, jobs)
+        claimed = gate.release(recorded, jobs, turns)
         given_up = moved[Ending.SKIP] + moved[Ending.CANCEL] + moved[Ending.CANCEL_UNSTARTED]
         effects.erase_secrets(moved[Ending.SUCCEED], given_up)
         opening.join_stored_groups(by_ending[Ending.DIE], jobs)
@@ -78,6 +86,8 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
         transitions.apply_to_ids(transitions.PROMOTE, due)
         if due or moved[Ending.HAND_BACK] or moved[Ending.SUSPECT]:
             wakeups.send_on_commit()
+    if turns:
+        turns.claimed += claimed
     return recorded
 
 

@@ -44,6 +44,8 @@ SKIP_TICK = Transition(S.QUEUED, S.SKIPPED, "reason = v.reason")
 
 # A worker takes the job, and an attempt begins.
 CLAIM = Transition(S.QUEUED, S.RUNNING, "{claim}")
+# A worker takes a job whose ordering key it has just freed. The job has then passed the gate.
+CLAIM_IN_TURN = Transition(S.BLOCKED, S.RUNNING, "{claim}, blocked_on = NULL, unique_digest = NULL")
 # A person takes a waiting job, which the same transaction then ends.
 CLAIM_TO_CANCEL = Transition(
     (S.SCHEDULED, S.BLOCKED, S.QUEUED), S.RUNNING, "{claim}, blocked_on = NULL"
@@ -212,14 +214,21 @@ def _window_at_claim(sql: Dialect) -> str:
 
 def claim(worker: str, queues: Collection[str], limit: int, losses: range) -> list[Claim]:
     """Take the most urgent queued jobs whose `shared_losses` is in `losses`."""
-    params = {
+    statement = _claim_statement(db.dialect(), every_queue=not queues)
+    return claim_picked(statement, worker, queues, limit, losses)
+
+
+def claim_picked(
+    statement: str, worker: str, queues: Collection[str], limit: int, losses: range, **params: Any
+) -> list[Claim]:
+    """Run a statement from `claim_sql`, and return its claims with the most urgent first."""
+    params |= {
         "worker": worker,
         "token": secrets.randbits(62),
         "limit": limit,
         "fewest": losses.start,
         "most": losses.stop - 1,
     }
-    statement = _claim_statement(db.dialect(), every_queue=not queues)
     # Only a plan made for the occasion can use the index of suspects.
     prepare = None if losses.start else Prepare.IF_DEDICATED
     claims = list(starmap(Claim, db.query(statement, params, db.queue_rows(queues), prepare)))
@@ -241,14 +250,26 @@ def _claim_statement(sql: Dialect, every_queue: bool) -> str:
         heads = f"queues, LATERAL (SELECT id, priority {head}) AS head"
     else:
         heads = f"queues CROSS JOIN {JOB} AS head ON head.id IN (SELECT id {head})"
+    picked = f"SELECT head.id FROM {heads} ORDER BY head.priority DESC, head.id LIMIT %(limit)s"
+    return claim_sql(sql, CLAIM, every_queue, picked)
+
+
+def claim_sql(sql: Dialect, how: Transition, every_queue: bool, picked: str) -> str:
+    """Return a statement that claims the jobs which the query `picked` has locked."""
     return f"""
-        WITH RECURSIVE {queues_table(sql, every_queue)},
-        picked AS MATERIALIZED (
-            SELECT head.id FROM {heads} ORDER BY head.priority DESC, head.id LIMIT %(limit)s
-        )
-        UPDATE {JOB} SET {_assignments(CLAIM, sql)} WHERE id {sql.among("SELECT id FROM picked")}
+        WITH RECURSIVE {queues_table(sql, every_queue)}, picked AS MATERIALIZED ({picked})
+        UPDATE {JOB} SET {_assignments(how, sql)} WHERE id {sql.among("SELECT id FROM picked")}
         RETURNING {claim_columns(sql)}
     """
+
+
+def peek_sql(sql: Dialect) -> str:
+    """Return a query for the most `shared_losses` at the heads of `queues_table`, or null."""
+    return f"""SELECT max((
+        SELECT shared_losses FROM {JOB} {sql.indexed_by(QUEUED_INDEX)}
+        WHERE state = 'queued' AND is_brokered = false AND queue = queues.name
+        ORDER BY priority DESC, id LIMIT 1
+    )) FROM queues"""
 
 
 def claim_by_id(

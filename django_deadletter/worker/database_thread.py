@@ -147,13 +147,15 @@ class RequestHandler:
             if request.heartbeat:
                 renewed_at = self._renew_lease(request.heartbeat)
                 revoked = self._compare_claims(request.heartbeat.in_flight)
-            self._writer.write_pending()
+            claimed = self._write_outcomes(request.claim)
             self._note_ready()
 
             heard_before_claim = listener.take()
-            suspicion, claim = self._peek(request)
-            if claim:
-                claimed = self._claim(claim)
+            if claimed.total:  # Nothing was queued a moment ago, so no claim follows.
+                suspicion = 0
+            else:
+                suspicion, claim = self._peek(request)
+                claimed = self._claim(claim) if claim else claimed
             if may_run_out and not claimed.total:
                 out_of_work = not self._has_work()
             # A sign-off that fails is tried again, for as long as the grace period allows.
@@ -230,6 +232,12 @@ class RequestHandler:
         known = in_flight | {(claim.id, claim.token) for claim, _ in self._writer.pending}
         self._writer.add([hand_back(claim) for key, claim in stored.items() if key not in known])
         return RevokedJobs(gone, cancelled)
+
+    def _write_outcomes(self, claim: ClaimRequest | None) -> ClaimedJobs:
+        """Write the pending outcomes. Return the ordered jobs that were claimed along with them."""
+        turns = claim and gate.NextTurns(self._worker, self._queues, claim.limit, claim.losses)
+        self._writer.write_pending(turns)
+        return ClaimedJobs(turns.claimed, len(turns.claimed)) if turns else ClaimedJobs()
 
     def _peek(self, request: DatabaseRequest) -> tuple[int | None, ClaimRequest | None]:
         """Peek if asked to. Return the suspicion found, and the claim unless nothing is queued."""

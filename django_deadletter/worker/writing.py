@@ -16,6 +16,7 @@ from ..execution.logs import brief, log_outcome, logger
 from ..policy.recognise import recognise
 from ..store import db, outcomes
 from ..store.connections import cut_if_silent, discard
+from ..store.gate import NextTurns
 
 # The size of the batches once a whole one is refused. One by one, a flood's outcomes would hold up
 # the heartbeat, and halving would wait for a locked row once for each half.
@@ -68,42 +69,46 @@ class OutcomeWriter:
         else:
             self.pending += self._second_writer.finish()
 
-    def write_pending(self) -> None:
+    def write_pending(self, turns: NextTurns | None = None) -> None:
         """Write the outcomes all at once, else in small batches, else singly. An outage raises."""
-        self._write_in_batches(len(self.pending) or 1)
+        self._write_in_batches(len(self.pending) or 1, turns)
         if len(self.pending) > _SMALL_BATCH:
             self._write_in_batches(_SMALL_BATCH)
         while self.pending:
             ended = self.pending[-1]
-            error = _try_to_write([ended])
+            error = _try_to_write([ended], turns)
             if error and (_is_timeout(error) or _try_to_write([_without_text(ended, error)])):
                 logger.error("Job %s's outcome has to wait (%s).", ended.claim.id, brief(error))
                 self._refused.append(ended)
             self.pending.pop()
 
-    def _write_in_batches(self, size: int) -> None:
+    def _write_in_batches(self, size: int, turns: NextTurns | None = None) -> None:
         # A large result goes alone, so that no statement grows without bound.
         small = [ended for ended in self.pending if len(ended.outcome.result) < MIB]
         for start in range(0, len(small), size):
             batch = small[start : start + size]
-            if len(batch) > 1 and _try_to_write(batch) is None:
+            if len(batch) > 1 and _try_to_write(batch, turns) is None:
                 written = set(map(id, batch))
                 self.pending = [ended for ended in self.pending if id(ended) not in written]
 
 
-def write(batch: Sequence[EndedAttempt]) -> None:
+def write(batch: Sequence[EndedAttempt], turns: NextTurns | None = None) -> None:
     written = outcomes.record(
-        [ended.outcome for ended in batch], lock_timeout=timings().connection_timeout / 5
+        [ended.outcome for ended in batch],
+        lock_timeout=timings().connection_timeout / 5,
+        turns=turns,
     )
     recorded = set(map(id, written))
     for claim, outcome in batch:
         log_outcome(claim, outcome, id(outcome) in recorded)
 
 
-def _try_to_write(batch: Sequence[EndedAttempt]) -> Exception | None:
+def _try_to_write(
+    batch: Sequence[EndedAttempt], turns: NextTurns | None = None
+) -> Exception | None:
     """Write a batch, or return an error that one of its outcomes may have caused."""
     try:
-        write(batch)
+        write(batch, turns)
     except Exception as error:
         if db.is_outage(error) and not _is_timeout(error):
             raise

@@ -7,7 +7,7 @@ from typing import Any
 from ...core.records import Claim
 from ...models import Job, Key
 from .. import counters, db, transitions
-from ..db import JOB, KEY, QUEUED_INDEX, Prepare
+from ..db import JOB, QUEUED_INDEX, Prepare
 from ..dead_letters import opening
 from . import locking, waking
 from .locking import KeyName
@@ -40,11 +40,7 @@ def admit(claims: Sequence[Claim]) -> tuple[list[Claim], list[Claim]]:
 
 def _pauses_in_force() -> dict[tuple[str, str], str]:
     """Return the digest of each pause, by its kind and the name of its task or queue."""
-    rows = db.query(
-        f"""SELECT kind, task, digest FROM {KEY}
-            WHERE kind IN ('task_pause', 'queue_pause') AND {pause.in_force_sql()}""",
-        prepare=Prepare.IF_DEDICATED,
-    )
+    rows = db.query(pause.all_in_force_sql(), prepare=Prepare.IF_DEDICATED)
     return {(kind, name): digest for kind, name, digest in rows}
 
 

@@ -3,6 +3,7 @@
 import math
 
 from ... import db
+from ...db import KEY
 from .base import LockedKey
 
 
@@ -38,6 +39,12 @@ class QueuePauseKey(PauseKey):
 
     def backlog(self) -> tuple[str, str]:
         return "queue", self.task
+
+
+def all_in_force_sql() -> str:
+    """Return a query for the kind, name and digest of each pause in force."""
+    return f"""SELECT kind, task, digest FROM {KEY}
+        WHERE kind IN ('task_pause', 'queue_pause') AND {in_force_sql()}"""
 
 
 def in_force_sql() -> str:
