@@ -22,6 +22,8 @@ class Claim(Struct, array_like=True, gc=False):
     window_used: float
     enqueued_at: float
     scheduled_at: float
+    # When this attempt was due.
+    due_at: float
     started_at: float
     claimed_at: float
     key_digest: str

@@ -5,13 +5,15 @@ from contextlib import ExitStack
 
 from django.db import DEFAULT_DB_ALIAS, transaction
 
-from ..core.records import Outcome
+from ..core.records import Claim, Outcome
 from ..errors import ClaimLost
 from ..store import db, outcomes
 from ..store.connections.baseline import in_usual_scope
 
 
-def run_atomically(handler: Callable[[], Outcome], committed: Callable[[], None]) -> None:
+def run_atomically(
+    claim: Claim, handler: Callable[[], Outcome], committed: Callable[[], None]
+) -> None:
     """
     Run the handler and record its outcome in one transaction.
 
@@ -28,7 +30,6 @@ def run_atomically(handler: Callable[[], Outcome], committed: Callable[[], None]
             stack.enter_context(transaction.atomic(DEFAULT_DB_ALIAS))
         outcome = handler()
         with in_usual_scope(db.connection()):
-            db.limit_idling()
-            if not outcomes.record([outcome]):
+            if not outcomes.record_success(claim, outcome):
                 raise ClaimLost(f"Job {outcome.id} now belongs to another worker.")
     committed()  # Inside a test's transaction, no on_commit hook has run yet.

@@ -205,7 +205,7 @@ class Pipeline(ABC):
         def note_commit() -> None:
             self.committed = replace(reports[0], is_recorded=True)
 
-        run_atomically(succeed, note_commit)
+        run_atomically(claim, succeed, note_commit)
         assert self.committed
         return self.committed
 

@@ -40,7 +40,8 @@ BUCKET_LABELS = [f"{bound:g}" for bound in BUCKETS]
 MOST_VALUES = {"queue": 100, "task": 500, "reason": 200}
 _LABEL_LIKE = re.compile(r"[\w .-]{1,40}")
 _FOLD_BATCH = 2000
-_TABLE = CounterBatch._meta.db_table
+# It takes `counts` from `encode`.
+ADD_SQL = f"INSERT INTO {CounterBatch._meta.db_table} (counts) SELECT CAST(%(counts)s AS text)"
 
 
 class Counts(defaultdict[Series, float]):
@@ -69,8 +70,8 @@ def reason_label(reason: str) -> str:
 def add(counts: Mapping[Series, float]) -> None:
     """Add to the counters. Call it in the transaction that did the things counted."""
     if counts:
-        statement = f"INSERT INTO {_TABLE} (counts) VALUES (%(counts)s) RETURNING id"
-        db.query(statement, {"counts": _encode(counts)}, prepare=Prepare.ALWAYS)
+        statement = f"{ADD_SQL} RETURNING id"
+        db.query(statement, {"counts": encode(counts)}, prepare=Prepare.ALWAYS)
 
 
 def totals() -> Counts:
@@ -99,12 +100,12 @@ def fold() -> tuple[int, float]:
             return 0, math.inf
         rows = dict(CounterBatch.objects.order_by("pk").values_list("pk", "counts")[:_FOLD_BATCH])
         first, *rest = rows
-        CounterBatch.objects.filter(pk=first).update(counts=_encode(_merge(rows.values())))
+        CounterBatch.objects.filter(pk=first).update(counts=encode(_merge(rows.values())))
         CounterBatch.objects.filter(pk__in=rest).delete()
     return len(rest), 0.0 if len(rows) == _FOLD_BATCH else math.inf
 
 
-def _encode(counts: Mapping[Series, float]) -> str:
+def encode(counts: Mapping[Series, float]) -> str:
     return msgspec.json.encode([(*series, amount) for series, amount in counts.items()]).decode()
 
 

@@ -215,13 +215,13 @@ def for_large_joins() -> Iterator[None]:
         yield
 
 
-def limit_idling() -> None:
-    """Limit how long a project's own transaction may idle. Call it before taking our locks."""
-    if dialect() is POSTGRES:
-        query(_set_local())
+def limit_idling_sql() -> str:
+    """Return an expression that limits how long a project's transaction may idle with our locks."""
+    ((name, value),) = _timeouts(None).items()
+    return f"set_config('{name}', '{value}', true)"
 
 
-def _set_local(lock_timeout: float | None = None) -> str:
+def _set_local(lock_timeout: float | None) -> str:
     timeouts = _timeouts(lock_timeout).items()
     return "; ".join(f"SET LOCAL {name} = {value}" for name, value in timeouts)
 

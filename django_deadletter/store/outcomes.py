@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
-from ..core.records import Ending, Outcome
+from ..core.records import Claim, Ending, Outcome
 from ..models.job import TERMINAL
 from . import counters, db, effects, gate, transitions, wakeups
 from .dead_letters import opening
+from .plans import PlanWhileLarge
 
 _TRANSITIONS = {
     Ending.SUCCEED: transitions.SUCCEED,
@@ -30,6 +31,7 @@ _ATTEMPTS = {
     Ending.SUSPECT: "suspect",
     Ending.CANCEL: "cancelled",
 }
+_plan = PlanWhileLarge(db.JOB)
 
 
 def record(
@@ -89,6 +91,34 @@ def record(
     if turns:
         turns.claimed += claimed
     return recorded
+
+
+def record_success(claim: Claim, outcome: Outcome) -> bool:
+    """
+    Write an atomic job's success in its handler's transaction. Return whether its claim held.
+
+    On PostgreSQL the job's row and its counters take one statement. Roll back after any error.
+    """
+    if db.dialect() is not db.POSTGRES:
+        return bool(record([outcome]))
+    counts = counters.Counts()
+    before = transitions.Moved(
+        *(claim.id, "", "", "", claim.attempts, 0, False, claim.task, claim.queue),
+        waited=claim.claimed_at - claim.due_at,
+        age=0,
+    )
+    _count(counts, Ending.SUCCEED, [outcome], {claim.id: before})
+    statement = f"""WITH moved AS ({transitions.apply_sql(transitions.SUCCEED, db.POSTGRES)}),
+        counted AS ({counters.ADD_SQL} FROM moved)
+        SELECT {_plan.size_sql}, {db.limit_idling_sql()}, * FROM moved"""
+    params = {"counts": counters.encode(counts)}
+    for _, *row in _plan.query(statement, params, _rows(Ending.SUCCEED, [outcome])):
+        job = transitions.Moved(*row)
+        gate.release([outcome], {job.id: job}, None)
+        effects.erase_secrets([job], [])
+        opening.resolve([job])
+        return True
+    return False
 
 
 def _rows(ending: Ending, outcomes: Sequence[Outcome]) -> list[dict[str, object]]:

@@ -170,7 +170,7 @@ def apply(transition: Transition, rows: Sequence[Any]) -> list[Moved]:
     """
     if not rows:
         return []
-    statement = _statement(transition, db.dialect())
+    statement = apply_sql(transition, db.dialect())
     return list(starmap(Moved, db.query(statement, rows=rows, prepare=Prepare.IF_DEDICATED)))
 
 
@@ -179,7 +179,8 @@ def apply_to_ids(transition: Transition, ids: Iterable[int]) -> list[Moved]:
 
 
 @cache
-def _statement(transition: Transition, sql: Dialect) -> str:
+def apply_sql(transition: Transition, sql: Dialect) -> str:
+    """Return the statement of `apply`."""
     fenced = transition.source == S.RUNNING
     # `|| ''` keeps the planner off the state's partial index, which it believes to be empty.
     return f"""
@@ -307,7 +308,7 @@ def claim_columns(sql: Dialect) -> str:
     is_small = f"{size} <= {INLINE_BYTES}"
     return f"""id, token, task, backend, queue, priority, attempts, worker, shared_losses, budget,
         window_used + {_window_at_claim(sql)},
-        {sql.epoch("enqueued_at")}, {sql.epoch("scheduled_at")},
+        {sql.epoch("enqueued_at")}, {sql.epoch("scheduled_at")}, {sql.epoch("run_at")},
         {sql.epoch("started_at")}, {sql.epoch("attempted_at")},
         key_digest, key_scope, version, has_effects, overrides, order_digest, limit_digest, limits,
         unique_digest IS NOT NULL, cancel, original_payload <> '', is_brokered,

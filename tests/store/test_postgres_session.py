@@ -10,9 +10,11 @@ import pytest
 from django.db import connection, transaction
 
 from django_deadletter import enqueue_many, task
+from django_deadletter.core.records import Ending, Outcome
 from django_deadletter.models import Job
-from django_deadletter.store import claims, db, pending_work
+from django_deadletter.store import claims, db, outcomes, pending_work
 from django_deadletter.store.connections import postgres_session
+from django_deadletter.store.gate import NextTurns
 from tests.support import inline
 from tests.support.network import find_pgbouncer, pgbouncer
 from tests.testapp import tasks
@@ -33,6 +35,16 @@ def one_at_a_time():
 
 @task(idempotency_key="{n}", ordering_key="k")
 def in_turn(n):
+    pass
+
+
+@task(ordering_key="k")
+def only_in_turn():
+    pass
+
+
+@task(atomic=True)
+def atomic():
     pass
 
 
@@ -210,6 +222,12 @@ def test_the_gates_plans_that_were_made_for_small_tables_read_little_of_full_one
         for _ in range(jobs):
             (claim,) = claims.take("worker", ["default"], 2, claims.MAY_SHARE)[0]
             inline.run(claim)
+        enqueue_many(only_in_turn, [{}] * jobs)
+        held = claims.take("worker", ["default"], 2, claims.MAY_SHARE)[0]
+        while held:
+            turns = NextTurns("worker", ["default"], 2, claims.MAY_SHARE)
+            outcomes.record([Outcome(c.id, c.token, Ending.SUCCEED) for c in held], turns=turns)
+            held = turns.claimed
 
     with connected():
         if analysed_with is not None:
@@ -220,7 +238,24 @@ def test_the_gates_plans_that_were_made_for_small_tables_read_little_of_full_one
         add_backlog()
 
         assert rows_read(one_round) < BACKLOG / 4
-        assert Job.objects.filter(state="succeeded").count() == next(numbers)
+        assert Job.objects.filter(state="succeeded").count() == 2 * next(numbers)
+
+
+@prepares
+def test_an_atomic_jobs_plan_is_replaced_when_a_small_table_has_grown():
+    def run(jobs):
+        enqueue_many(atomic, [{}] * jobs)
+        held = claims.take("worker", ["default"], jobs, claims.MAY_SHARE)[0]
+        return rows_read(lambda: [inline.run(claim) for claim in held])
+
+    with connected():
+        for _ in range(2):
+            sql(f"TRUNCATE {db.JOB}, {db.KEY} CASCADE; ANALYZE {db.JOB}")
+            run(10)
+            add_backlog()
+            run(1)
+            assert run(25) < BACKLOG / 4
+        assert sql("SELECT 1 FROM pg_prepared_statements WHERE statement ~ '^WITH moved'")
 
 
 def test_the_idle_poll_does_not_read_another_queues_backlog():
