@@ -130,7 +130,8 @@ class HandlerChild:
         self._grown_mib += 0 if is_first else self._peak_mib - before
         self.tasks.add(task)
         grown = self._grown_mib
-        if self._jobs >= self._most_jobs or grown > config().CHILD_MAX_GROWTH_MIB:
+        is_spent = self._jobs >= self._most_jobs or grown > config().CHILD_MAX_GROWTH_MIB
+        if is_spent and not self.table.retiring:
             logger.info("Replacing a child after %d jobs and %d MiB of growth", self._jobs, grown)
             self.table.retire()
             self.reports.send(ChildReport())

@@ -13,6 +13,7 @@ from django_deadletter.models import Effect, Job, Worker
 from django_deadletter.monitoring import health
 from django_deadletter.store.connections.limits import Budget, Limit, lowest_limit
 from tests.support.database import sql
+from tests.support.metrics import scrape
 from tests.support.workers import SHORT_LEASE, wait_for, wait_until
 from tests.testapp import connection_tasks as tasks
 from tests.testapp.models import Entry
@@ -149,6 +150,7 @@ def test_a_wait_is_shown_and_logged_and_is_no_part_of_the_time_out(workers, lead
     assert not any(map(health.is_hung, waiting()))
     page = client.get("/admin/django_deadletter/worker/").text
     assert (page.count("Waiting for a connection"), page.count("Hung")) == (3, 0)
+    assert scrape()["worker_slots_waiting", Worker.objects.get().name] == 3
     assert 1 <= worker.log.count("Jobs wait for a connection to 'default'") < 3
     workers.release("occupies")
 
@@ -279,10 +281,10 @@ def test_the_lowest_limit_is_found(transactional_db):
     ("processes", "threads", "chosen", "limit", "bound", "warns"),
     [
         (2, 500, None, 97, 20, False),
-        (2, 1, None, 20, 7, False),
-        (2, 50, None, 20, 7, True),
+        (2, 1, None, 20, 6, False),
+        (2, 50, None, 20, 6, True),
         (2, 1, 80, 97, 80, False),
-        (2, 1, 95, 97, 91, True),
+        (2, 1, 95, 97, 90, True),
         (48, 1, None, 97, 48, True),
         (2, 500, 400, None, 400, False),
     ],

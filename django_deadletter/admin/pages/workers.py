@@ -38,7 +38,7 @@ class WorkerAdmin(ReadOnlyAdmin):
                 status,
                 [
                     _row(slot, status.worker.heartbeat_at, slot.job_id in shown)
-                    for slot in sorted(slots[status.worker.name], key=lambda slot: slot.name)
+                    for slot in sorted(slots[status.worker.name], key=_child_and_thread)
                 ],
             )
             for status in statuses
@@ -51,6 +51,11 @@ class WorkerAdmin(ReadOnlyAdmin):
             "sees_all": jobs is everyone,
         }
         return self.page(request, "workers.html", _("Workers"), context)
+
+
+def _child_and_thread(slot: SlotState) -> tuple[str, int, str]:
+    child, _dot, thread = slot.name.rpartition(".")
+    return child, len(thread), thread
 
 
 def _row(slot: SlotState, heartbeat_at: datetime, is_shown: bool) -> dict[str, Any]:

@@ -38,6 +38,7 @@ class Command(BaseCommand):
         add("--threads", type=_count, default=1, help="Jobs at once in each child (default: 1).")
         add(
             "--connections",
+            metavar="N",
             type=_count,
             help="PostgreSQL connections that all handlers together may have open (default: "
             f"{DEFAULT_BOUND}, or fewer if the server's limit is low).",

@@ -69,7 +69,8 @@ class Budget(NamedTuple):
         if limit:
             free = limit.connections - self.own
             bound = min(bound, free if self.chosen else free // 2)
-        return max(self.processes, bound)
+        # The children get equal shares, of at least one.
+        return max(1, bound // self.processes) * self.processes
 
     def warning(self, threads: int, limit: Limit | None) -> str | None:
         """Return a warning if the worker could ask for more connections than the limit allows."""
