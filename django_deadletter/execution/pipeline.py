@@ -203,7 +203,8 @@ class Pipeline(ABC):
             return outcome
 
         def note_commit() -> None:
-            self.committed = replace(reports[0], is_recorded=True)
+            # The supervisor claims ahead by these seconds, so they include the commit.
+            self.committed = replace(reports[0], is_recorded=True, seconds=self.seconds)
 
         run_atomically(claim, succeed, note_commit)
         assert self.committed

@@ -81,16 +81,22 @@ class InFlight:
             if report.outcome and (job := self._assignments.pop(report.assignment, None)):
                 self._ended.append(EndedAttempt(job.claim, report.outcome))
 
-    def take_back_unstarted(self, announced: Collection[int], now: float) -> None:
-        """Take back what no slot started in time. Read `now` before reading the slot tables."""
+    def take_back_unstarted(self, announced: Collection[int], now: float) -> bool:
+        """
+        Take back what no slot started in time, and return whether there was any.
+
+        Read `now` before reading the slot tables.
+        """
         expired = now - _MARGIN
-        for job in [job for job in self._assignments.values() if job.start_by < expired]:
-            if job.number not in announced:
-                del self._assignments[job.number]
-                if job.loss:
-                    self._reassign(job, now)
-                else:
-                    self._ended.append(hand_back(job.claim))
+        late = [job for job in self._assignments.values() if job.start_by < expired]
+        unstarted = [job for job in late if job.number not in announced]
+        for job in unstarted:
+            del self._assignments[job.number]
+            if job.loss:
+                self._reassign(job, now)
+            else:
+                self._ended.append(hand_back(job.claim))
+        return bool(unstarted)
 
     def take_back_all(self) -> None:
         """Hand back every job, once no child is left. An undecided loss is left for the reaper."""

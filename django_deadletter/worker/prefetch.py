@@ -19,6 +19,8 @@ _AHEAD_SECONDS = 0.05
 _MOST_AHEAD = 2000
 # The most by which the number claimed ahead multiplies from one claim to the next.
 _GROWTH = 4
+# After claiming too many, claim only as many as are finished for this long.
+_CAUTIOUS_SECONDS = 1.0
 # The first pause in claiming that makes room for a job that must run alone.
 _FIRST_PAUSE = 5.0
 
@@ -44,6 +46,7 @@ class Prefetch:
         self._latest_seconds = _AHEAD_SECONDS
         # This estimate rises slowly, so that one slower job is not taken for the rule.
         self._usual_seconds = 0.0
+        self._cautious_until = 0.0
         self._alone = False
         self._pause = _FIRST_PAUSE
         self._pause_ends = self._next_pause = 0.0
@@ -55,6 +58,10 @@ class Prefetch:
             self._quick_finishes += [now] * len(quick)
             self._latest_seconds = max(sum(quick) / len(quick), 1e-6)
             self._usual_seconds = min(self._latest_seconds, 2 * self._usual_seconds or 1e-5)
+
+    def note_unstarted(self, now: float) -> None:
+        """Note that jobs were claimed too early, as when the processors are busy, and go back."""
+        self._cautious_until = now + _CAUTIOUS_SECONDS
 
     def can_wait(self, held: int, request_seconds: float) -> float:
         """Return how long the next database request can wait, and grow, with no slot going idle."""
@@ -83,7 +90,7 @@ class Prefetch:
         while self._quick_finishes and self._quick_finishes[0] < now - _AHEAD_SECONDS:
             self._quick_finishes.popleft()
         # A suspect is never claimed ahead, so while one is next in line nothing is.
-        ahead = 0 if self.suspicion else self._ahead()
+        ahead = 0 if self.suspicion else self._ahead(now)
         limit = self.slots + ahead - held
         losses = UNSUSPECTED if ahead else MAY_SHARE
         return ClaimRequest(limit, losses, not self._expecting) if limit > 0 else None
@@ -101,9 +108,11 @@ class Prefetch:
         longest = timings().poll_while_listening if is_listening else config().POLL_INTERVAL
         self._poll_delay = min(self._poll_delay * 2, longest)
 
-    def _ahead(self) -> int:
+    def _ahead(self, now: float) -> int:
         """Return how many jobs to claim beyond one for each slot."""
         finished = len(self._quick_finishes)
+        if now < self._cautious_until:
+            return finished
         # Slots that were mostly waiting for jobs could have finished more.
         possible = int(self.slots * _AHEAD_SECONDS / self._latest_seconds)
         return max(finished, min(_GROWTH * finished, possible, _MOST_AHEAD))

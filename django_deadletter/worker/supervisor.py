@@ -120,7 +120,8 @@ class Supervisor:
         self._alive_file.touch(now)
         announced, reports = self._children.poll()
         self._apply_reports(reports, now)
-        self._in_flight.take_back_unstarted(announced, now)
+        if self._in_flight.take_back_unstarted(announced, now):
+            self._prefetch.note_unstarted(now)
         self._slots_idle = not any(number > 0 for number in announced)
         if self._fork_server.fileno() in ready:
             reports, child_exit = self._children.collect_exit(now)

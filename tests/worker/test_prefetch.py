@@ -2,6 +2,7 @@
 
 from django_deadletter.models import Job
 from django_deadletter.store import claims
+from django_deadletter.worker.prefetch import Prefetch
 from tests.support import inline
 from tests.testapp import tasks
 
@@ -12,3 +13,15 @@ def test_a_suspect_counts_only_when_it_is_next_in_line(db):
     assert (claims.peek([]), claims.peek(["mail"])) == (0, None)
     inline.claim()
     assert claims.peek([]) == claims.peek(["default", "mail"]) == 1
+
+
+def test_after_claiming_too_early_a_worker_claims_only_as_many_as_it_finishes_for_a_while():
+    prefetch = Prefetch(slots=1)
+
+    def ahead(now):
+        prefetch.note_finished([0.0001] * 10, now)
+        return prefetch.next_claim(held=1, now=now).limit
+
+    assert ahead(now=1) == 40
+    prefetch.note_unstarted(now=1.5)
+    assert (ahead(now=2), ahead(now=3)) == (10, 40)
