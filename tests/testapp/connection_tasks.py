@@ -50,24 +50,24 @@ def charges(n):
 
 
 @task
-def occupies(how, name="occupies"):
+def occupies(how):
     """Uses its connection in some way, waits, and returns whether it still has the same one."""
     before = backend()
     if how == "transaction":
         with transaction.atomic():
-            hold(name)
+            hold("occupies")
     elif how == "cursor":
         Entry.objects.bulk_create([Entry(label="a"), Entry(label="b")])
         rows = Entry.objects.iterator(chunk_size=1)
         next(rows)
-        hold(name)
+        hold("occupies")
         assert next(rows)
     else:
         if how == "driver":
             connection.ensure_connection()
         else:
             sql(how)
-        hold(name)
+        hold("occupies")
     return backend() == before
 
 

@@ -176,10 +176,8 @@ def test_only_a_connection_that_nothing_would_miss_is_taken_from_a_running_job(w
         results = [tasks.occupies.enqueue(how) for how in [*needed, "SELECT now()"]]
         workers.start("--processes", 1, "--threads", 7, "--connections", 6)
         workers.wait_for_marks("occupies", 6)
-        tasks.occupies.enqueue("transaction", "newcomer")
-        workers.wait_for_marks("newcomer")
-        workers.release("occupies"), workers.release("newcomer")
-        wait_until(all_have_ended)
+        value_of(tasks.reads_session.enqueue())
+        workers.release("occupies")
         assert [value_of(result) for result in results] == [True] * 5 + [False]
     finally:
         sql("DROP FUNCTION mine")
