@@ -164,7 +164,7 @@ def _checked(
             raise TypeError(
                 "effect() takes a function of the key, such as `lambda key: send(...)`."
             )
-        if not is_async and any(map(inspect.iscoroutinefunction, (fn, reconcile))):
+        if not is_async and any(map(inspect.iscoroutinefunction, filter(None, (fn, reconcile)))):
             raise TypeError("Use `await aeffect(...)` with an async function.")
         seconds = None if repeat_within is None else values.seconds(repeat_within)
     except (TypeError, ValueError) as misuse:

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextvars import ContextVar
+from functools import cached_property
 from smtplib import SMTPException
 from typing import Protocol
 from uuid import uuid4
@@ -36,7 +37,6 @@ class Traffic:
     """The traffic of one call of an effect's function. Any thread may report to it."""
 
     def __init__(self, outer: "Traffic | None" = None) -> None:
-        self._id = uuid4().hex
         self._outer = outer
         # Re-entrant, because a finaliser or a signal handler may write to a socket at any time.
         self._lock: threading.RLock = outer._lock if outer else threading.RLock()
@@ -100,6 +100,10 @@ class Traffic:
         with self._lock:
             for traffic in self._and_outer():
                 traffic._work.add(work)
+
+    @cached_property
+    def _id(self) -> str:
+        return uuid4().hex
 
     def label(self, error: BaseException) -> None:
         """Tell the watches around this one that `error` is about this effect, and not theirs."""

@@ -57,7 +57,12 @@ class Literals:
 
 def naming_of(name: str, handler: Any, callers: Iterable[tuple[str, CodeType]]) -> Naming | None:
     """Return the literal that gave an effect its name, or None if the name is all data."""
-    found = _scan_once(handler, _sites(callers))
+    return _naming_at(name, handler, _sites(callers))
+
+
+@lru_cache(1000)
+def _naming_at(name: str, handler: Any, sites: tuple[str, ...]) -> Naming | None:
+    found = _scan_once(handler, sites)
     fitting = [Naming(parts, site) for parts, site in found.direct.items() if _fits(parts, name)]
     if found.may_name_indirectly:
         fitting += (

@@ -18,7 +18,9 @@ Result = TypeVar("Result")
 class _Batch(Generic[Row, Result]):
     def __init__(self) -> None:
         self.rows: list[Row] = []
-        self.is_over = False
+        # Its writer holds this until the write is over. The others then pass it one at a time.
+        self.writing = threading.Lock()
+        self.writing.acquire()
         # Both stay empty if the statement failed for a reason that may be one row's.
         self.results: Sequence[Result] = ()
         self.outage: Error | None = None
@@ -29,14 +31,13 @@ class GroupCommit(Generic[Row, Result]):
     Calls `statement` with the rows that arrived while the shared connection was busy.
 
     `statement` returns a result for each row. No row waits for others to arrive, and there is no
-    writer thread: the caller that finds no write under way writes for all.
+    writer thread: the caller with a batch's first row writes for all.
     """
 
     def __init__(self, statement: Callable[[Sequence[Row]], Sequence[Result]]) -> None:
         self._statement = statement
-        self._next: _Batch[Row, Result] = _Batch()
-        self._is_writing = False
-        self._changed = threading.Condition()
+        self._open: _Batch[Row, Result] | None = None
+        self._lock = threading.Lock()
 
     @async_unsafe
     def write(self, row: Row) -> Result:
@@ -53,13 +54,13 @@ class GroupCommit(Generic[Row, Result]):
             return self._statement([row])[0]
 
     def _write_with_others(self, row: Row) -> tuple[_Batch[Row, Result], int]:
-        with self._changed:
-            batch, index = self._next, len(self._next.rows)
+        with self._lock:
+            batch = self._open = self._open or _Batch()
+            index = len(batch.rows)
             batch.rows.append(row)
-            self._changed.wait_for(lambda: batch.is_over or not self._is_writing)
-            if batch.is_over:
+        if index:
+            with batch.writing:
                 return batch, index
-            self._is_writing = True
         try:
             with shared.borrow():
                 self._close(batch)
@@ -69,14 +70,12 @@ class GroupCommit(Generic[Row, Result]):
             if (known := recognise(error)) and known.reason == "database_unavailable":
                 batch.outage = error
         finally:
-            with self._changed:
-                self._close(batch)
-                batch.is_over, self._is_writing = True, False
-                self._changed.notify_all()
+            self._close(batch)
+            batch.writing.release()
         return batch, index
 
     def _close(self, batch: _Batch[Row, Result]) -> None:
         """Send the rows that arrive from now on to a new batch."""
-        with self._changed:
-            if self._next is batch:
-                self._next = _Batch()
+        with self._lock:
+            if self._open is batch:
+                self._open = None
