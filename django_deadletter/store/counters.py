@@ -40,8 +40,7 @@ BUCKET_LABELS = [f"{bound:g}" for bound in BUCKETS]
 MOST_VALUES = {"queue": 100, "task": 500, "reason": 200}
 _LABEL_LIKE = re.compile(r"[\w .-]{1,40}")
 _FOLD_BATCH = 2000
-# It takes `counts` from `encode`.
-ADD_SQL = f"INSERT INTO {CounterBatch._meta.db_table} (counts) SELECT CAST(%(counts)s AS text)"
+_TABLE = CounterBatch._meta.db_table
 
 
 class Counts(defaultdict[Series, float]):
@@ -70,8 +69,13 @@ def reason_label(reason: str) -> str:
 def add(counts: Mapping[Series, float]) -> None:
     """Add to the counters. Call it in the transaction that did the things counted."""
     if counts:
-        statement = f"{ADD_SQL} RETURNING id"
+        statement = f"{add_sql()} RETURNING id"
         db.query(statement, {"counts": encode(counts)}, prepare=Prepare.ALWAYS)
+
+
+def add_sql(counts: str = "CAST(%(counts)s AS text)") -> str:
+    """Return an insert of counts from `encode`. A FROM clause may follow it."""
+    return f"INSERT INTO {_TABLE} (counts) SELECT {counts}"
 
 
 def totals() -> Counts:

@@ -34,16 +34,8 @@ _ATTEMPTS = {
 _plan = PlanWhileLarge(db.JOB)
 
 
-def record(
-    outcomes: Sequence[Outcome],
-    lock_timeout: float | None = None,
-    turns: gate.NextTurns | None = None,
-) -> list[Outcome]:
-    """
-    Write outcomes in one transaction. Return those whose claim still held.
-
-    The transaction may also claim jobs for `turns`, which gets them after the commit.
-    """
+def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> list[Outcome]:
+    """Write outcomes in one transaction. Return those whose claim still held."""
     if not outcomes:
         return []
     if len({outcome.id for outcome in outcomes}) < len(outcomes):
@@ -74,7 +66,7 @@ def record(
             recorded += some
             _count(counts, ending, some, held)
 
-        claimed = gate.release(recorded, jobs, turns)
+        gate.release(recorded, jobs)
         given_up = moved[Ending.SKIP] + moved[Ending.CANCEL] + moved[Ending.CANCEL_UNSTARTED]
         effects.erase_secrets(moved[Ending.SUCCEED], given_up)
         opening.join_stored_groups(by_ending[Ending.DIE], jobs)
@@ -88,8 +80,6 @@ def record(
         transitions.apply_to_ids(transitions.PROMOTE, due)
         if due or moved[Ending.HAND_BACK] or moved[Ending.SUSPECT]:
             wakeups.send_on_commit()
-    if turns:
-        turns.claimed += claimed
     return recorded
 
 
@@ -101,24 +91,29 @@ def record_success(claim: Claim, outcome: Outcome) -> bool:
     """
     if db.dialect() is not db.POSTGRES:
         return bool(record([outcome]))
-    counts = counters.Counts()
-    before = transitions.Moved(
-        *(claim.id, "", "", "", claim.attempts, 0, False, claim.task, claim.queue),
-        waited=claim.claimed_at - claim.due_at,
-        age=0,
-    )
-    _count(counts, Ending.SUCCEED, [outcome], {claim.id: before})
     statement = f"""WITH moved AS ({transitions.apply_sql(transitions.SUCCEED, db.POSTGRES)}),
-        counted AS ({counters.ADD_SQL} FROM moved)
+        counted AS ({counters.add_sql()} FROM moved)
         SELECT {_plan.size_sql}, {db.limit_idling_sql()}, * FROM moved"""
-    params = {"counts": counters.encode(counts)}
+    params = {"counts": counts_of_success(claim, outcome)}
     for _, *row in _plan.query(statement, params, _rows(Ending.SUCCEED, [outcome])):
         job = transitions.Moved(*row)
-        gate.release([outcome], {job.id: job}, None)
+        gate.release([outcome], {job.id: job})
         effects.erase_secrets([job], [])
         opening.resolve([job])
         return True
     return False
+
+
+def counts_of_success(claim: Claim, outcome: Outcome) -> str:
+    """Return a success's encoded counts beforehand, for a statement that writes both."""
+    counts = counters.Counts()
+    job = transitions.Moved(
+        *(claim.id, "", "", "", claim.attempts, 0, False, claim.task, claim.queue),
+        waited=claim.claimed_at - claim.due_at,
+        age=0,
+    )
+    _count(counts, Ending.SUCCEED, [outcome], {claim.id: job})
+    return counters.encode(counts)
 
 
 def _rows(ending: Ending, outcomes: Sequence[Outcome]) -> list[dict[str, object]]:

@@ -23,13 +23,13 @@ class Transition:
     source: JobState | tuple[JobState, ...]
     target: JobState
     # SQL assignments, besides the state and its times. `v` is the row that the caller gives for
-    # each job, and `_assignments` defines each `{name}`.
+    # each job, and `assignments` defines each `{name}`.
     changes: str
 
     @cached_property
     def columns(self) -> dict[str, str]:
         """The names and types of the columns of `v` that the assignments use."""
-        used = re.findall(r"\bv\.(\w+)", _assignments(self, db.POSTGRES))
+        used = re.findall(r"\bv\.(\w+)", assignments(self, db.POSTGRES))
         return {name: _COLUMN_TYPES[name] for name in used}
 
 
@@ -116,7 +116,7 @@ INLINE_BYTES = 8192
 
 
 @cache
-def _assignments(transition: Transition, sql: Dialect) -> str:
+def assignments(transition: Transition, sql: Dialect) -> str:
     """Return the SET clause of a transition."""
     now = sql.now
     own = transition.changes.format(
@@ -184,7 +184,7 @@ def apply_sql(transition: Transition, sql: Dialect) -> str:
     fenced = transition.source == S.RUNNING
     # `|| ''` keeps the planner off the state's partial index, which it believes to be empty.
     return f"""
-        UPDATE {JOB} SET {_assignments(transition, sql)}
+        UPDATE {JOB} SET {assignments(transition, sql)}
         FROM {sql.rows(id="bigint", token="bigint", **transition.columns)}
         WHERE {db.by_id(JOB)} AND state || '' = '{transition.source}'
             {f"AND {JOB}.token = v.token" if fenced else ""}
@@ -215,27 +215,24 @@ def _window_at_claim(sql: Dialect) -> str:
 
 def claim(worker: str, queues: Collection[str], limit: int, losses: range) -> list[Claim]:
     """Take the most urgent queued jobs whose `shared_losses` is in `losses`."""
+    params = claim_params(worker, limit, losses)
     statement = _claim_statement(db.dialect(), every_queue=not queues)
-    return claim_picked(statement, worker, queues, limit, losses)
-
-
-def claim_picked(
-    statement: str, worker: str, queues: Collection[str], limit: int, losses: range, **params: Any
-) -> list[Claim]:
-    """Run a statement from `claim_sql`, and return its claims with the most urgent first."""
-    params |= {
-        "worker": worker,
-        "token": secrets.randbits(62),
-        "limit": limit,
-        "fewest": losses.start,
-        "most": losses.stop - 1,
-    }
     # Only a plan made for the occasion can use the index of suspects.
     prepare = None if losses.start else Prepare.IF_DEDICATED
     claims = list(starmap(Claim, db.query(statement, params, db.queue_rows(queues), prepare)))
     claims.sort(key=attrgetter("id"))
     claims.sort(key=attrgetter("priority"), reverse=True)
     return claims
+
+
+def claim_params(worker: str, limit: int, losses: range) -> dict[str, Any]:
+    return {
+        "worker": worker,
+        "token": secrets.randbits(62),
+        "limit": limit,
+        "fewest": losses.start,
+        "most": losses.stop - 1,
+    }
 
 
 @cache
@@ -251,15 +248,12 @@ def _claim_statement(sql: Dialect, every_queue: bool) -> str:
         heads = f"queues, LATERAL (SELECT id, priority {head}) AS head"
     else:
         heads = f"queues CROSS JOIN {JOB} AS head ON head.id IN (SELECT id {head})"
-    picked = f"SELECT head.id FROM {heads} ORDER BY head.priority DESC, head.id LIMIT %(limit)s"
-    return claim_sql(sql, CLAIM, every_queue, picked)
-
-
-def claim_sql(sql: Dialect, how: Transition, every_queue: bool, picked: str) -> str:
-    """Return a statement that claims the jobs which the query `picked` has locked."""
     return f"""
-        WITH RECURSIVE {queues_table(sql, every_queue)}, picked AS MATERIALIZED ({picked})
-        UPDATE {JOB} SET {_assignments(how, sql)} WHERE id {sql.among("SELECT id FROM picked")}
+        WITH RECURSIVE {queues_table(sql, every_queue)},
+        picked AS MATERIALIZED (
+            SELECT head.id FROM {heads} ORDER BY head.priority DESC, head.id LIMIT %(limit)s
+        )
+        UPDATE {JOB} SET {assignments(CLAIM, sql)} WHERE id {sql.among("SELECT id FROM picked")}
         RETURNING {claim_columns(sql)}
     """
 
@@ -279,7 +273,7 @@ def claim_by_id(
     """Claim one job if it is in a source state of `how`. Return its claim, or none."""
     sql, waiting = db.dialect(), ", ".join(f"'{state}'" for state in how.source)
     rows = db.query(
-        f"""UPDATE {JOB} SET {_assignments(how, sql)} WHERE id = %(id)s AND state IN ({waiting})
+        f"""UPDATE {JOB} SET {assignments(how, sql)} WHERE id = %(id)s AND state IN ({waiting})
             RETURNING {claim_columns(sql)}""",
         {"id": job_id, "worker": worker, "token": secrets.randbits(62)},
     )

@@ -147,15 +147,18 @@ class RequestHandler:
             if request.heartbeat:
                 renewed_at = self._renew_lease(request.heartbeat)
                 revoked = self._compare_claims(request.heartbeat.in_flight)
-            claimed = self._write_outcomes(request.claim)
+            if request.claim:
+                in_turn = self._writer.pass_turns(self._worker, self._queues, request.claim)
+                claimed = ClaimedJobs(in_turn, len(in_turn))
+            # If every outcome has passed a turn on, nothing was queued, and nothing will be woken.
+            has_all = claimed.total and not self._writer.pending
+            self._writer.write_pending()
             self._note_ready()
 
             heard_before_claim = listener.take()
-            if claimed.total:  # Nothing was queued a moment ago, so no claim follows.
-                suspicion = 0
-            else:
-                suspicion, claim = self._peek(request)
-                claimed = self._claim(claim) if claim else claimed
+            suspicion, claim = (0, None) if has_all else self._peek(request)
+            if claim and claim.limit > claimed.total:
+                claimed = self._claim(claim, claimed)
             if may_run_out and not claimed.total:
                 out_of_work = not self._has_work()
             # A sign-off that fails is tried again, for as long as the grace period allows.
@@ -233,12 +236,6 @@ class RequestHandler:
         self._writer.add([hand_back(claim) for key, claim in stored.items() if key not in known])
         return RevokedJobs(gone, cancelled)
 
-    def _write_outcomes(self, claim: ClaimRequest | None) -> ClaimedJobs:
-        """Write the pending outcomes. Return the ordered jobs that were claimed along with them."""
-        turns = claim and gate.NextTurns(self._worker, self._queues, claim.limit, claim.losses)
-        self._writer.write_pending(turns)
-        return ClaimedJobs(turns.claimed, len(turns.claimed)) if turns else ClaimedJobs()
-
     def _peek(self, request: DatabaseRequest) -> tuple[int | None, ClaimRequest | None]:
         """Peek if asked to. Return the suspicion found, and the claim unless nothing is queued."""
         if not request.peek and not (request.claim and request.claim.peek_first):
@@ -246,13 +243,13 @@ class RequestHandler:
         losses = claims.peek(self._queues)
         return (0, None) if losses is None else (losses, request.claim)
 
-    def _claim(self, request: ClaimRequest) -> ClaimedJobs:
+    def _claim(self, request: ClaimRequest, so_far: ClaimedJobs) -> ClaimedJobs:
         admitted, duplicates, total = claims.take(
-            self._worker, self._queues, request.limit, request.losses
+            self._worker, self._queues, request.limit - so_far.total, request.losses
         )
         for claim in duplicates:
             log_outcome(claim, Outcome(claim.id, claim.token, Ending.SKIP, reason=gate.DUPLICATE))
-        return ClaimedJobs(admitted, total)
+        return ClaimedJobs([*so_far.admitted, *admitted], so_far.total + total)
 
     def _has_work(self) -> bool:
         # The checks follow a job's path, so a job that moves on meanwhile is found by a later one.

@@ -200,7 +200,8 @@ class Supervisor:
         if now >= self._next_heartbeat:
             slots = self._children.slot_states(in_flight.claim_of, now)
             heartbeat = Heartbeat(in_flight.claims(), slots)
-        if not self._is_stopping and now >= self._prefetch.next_poll:
+        # An outcome may free a key, so a claim goes with it even if the last one found little.
+        if not self._is_stopping and (ended or now >= self._prefetch.next_poll):
             claim = self._prefetch.next_claim(len(in_flight), now)
             is_idle = self._slots_idle and not in_flight
             check_for_work = self._options.burst and is_idle and now >= self._first_pass_at

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
@@ -14,9 +14,9 @@ from ..core.records import Claim, Ending, Outcome
 from ..core.timings import timings
 from ..execution.logs import brief, log_outcome, logger
 from ..policy.recognise import recognise
-from ..store import db, outcomes
+from ..store import db, outcomes, turns
 from ..store.connections import cut_if_silent, discard
-from ..store.gate import NextTurns
+from .prefetch import ClaimRequest
 
 # The size of the batches once a whole one is refused. One by one, a flood's outcomes would hold up
 # the heartbeat, and halving would wait for a locked row once for each half.
@@ -69,51 +69,68 @@ class OutcomeWriter:
         else:
             self.pending += self._second_writer.finish()
 
-    def write_pending(self, turns: NextTurns | None = None) -> None:
+    def pass_turns(self, worker: str, queues: Collection[str], asked: ClaimRequest) -> list[Claim]:
+        """Write the successes that `turns` can, and return the jobs that it claimed after them."""
+        small = [e for e in self.pending if e.claim.order_digest and len(e.outcome.result) < MIB]
+        try:
+            passed = turns.pass_on(small, worker, queues, asked.limit, asked.losses)
+        except Exception as error:
+            _raise_if_outage(error)
+            return []  # `write_pending` finds the outcome that the database refuses.
+        if passed:
+            pending, self.pending = self.pending, []
+            for ended in pending:
+                if (ended.claim.id, ended.claim.token) in passed:
+                    log_outcome(*ended)
+                else:
+                    self.pending.append(ended)
+        return list(passed.values())
+
+    def write_pending(self) -> None:
         """Write the outcomes all at once, else in small batches, else singly. An outage raises."""
-        self._write_in_batches(len(self.pending) or 1, turns)
+        self._write_in_batches(len(self.pending) or 1)
         if len(self.pending) > _SMALL_BATCH:
             self._write_in_batches(_SMALL_BATCH)
         while self.pending:
             ended = self.pending[-1]
-            error = _try_to_write([ended], turns)
+            error = _try_to_write([ended])
             if error and (_is_timeout(error) or _try_to_write([_without_text(ended, error)])):
                 logger.error("Job %s's outcome has to wait (%s).", ended.claim.id, brief(error))
                 self._refused.append(ended)
             self.pending.pop()
 
-    def _write_in_batches(self, size: int, turns: NextTurns | None = None) -> None:
+    def _write_in_batches(self, size: int) -> None:
         # A large result goes alone, so that no statement grows without bound.
         small = [ended for ended in self.pending if len(ended.outcome.result) < MIB]
         for start in range(0, len(small), size):
             batch = small[start : start + size]
-            if len(batch) > 1 and _try_to_write(batch, turns) is None:
+            if len(batch) > 1 and _try_to_write(batch) is None:
                 written = set(map(id, batch))
                 self.pending = [ended for ended in self.pending if id(ended) not in written]
 
 
-def write(batch: Sequence[EndedAttempt], turns: NextTurns | None = None) -> None:
+def write(batch: Sequence[EndedAttempt]) -> None:
     written = outcomes.record(
-        [ended.outcome for ended in batch],
-        lock_timeout=timings().connection_timeout / 5,
-        turns=turns,
+        [ended.outcome for ended in batch], lock_timeout=timings().connection_timeout / 5
     )
     recorded = set(map(id, written))
     for claim, outcome in batch:
         log_outcome(claim, outcome, id(outcome) in recorded)
 
 
-def _try_to_write(
-    batch: Sequence[EndedAttempt], turns: NextTurns | None = None
-) -> Exception | None:
+def _try_to_write(batch: Sequence[EndedAttempt]) -> Exception | None:
     """Write a batch, or return an error that one of its outcomes may have caused."""
     try:
-        write(batch, turns)
+        write(batch)
     except Exception as error:
-        if db.is_outage(error) and not _is_timeout(error):
-            raise
+        _raise_if_outage(error)
         return error
     return None
+
+
+def _raise_if_outage(error: Exception) -> None:
+    if db.is_outage(error) and not _is_timeout(error):
+        raise error
 
 
 def _is_timeout(error: Exception) -> bool:

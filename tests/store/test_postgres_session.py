@@ -12,9 +12,8 @@ from django.db import connection, transaction
 from django_deadletter import enqueue_many, task
 from django_deadletter.core.records import Ending, Outcome
 from django_deadletter.models import Job
-from django_deadletter.store import claims, db, outcomes, pending_work
+from django_deadletter.store import claims, db, pending_work, turns
 from django_deadletter.store.connections import postgres_session
-from django_deadletter.store.gate import NextTurns
 from tests.support import inline
 from tests.support.network import find_pgbouncer, pgbouncer
 from tests.testapp import tasks
@@ -225,9 +224,11 @@ def test_the_gates_plans_that_were_made_for_small_tables_read_little_of_full_one
         enqueue_many(only_in_turn, [{}] * jobs)
         held = claims.take("worker", ["default"], 2, claims.MAY_SHARE)[0]
         while held:
-            turns = NextTurns("worker", ["default"], 2, claims.MAY_SHARE)
-            outcomes.record([Outcome(c.id, c.token, Ending.SUCCEED) for c in held], turns=turns)
-            held = turns.claimed
+            ended = [(claim, Outcome(claim.id, claim.token, Ending.SUCCEED)) for claim in held]
+            if not (
+                held := turns.pass_on(ended, "worker", ["default"], 2, claims.MAY_SHARE).values()
+            ):
+                inline.run(ended[0][0])
 
     with connected():
         if analysed_with is not None:

@@ -69,10 +69,10 @@ def test_a_heartbeat_takes_no_job_that_is_being_written_for_a_lost_claim(ask):
 def test_what_the_second_connection_cannot_write_is_written_once_by_the_first(ask, monkeypatch):
     write = writing.write
 
-    def cut_off(*args):
+    def cut_off(batch):
         if threading.current_thread() is not threading.main_thread():
             db.query("SELECT pg_terminate_backend(pg_backend_pid())")
-        write(*args)
+        write(batch)
 
     monkeypatch.setattr(writing, "write", cut_off)
     ask(claim=CLAIM)
@@ -83,7 +83,7 @@ def test_what_the_second_connection_cannot_write_is_written_once_by_the_first(as
 
 def test_claims_wait_when_the_second_connection_is_two_batches_behind(ask, monkeypatch):
     write, may_write = writing.write, threading.Event()
-    monkeypatch.setattr(writing, "write", lambda *args: may_write.wait() and write(*args))
+    monkeypatch.setattr(writing, "write", lambda batch: may_write.wait() and write(batch))
     ask(claim=CLAIM)
     ask(claim=CLAIM)
     assert succeeded() == 0

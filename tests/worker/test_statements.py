@@ -68,10 +68,10 @@ def test_jobs_with_new_idempotency_keys_take_three_to_claim_and_five_to_record(a
     assert Job.objects.filter(state="succeeded").count() == BATCH
 
 
-def test_ordered_jobs_take_five_to_record_and_claim_the_next(ask):
+def test_ordered_jobs_take_one_to_record_and_claim_the_next(ask):
     enqueue_many(ordered, [{"n": n} for n in range(3 * BATCH)])
     held = ask(claim=CLAIM)
-    with statements(5):
+    with statements(1):
         assert len(ask(held, CLAIM)) == BATCH
 
 

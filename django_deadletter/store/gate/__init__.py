@@ -3,7 +3,6 @@ The gate, which makes a claimed job wait for a key, a limit or a pause.
 
 Each of those is a `Key` row, and `rules/` has a class for each kind. `admission` lets a claimed job
 pass or blocks it, `release` frees its keys when its attempt ends, and `waking` queues blocked jobs.
-`turns` claims the next job of an ordering key without queueing it.
 
 The gate runs inside the caller's transaction. It locks a job first, then the job's keys in the
 order of their ids, and then, without waiting, the jobs that are blocked on those keys.
@@ -11,12 +10,10 @@ order of their ids, and then, without waiting, the jobs that are blocked on thos
 
 from .admission import DUPLICATE, admit
 from .release import hand_back_behind_breakers, release
-from .turns import NextTurns
 from .waking import any_due, check_due, check_soon, next_check_sql
 
 __all__ = [
     "DUPLICATE",
-    "NextTurns",
     "admit",
     "any_due",
     "check_due",

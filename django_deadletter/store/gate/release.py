@@ -3,19 +3,16 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from ...core.records import Claim, Ending, Outcome
+from ...core.records import Ending, Outcome
 from ...models import Job, Key
 from ..transitions import Moved
 from . import locking, waking
 from .rules import IdempotencyKey, LimitKey, OrderingKey
 from .rules.limit import limits_of, trips_breaker
-from .turns import NextTurns, claim_next
 
 
-def release(
-    recorded: Sequence[Outcome], jobs: Mapping[int, Moved], turns: NextTurns | None
-) -> list[Claim]:
-    """Release the keys that these endings free. Wake their blocked jobs, or return them claimed."""
+def release(recorded: Sequence[Outcome], jobs: Mapping[int, Moved]) -> None:
+    """Release the keys that these endings free, and wake the jobs that are blocked on them."""
     by_digest: dict[str, list[Outcome]] = defaultdict(list)
     for outcome in recorded:
         job = jobs[outcome.id]
@@ -26,16 +23,12 @@ def release(
         if job.limit_digest and outcome.ending in LimitKey.released_by:
             by_digest[job.limit_digest].append(outcome)
     if not by_digest:
-        return []
+        return
     with locking.lock(by_digest) as (keys, now):
         for key in keys:
             for outcome in by_digest[key.digest]:
                 key.release(outcome, now)
-        waited_for = [key for key in keys if key.row.check_at is not None]
-        claims = claim_next(waited_for, turns, now) if turns else []
-        taken = {claim.order_digest for claim in claims}
-        waking.wake([key for key in waited_for if key.digest not in taken], now)
-    return claims
+        waking.wake([key for key in keys if key.row.check_at is not None], now)
 
 
 def hand_back_behind_breakers(outcomes: Sequence[Outcome]) -> None:

@@ -17,6 +17,8 @@ class OrderingKey(LockedKey):
 
     It uses `holders` (the job whose turn has begun) and `last_job` (the highest id that has
     passed). A dead job keeps the key until a person replays it or closes its dead letter.
+
+    `store.turns` does `release` and `take` in SQL, for a success whose next job is blocked here.
     """
 
     reason = "an earlier job with its ordering key comes first"
@@ -66,12 +68,12 @@ def load_turns(keys: Iterable[LockedKey]) -> None:
             free[pk].turn = job_id
 
 
-def earliest_sql(digest: str) -> str:
+def earliest_sql(digest: str, other_than: str = "0") -> str:
     """Return a query for the id of the earliest unfinished job with an ordering key."""
     # With `=`, the planner may look for it among all jobs, in the order of their ids.
     return f"""SELECT id FROM {JOB}
         WHERE order_digest BETWEEN {digest} AND {digest} AND order_digest > ''
-            AND finished_at IS NULL
+            AND finished_at IS NULL AND id <> {other_than}
         ORDER BY order_digest, id LIMIT 1"""
 
 
