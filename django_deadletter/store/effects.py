@@ -97,7 +97,7 @@ def begin(claim: Claim, effect: Effect, key_use: str, is_unread: bool) -> Effect
 
 
 class _Start(Struct, gc=False):
-    """A row of `_START`."""
+    """A row of `_start_statement`."""
 
     id: int
     token: int
@@ -113,47 +113,49 @@ class _Start(Struct, gc=False):
     must_be_first: bool
 
 
-_STARTS = db.POSTGRES.rows(
-    id="bigint",
-    token="bigint",
-    **dict.fromkeys(["owner", "name", "name_digest", "named_by", "key", "key_use"], "text"),
-    can_settle_itself="bool",
-    settles_within="float8",
-    must_be_first="bool",
-)
-# This is the usual start, and `_start_in_transaction` deals with each row that it leaves out. It
-# locks jobs and then keys in the gate's order, and skips a locked job so that no other one waits.
-_START = f"""
-    WITH held AS MATERIALIZED (
-        SELECT v.*, {JOB}.task, key_scope, idempotency_key, has_effects
-        FROM {_STARTS}, {JOB}
-        WHERE {db.by_id(JOB)} AND {JOB}.token = v.token AND state || '' = 'running'
-            AND NOT (must_be_first AND (
-                SELECT id FROM {_EFFECT} WHERE owner = v.owner AND token <> v.token LIMIT 1
-            ) IS NOT NULL)
-        FOR NO KEY UPDATE OF {JOB} SKIP LOCKED
-    ), keys AS MATERIALIZED (
-        SELECT {KEY}.id, key_use FROM held, {KEY}
-        WHERE key_use <> '' AND digest = owner AND {KEY}.task = ANY(string_to_array(key_scope, ' '))
-        ORDER BY {KEY}.id FOR NO KEY UPDATE OF {KEY}
-    ), used AS (
-        UPDATE {KEY} SET arguments = key_use FROM keys WHERE {KEY}.id = keys.id
-    ), marked AS (
-        UPDATE {JOB} SET has_effects = true
-        WHERE id = ANY(ARRAY(SELECT id FROM held WHERE NOT has_effects))
+@cache
+def _start_statement() -> str:
+    """
+    Return the usual start. `_start_in_transaction` deals with each row that it leaves out.
+
+    It locks jobs and then keys in the gate's order, and skips a locked job so that no other waits.
+    """
+    sql = db.POSTGRES
+    starts = sql.rows(
+        **dict.fromkeys(("id", "token"), "bigint"),
+        **dict.fromkeys(("owner", "name", "name_digest", "named_by", "key", "key_use"), "text"),
+        **dict.fromkeys(("can_settle_itself", "must_be_first"), "bool"),
+        settles_within="float8",
     )
-    INSERT INTO {_EFFECT} (
-        state, job_id, token, owner, task, idempotency_key, name, name_digest, named_by, key,
-        can_settle_itself, settles_within
-    )
-    SELECT 'started', id, token, owner, task, idempotency_key, name, name_digest, named_by, key,
-        can_settle_itself, settles_within
-    FROM held ON CONFLICT DO NOTHING RETURNING key, id, {_WAIT_FOR_DISK}
-"""
+    copied = """token, owner, task, idempotency_key, name, name_digest, named_by, key,
+        can_settle_itself, settles_within"""
+    return f"""
+        WITH held AS MATERIALIZED (
+            SELECT v.*, task, key_scope, idempotency_key, has_effects FROM {starts}, {JOB}
+            WHERE {db.by_id(JOB)} AND {JOB}.token = v.token AND state || '' = 'running'
+                AND NOT (must_be_first AND (
+                    SELECT id FROM {_EFFECT} WHERE owner = v.owner AND token <> v.token LIMIT 1
+                ) IS NOT NULL)
+            FOR NO KEY UPDATE OF {JOB} SKIP LOCKED
+        ), keys AS MATERIALIZED (
+            SELECT {KEY}.id, key_use FROM held, {KEY}
+            WHERE key_use <> '' AND {sql.matches("digest", "owner")}
+                AND {KEY}.task = ANY(string_to_array(key_scope, ' '))
+            ORDER BY {KEY}.id + 0 FOR NO KEY UPDATE OF {KEY}
+        ), used AS (
+            UPDATE {KEY} SET arguments = key_use FROM keys AS v WHERE {db.by_id(KEY)}
+        ), marked AS (
+            UPDATE {JOB} SET has_effects = true
+            WHERE id {sql.among("SELECT id FROM held WHERE NOT has_effects")}
+        )
+        INSERT INTO {_EFFECT} (state, job_id, {copied}) SELECT 'started', id, {copied} FROM held
+        ON CONFLICT DO NOTHING RETURNING key, id, {_WAIT_FOR_DISK}
+    """
 
 
 def _insert_starts(starts: Sequence[_Start]) -> list[int | None]:
-    ids = {key: pk for key, pk, _ in db.query(_START, rows=starts, prepare=Prepare.IF_DEDICATED)}
+    inserted = db.query(_start_statement(), rows=starts, prepare=Prepare.IF_DEDICATED)
+    ids = {key: pk for key, pk, _ in inserted}
     return [ids.pop(start.key, None) for start in starts]
 
 

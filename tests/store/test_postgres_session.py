@@ -11,8 +11,8 @@ from django.db import connection, transaction
 
 from django_deadletter import enqueue_many, task
 from django_deadletter.core.records import Ending, Outcome
-from django_deadletter.models import Job
-from django_deadletter.store import claims, db, pending_work, turns
+from django_deadletter.models import Effect, Job
+from django_deadletter.store import claims, db, effects, pending_work, turns
 from django_deadletter.store.connections import postgres_session
 from tests.support import inline
 from tests.support.network import find_pgbouncer, pgbouncer
@@ -34,6 +34,11 @@ def one_at_a_time():
 
 @task(idempotency_key="{n}", ordering_key="k")
 def in_turn(n):
+    pass
+
+
+@task(idempotency_key="{n}")
+def pays(n):
     pass
 
 
@@ -240,6 +245,38 @@ def test_the_gates_plans_that_were_made_for_small_tables_read_little_of_full_one
 
         assert rows_read(one_round) < BACKLOG / 4
         assert Job.objects.filter(state="succeeded").count() == 2 * next(numbers)
+
+
+@pytest.mark.parametrize("analysed_with", [None, 0, 1])
+def test_the_effects_plans_that_were_made_for_small_tables_read_little_of_full_ones(analysed_with):
+    numbers = count()
+
+    def claimed(jobs):
+        enqueue_many(pays, [{"n": next(numbers)} for _ in range(jobs)])
+        return claims.take("worker", ["default"], jobs, claims.MAY_SHARE)[0]
+
+    def write_effects(held):
+        for claim in held:
+            new = Effect(name="charge", name_digest="charge", named_by="", can_settle_itself=False)
+            effects.finish(effects.begin(claim, new, "use", is_unread=True), "1", "", False)
+
+    with connected():
+        if analysed_with is not None:
+            write_effects(claimed(analysed_with))
+            sql(f"ANALYZE {db.JOB}, {db.KEY}, {Effect._meta.db_table}")
+        db.keep_session(lock_timeout=1)
+        rows_read(lambda: write_effects(claimed(1)))
+        add_backlog()
+        sql(
+            f"""INSERT INTO {Effect._meta.db_table}
+                    (owner, task, name, name_digest, state, key, job_id, token, can_settle_itself)
+                SELECT n, 'other', '', '', 'started', '', 0, 0, false
+                FROM generate_series(1, {BACKLOG}) AS n"""
+        )
+        held = claimed(2)
+
+        assert rows_read(lambda: write_effects(held)) < BACKLOG / 4
+        assert Effect.objects.filter(state="done").count() == next(numbers)
 
 
 @prepares
