@@ -1,4 +1,4 @@
-"""Rename two internal models and reword a label. The tables keep their names, so no SQL runs."""
+"""Rename two internal models and reword two labels. The tables keep their names, so no SQL runs."""
 
 from django.db import migrations, models
 
@@ -24,6 +24,38 @@ class Migration(migrations.Migration):
                 ],
                 max_length=16,
                 verbose_name="outcome",
+            ),
+        ),
+        migrations.AlterField(
+            "AuditEvent",
+            "action",
+            models.CharField(
+                choices=[
+                    ("replay", "Replay requested"),
+                    ("dismiss", "Dismissed"),
+                    ("settle", "Settled"),
+                    ("resolve", "Resolved by hand"),
+                    ("reopen", "Reopened"),
+                    ("edit", "Edited"),
+                    ("reveal", "Revealed"),
+                    ("assign", "Assigned"),
+                    ("note", "Noted"),
+                    ("approve", "Approved"),
+                    ("pause_replay", "Replay paused"),
+                    ("resume_replay", "Replay resumed"),
+                    ("cancel_replay", "Replay cancelled"),
+                    ("pause_queue", "Queue paused"),
+                    ("resume_queue", "Queue resumed"),
+                    ("pause_task", "Task paused"),
+                    ("resume_task", "Task resumed"),
+                    ("reset_breaker", "Breaker reset"),
+                    ("cancel_job", "Cancelled"),
+                    ("run_now", "Brought forward"),
+                    ("erase", "Erased"),
+                    ("prune", "Pruned while open"),
+                ],
+                max_length=32,
+                verbose_name="action",
             ),
         ),
     ]

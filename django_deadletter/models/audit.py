@@ -4,9 +4,11 @@ from typing import Any, ClassVar, NoReturn, Self
 
 from django.db import models
 from django.db.models.functions import Now
+from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from .base import InstantField, M, Model, PrimaryManager, database
+from .replay import Replay
 
 
 def _refuse() -> NoReturn:
@@ -54,7 +56,7 @@ class AuditEvent(_AppendOnly):
     """
 
     class Action(models.TextChoices):
-        REPLAY = "replay", _("Replayed")
+        REPLAY = "replay", _("Replay requested")
         DISMISS = "dismiss", _("Dismissed")
         SETTLE = "settle", _("Settled")
         RESOLVE = "resolve", _("Resolved by hand")
@@ -87,6 +89,9 @@ class AuditEvent(_AppendOnly):
     # What only this kind of action has, such as the id of a replay.
     details = models.JSONField(_("details"), default=dict)
 
+    # For an entry that requested a replay: that replay, once `audit.with_replays` has read it.
+    replay: Replay | None = None
+
     class Meta(Model.Meta):
         verbose_name = _("audit entry")
         verbose_name_plural = _("audit entries")
@@ -96,11 +101,19 @@ class AuditEvent(_AppendOnly):
         return f"{self._meta.verbose_name} {self.pk}"
 
     @property
+    def label(self) -> str:
+        """What was done. A replay is only "requested" unless it is known to have gone ahead."""
+        if self.replay and not self.replay.standstill:
+            return gettext("Replayed")
+        if self.details.get("declined"):
+            return gettext("Replay declined")
+        return self.get_action_display()
+
+    @property
     def summary(self) -> str:
-        return _("%(action)s by %(actor)s") % {
-            "action": self.get_action_display(),
-            "actor": self.actor,
-        }
+        text = _("%(action)s by %(actor)s") % {"action": self.label, "actor": self.actor}
+        standstill = self.replay and self.replay.standstill
+        return f"{text} ({standstill})" if standstill else text
 
 
 class AuditSubject(_AppendOnly):

@@ -3,9 +3,11 @@
 from django.db import models
 from django.db.models import Case, Q, When
 from django.db.models.functions import Now
+from django.utils import timezone
+from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from .base import InstantField, Model
+from .base import InstantField, Model, as_aware
 from .deadletter import DeadLetter
 
 UNENDED = ("waiting", "released")
@@ -39,6 +41,10 @@ class Replay(Model):
     # When the last of its jobs had ended, whether or not it was cancelled.
     finished_at = InstantField(_("finished"), null=True)
 
+    # `store.dead_letters.replays.with_progress` reads these.
+    has_started: bool
+    has_released: bool
+
     class Meta(Model.Meta):
         verbose_name = _("replay")
         verbose_name_plural = _("replays")
@@ -53,6 +59,20 @@ class Replay(Model):
 
     def __str__(self) -> str:
         return f"{self._meta.verbose_name} {self.pk}"
+
+    @property
+    def standstill(self) -> str:
+        """Why its jobs have not all been run again, or nothing if it has gone ahead."""
+        if self.state == self.State.RUNNING and not self.has_started:
+            start = timezone.localtime(as_aware(self.start_at))
+            return gettext("set for %(time)s") % {"time": f"{start:%Y-%m-%d %H:%M:%S}"}
+        if self.state == self.State.RUNNING:
+            return "" if self.has_released else gettext("waiting for a worker")
+        if self.state == self.State.FINISHED:
+            return "" if self.has_released else gettext("blocked")
+        if self.state == self.State.CANCELLED and not self.has_released:
+            return gettext("cancelled before it ran")
+        return self.get_state_display().lower()
 
 
 class ReplayItem(Model):

@@ -1,6 +1,6 @@
 """Write the audit log, and find the entry that last changed a dead letter."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,6 +8,7 @@ from django.db.models import Value
 
 from ..core.text import one_line
 from ..models import AuditEvent, AuditSubject, DeadLetter
+from .dead_letters import replays
 from .sets import grouped, id_set, insert, one_of
 
 # Actions that leave a dead letter's state and revision as they are.
@@ -92,5 +93,20 @@ def latest(letter_ids: Collection[int]) -> dict[int, AuditEvent]:
     changed = subjects.exclude(event__action__in=_CHANGE_NOTHING).values("event_id", "letter_id")
     found = sorted(grouped(changed, by=["event_id"], numbers=["letter_id"]))
     events = AuditEvent.objects.filter(pk__in=id_set(event_id for event_id, _ids in found))
-    by_id = {event.pk: event for event in events}
+    by_id = {event.pk: event for event in with_replays(events)}
     return {letter: by_id[event_id] for event_id, ids in found for letter in ids}
+
+
+def with_replays(events: Iterable[AuditEvent]) -> list[AuditEvent]:
+    """Give each entry that requested a replay its `replay`, so that it says what came of that."""
+    events = list(events)
+    if requests := [event for event in events if event.action == AuditEvent.Action.REPLAY]:
+        ids = {event.details.get("replay", 0) for event in requests}
+        found = {replay.pk: replay for replay in replays.with_progress().filter(one_of("pk", ids))}
+        for event in requests:
+            # A moved database may give out the id of a pruned replay again.
+            if (
+                replay := found.get(event.details.get("replay", 0))
+            ) and replay.created_at <= event.at:
+                event.replay = replay
+    return events

@@ -109,7 +109,7 @@ def test_a_bulk_replay_asks_again_and_names_the_tasks_and_their_risk(client, pol
     assert "the provider is back</textarea>" in agree(client, second, back="").text
     assert not Replay.objects.exists()
     assert told(agree(client, second)) == ["Replaying 2 dead letters."]
-    assert "Replayed by operator" in told(agree(client, second))[0]
+    assert "Replay requested by operator (set for" in told(agree(client, second))[0]
 
 
 @pytest.mark.parametrize("altered", [{"confirmation": "yes"}, {"force": "1"}, {"start": "now"}])

@@ -3,6 +3,7 @@
 from typing import Any
 
 from django.contrib import admin
+from django.core.paginator import Paginator
 from django.db.models import Count, OuterRef, QuerySet, Subquery
 from django.http import HttpRequest
 from django.utils.text import Truncator
@@ -10,10 +11,13 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ...core.conf import config
+from ...core.text import as_json
 from ...models import Replay, ReplayItem
+from ...monitoring.inspection import approval
 from ...services import roles
 from ...services.replay import controls, progress
 from ...services.verdicts import Cause
+from ...store.dead_letters.replays import HAS_STARTED
 from ..actions.replay_controls import (
     ApproveReplayAction,
     CancelReplayAction,
@@ -23,6 +27,7 @@ from ..actions.replay_controls import (
 from ..base import ReadOnlyAdmin, badge, time_cell
 
 _BLOCKED_SHOWN = 100
+_CASES_SHOWN = 20
 _FAILURES_SHOWN = 10
 _MOST_CHECKED = 10_000
 
@@ -50,9 +55,9 @@ class ReplayAdmin(ReadOnlyAdmin):
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Replay]:
         replays: QuerySet[Replay] = super().get_queryset(request)
-        return replays.annotate(
-            has_started=progress.HAS_STARTED, total=_count(), successes=_count(state="succeeded")
-        )
+        counts = {"total": _count(), "successes": _count(state="succeeded")}
+        extra: dict[str, Any] = {"has_started": HAS_STARTED, **counts}
+        return replays.annotate(**extra)
 
     @admin.display(description=_("reason"))
     def short_reason(self, replay: Replay) -> str:
@@ -97,6 +102,7 @@ class ReplayAdmin(ReadOnlyAdmin):
             if roles.may(user, roles.VIEW)
             else [],
             "plan": controls.remaining(obj) if shows_risk else None,
+            **(_for_approver(request, obj) if is_asked else {}),
             "controls": controls.offered(obj, user),
             "is_own": controls.is_own(obj, user),
             "events": controls.audit_entries(obj),
@@ -104,6 +110,18 @@ class ReplayAdmin(ReadOnlyAdmin):
             "is_live": is_live,
             "refreshes": is_live and "still" not in request.GET,
         }
+
+
+def _for_approver(request: HttpRequest, replay: Replay) -> dict[str, Any]:
+    changed = {"changed": approval.count_changed(replay)}
+    if not roles.may(request.user, roles.VIEW):
+        return changed
+    page = Paginator(approval.letter_ids(replay), _CASES_SHOWN).get_page(request.GET.get("page"))
+    cases = [
+        (case, as_json(case.arguments, indent=2))
+        for case in approval.cases(list(page), request.user)
+    ]
+    return {**changed, "cases": cases, "page": page}
 
 
 def _bar(counts: dict[str, int]) -> list[tuple[str, str, str]]:

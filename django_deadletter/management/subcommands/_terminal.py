@@ -1,4 +1,4 @@
-"""Tables and progress bars."""
+"""Tables, timelines and progress bars."""
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -8,6 +8,7 @@ from django.utils import timezone
 from tqdm import tqdm
 
 from ...core.text import one_line
+from ...monitoring.inspection.timeline import TimelineEntry
 
 T = TypeVar("T")
 
@@ -33,6 +34,14 @@ def cell(value: Any, widest: int = 400) -> str:
     if isinstance(value, int):
         return f"{value:,}"
     return one_line(str(value or "-"), widest)
+
+
+def timeline_entry(entry: TimelineEntry) -> list[str]:
+    outcome = f" [{entry.outcome_label}]" if entry.outcome_label else ""
+    return [
+        f"{cell(entry.at)}  {entry.title}{outcome}  {entry.text}".rstrip(),
+        *(f"{'':21}{c['field']}: {c['old']} -> {c['new']}" for c in entry.changes),
+    ]
 
 
 def progress(items: Iterable[T] | None, total: int, label: str) -> "tqdm[Any]":

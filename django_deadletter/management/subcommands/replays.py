@@ -2,14 +2,19 @@
 
 import time
 from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
 from typing import Any
 
 from django.core.management import CommandError
 
+from ...core.text import as_json
 from ...models import Replay, ReplayItem
+from ...monitoring.inspection import approval
 from ...services import roles
 from ...services.replay import controls, progress
-from . import Exit, Report, _terminal
+from ...store.dead_letters import replays
+from . import Exit, Report, _choosing, _terminal
+from ._choosing import number
 
 _LISTED = 50
 
@@ -19,6 +24,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("verb", nargs="?", default="list", choices=["list", "show", *controls.CONTROLS])
     add("id", nargs="?", type=int, metavar="ID", help="a replay's id")
     add("--state", choices=Replay.State.values, help="list only those in this state")
+    add(
+        "--limit",
+        type=number,
+        default=_LISTED,
+        help=f"at most this many replays, or dead letters to approve (default: {_LISTED})",
+    )
     add("--wait", action="store_true", help="follow it until it ends or needs a person")
     add("--as", dest="username", help="who decides, for the permission and the audit log")
     add("--reason", default="", help="why, for the audit log; resume and approve need one")
@@ -29,7 +40,7 @@ def run(options: Namespace) -> Report:
         problem = "list takes no id." if options.verb == "list" else "Give the replay's id."
         raise CommandError(problem, returncode=Exit.USAGE)
     if options.verb == "list":
-        return _list(options.state)
+        return _list(options.state, options.limit)
     if options.verb in controls.CONTROLS:
         if not options.username:
             raise CommandError(f"{options.verb} needs --as USERNAME.", returncode=Exit.USAGE)
@@ -37,13 +48,13 @@ def run(options: Namespace) -> Report:
         controls.apply(options.id, options.verb, user=user, reason=options.reason)
     if options.wait:
         _wait(options.id)
-    return _show(progress.find(options.id), must_succeed=options.wait)
+    return _show(progress.find(options.id), options)
 
 
-def _list(state: str | None) -> Report:
-    found = progress.replays().filter(**{"state": state} if state else {}).order_by("-pk")
-    latest = list(found[: _LISTED + 1])
-    rows = [_data(replay) for replay in latest[:_LISTED]]
+def _list(state: str | None, limit: int) -> Report:
+    found = replays.with_progress().filter(**{"state": state} if state else {}).order_by("-pk")
+    latest = list(found[: min(limit + 1, 2**63 - 1)])
+    rows = [_data(replay) for replay in latest[:limit]]
     lines = _terminal.table(
         ["id", "state", "succeeded", "of", "confirmed", "by", "reason"],
         (
@@ -56,8 +67,10 @@ def _list(state: str | None) -> Report:
             for replay, row in zip(latest, rows, strict=False)
         ),
     )
-    if more := len(latest) > _LISTED:
-        lines.append(f"These are the newest {_LISTED}. --state narrows the list.")
+    if more := len(latest) > limit:
+        lines.append(
+            f"These are the newest {limit:,}. --state narrows the list, and --limit shows more."
+        )
     return Report({"replays": rows, "more": more}, lines if rows else ["There are no replays."])
 
 
@@ -69,7 +82,7 @@ def _wait(replay_id: int) -> None:
             time.sleep(1)
 
 
-def _show(replay: Replay, must_succeed: bool) -> Report:
+def _show(replay: Replay, options: Namespace) -> Report:
     data, (_, label) = _data(replay), progress.phase(replay)
     counts, total = data["outcomes"], data["total"]
     lines = [
@@ -86,9 +99,31 @@ def _show(replay: Replay, must_succeed: bool) -> Report:
     if tasks:
         lines.append("Yet to run:")
         lines += (f"  {task.count:>7,}  {task.name} ({task.risk})" for task in tasks)
-    if must_succeed and (rest := total - counts["succeeded"]):
+    if replay.state == Replay.State.AWAITING_APPROVAL:
+        cases = _cases(replay, options)
+        data["dead_letters"] = list(map(asdict, cases))
+        lines += ["To approve, with those that a person has changed first:"]
+        lines += (f"  {line}" for case in cases for line in _describe(case))
+        if total > len(cases):
+            lines.append(f"These are {len(cases):,} of {total:,}; --limit shows more.")
+    if options.wait and (rest := total - counts["succeeded"]):
         return Report(data, lines, Exit.LEFT_OUT, f"{rest:,} of {total:,} have not succeeded.")
     return Report(data, lines)
+
+
+def _cases(replay: Replay, options: Namespace) -> list[approval.Case]:
+    ids = list(approval.letter_ids(replay)[: options.limit])
+    if user := _choosing.user(options):
+        roles.require(user, roles.VIEW, ids)
+    return approval.cases(ids, user)
+
+
+def _describe(case: approval.Case) -> list[str]:
+    edits = (line for entry in case.edits for line in _terminal.timeline_entry(entry))
+    return [
+        f"Dead letter {case.id}, {case.task}: {case.reason}",
+        *(f"  {line}" for line in (*as_json(case.arguments, indent=2).split("\n"), *edits)),
+    ]
 
 
 def _data(replay: Replay) -> dict[str, Any]:

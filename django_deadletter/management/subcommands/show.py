@@ -16,7 +16,7 @@ from ...store import effects
 from ...store.dead_letters import replays
 from . import Report, _choosing, _listing
 from ._choosing import number
-from ._terminal import cell, table
+from ._terminal import cell, table, timeline_entry
 
 _ERROR = ("number", "finished_at", "category", "error_type", "message", "causes", "traceback")
 
@@ -36,6 +36,7 @@ def run(options: Namespace) -> Report:
     values = redacted.values_of(job, redacted.SHOWN)
     recorded = effects.of_job(job, find_definition(job.task).names)
     errors = Attempt.objects.filter(job=job).values(*_ERROR)
+    entries = timeline.of(job, user)
     data = {
         **summary,
         "origin": job.origin,
@@ -47,7 +48,7 @@ def run(options: Namespace) -> Report:
         "effects": redacted.effects_of(job, recorded, 1000),
         "first_error": errors.first(),
         "last_error": errors.last(),
-        "timeline": [asdict(entry) for entry in timeline.of(job, user)],
+        "timeline": list(map(asdict, entries)),
     }
     sections = {
         "What to do next": data["next_steps"],
@@ -60,7 +61,7 @@ def run(options: Namespace) -> Report:
         "Effects": _effects(data["effects"]),
         "Last error": _error(data["last_error"]),
         "First error": _error(data["first_error"] != data["last_error"] and data["first_error"]),
-        "Timeline": [line for entry in data["timeline"] for line in _entry(entry)],
+        "Timeline": [line for entry in entries for line in timeline_entry(entry)],
     }
     lines = [
         f"Dead letter {letter.pk} ({letter.state}): {letter.task}",
@@ -88,11 +89,3 @@ def _effects(rows: list[dict[str, Any]]) -> list[str]:
 
 def _error(error: Any) -> list[str]:
     return error["traceback"].splitlines() if error else []
-
-
-def _entry(entry: dict[str, Any]) -> list[str]:
-    outcome = f" [{entry['outcome_label']}]" if entry["outcome_label"] else ""
-    return [
-        f"{cell(entry['at'])}  {entry['title']}{outcome}  {entry['text']}".rstrip(),
-        *(f"{'':21}{c['field']}: {c['old']} -> {c['new']}" for c in entry["changes"]),
-    ]

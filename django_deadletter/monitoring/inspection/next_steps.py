@@ -9,6 +9,7 @@ from ...errors import Category, ResultMissing
 from ...execution.conflicts import Difference, KeyCheck
 from ...models import DeadLetter, Job, Key
 from ...policy.definitions import find_definition
+from ...services.replay import progress
 from ...services.verdicts import Cause, Verdict
 from ...store import claims
 from ...store.gate import rules
@@ -56,6 +57,8 @@ _BY_KEY: dict[str, Any] = {
 
 
 def for_letter(letter: DeadLetter, verdict: Verdict) -> list[str]:
+    if letter.state == DeadLetter.State.REPLAYING and (why := progress.why_waiting(letter)):
+        return [why]
     if letter.state != DeadLetter.State.OPEN:
         return [str(_BY_LETTER_STATE[letter.state])]
     if verdict.cause and verdict.is_blocked:

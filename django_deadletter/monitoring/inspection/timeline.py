@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 from django.db.models import Q, QuerySet
+from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
 from ...core.text import as_json
@@ -16,6 +17,7 @@ from ...payloads.redaction import Redactor
 from ...policy.definitions import find_definition
 from ...services import roles
 from ...services.visibility import visible
+from ...store.dead_letters import replays
 
 # Only the first and last entries are shown, because a throttled job can have thousands.
 _FIRST, _LAST = 10, 40
@@ -52,6 +54,9 @@ def of(job: Job, user: Any = None) -> list[TimelineEntry]:
         entries.append(_current_attempt(job, job.finished_at or job.attempted_at))
     if user is None or roles.may(user, "view_auditevent"):
         items = {item.replay_id: item for item in ReplayItem.objects.filter(letter__job=job)}
+        made = replays.with_progress().in_bulk(items)
+        for item in items.values():
+            item.replay = made[item.replay_id]
         # A moved database may give out an id again, so entries from before this job are left out.
         events = AuditEvent.objects.filter(subjects__job_id=job.pk, at__gte=job.enqueued_at)
         for audited in events.order_by("pk"), _pauses_during(job):
@@ -112,13 +117,23 @@ def _current_attempt(job: Job, at: datetime) -> TimelineEntry:
     )
 
 
-def _audited_action(event: AuditEvent, items: dict[Any, ReplayItem]) -> TimelineEntry:
+def decision(event: AuditEvent) -> TimelineEntry:
     entry = TimelineEntry(event.at, event.action, event.summary, event.reason, audit_entry=event.pk)
     entry.changes, entry.replay = changes_of(event), event.details.get("replay")
+    if event.action == AuditEvent.Action.SETTLE:
+        entry.outcome_label = f"{event.details.get('effect')}: {answer_of(event)}"
+    return entry
+
+
+def _audited_action(event: AuditEvent, items: dict[Any, ReplayItem]) -> TimelineEntry:
+    entry = decision(event)
     if event.action == AuditEvent.Action.REPLAY and (item := items.get(entry.replay)):
         entry.outcome, entry.outcome_label = item.state, item.get_state_display()
-    elif event.action == AuditEvent.Action.SETTLE:
-        entry.outcome_label = f"{event.details.get('effect')}: {answer_of(event)}"
+        # This job's own part counts here, whatever became of the rest of the replay.
+        if item.released_at:
+            entry.title = _("Replayed by %(actor)s") % {"actor": event.actor}
+        elif item.state != ReplayItem.State.BLOCKED:
+            entry.outcome_label = capfirst(item.replay.standstill) or entry.outcome_label
     return entry
 
 

@@ -71,13 +71,10 @@ def apply(replay_id: int, name: str, *, user: roles.User, reason: str = "") -> N
         replays.set_state(replay_id, control.target, **approval)
         if name == "cancel":
             replays.cancel(replay_id, waiting)
-        audit.record(
-            control.action,
-            waiting,
-            actor=actor,
-            reason=reason,
-            details={"replay": replay_id, "tasks": Counter(waiting.values())},
-        )
+        details = {"replay": replay_id, "tasks": Counter(waiting.values())}
+        if name == "cancel" and _would_decline(replay, user):
+            details["declined"] = True
+        audit.record(control.action, waiting, actor=actor, reason=reason, details=details)
 
 
 def offered(replay: Replay, user: roles.User) -> list[str]:
@@ -122,7 +119,10 @@ def _permission(replay: Replay, name: str, user: roles.User) -> str:
     if name == "approve":
         return roles.APPROVE
     # Someone who could approve a replay may also decline it.
-    declines = name == "cancel" and replay.state == State.AWAITING_APPROVAL
-    if declines and roles.may(user, roles.APPROVE) and not is_own(replay, user):
+    if name == "cancel" and _would_decline(replay, user) and roles.may(user, roles.APPROVE):
         return roles.APPROVE
     return roles.to_replay(replay.is_bulk)
+
+
+def _would_decline(replay: Replay, user: roles.User) -> bool:
+    return replay.state == State.AWAITING_APPROVAL and not is_own(replay, user)

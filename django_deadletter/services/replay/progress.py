@@ -1,25 +1,20 @@
 """Read how far replays have come."""
 
-from django.db.models import Count, OuterRef, Q, QuerySet, Subquery
-from django.db.models.functions import Now
+from django.db.models import Count, OuterRef, QuerySet, Subquery
 from django.utils.translation import gettext as _
 
 from ...models import Attempt, DeadLetter, Replay, ReplayItem
 from ...models.replay import UNENDED
+from ...store.dead_letters import replays
 from .. import roles
 from ..exceptions import Refused
 from ..visibility import visible
 
-HAS_STARTED = Q(start_at__lte=Now())
 _STOPPED = (Replay.State.HALTED, Replay.State.PAUSED, Replay.State.AWAITING_APPROVAL)
 
 
-def replays() -> QuerySet[Replay]:
-    return Replay.objects.annotate(has_started=HAS_STARTED)
-
-
 def find(replay_id: int, among: QuerySet[Replay] | None = None) -> Replay:
-    if found := (replays() if among is None else among).filter(pk=replay_id).first():
+    if found := (replays.with_progress() if among is None else among).filter(pk=replay_id).first():
         return found
     raise Refused(_("There is no replay %(id)s.") % {"id": replay_id})
 
@@ -29,6 +24,15 @@ def phase(replay: Replay) -> tuple[str, str]:
     if replay.state == Replay.State.RUNNING and not getattr(replay, "has_started", True):
         return "scheduled", _("Scheduled")
     return replay.state, replay.get_state_display()
+
+
+def why_waiting(letter: DeadLetter) -> str:
+    """Return why the replay that has this dead letter has not run it, or nothing if it has."""
+    item = ReplayItem.objects.filter(letter=letter, state=ReplayItem.State.WAITING)
+    if (replay := replays.with_progress().filter(pk__in=item.values("replay")).first()) is None:
+        return ""
+    text = _("It has not run again yet. Replay %(id)s has it: %(why)s.")
+    return text % {"id": replay.pk, "why": replay.standstill or _("waiting for its turn")}
 
 
 def outcomes(replay_id: int) -> dict[str, int]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from django.db.models import F, QuerySet, Value
+from django.db.models import Exists, F, OuterRef, Q, QuerySet, Value
 from django.db.models.functions import Now
 
 from ...models import DeadLetter, Replay, ReplayItem
@@ -12,6 +12,8 @@ from ...models.deadletter import CLOSED, LetterState
 from .. import counters, gate, transitions, wakeups
 from ..sets import id_set, ids_of, in_state, insert, one_of
 from .opening import end_items
+
+HAS_STARTED = Q(start_at__lte=Now())
 
 
 def letters(ids: Collection[int]) -> QuerySet[DeadLetter]:
@@ -23,6 +25,13 @@ def around(ids: Collection[int]) -> QuerySet[DeadLetter]:
     first, last = min(ids, default=0), max(ids, default=0)
     is_dense = last - first < 2 * len(ids)
     return DeadLetter.objects.filter(pk__range=(first, last)) if is_dense else letters(ids)
+
+
+def with_progress() -> QuerySet[Replay]:
+    """Return the replays, each with what `Replay.standstill` needs."""
+    released = ReplayItem.objects.filter(replay=OuterRef("pk"), released_at__isnull=False)
+    progress: dict[str, Any] = {"has_started": HAS_STARTED, "has_released": Exists(released)}
+    return Replay.objects.annotate(**progress)
 
 
 def lock_open(letter_ids: Collection[int]) -> None:
