@@ -12,6 +12,8 @@ class Timings:
         # A worker that has sent no heartbeat for this long loses its jobs.
         self.lease = lease
         self.heartbeat = lease / 6
+        # A worker is shown as late once it has missed two heartbeats.
+        self.heartbeat_late = self.heartbeat * 2.5
         # How long a connection may be silent. It leaves time to reconnect within the lease.
         self.connection_timeout = lease / 3
         self.longest_reconnect_delay = lease / 10

@@ -75,7 +75,7 @@ def _reap_one(worker: leases.Lost, own_worker: str | None) -> int:
     with db.transaction():
         if own_worker and not leases.is_steady(own_worker):
             return 0
-        if not leases.end_if_expired(worker.name):
+        if not leases.end_if_expired(worker.name, [claim.id for claim in held]):
             return 0
         # Take all or none. One job left for a later pass would look as if it had run alone.
         locked = claims.held_by(worker.name, lock=True)

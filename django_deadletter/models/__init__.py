@@ -9,7 +9,7 @@ from .job import Attempt, Job, Tag
 from .key import Key
 from .replay import Replay, ReplayItem, ReplayPace
 from .schedule import Schedule
-from .worker import Worker
+from .worker import LostWorker, Worker
 
 __all__ = [
     "AlertDelivery",
@@ -22,6 +22,7 @@ __all__ = [
     "FailureGroup",
     "Job",
     "Key",
+    "LostWorker",
     "Replay",
     "ReplayItem",
     "ReplayPace",

@@ -1,10 +1,13 @@
-"""Workers' leases."""
+"""Workers' leases, and the record of those that were lost."""
 
+from datetime import datetime
 from typing import ClassVar
 
 from django.db import models
+from django.db.models.functions import Now
 from django.utils.translation import gettext_lazy as _
 
+from ..core.timings import Timings
 from .base import InstantField, Model, PrimaryManager
 from .job import OWN_SOURCE
 
@@ -16,6 +19,13 @@ class OwnWorkers(PrimaryManager["Worker"]):
 
 class Worker(Model):
     """The lease of one run of `runworker`. It covers all the jobs that the worker holds."""
+
+    class State(models.TextChoices):
+        ALIVE = "alive", _("Alive")
+        # It has missed two heartbeats, and its lease still holds.
+        LATE = "late", _("Late")
+        # Its lease has ended, so the next reaper takes its jobs back.
+        LOST = "lost", _("Lost")
 
     name = models.TextField(_("name"), primary_key=True)
     # Another source's process has a lease of its own for each job, and serves none of our queues.
@@ -38,6 +48,28 @@ class Worker(Model):
     class Meta(Model.Meta):
         verbose_name = _("worker")
         verbose_name_plural = _("workers")
+
+    def __str__(self) -> str:
+        return self.name
+
+    def state_at(self, now: datetime) -> State:
+        silent_for = now.timestamp() - self.heartbeat_at.timestamp()
+        if silent_for > self.lease:
+            return self.State.LOST
+        is_late = silent_for > Timings(self.lease, 0).heartbeat_late
+        return self.State.LATE if is_late else self.State.ALIVE
+
+
+class LostWorker(Model):
+    """A worker whose ended lease a reaper has removed. It names its jobs by plain ids."""
+
+    name = models.TextField()
+    code_version = models.TextField()
+    started_at = InstantField()
+    heartbeat_at = InstantField()
+    reaped_at = InstantField(db_default=Now())
+    # The jobs that were taken back from it.
+    jobs = models.JSONField(default=list)
 
     def __str__(self) -> str:
         return self.name

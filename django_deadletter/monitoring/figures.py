@@ -1,23 +1,43 @@
 """The numbers on the console's overview page."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from statistics import median
 
 from django.db.models import Count, Q, QuerySet
 
-from ..models import DeadLetter, Job, ReplayItem, Worker
+from ..models import DeadLetter, Job, LostWorker, ReplayItem, Worker
 from ..models.base import as_local
+from ..store.sets import id_set
 
 # The median of this many dead letters is close enough, and needs no join of two large tables.
 _SAMPLE = 1000
+_JOBS_SHOWN = 10
 
 
 @dataclass(frozen=True)
 class WorkerStatus:
     worker: Worker
-    is_alive: bool
+    state: Worker.State
+    # How many of the viewer's jobs it holds.
     running: int
+
+    @property
+    def has_lease(self) -> bool:
+        return self.state != Worker.State.LOST
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A worker that was reaped."""
+
+    worker: LostWorker
+    # The first of the jobs that were taken from it, of those that the viewer may see.
+    jobs: list[Job]
+    more_jobs: int
+    # It was only frozen or cut off, and has a lease again.
+    is_back: bool
 
 
 def letter_counts(letters: QuerySet[DeadLetter], now: datetime) -> dict[str, int]:
@@ -57,10 +77,21 @@ def replay_outcomes(items: QuerySet[ReplayItem], since: datetime) -> tuple[int, 
 def workers(jobs: QuerySet[Job], now: datetime) -> list[WorkerStatus]:
     running = dict(jobs.filter(state=Job.State.RUNNING).values_list("worker").annotate(Count("pk")))
     return [
-        WorkerStatus(
-            worker,
-            is_alive=now.timestamp() - worker.heartbeat_at.timestamp() <= worker.lease,
-            running=running.get(worker.name, 0),
-        )
+        WorkerStatus(worker, worker.state_at(now), running.get(worker.name, 0))
         for worker in Worker.objects.order_by("name")
     ]
+
+
+def losses(lost: Sequence[LostWorker], jobs: QuerySet[Job]) -> list[Loss]:
+    """Return these lost workers, each with those of `jobs` that it held."""
+    if not lost:
+        return []
+    held = jobs.filter(pk__in=id_set(pk for worker in lost for pk in worker.jobs))
+    by_id = {job.pk: job for job in held.only("task", "state")}
+    leased = set(Worker.objects.values_list("name", flat=True))
+    found = []
+    for worker in lost:
+        own = [by_id[pk] for pk in worker.jobs if pk in by_id]
+        more = len(own[_JOBS_SHOWN:])
+        found.append(Loss(worker, own[:_JOBS_SHOWN], more, worker.name in leased))
+    return found

@@ -1,15 +1,20 @@
 """Workers' leases: one heartbeat row each."""
 
 from collections.abc import Collection, Sequence
+from datetime import timedelta
 from typing import NamedTuple
 
 import msgspec
+from django.db.models import QuerySet
+from django.db.models.functions import Now
 
 from ..core.conf import config
 from ..core.records import SlotState
-from ..models import Worker
+from ..models import LostWorker, Worker
 from . import db
 from .db import JOB, WORKER
+
+_LOST_KEPT = timedelta(days=1)
 
 
 class Lost(NamedTuple):
@@ -70,14 +75,27 @@ def lost_sql() -> str:
         WHERE state = 'running' AND worker NOT IN (SELECT name FROM {WORKER})"""
 
 
-def end_if_expired(name: str) -> bool:
+def end_if_expired(name: str, job_ids: Sequence[int]) -> bool:
     """
-    End an expired lease, and return False if the worker has come back instead.
+    End an expired lease and record the loss. Return False if the worker has come back instead.
 
     Once the lease is ended, the worker's next heartbeat waits for the caller's transaction.
     """
-    db.query(f"DELETE FROM {WORKER} WHERE name = %(name)s AND {_expired()}", {"name": name})
+    # A bridge has a lease for each job, and is no worker of ours.
+    ours = Worker.objects.filter(name=name)
+    facts = ours.values("name", "code_version", "started_at", "heartbeat_at").first()
+    statement = f"DELETE FROM {WORKER} WHERE name = %(name)s AND {_expired()} RETURNING name"
+    if db.query(statement, {"name": name}) and facts:
+        old = LostWorker.objects.filter(reaped_at__lt=Now() - _LOST_KEPT)
+        # Reapers that work side by side must not wait for each other here.
+        old.filter(pk__in=old.select_for_update(skip_locked=True).values("pk")).delete()
+        LostWorker.objects.create(jobs=sorted(job_ids), **facts)
     return not db.query(f"SELECT 1 FROM {WORKER} WHERE name = %(name)s", {"name": name})
+
+
+def lost_lately() -> QuerySet[LostWorker]:
+    """Return the workers that were reaped within a day, the latest first."""
+    return LostWorker.objects.filter(reaped_at__gte=Now() - _LOST_KEPT).order_by("-pk")
 
 
 def is_steady(name: str) -> bool:

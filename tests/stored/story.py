@@ -17,7 +17,7 @@ from django_deadletter.services import casework, erasure, job_controls, pausing
 from django_deadletter.services.edit import editing
 from django_deadletter.services.replay import driver
 from django_deadletter.services.settle import effects_in_doubt
-from django_deadletter.store import leases
+from django_deadletter.store import db, leases
 from tests.support import inline
 from tests.support.letters import person
 
@@ -97,6 +97,11 @@ def _waiting(add, run, by):
     run("behind_a_breaker", tasks.sync, "acme", sync=errors.Transient(reason="down"))
     pausing.pause(Key.Kind.QUEUE_PAUSE, "mail", **by)
     add("paused", tasks.echo.using(queue_name="mail"), 0)
+
+    leases.renew("reaped", [], [], False)
+    Worker.objects.filter(name="reaped").update(lease=-1)
+    with db.transaction():
+        leases.end_if_expired("reaped", [])
 
     running, stopping = add("running", tasks.book, 7, 1), add("stopping", tasks.echo, 0)
     add("blocked", tasks.book, 7, 2)

@@ -10,7 +10,7 @@ from django.urls import URLPattern, path
 from django.utils.http import urlencode
 from django.utils.translation import gettext as _
 
-from ...models import DeadLetter, Job, ReplayItem
+from ...models import DeadLetter, Job, ReplayItem, Worker
 from ...models.base import as_local
 from ...monitoring import figures, trends
 from ...monitoring.groups import describe, ranked
@@ -18,7 +18,7 @@ from ...services import roles
 from ...services.replay import progress
 from ...services.verdicts import Letters
 from ...services.visibility import visible
-from ...store import db
+from ...store import db, leases
 from ...store.sets import ids_of, one_of
 from ..actions.dismiss import DismissAction
 from ..actions.replay import ReplayAction
@@ -66,7 +66,9 @@ class OverviewAdmin(ReadOnlyAdmin):
             "stopped_replays": progress.stopped(user, _STOPPED_SHOWN),
             **pauses.listed(request),
             "workers": workers,
-            "alive": sum(status.is_alive for status in workers),
+            "alive": sum(status.has_lease for status in workers),
+            "late": sum(status.state == Worker.State.LATE for status in workers),
+            "lost": sum(not status.has_lease for status in workers) + leases.lost_lately().count(),
             "may": self._allowed(request),
         }
         return self.page(request, "overview.html", _("Overview"), context)

@@ -1,8 +1,9 @@
-"""The workers, and what each of their slots is doing."""
+"""The workers, what each of their slots is doing, and those that were lost."""
 
 from datetime import datetime, timedelta
 from typing import Any
 
+from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 from django.utils.translation import gettext as _
@@ -12,8 +13,11 @@ from ...models import Job
 from ...monitoring import figures, health, trends
 from ...services import roles
 from ...services.visibility import visible
+from ...store import leases
 from ...store.sets import id_set
 from ..base import ReadOnlyAdmin
+
+_LOST_A_PAGE = 25
 
 
 class WorkerAdmin(ReadOnlyAdmin):
@@ -29,10 +33,11 @@ class WorkerAdmin(ReadOnlyAdmin):
         jobs = visible(request.user, everyone)
         statuses = figures.workers(jobs, now)
         slots = {status.worker.name: health.slots_of(status.worker) for status in statuses}
-        shown = set()
-        if roles.may(request.user, "view_job"):
-            ids = id_set(slot.job_id for some in slots.values() for slot in some if slot.job_id)
-            shown = set(jobs.filter(pk__in=ids).values_list("pk", flat=True))
+        may_view_jobs = roles.may(request.user, "view_job")
+        named = jobs if may_view_jobs else jobs.none()
+        ids = id_set(slot.job_id for some in slots.values() for slot in some if slot.job_id)
+        shown = set(named.filter(pk__in=ids).values_list("pk", flat=True))
+        lost = Paginator(leases.lost_lately(), _LOST_A_PAGE).get_page(request.GET.get("page"))
         workers = [
             (
                 status,
@@ -46,6 +51,9 @@ class WorkerAdmin(ReadOnlyAdmin):
         context = {
             "now": now,
             "workers": workers,
+            "losses": figures.losses(list(lost), named),
+            "losses_page": lost,
+            "may_view_jobs": may_view_jobs,
             "stalls": health.stalled_queues(),
             # A stall counts everybody's jobs.
             "sees_all": jobs is everyone,
