@@ -3,12 +3,14 @@
 import csv
 import json
 import re
-from io import StringIO
+from io import BytesIO, StringIO, TextIOWrapper
 
 import pytest
 from asgiref.sync import async_to_sync
+from django.core.management import call_command
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
 
 from django_deadletter import errors
 from django_deadletter.management.subcommands._terminal import progress, table
@@ -47,7 +49,7 @@ def found(client, query):
 
 
 def exported(client, **filters):
-    return client.get(url("deadletter_export"), filters).getvalue().decode()
+    return client.get(url("deadletter_export"), filters).getvalue().decode("utf-8-sig")
 
 
 def test_each_filter_narrows_the_list_the_export_and_the_preview(client, user):
@@ -341,3 +343,58 @@ def test_tables_align_and_progress_shows_only_on_a_terminal(monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     with progress([], 0, "Working") as bar:
         assert not bar.disable
+
+
+def test_exports_and_json_output_are_strict_json(client, user, deadletter):
+    letter = dead(a=float("nan"), b=[float("inf"), float("-inf"), 1.5], c="NaN Café")
+    (row,) = csv.DictReader(StringIO(exported(client)))
+    for found in (
+        json.loads(exported(client, format="jsonl"))["arguments"],
+        json.loads(row["arguments"]),
+        deadletter("show", letter.pk, "--json")[1]["arguments"],
+    ):
+        assert found == {"a": "NaN", "b": ["Infinity", "-Infinity", 1.5], "c": "NaN Café"}
+
+
+def test_a_csv_says_that_it_is_utf_8_whatever_the_locale(client, user):
+    dead(name="Café")
+    output = TextIOWrapper(written := BytesIO(), encoding="ascii")
+    call_command("deadletter", "export", stdout=output)
+    assert written.getvalue() == client.get(url("deadletter_export")).getvalue()
+    assert written.getvalue().startswith(b'\xef\xbb\xbf"id",')
+    assert "Café".encode() in written.getvalue()
+
+
+@pytest.mark.parametrize("use_tz", [True, False])
+@pytest.mark.parametrize("format", export.FORMATS)
+def test_an_export_has_the_lists_own_zone_and_its_offset(client, user, settings, format, use_tz):
+    dead()
+    DeadLetter.objects.update(died_at="2030-02-01T03:00Z")
+    settings.USE_TZ, settings.TIME_ZONE = use_tz, "Asia/Tokyo" if use_tz else "America/Lima"
+    day = {"died_at__gte": "2030-01-31", "died_at__lt": "2030-02-01", "format": format}
+    # As a middleware would, it sets the zone only until the view has returned.
+    with timezone.override("America/Lima"):
+        response = client.get(url("deadletter_export"), day)
+    assert b'"2030-01-31T22:00:00-05:00"' in response.getvalue()
+
+
+def test_show_opens_every_attempt_and_its_error(deadletter):
+    letter = dead()
+    times = dict.fromkeys(["started_at", "finished_at"], letter.died_at)
+    Attempt.objects.bulk_create(
+        Attempt(
+            job=letter.job,
+            number=n,
+            message=f"crash {n}.",
+            traceback=n % 2 * f"trace {n}.",
+            **times,
+        )
+        for n in range(2, 72)
+    )
+    assert "71 attempts failed. --attempt N" in deadletter("show", letter.pk)[1]
+    assert deadletter("show", letter.pk, "--attempt", 21)[1].endswith("trace 21.\n")
+    assert deadletter("show", letter.pk, "--attempt", 22)[1].endswith("crash 22.\n")
+    every = deadletter("show", letter.pk, "--attempt", "all", "--json")[1]["attempts"]
+    assert [attempt["number"] for attempt in every] == list(range(1, 72))
+    for number, code in ((72, 1), (2**40, 1), (0, 2), ("last", 2)):
+        assert deadletter("show", letter.pk, "--attempt", number)[0] == code

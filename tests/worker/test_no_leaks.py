@@ -35,7 +35,7 @@ SECRETS = leaky.DECLARED | leaky.NAMED | leaky.RECOGNISABLE
 READINGS = {
     "export": ["--state all"],
     "list": ["--state all"],
-    "show": ["LETTER"],
+    "show": ["LETTER", "LETTER --attempt all"],
     "groups": ["", "--cleared"],
     "dismiss": ["--all", "LETTER --resolved"],
     "cancel": [],

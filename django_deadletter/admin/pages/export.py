@@ -1,6 +1,7 @@
 """The list of dead letters, with its filters, as a download."""
 
 from collections.abc import AsyncIterator, Iterator
+from datetime import datetime
 from itertools import islice
 
 from asgiref.sync import sync_to_async
@@ -27,7 +28,8 @@ def download(admin: ReadOnlyAdmin, request: HttpRequest) -> HttpResponseBase:
         return HttpResponseBadRequest(_("That filter is not valid."))
     lines = export.lines(export.records(ids), format)
     chunks = iter(lambda: "".join(islice(lines, 100)), "")
-    name = f"dead-letters-{timezone.now():%Y%m%d-%H%M%S}.{format}"
+    now = datetime.now(timezone.get_current_timezone())
+    name = f"dead-letters-{now:%Y%m%d-%H%M%S}.{format}"
     return StreamingHttpResponse(
         _awaited(chunks) if isinstance(request, ASGIRequest) else chunks,
         content_type=f"{export.FORMATS[format]}; charset=utf-8",

@@ -1,6 +1,5 @@
 """`manage.py deadletter`, which runs one of the modules in `subcommands`."""
 
-import json
 import os
 from argparse import SUPPRESS, Namespace
 from collections.abc import Iterable
@@ -10,10 +9,10 @@ from typing import Any
 
 from django.core.exceptions import PermissionDenied
 from django.core.management import BaseCommand, CommandError, CommandParser
-from django.core.serializers.json import DjangoJSONEncoder
 
 from ...core.text import one_line
 from ...monitoring import checks
+from ...monitoring.inspection.export import strict_json
 from ...services.exceptions import Refused
 from .. import subcommands
 from ..subcommands import Exit, Report
@@ -53,9 +52,12 @@ class Command(BaseCommand):
             code = Exit(getattr(error, "returncode", Exit.REFUSED))
             report = Report({"error": str(error)}, [], code, str(error))
         if report.stream is not None:
+            # A stream is a file's content, so the locale must not choose its encoding.
+            if reconfigure := getattr(self.stdout, "reconfigure", None):
+                reconfigure(encoding="utf-8")
             self._write(report.stream)
         elif options["json"]:
-            self._write([json.dumps(report.data, cls=DjangoJSONEncoder), "\n"])
+            self._write([strict_json(report.data), "\n"])
         else:
             self._write(f"{one_line(line, 500)}\n" for line in report.lines)
         if report.exit:

@@ -1,68 +1,39 @@
 """The options by which a subcommand is told which dead letters, who decides and why."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from datetime import datetime
 from typing import Any
 
 from django.core.management import CommandError
-from django.db.models import Q
 
-from ...core.text import storable
-from ...errors import Category
-from ...models import DeadLetter, Tag
+from ...models import DeadLetter
 from ...services import roles
 from ...services.verdicts import Letters
-from ...store.dead_letters import replays
-from ...store.sets import can_be_id
-from . import Exit
+from . import Exit, _filters
 
 # Dead letters printed for each cause.
 EXAMPLES = 10
 
 
-def add_filters(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--task", action="append", help="those of this task; may be repeated")
-    add(
-        "--category",
-        action="append",
-        choices=Category.values,
-        metavar="CATEGORY",
-        help="those in this category; may be repeated",
-    )
-    add(
-        "--group",
-        action="append",
-        metavar="FINGERPRINT",
-        help="those in this failure group; may be repeated",
-    )
-    add("--tag", action="append", help="those whose job has this tag; may be repeated")
-
-
 def add_arguments(parser: ArgumentParser, verb: str) -> None:
-    add = parser.add_argument
-    add("ids", nargs="*", type=number, metavar="ID", help="dead letter ids")
-    add_filters(parser)
-    add("--all", action="store_true", help="every open dead letter")
+    _filters.add_for_letters(parser)
     add_decision(parser, verb)
 
 
 def add_decision(parser: ArgumentParser, verb: str) -> None:
     add = parser.add_argument
     add("--yes", action="store_true", help=f"{verb}; without it, only preview")
-    add("--as", dest="username", help="who decides, for the permission and the audit log")
+    add(
+        "--as",
+        dest="username",
+        type=str.strip,
+        help="who decides, for the permission and the audit log",
+    )
     add("--reason", default="", help="why, for the audit log")
 
 
-def number(text: str) -> int:
-    """Parse an id or a count that the database can hold."""
-    if not can_be_id(int(text)):
-        raise ArgumentTypeError(f"expected a number from 1 to {2**63 - 1}")
-    return int(text)
-
-
 def iso_time(text: str) -> datetime:
-    return datetime.fromisoformat(text)
+    return datetime.fromisoformat(text.strip())
 
 
 def require_who_and_why(options: Namespace) -> None:
@@ -81,28 +52,9 @@ def user(options: Namespace) -> roles.User | None:
     return roles.find_user(options.username) if options.username else None
 
 
-def filters(options: Namespace) -> Q:
-    given = {"task": options.task, "category": options.category, "fingerprint": options.group}
-    found = Q(**{f"{column}__in": texts(values) for column, values in given.items() if values})
-    if options.tag:
-        found &= Q(job_id__in=Tag.objects.filter(name__in=texts(options.tag)).values("job_id"))
-    return found
-
-
-def texts(values: list[str]) -> list[str]:
-    return [storable(value, 2000) for value in values]
-
-
 def chosen(options: Namespace) -> Letters:
-    if bool(options.ids) == bool(filters(options) or options.all):
-        problem = "Give either dead letter ids, or --task, --category, --group, --tag or --all."
-        raise CommandError(problem, returncode=Exit.USAGE)
-    if not options.ids:
-        return DeadLetter.objects.filter(filters(options), state=DeadLetter.State.OPEN)
-    letters = replays.letters(set(options.ids))
-    if unknown := set(options.ids) - set(letters.values_list("pk", flat=True)):
-        raise CommandError(f"There is no dead letter {', '.join(map(str, sorted(unknown)))}.")
-    return letters
+    _filters.require_explicit(options, "dead letter")
+    return _filters.letters(options, DeadLetter.objects.all())
 
 
 def counted(count: int) -> str:

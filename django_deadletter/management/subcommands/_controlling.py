@@ -9,20 +9,20 @@ from django.core.management import CommandError
 from ...models import Job, Key
 from ...monitoring.waits import Hold
 from ...services import pausing
-from . import Report, _choosing
+from . import Report, _choosing, _filters
 
 
 def add_job(parser: ArgumentParser, verb: str) -> None:
     parser.add_argument(
-        "id", type=_choosing.number, metavar="JOB", help="a job's id, not a dead letter's"
+        "id", type=_filters.number, metavar="JOB", help="a job's id, not a dead letter's"
     )
     _choosing.add_decision(parser, verb)
 
 
 def add_target(parser: ArgumentParser, verb: str, required: bool) -> Any:
     one = parser.add_mutually_exclusive_group(required=required)
-    one.add_argument("--queue", help="a queue's name")
-    one.add_argument("--task", help="a task's dotted name")
+    one.add_argument("--queue", type=str.strip, help="a queue's name")
+    one.add_argument("--task", type=str.strip, help="a task's dotted name")
     _choosing.add_decision(parser, verb)
     return one
 

@@ -4,22 +4,28 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from ...core.figures import age
-from ...models import DeadLetter
 from ...monitoring import groups, trends
-from . import Report
+from . import Report, _filters, _listing
 
+_BATCH = 500
 _LEVELS = "▁▂▃▄▅▆▇█"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--cleared", action="store_true", help="include the groups that are cleared"
-    )
+    _listing.add_arguments(parser)
+    add = parser.add_argument
+    add("--cleared", action="store_true", help="include the groups that are cleared")
+    add("--limit", type=_filters.number, default=50, help="at most this many (default: 50)")
 
 
 def run(options: Namespace) -> Report:
-    letters, now = DeadLetter.objects.all(), trends.now()
-    found = groups.describe(letters, list(groups.ranked(letters, options.cleared)), now)
+    letters, now = _filters.letters(options, _listing.viewable(options), "all"), trends.now()
+    ranked = groups.ranked(letters, options.cleared)
+    rows = list(ranked[: options.limit])
+    matched = ranked.count() if len(rows) == options.limit else len(rows)
+    # In batches, because a statement can hold only so many fingerprints.
+    batches = (rows[start : start + _BATCH] for start in range(0, len(rows), _BATCH))
+    found = [group for batch in batches for group in groups.describe(letters, batch, now)]
     lines = []
     for group in found:
         example, record = group.example, group.record
@@ -36,7 +42,15 @@ def run(options: Namespace) -> Report:
             "",
         ]
     nothing = "There are no dead letters." if options.cleared else "No dead letter is open."
-    return Report({"groups": [_data(group) for group in found]}, lines[:-1] or [nothing])
+    if _filters.is_narrowed(options) or options.ids or options.state:
+        nothing = "No failure group matches."
+    if matched > len(found):
+        lines += [
+            f"These are the largest {len(found):,} of {matched:,} groups; --limit shows more.",
+            "",
+        ]
+    data = {"matched": matched, "groups": [_data(group) for group in found]}
+    return Report(data, lines[:-1] or [nothing])
 
 
 def _trend_line(counts: list[int]) -> str:

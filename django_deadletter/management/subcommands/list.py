@@ -4,7 +4,8 @@ from argparse import ArgumentParser, Namespace
 
 from ...monitoring.inspection import export
 from . import Report, _listing
-from ._choosing import counted, number
+from ._choosing import counted
+from ._filters import number
 from ._terminal import table
 
 _COLUMNS = ("state", "died_at", "task", "category", "reason")

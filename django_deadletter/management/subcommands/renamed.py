@@ -13,9 +13,16 @@ _HOW = "--effect NAME, and --same-as OLD or --new"
 
 def add_arguments(parser: ArgumentParser) -> None:
     _choosing.add_arguments(parser, "answer")
-    parser.add_argument("--effect", metavar="NAME", help="the effect that the jobs stopped at")
+    parser.add_argument(
+        "--effect", type=str.strip, metavar="NAME", help="the effect that the jobs stopped at"
+    )
     answer = parser.add_mutually_exclusive_group().add_argument
-    answer("--same-as", metavar="OLD", help="it is this earlier effect, so a replay skips it")
+    answer(
+        "--same-as",
+        type=str.strip,
+        metavar="OLD",
+        help="it is this earlier effect, so a replay skips it",
+    )
     answer("--new", action="store_true", help="no effect was renamed, so a replay runs it")
 
 

@@ -14,7 +14,7 @@ from ...services import roles
 from ...services.replay import controls, progress
 from ...store.dead_letters import replays
 from . import Exit, Report, _choosing, _terminal
-from ._choosing import number
+from ._filters import number
 
 _LISTED = 50
 
@@ -31,7 +31,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         help=f"at most this many replays, or dead letters to approve (default: {_LISTED})",
     )
     add("--wait", action="store_true", help="follow it until it ends or needs a person")
-    add("--as", dest="username", help="who decides, for the permission and the audit log")
+    add(
+        "--as",
+        dest="username",
+        type=str.strip,
+        help="who decides, for the permission and the audit log",
+    )
     add("--reason", default="", help="why, for the audit log; resume and approve need one")
 
 

@@ -17,7 +17,7 @@ _HOW = "--effect NAME, and --happened or --did-not-happen"
 
 def add_arguments(parser: ArgumentParser) -> None:
     _choosing.add_arguments(parser, "settle")
-    parser.add_argument("--effect", metavar="NAME", help="the effect to settle")
+    parser.add_argument("--effect", type=str.strip, metavar="NAME", help="the effect to settle")
     answer = parser.add_mutually_exclusive_group().add_argument
     answer("--happened", action="store_const", const=True, help="a replay will skip it")
     answer(

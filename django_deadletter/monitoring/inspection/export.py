@@ -7,15 +7,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from io import StringIO
+from itertools import chain
 from typing import Any
 
 from django.core.serializers.json import DjangoJSONEncoder
 from django.db.models import Case, F, OuterRef, Subquery, TextField, When
 from django.db.models.functions import Length
 from django.db.models.lookups import LessThan
+from django.utils import timezone
 
 from ...core.text import one_line
 from ...models import Attempt, Job, Tag
+from ...models.base import as_aware
 from ...services import redacted
 from ...store.dead_letters import replays
 
@@ -43,6 +46,9 @@ COLUMNS = (
     "died_at",
     "arguments",
 )
+_TIMES = ("created_at", "died_at")
+# Without it, Excel reads UTF-8 in the computer's own code page.
+_BYTE_ORDER_MARK = "\ufeff"
 _BATCH = 500
 _SMALL_PAYLOAD = 50_000
 _LONGEST_CELL = 32_000  # Excel's limit is 32,767.
@@ -84,13 +90,23 @@ def records(ids: Sequence[int]) -> Iterator[dict[str, Any]]:
 
 
 def lines(rows: Iterable[dict[str, Any]], format: str) -> Iterator[str]:
-    if format == "csv":
-        yield _csv_line(COLUMNS)
-    for row in rows:
-        if format == "csv":
-            yield _csv_line(_cell(row[name]) for name in COLUMNS)
-        else:
-            yield json.dumps(row, cls=DjangoJSONEncoder) + "\n"
+    """Return the lines of a file, whose times are in the current time zone."""
+    # The zone is read now, because a download is streamed after the middleware has returned.
+    zone = timezone.get_current_timezone()
+    local = (row | {name: as_aware(row[name]).astimezone(zone) for name in _TIMES} for row in rows)
+    if format == "jsonl":
+        return (f"{strict_json(row)}\n" for row in local)
+    cells = (_csv_line(_cell(row[name]) for name in COLUMNS) for row in local)
+    return chain([_BYTE_ORDER_MARK + _csv_line(COLUMNS)], cells)
+
+
+def strict_json(value: Any, ensure_ascii: bool = True) -> str:
+    """Return JSON that any parser reads. NaN and the infinities, which JSON lacks, become text."""
+    try:
+        return json.dumps(value, cls=DjangoJSONEncoder, ensure_ascii=ensure_ascii, allow_nan=False)
+    except ValueError:
+        finite = json.loads(json.dumps(value, cls=DjangoJSONEncoder), parse_constant=str)
+        return json.dumps(finite, ensure_ascii=ensure_ascii)
 
 
 def _batches(ids: Sequence[int]) -> Iterator[Sequence[int]]:
@@ -115,7 +131,7 @@ def _cell(value: Any) -> str | int:
         return value
     if isinstance(value, datetime):
         return value.isoformat(timespec="seconds")
-    text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else value or ""
+    text = strict_json(value, ensure_ascii=False) if isinstance(value, dict | list) else value or ""
     return one_line(f"'{text}" if _NEEDS_QUOTE_PREFIX.match(text) else text, _LONGEST_CELL)
 
 
