@@ -4,6 +4,7 @@ The supervisor's rules for when to claim, how many jobs, and which.
 A suspect is a job that was lost together with others. After a few such losses it must run alone.
 """
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,8 +20,6 @@ _AHEAD_SECONDS = 0.05
 _MOST_AHEAD = 2000
 # The most by which the number claimed ahead multiplies from one claim to the next.
 _GROWTH = 4
-# After claiming too many, claim only as many as are finished for this long.
-_CAUTIOUS_SECONDS = 1.0
 # The first pause in claiming that makes room for a job that must run alone.
 _FIRST_PAUSE = 5.0
 
@@ -46,7 +45,11 @@ class Prefetch:
         self._latest_seconds = _AHEAD_SECONDS
         # This estimate rises slowly, so that one slower job is not taken for the rule.
         self._usual_seconds = 0.0
-        self._cautious_until = 0.0
+        # How long the last database request took.
+        self.request_seconds = 0.0
+        # The number last claimed ahead, and the bound on it after jobs went back, with its time.
+        self._last_ahead = 0
+        self._bound, self._bound_at = float(_MOST_AHEAD), 0.0
         self._alone = False
         self._pause = _FIRST_PAUSE
         self._pause_ends = self._next_pause = 0.0
@@ -61,12 +64,12 @@ class Prefetch:
 
     def note_unstarted(self, now: float) -> None:
         """Note that jobs were claimed too early, as when the processors are busy, and go back."""
-        self._cautious_until = now + _CAUTIOUS_SECONDS
+        self._bound, self._bound_at = max(self._last_ahead / 2, 1), now
 
-    def can_wait(self, held: int, request_seconds: float) -> float:
+    def can_wait(self, held: int) -> float:
         """Return how long the next database request can wait, and grow, with no slot going idle."""
         seconds_of_work = (held - self.slots) * self._usual_seconds / self.slots
-        return min(seconds_of_work - 2 * request_seconds, _AHEAD_SECONDS / 2)
+        return min(seconds_of_work - 2 * self.request_seconds, _AHEAD_SECONDS / 2)
 
     def expect_work(self) -> None:
         self._expecting, self.next_poll, self._poll_delay = True, 0.0, QUIET_SECONDS
@@ -87,11 +90,11 @@ class Prefetch:
         elif self._is_making_room(now):
             return None
 
-        while self._quick_finishes and self._quick_finishes[0] < now - _AHEAD_SECONDS:
-            self._quick_finishes.popleft()
         # A suspect is never claimed ahead, so while one is next in line nothing is.
         ahead = 0 if self.suspicion else self._ahead(now)
         limit = self.slots + ahead - held
+        if limit > 0:
+            self._last_ahead = ahead
         losses = UNSUSPECTED if ahead else MAY_SHARE
         return ClaimRequest(limit, losses, not self._expecting) if limit > 0 else None
 
@@ -110,12 +113,17 @@ class Prefetch:
 
     def _ahead(self, now: float) -> int:
         """Return how many jobs to claim beyond one for each slot."""
-        finished = len(self._quick_finishes)
-        if now < self._cautious_until:
-            return finished
-        # Slots that were mostly waiting for jobs could have finished more.
-        possible = int(self.slots * _AHEAD_SECONDS / self._latest_seconds)
-        return max(finished, min(_GROWTH * finished, possible, _MOST_AHEAD))
+        finished = self._finished_since(now - _AHEAD_SECONDS)
+        # Slots that were mostly waiting for jobs could have finished more. They may have waited for
+        # all of a long request, so the time before it counts too.
+        grown = _GROWTH * self._finished_since(now - _AHEAD_SECONDS - self.request_seconds)
+        possible = self.slots * _AHEAD_SECONDS / self._latest_seconds
+        # The bound doubles every second.
+        bound = self._bound * 2 ** min(now - self._bound_at, 20)
+        return max(finished, int(min(grown, possible, bound, _MOST_AHEAD)))
+
+    def _finished_since(self, moment: float) -> int:
+        return len(self._quick_finishes) - bisect_left(self._quick_finishes, moment)
 
     def _is_making_room(self, now: float) -> bool:
         """

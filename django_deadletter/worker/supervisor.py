@@ -227,7 +227,8 @@ class Supervisor:
             self._next_request = self._next_heartbeat = now + self._retry_delay
         else:
             self._retry_delay = 0.0
-            self._next_request = now + self._prefetch.can_wait(len(self._in_flight), took)
+            self._prefetch.request_seconds = took
+            self._next_request = now + self._prefetch.can_wait(len(self._in_flight))
 
     def _apply_heartbeat(self, reply: DatabaseReply, now: float) -> None:
         if reply.renewed_at is not None:

@@ -15,7 +15,7 @@ def test_a_suspect_counts_only_when_it_is_next_in_line(db):
     assert claims.peek([]) == claims.peek(["default", "mail"]) == 1
 
 
-def test_after_claiming_too_early_a_worker_claims_only_as_many_as_it_finishes_for_a_while():
+def test_after_claiming_too_early_a_worker_claims_half_as_many_ahead_for_a_while():
     prefetch = Prefetch(slots=1)
 
     def ahead(now):
@@ -23,5 +23,13 @@ def test_after_claiming_too_early_a_worker_claims_only_as_many_as_it_finishes_fo
         return prefetch.next_claim(held=1, now=now).limit
 
     assert ahead(now=1) == 40
-    prefetch.note_unstarted(now=1.5)
-    assert (ahead(now=2), ahead(now=3)) == (10, 40)
+    prefetch.note_unstarted(now=2)
+    assert (ahead(now=2), ahead(now=3)) == (20, 40)
+
+
+def test_slots_that_waited_for_a_long_request_still_get_jobs_ahead():
+    prefetch = Prefetch(slots=1)
+    prefetch.note_finished([0.0001] * 10, now=1)
+    prefetch.request_seconds = 0.1
+    assert prefetch.next_claim(held=1, now=1.1).limit == 40
+    assert prefetch.next_claim(held=1, now=1.2) is None

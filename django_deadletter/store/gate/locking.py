@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from copy import copy
 from functools import cache
 
 from msgspec.json import decode
+from msgspec.structs import replace
 
 from .. import db
 from ..db import KEY, Dialect, Prepare
@@ -60,7 +60,7 @@ def _lock(digests: Collection[str], found: _Found) -> float | None:
     for _, kind, digest, task, stored_use, pk, holders, starts, *rest in locked:
         if pk not in found:
             row = KeyRow(pk, decode(holders), decode(starts), *rest)
-            found[pk] = BY_KIND[kind](digest, task, row, stored_use), copy(row)
+            found[pk] = BY_KIND[kind](digest, task, row, stored_use), replace(row)
     return locked[-1][0] if locked else None
 
 
