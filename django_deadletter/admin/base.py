@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import django
-from django.contrib import admin, messages
+from django.contrib import admin
 from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
 from django.db.transaction import non_atomic_requests
@@ -76,13 +76,8 @@ class ReadOnlyAdmin(_ModelAdmin):
     detail_template: str
     # The permission to view, for a model that has none of its own.
     view_permission = ""
-    # The parameters that other pages link to the list with, besides its filters.
-    linked_lookups: lists.Lookups = {}
     # What people can do on these pages. `admin/actions/__init__.py` says how to add one.
     console_actions: Sequence[type["ConsoleAction"]] = ()
-
-    class Media:
-        css = {"all": ["django_deadletter/console.css"]}
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return roles.may(request.user, self.view_permission or f"view_{self.opts.model_name}")
@@ -119,15 +114,8 @@ class ReadOnlyAdmin(_ModelAdmin):
     def changelist_view(
         self, request: HttpRequest, extra_context: dict[str, Any] | None = None
     ) -> HttpResponse:
-        context = {"navigation": self._navigation(request), **(extra_context or {})}
-        response = super().changelist_view(request, context)
-        # Django answers a bad filter by dropping all of them, without a word.
-        if response.get("Location", "").endswith("?e=1"):
-            self.message_user(request, _("That filter is not valid."), messages.ERROR)
-        return response
-
-    def lookup_allowed(self, lookup: str, value: str, request: HttpRequest) -> bool:
-        return True  # The list has refused all that it does not offer.
+        frame = self._frame(request, capfirst(str(self.opts.verbose_name_plural)))
+        return super().changelist_view(request, frame | (extra_context or {}))
 
     @admin.display(description="#", ordering="pk")
     def number(self, obj: Any) -> str:
@@ -188,6 +176,18 @@ class ReadOnlyAdmin(_ModelAdmin):
         parents: Sequence[tuple[Any, str]] = (),
     ) -> HttpResponse:
         """Render a page. `parents` are the breadcrumbs between the list and this page."""
+        shared = {
+            **self.admin_site.each_context(request),
+            **self._frame(request, title, parents),
+            "posted": {name: Unlogged(text) for name, text in request.POST.items()},
+            "reason_limit": auditing.REASON_LIMIT,
+        }
+        return TemplateResponse(request, f"django_deadletter/{template}", shared | context)
+
+    def _frame(
+        self, request: HttpRequest, title: str, parents: Sequence[tuple[Any, str]] = ()
+    ) -> dict[str, Any]:
+        """Return what page.html draws around a page."""
         request.current_app = site = self.admin_site.name
         app = reverse("admin:app_list", args=[self.opts.app_label], current_app=site)
         breadcrumbs = [
@@ -199,17 +199,13 @@ class ReadOnlyAdmin(_ModelAdmin):
             ),
             *parents,
         ]
-        shared = {
-            **self.admin_site.each_context(request),
+        return {
             "title": title,
             "opts": self.opts,
             "navigation": self._navigation(request),
-            "posted": {name: Unlogged(text) for name, text in request.POST.items()},
-            "reason_limit": auditing.REASON_LIMIT,
             "breadcrumbs": breadcrumbs,
             "breadcrumbs_are_a_list": django.VERSION >= (6, 1),
         }
-        return TemplateResponse(request, f"django_deadletter/{template}", shared | context)
 
     def _navigation(self, request: HttpRequest) -> list[tuple[str, str, bool]]:
         here = request.resolver_match.url_name if request.resolver_match else ""

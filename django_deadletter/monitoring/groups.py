@@ -1,5 +1,6 @@
 """Failure groups as people see them: their size, their trend, and advice on what to do."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -39,6 +40,9 @@ ADVICE = {
 }
 SETTLED = _("Nothing has to be settled by hand. It is ready to be replayed.")
 _OPEN = Q(state=DeadLetter.State.OPEN)
+# A label ends with the start of the fingerprint, because a task can fail alike in many places.
+_SHORT = 7
+LABEL_END = re.compile(rf"(?:^|\()([0-9a-f]{{{_SHORT}}})\)?$")
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,12 @@ class Group:
         if category == Category.EFFECT_IN_DOUBT and self.open and not self.in_doubt:
             return str(SETTLED)
         return str(ADVICE[category])
+
+
+def label(task: str, error_type: str, fingerprint: str) -> str:
+    """Return a short name that tells a group from every other."""
+    names = ": ".join(name.rpartition(".")[2] for name in (task, error_type))
+    return f"{names} ({fingerprint[:_SHORT]})"
 
 
 def ranked(letters: QuerySet[DeadLetter], cleared: bool = False) -> QuerySet[Any, Any]:

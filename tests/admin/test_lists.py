@@ -26,12 +26,15 @@ BAD_FILTERS = {
     "deadletter": [
         "job__payload__contains=a",
         "catgory=transient",
+        "category__exact=transient&category__exact=transeint",
+        "state=opne",
+        "died_at__gte=soon&died_at__gte=2001-01-01",
         "task__regex=(",
         "died_at__year=-1",
         f"id__in={HUGE}",
         f"replay_items__replay={HUGE}",
     ],
-    "replay": ["created_at__lt=9999-12-31T23:59-14:00"],
+    "replay": ["created_at__lt=9999-12-31T23:59-14:00", "q=back"],
     "auditevent": ["at__gte=%00"],
 }
 
@@ -47,10 +50,13 @@ def told(response):
 
 
 def test_a_filter_that_is_not_offered_or_cannot_be_read_is_refused(client, user):
+    replay(user, dead())
+    dead()
     for model, queries in BAD_FILTERS.items():
         for query in queries:
             answer = client.get(f"{url(f'{model}_changelist')}?{query}")
-            assert answer.get("Location", "").endswith("?e=1"), query
+            assert answer.context["cl"].result_count == 0, query
+            assert "A filter is not valid" in answer.text, query
     for query in BAD_FILTERS["deadletter"]:
         assert client.get(f"{url('deadletter_export')}?{query}").status_code == 400
         assert client.get(f"{url('deadletter_replay')}?{query}").url == url("deadletter_changelist")
@@ -61,8 +67,8 @@ def test_the_choices_of_djangos_own_filters_are_accepted(client, user):
         page = url(f"{model}_changelist")
         shown = client.get(page).context["cl"]
         for spec in shown.filter_specs:
-            for choice in list(spec.choices(shown))[-1:]:
-                assert client.get(page + choice["query_string"]).status_code == 200
+            for choice in list(spec.choices(shown))[-1:] if spec.template else []:
+                assert client.get(page + choice["query_string"]).context["cl"].is_valid
 
 
 def test_a_page_past_the_end_shows_the_last_one_with_its_filters(client, user, monkeypatch):

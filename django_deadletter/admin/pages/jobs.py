@@ -44,7 +44,6 @@ class JobAdmin(ReadOnlyAdmin):
         "enqueued",
     ]
     list_filter = filters.OF_JOBS
-    linked_lookups = {"attempts__gt": int, "worker": str}
     search_fields = ["reason"]
     search_help_text = _("Narrow this list by an id, a key, a reason or a tag.")
     detail_template = "job.html"

@@ -14,6 +14,7 @@ from django.utils.translation import gettext_lazy as _
 from ...client import results
 from ...errors import Category, ResultMissing
 from ...models import DeadLetter, Job
+from ...models.deadletter import CLOSED
 from ...monitoring.inspection import next_steps, search
 from ...services.replay import starting
 from ...services.settle import corrections
@@ -21,7 +22,7 @@ from ...services.verdicts import Cause
 from ...services.visibility import hide_entries
 from ...store import db
 from ...store.dead_letters import replays
-from .. import filters
+from .. import filters, lists
 from ..actions.bulk import BulkAction, menu
 from ..actions.casework import AssignAction, NoteAction, RevealAction
 from ..actions.dismiss import DismissAction, ReopenAction, ResolveAction
@@ -35,14 +36,23 @@ from .export import download
 from .search import search_page
 
 
+class _LetterChangeList(lists.ConsoleChangeList):
+    @property
+    def only_replaying(self) -> bool:
+        return self._has_only(DeadLetter.State.REPLAYING)
+
+    @property
+    def only_closed(self) -> bool:
+        return self._has_only(*CLOSED)
+
+    def _has_only(self, *states: str) -> bool:
+        (spec,) = (spec for spec in self.filter_specs if isinstance(spec, filters.StateFilter))
+        return set(spec.values) <= set(states)
+
+
 class DeadLetterAdmin(ReadOnlyAdmin):
     list_display = ["number", "task_name", "reason", "category", "state_badge", "died"]
     list_filter = filters.OF_LETTERS
-    # A replay's page links to its dead letters by outcome.
-    linked_lookups = {
-        "replay_items__replay": search.read_id,
-        "replay_items__state": str,
-    }
     search_fields = ["reason"]
     search_help_text = _("Narrow this list by an id, a key, a reason or a tag.")
     ordering = ["-died_at"]
@@ -74,6 +84,9 @@ class DeadLetterAdmin(ReadOnlyAdmin):
     @admin.display(description=_("died"), ordering="died_at")
     def died(self, letter: DeadLetter) -> str:
         return time_cell(letter.died_at)
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[lists.ConsoleChangeList]:
+        return _LetterChangeList
 
     def get_actions(self, request: HttpRequest, action_location: Any = None) -> dict[str, Any]:
         # Django 6.1 passes the location. Only the list has a menu here.
