@@ -46,6 +46,7 @@ def shown_effects(job: Job) -> dict[str, Any]:
         if row["result"] is not None:
             row["result"] = as_json(row["result"])
     return {
+        "job": job,
         "effects": rows,
         "more_effects": recorded.count() - len(rows),
         "risk": TaskShare(job.task, 1, definition.policy, recorded=int(bool(rows))).risk,
@@ -61,7 +62,6 @@ def job_context(request: HttpRequest, job: Job) -> dict[str, Any]:
     if not roles.may(request.user, "view_replay"):
         replays = replays.none()
     return {
-        "job": job,
         "tags": Tag.objects.filter(job=job).order_by("name").values_list("name", flat=True),
         "values": shown_values(job),
         **shown_effects(job),

@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 
 from django.template.defaultfilters import floatformat
-from django.utils.translation import ngettext_lazy
+from django.utils.translation import gettext, ngettext_lazy
 
 _UNITS = [
     (86400, ngettext_lazy("%(count)d day", "%(count)d days", "count")),
@@ -22,6 +22,14 @@ def duration(span: timedelta) -> str:
     # A unit is used from two upwards, because "1 day" could hide 23 hours.
     size, text = next((unit for unit in _UNITS if seconds >= 2 * unit[0]), (1, _SECONDS))
     return text % {"count": seconds // size}
+
+
+def interval(seconds: float) -> str:
+    """Return a period exactly, in the largest unit that divides it."""
+    if seconds % 1:
+        return gettext("%(count)s seconds") % {"count": f"{seconds:g}"}
+    size, text = next((unit for unit in _UNITS if seconds % unit[0] == 0), (1, _SECONDS))
+    return text % {"count": int(seconds // size)}
 
 
 def age(moment: datetime, now: datetime) -> str:

@@ -42,6 +42,8 @@ class Timings:
         self.unwoken_service_interval = lease * 10
         # The longest that a key with waiting jobs goes unchecked.
         self.key_check = lease
+        # A tripped breaker ends once it has had no job for this long. Its alert is raised sooner.
+        self.breaker_idle = lease * 4
         # How long a new reaper pauses before it trusts an ended lease. A worker's reaper also waits
         # for a whole lease after an outage: see `leases.is_steady`.
         self.reaper_grace = min(lease / 5, 1.0)

@@ -9,6 +9,7 @@ from ..store.status import stalls
 from . import outbox, reaper
 from .admitter import Admitter
 from .base import Service
+from .breaker_closer import BreakerCloser
 from .counter_folder import CounterFolder
 from .outbox import OutboxSender
 from .promoter import Promoter
@@ -30,6 +31,7 @@ def job_services(worker: str | None = None) -> list[Service]:
         Reaper(worker),
         Promoter(),
         Admitter(),
+        BreakerCloser(),
         Replayer(),
         *senders,
         CounterFolder(),

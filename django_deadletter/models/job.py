@@ -6,6 +6,7 @@ from django.db import models
 from django.db.models import F, Q
 from django.db.models.functions import Now
 from django.db.models.lookups import Exact, In, IsNull
+from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..errors import Category
@@ -28,6 +29,8 @@ TERMINAL = ("succeeded", "skipped", "cancelled", "dead")
 FINISHED_SQL = "replays = 0 AND state IN ('succeeded', 'skipped', 'cancelled')"
 # The source of jobs that were enqueued here.
 OWN_SOURCE = "tasks"
+# The worker of a claim that a person makes to cancel a waiting job.
+A_PERSON = "(a person)"
 
 
 def _set_exactly_when(column: str, condition: Any) -> Any:
@@ -195,6 +198,11 @@ class Job(Model):
     def __str__(self) -> str:
         return f"{self.task} #{self.pk}"
 
+    @property
+    def may_run_again(self) -> bool:
+        """A dead job counts, because even a closed dead letter can be reopened."""
+        return not self.erased_at and (not self.finished_at or self.state == JobState.DEAD)
+
 
 class Tag(Model):
     """A word to find a job by. It was redacted before it was stored."""
@@ -246,3 +254,12 @@ class Attempt(Model):
 
     def __str__(self) -> str:
         return f"{self.number}: {self.reason}"
+
+    @property
+    def summary(self) -> str:
+        """What ended it. A cancellation is no error, so it has no category to show."""
+        if self.worker == A_PERSON:
+            return gettext("Cancelled before it started")
+        if self.outcome == self.Outcome.CANCELLED:
+            return gettext("Stopped by a person")
+        return f"{self.get_category_display()}: {self.reason}"

@@ -34,7 +34,8 @@ class Key(Model):
     succeeded_by = models.BigIntegerField(null=True)
     # For an idempotency key, the arguments that it was used with: a `KeyUse`, encrypted.
     arguments = models.TextField(db_default="")
-    # For an ordering key, the highest id of the jobs that it has let through.
+    # For an ordering key, the highest id of the jobs that it has let through. For a breaker, the
+    # job that failed last.
     last_job = models.BigIntegerField(null=True)
 
     # For a limit: `records.Limits` as JSON, and when the code that they came from was running.

@@ -1,10 +1,17 @@
-"""What blocks jobs and may need a person: pauses, tripped breakers and stopped ordering keys."""
+"""
+Why jobs wait: pauses, tripped breakers and stopped ordering keys.
 
-from dataclasses import dataclass
+A blocked job names only the first key that refused it, and a job is not blocked until a worker
+claims it. So a hold's jobs are found by their task, queue or limit, whatever their state.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
-from django.db.models import Count, Max, QuerySet
+from django.db.models import Case, Count, F, Q, QuerySet, TextField, Value, When
+from django.utils.translation import gettext as _
 
 from ..client.results import moment
 from ..models import DeadLetter, Job, Key
@@ -13,9 +20,10 @@ from ..store import pauses
 from ..store.sets import id_set, in_state
 
 Kind = Key.Kind
+State = Job.State
 
 
-@dataclass
+@dataclass(eq=False)
 class Hold:
     """A person's pause or a tripped breaker. For a breaker, `until` is only its next probe."""
 
@@ -23,45 +31,134 @@ class Hold:
     name: str
     since: datetime
     until: datetime | None
-    waiting: int = 0
-    # A breaker's key as people may see it. It is read from the waiting jobs, which alone store it.
+    # It is empty for a viewer from whom the audit log hides it.
+    reason: str
+    # A breaker's key as people may see it.
     concurrency_key: str = ""
+    # Its jobs that are due, those of them that nothing else holds, and those that are not due yet.
+    waiting: int = 0
+    going: int = 0
+    scheduled: int = 0
+    # The other holds on its waiting jobs.
+    others: list["Hold"] = field(default_factory=list, repr=False)
 
     @property
     def kind(self) -> str:
         return "breaker" if self.key.kind == Kind.LIMIT else self.key.kind.removesuffix("_pause")
 
+    @property
+    def kind_label(self) -> str:
+        return _("Tripped breaker") if self.kind == "breaker" else self.key.get_kind_display()
+
+    @property
+    def title(self) -> str:
+        """Its name, with the key that tells one of a task's breakers from another."""
+        return f"{self.name} ({self.concurrency_key})" if self.concurrency_key else self.name
+
+
+class InForce:
+    """The holds that are in force, read in one query. They are not counted."""
+
+    def __init__(self) -> None:
+        self.keys = list(pauses.in_force().order_by("paused_at", "pk"))
+        # A paused task has a key for each of its names, and they share one hold.
+        holds: dict[object, Hold] = {}
+        self._by_subject: dict[tuple[str, str], Hold] = {}
+        for key in self.keys:
+            name, is_breaker = pausing.name_of(key), key.kind == Kind.LIMIT
+            until = moment(key.paused_until) if key.paused_until else None
+            self._by_subject[key.kind, key.digest if is_breaker else key.task] = holds.setdefault(
+                key.pk if is_breaker else (key.kind, name),
+                Hold(key, name, moment(key.paused_at or 0), until, key.note),
+            )
+        self.holds = list(holds.values())
+
+    def on(self, task: str, queue: str, limit_digest: str = "") -> list[Hold]:
+        """Return every hold on the jobs of this task, queue and limit."""
+        subjects = (Kind.TASK_PAUSE, task), (Kind.QUEUE_PAUSE, queue), (Kind.LIMIT, limit_digest)
+        return [self._by_subject[each] for each in subjects if each in self._by_subject]
+
+
+class StoppedKey(NamedTuple):
+    """An ordering key that a dead job holds."""
+
+    name: str
+    letter: DeadLetter
+    waiting: int
+
+
+def holds_on(job: Job) -> list[Hold]:
+    """Return every hold that keeps this job from starting, now or when it is due."""
+    if job.finished_at or job.state == State.RUNNING:
+        return []
+    return InForce().on(job.task, job.queue, job.limit_digest)
+
 
 def holds(user: Any = None) -> list[Hold]:
-    """Return the pauses in force, oldest first. With a user, only what they may see is counted."""
-    if not (keys := list(pauses.in_force().order_by("paused_at", "pk"))):
+    """
+    Return the holds in force with their counts, oldest first.
+
+    With a user, only the jobs that they may see are counted. They get the paused queues, the holds
+    of their own tasks, and any other hold on one of those jobs.
+    """
+    if not (in_force := InForce()).holds:
         return []
-    jobs, tasks = Job.objects.all(), None
-    if user is not None:
-        jobs = roles.within(user, roles.VIEW, jobs, "pk")
-        tasks = roles.whole_tasks(user, roles.VIEW)
-    blocked = jobs.filter(state=Job.State.BLOCKED, blocked_on__in=id_set([k.pk for k in keys]))
-    rows = blocked.values_list("blocked_on").annotate(
-        count=Count("*"), label=Max("concurrency_key")
+    _count(in_force, _jobs_of(user))
+    labels = pauses.concurrency_keys(in_force.keys)
+    tasks = None if user is None else roles.whole_tasks(user, roles.VIEW)
+    shown = []
+    for hold in in_force.holds:
+        hold.concurrency_key = labels.get(hold.key.pk, "")
+        is_queue = hold.key.kind == Kind.QUEUE_PAUSE
+        is_theirs = tasks is None or (not is_queue and hold.name in tasks)
+        if not is_theirs:
+            hold.reason = ""
+        if is_theirs or is_queue or hold.waiting or hold.scheduled:
+            shown.append(hold)
+    return shown
+
+
+def _jobs_of(user: Any) -> QuerySet[Job]:
+    jobs = Job.objects.all()
+    return jobs if user is None else roles.within(user, roles.VIEW, jobs, "pk")
+
+
+def _count(in_force: InForce, jobs: QuerySet[Job]) -> None:
+    for state, subject, count, blocked_elsewhere in _held_jobs(in_force.keys, jobs):
+        applying = in_force.on(*subject)
+        for hold in applying:
+            if state == State.SCHEDULED:
+                hold.scheduled += count
+                continue
+            hold.waiting += count
+            if len(applying) == 1:
+                hold.going += count - blocked_elsewhere
+            hold.others += [other for other in applying if other is not hold]
+    for hold in in_force.holds:
+        hold.others = list(dict.fromkeys(hold.others))
+
+
+def _held_jobs(
+    keys: list[Key], jobs: QuerySet[Job]
+) -> Iterator[tuple[str, tuple[str, str, str], int, int]]:
+    """Count held jobs by state, task, queue and breaker, and those that another key has blocked."""
+    queues = {key.task for key in keys if key.kind == Kind.QUEUE_PAUSE}
+    tasks = {key.task for key in keys if key.kind == Kind.TASK_PAUSE}
+    breakers = pauses.in_force().filter(kind=Kind.LIMIT).values("digest")
+    is_tripped = Q(limit_digest__gt="", limit_digest__in=breakers)
+    held = jobs.filter(Q(queue__in=queues) | Q(task__in=tasks) | is_tripped)
+    breaker = Case(
+        When(is_tripped, then=F("limit_digest")), default=Value(""), output_field=TextField()
     )
-    waiting = {key_id: (count, label) for key_id, count, label in rows}
-    found: dict[object, Hold] = {}
-    for key in keys:
-        name, is_breaker = pausing.name_of(key), key.kind == Kind.LIMIT
-        if tasks is not None and key.kind != Kind.QUEUE_PAUSE and name not in tasks:
-            continue
-        until = moment(key.paused_until) if key.paused_until else None
-        # A paused task has a key for each of its names.
-        pause = found.setdefault(
-            key.pk if is_breaker else (key.kind, name),
-            Hold(key, name, moment(key.paused_at or 0), until),
-        )
-        count, label = waiting.get(key.pk, (0, ""))
-        if is_breaker:
-            pause.waiting, pause.concurrency_key = count, label
-        else:  # Jobs stay queued, and not blocked, until a worker claims them.
-            pause.waiting += count + queued(Kind(key.kind), key.task, jobs).count()
-    return list(found.values())
+    elsewhere = Q(blocked_on__isnull=False) & ~Q(blocked_on__in=id_set(key.pk for key in keys))
+    # Each state is counted by itself, from its partial index.
+    for state in State.QUEUED, State.BLOCKED, State.SCHEDULED:
+        groups = held.filter(state=state).annotate(breaker=breaker)
+        rows = groups.values_list("task", "queue", "breaker")
+        for task, queue, digest, count, blocked in rows.annotate(
+            count=Count("*"), blocked=Count("pk", filter=elsewhere)
+        ):
+            yield state, (task, queue, digest), count, blocked
 
 
 def queued(kind: Kind, name: str, jobs: QuerySet[Job]) -> QuerySet[Job]:
@@ -80,10 +177,26 @@ def stopping_letters() -> QuerySet[DeadLetter]:
     return letters.exclude(state__in=[DeadLetter.State.RESOLVED, DeadLetter.State.DISMISSED])
 
 
+def stopped_keys(user: Any, most: int) -> tuple[list[StoppedKey], int]:
+    """Return the ordering keys that stopped first, of those a user may see, and how many have."""
+    letters = stopping_letters()
+    if user is not None:
+        letters = roles.within(user, roles.VIEW, letters)
+    keyed = letters.annotate(key=F("job__ordering_key"), digest=F("job__order_digest"))
+    if not (first := list(keyed.order_by("died_at", "pk")[:most])):
+        return [], 0
+    waiting = _jobs_of(user) & _with_ordering_keys([letter.digest for letter in first])
+    counts = dict(waiting.values_list("order_digest").annotate(Count("pk")))
+    stopped = [StoppedKey(letter.key, letter, counts.get(letter.digest, 0)) for letter in first]
+    return stopped, letters.count()
+
+
 def behind(job: Job) -> int | None:
     """Return how many jobs wait for a dead job's ordering key, or None if it does not hold it."""
     key = Key.objects.filter(digest=job.order_digest).first() if job.order_digest else None
-    return _sharing_ordering_key(job).count() if key and job.pk in key.holders else None
+    return (
+        _with_ordering_keys([job.order_digest]).count() if key and job.pk in key.holders else None
+    )
 
 
 def ahead(job: Job, key: Key) -> int | None:
@@ -92,8 +205,10 @@ def ahead(job: Job, key: Key) -> int | None:
         return None
     if key.holders or key.kind == Kind.IDEMPOTENCY:
         return next(iter(key.holders), None)
-    return _sharing_ordering_key(job).order_by("pk").values_list("pk", flat=True).first()
+    return (
+        _with_ordering_keys([job.order_digest]).order_by("pk").values_list("pk", flat=True).first()
+    )
 
 
-def _sharing_ordering_key(job: Job) -> QuerySet[Job]:
-    return Job.objects.filter(order_digest=job.order_digest, order_digest__gt="", finished_at=None)
+def _with_ordering_keys(digests: list[str]) -> QuerySet[Job]:
+    return Job.objects.filter(order_digest__in=digests, order_digest__gt="", finished_at=None)

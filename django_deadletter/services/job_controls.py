@@ -8,7 +8,7 @@ from ..core.text import one_line
 from ..execution import cancelling
 from ..models import AuditEvent, Effect, Job
 from ..policy.definitions import find_definition
-from ..store import audit, db, effects
+from ..store import audit, db, effects, leases
 from ..store.audit import Actor
 from . import auditing, redacted, roles
 from .exceptions import Refused
@@ -23,12 +23,19 @@ def preview_cancel(job: Job) -> list[str]:
     if job.is_brokered:
         told = [_("It will not start again. Its own queue's worker finishes a run that has begun.")]
     elif job.state == Job.State.RUNNING:
-        told = [_("It is running. Its worker stops its process at the next heartbeat.")]
+        told = [_("It is running."), *how_it_stops(job)]
+        if db.dialect() is db.SQLITE and find_definition(job.task).policy.atomic:
+            told.append(
+                _(
+                    "It is atomic, so it holds SQLite's write lock while it runs. Until it ends, "
+                    "the cancellation cannot be stored."
+                )
+            )
     else:
         told = [_("It will not run. If it starts before you confirm, its process is stopped.")]
     told.append(
         _(
-            "An effect that it has begun and not finished is then in doubt: the job ends as a "
+            "An effect that this job has begun and not finished is then in doubt: it ends as a "
             "dead letter, until a person records whether the effect happened."
         )
     )
@@ -38,6 +45,25 @@ def preview_cancel(job: Job) -> list[str]:
     if job.replays:
         told.append(_("It is being replayed, so its dead letter is opened again."))
     return told
+
+
+def how_it_stops(job: Job) -> list[str]:
+    """Return how a worker of ours stops a running job that is cancelled, in sentences."""
+    if (neighbours := leases.neighbours(job.worker, job.pk)) is None:
+        return [_("Its worker stops its process at the next heartbeat.")]
+    return [
+        _(
+            "Its worker runs several jobs in one process, and a thread cannot be stopped alone. So "
+            "it runs on until the other jobs of its process have ended, or for the worker's "
+            "--grace (25 seconds by default)."
+        ),
+        _(
+            "Those that still run then are stopped too, which leaves their unfinished effects in "
+            "doubt. They start again without spending an attempt. Other jobs in its process at "
+            "the last heartbeat: %(count)s."
+        )
+        % {"count": neighbours},
+    ]
 
 
 def preview_run_now(job: Job) -> list[str]:

@@ -16,8 +16,9 @@ from ..models import AuditEvent, Job, Key
 from ..models.base import as_aware
 from ..policy.definitions import define, find_definition
 from ..policy.names import declared_tasks
-from ..store import audit, db, pauses
+from ..store import audit, counters, db, pauses
 from ..store.audit import Actor
+from ..store.status import gauges, stalls
 from . import auditing, roles
 from .exceptions import Refused
 
@@ -39,6 +40,19 @@ def known(kind: Kind) -> list[str]:
         return sorted(declared_tasks())
     ours = (backend for backend in task_backends.all() if isinstance(backend, DeadLetterBackend))
     return sorted({name for backend in ours for name in backend.queues or ["default"]})
+
+
+def in_use(kind: Kind) -> list[str]:
+    """Return the `known` names, and any other queue that a task, a worker or a job has."""
+    names = set(known(kind))
+    if kind == Kind.QUEUE_PAUSE:
+        finished = {queue for queue, _state in counters.of(counters.totals(), "finished")}
+        names |= finished - {counters.OTHER}
+        names |= {task.queue_name for task in declared_tasks().values()}
+        names |= {queue for worker in stalls.live_workers() for queue in worker.queues}
+        for state in Job.State.SCHEDULED, Job.State.BLOCKED, Job.State.QUEUED, Job.State.RUNNING:
+            names |= {queue for queue, *_counts in gauges.jobs(state)}
+    return sorted(names)
 
 
 def permitted(user: Any, kind: Kind, names: Collection[str]) -> list[str]:
@@ -66,7 +80,7 @@ def find(kind: Kind, name: str) -> str:
 
     The name is looked up, and never imported.
     """
-    names, name = known(kind), one_line(name, 2000)
+    names, name = in_use(kind), one_line(name, 2000)
     if name in names:
         return name
     if kind == Kind.TASK_PAUSE:

@@ -1,5 +1,6 @@
 """Workers' leases: one heartbeat row each."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from datetime import timedelta
 from typing import NamedTuple
@@ -115,3 +116,23 @@ def any_unproven(name: str, queues: Collection[str]) -> bool:
                 AND heartbeat_at >= (SELECT started_at FROM {WORKER} WHERE name = %(name)s)
         ) LIMIT 1"""
     return bool(db.query(statement, {"name": name}, db.queue_rows(queues)))
+
+
+def neighbours(name: str, job_id: int) -> int | None:
+    """
+    Return how many other jobs ran in a job's process at its worker's last heartbeat.
+
+    Return None if the worker runs one job in each process, or has no lease.
+    """
+    stored = Worker.objects.filter(name=name).values_list("slots", flat=True).first()
+    slots = msgspec.convert(stored or [], list[SlotState])
+    # A slot is named "<child>.<thread>".
+    handlers = [
+        (*slot.name.rsplit(".", 1), slot.job_id) for slot in slots if slot.name[0].isdigit()
+    ]
+    if all(thread == "0" for _, thread, _ in handlers):
+        return None
+    # A job that began after the heartbeat may be in any child, so the busiest one is counted.
+    own = {child for child, _, running in handlers if running == job_id}
+    busy = Counter(child for child, _, running in handlers if running not in (None, job_id))
+    return max((busy[child] for child in own or busy), default=0)

@@ -2,14 +2,18 @@
 
 from collections.abc import Collection
 
-from django.db.models import Q, QuerySet
+from django.db.models import Max, Q, QuerySet
 
-from ..models import Key
+from ..core.timings import timings
+from ..models import Job, Key
 from ..policy import keys
 from . import db
 from .db import KEY
 from .gate import locking, waking
 from .gate.rules.pause import in_force_sql
+from .sets import id_set
+
+_BATCH = 500
 
 
 def in_force() -> QuerySet[Key]:
@@ -37,6 +41,46 @@ def resume(digests: Collection[str]) -> bool:
             key.resume()
         waking.wake(found, now)
     return was_paused
+
+
+def concurrency_keys(some: Collection[Key]) -> dict[int, str]:
+    """
+    Return the concurrency key of each of these breakers as people may see it, by the breaker's id.
+
+    Only jobs store it. It is read from the one that failed last, or else from those that wait.
+    """
+    if not (breakers := [key for key in some if key.kind == Key.Kind.LIMIT]):
+        return {}
+    failed = Job.objects.filter(pk__in=id_set(key.last_job for key in breakers if key.last_job))
+    by_digest = dict(failed.values_list("limit_digest", "concurrency_key"))
+    found = {key.pk: by_digest.get(key.digest, "") for key in breakers}
+    unnamed = id_set(pk for pk, label in found.items() if not label)
+    blocked = Job.objects.filter(state=Job.State.BLOCKED, blocked_on__in=unnamed)
+    return found | dict(blocked.values_list("blocked_on").annotate(Max("concurrency_key")))
+
+
+def end_idle_breakers() -> int:
+    """
+    End a batch of the tripped breakers that have no job left to probe with. Return how many.
+
+    They keep their count of failures. If the outage goes on, the next failure trips one again and
+    costs no attempt.
+    """
+    long_ago = db.now() - timings().breaker_idle
+    tripped = in_force().filter(kind=Key.Kind.LIMIT, paused_until__lt=long_ago, check_at=None)
+    if not (idle := set(tripped.values_list("digest", flat=True))):
+        return 0
+    for state in Job.State.SCHEDULED, Job.State.QUEUED, Job.State.RUNNING, Job.State.BLOCKED:
+        jobs = Job.objects.filter(state=state, limit_digest__in=tripped.values("digest"))
+        idle -= set(jobs.values_list("limit_digest", flat=True).distinct())
+    if not idle:
+        return 0
+    with db.transaction(), locking.lock(sorted(idle)[:_BATCH]) as (found, _now):
+        # A job may have arrived since.
+        unused = [key.row for key in found if not key.row.holders and key.row.check_at is None]
+        for row in unused:
+            row.paused_at = row.paused_until = None
+    return len(unused)
 
 
 def names_sql(kind: Key.Kind) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from ..core.records import Claim
-from ..models.job import TERMINAL, JobState
+from ..models.job import A_PERSON, TERMINAL, JobState
 from ..payloads.encryption import readable_copy_sql
 from . import db
 from .db import JOB, QUEUED_INDEX, Dialect, Prepare
@@ -268,7 +268,7 @@ def peek_sql(sql: Dialect) -> str:
 
 
 def claim_by_id(
-    job_id: int, how: Transition = CLAIM_TO_CANCEL, worker: str = "(a person)"
+    job_id: int, how: Transition = CLAIM_TO_CANCEL, worker: str = A_PERSON
 ) -> list[Claim]:
     """Claim one job if it is in a source state of `how`. Return its claim, or none."""
     sql, waiting = db.dialect(), ", ".join(f"'{state}'" for state in how.source)

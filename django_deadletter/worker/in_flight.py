@@ -128,6 +128,8 @@ class InFlight:
         After a crash or a time-out, another child applies the task's retry policy, because that
         may run the project's code.
         """
+        stopped = (self.claim_of(number) for number in child.overdue)
+        cancelled = next((claim.id for claim in stopped if claim and claim.cancel), None)
         for slot in child.running:
             if (job := self._assignments.pop(slot.assignment, None)) is None:
                 continue
@@ -141,6 +143,9 @@ class InFlight:
             elif job.loss:
                 self._reassign(job, now)
                 continue
+            elif cancelled:
+                message = f"Its process was stopped, because job {cancelled} in it was cancelled."
+                error = WorkerLost(message, reason=f"process stopped to cancel job {cancelled}")
             else:
                 self._ended.append(hand_back(claim))
                 continue

@@ -40,9 +40,17 @@ def held(db):
     return url("job_change", result.id)
 
 
-@pytest.mark.parametrize(("seconds", "state"), [(6, "Alive"), (15, "Late"), (108, "Lost")])
-def test_a_silent_worker_is_late_and_then_lost(held, admin_client, seconds, state):
+@pytest.mark.parametrize(
+    ("seconds", "state", "told"),
+    [
+        (0, "Alive", "A worker has it now."),
+        (15, "Late", "Its worker is late."),
+        (108, "Lost", "Its worker is lost, and no other one is running."),
+    ],
+)
+def test_a_silent_worker_is_late_and_then_lost(held, admin_client, seconds, state, told):
     fall_silent(seconds)
+    assert told in admin_client.get(held).text
     for page in WORKERS, url("deadletter_overview"):
         assert f">{state}</span>" in admin_client.get(page).text
 

@@ -11,9 +11,10 @@ from shop.models import Customer
 from django_deadletter import errors
 from django_deadletter.maintenance import services
 from django_deadletter.maintenance.ticker import Ticker
-from django_deadletter.models import AlertDelivery, DeadLetter, Job, Schedule
+from django_deadletter.models import AlertDelivery, DeadLetter, Job, Key, Schedule
 from django_deadletter.monitoring.alerts.detectors import overdue_ticks
 from django_deadletter.policy.schedules import timetable
+from django_deadletter.services import pausing
 from django_deadletter.store import counters, db
 from django_deadletter.testing import run_jobs
 from tests.monitoring.test_checks import messages
@@ -251,6 +252,24 @@ def test_the_console_lists_last_and_next_runs_within_the_access_hook(look, clien
         assert part in page
     settings.DEADLETTER = {"ACCESS": f"{__name__}.only_other_tasks"}
     assert "report" not in client.get(url("schedule_changelist")).text
+    assert "No worker has found" not in client.get(url("schedule_changelist")).text
+
+
+def test_the_console_says_when_a_task_really_ran_and_what_holds_it(look, admin_client, admin_user):
+    def row():
+        page = admin_client.get(url("schedule_changelist"))
+        return page.context["rows"][0], page.text
+
+    look(10, 20), look(DAY, 20), run_jobs()
+    caught_up = Job.objects.get()
+    assert row()[0]["ran"] == caught_up.started_at != caught_up.scheduled_at
+
+    pausing.pause(Key.Kind.TASK_PAUSE, report.module_path, user=admin_user, reason="a bug")
+    look(DAY + 20, 20), inline.claim()
+
+    shown, page = row()
+    assert (shown["ran"], shown["job"].state) == (caught_up.started_at, "blocked")
+    assert "every 20 seconds" in page and "It runs only when its task is resumed." in page
 
 
 def test_the_fan_out_in_the_docs_bills_each_tenant_once_for_a_tick(look):

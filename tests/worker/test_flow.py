@@ -11,6 +11,8 @@ from django.db import connection, transaction
 from django_deadletter import enqueue_many
 from django_deadletter.execution import cancelling
 from django_deadletter.models import Attempt, DeadLetter, Job, Key, Worker
+from django_deadletter.monitoring.inspection import timeline
+from django_deadletter.services import job_controls
 from django_deadletter.store import db, pauses
 from tests.support.workers import SHORT_LEASE, is_alive, job_of, wait_for, wait_until
 from tests.testapp import worker_tasks
@@ -108,6 +110,23 @@ def test_a_running_job_that_is_cancelled_is_stopped_and_its_effect_is_in_doubt(w
     assert wait_for(plain, "cancelled").reason == "cancelled: wrong customer"
     assert wait_for(sending, "dead").dead_letter.category == "effect_in_doubt"
     assert not any(map(is_alive, pids))
+
+
+def test_with_threads_a_cancellation_warns_of_its_neighbour_and_is_in_its_timeline(workers):
+    cancelled, neighbour = worker_tasks.held.enqueue(), worker_tasks.held.enqueue("neighbour")
+    workers.start("--processes", 1, "--threads", 3, "--grace", 0.2, lease=SHORT_LEASE)
+    workers.wait_for_marks("held"), workers.wait_for_marks("neighbour")
+    warning = "Other jobs in its process at the last heartbeat: 1."
+    wait_until(lambda: warning in " ".join(job_controls.preview_cancel(job_of(cancelled))))
+
+    cancelling.cancel(int(cancelled.id), "wrong customer")
+
+    assert timeline.of(wait_for(cancelled, "cancelled"))[-1].text == "Stopped by a person"
+    workers.wait_for_marks("neighbour", 2)
+    workers.release("neighbour")
+    job = wait_for(neighbour, "succeeded")
+    assert job.budget == ""
+    assert f"stopped to cancel job {cancelled.id}" in timeline.of(job)[1].text
 
 
 @pytest.mark.postgres

@@ -64,7 +64,7 @@ class RunNowAction(JobAction):
 
 def _outcome(job: Job) -> str:
     if job.state == Job.State.RUNNING:
-        return gettext("Its worker will stop it.")
+        return gettext("The cancellation is recorded.")
     if job.state == Job.State.DEAD:
         return gettext("The job was cancelled, and has an open dead letter.")
     return gettext("The job was cancelled.") if job.finished_at else gettext("The job was queued.")

@@ -33,7 +33,7 @@ class PauseAction(ConsoleAction):
         chosen_word, _colon, chosen_name = what.partition(":")
         choices = []
         for word, kind in _KINDS.items():
-            names = set(pausing.known(kind))
+            names = set(pausing.in_use(kind))
             if word == chosen_word:
                 # A job's page may link here with a name that only stored jobs have.
                 names.add(chosen_name)

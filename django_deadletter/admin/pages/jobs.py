@@ -1,10 +1,11 @@
 """The list of jobs, and the page of one job."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
 from django.contrib import admin, messages
-from django.db.models import QuerySet
+from django.db.models import F, QuerySet
 from django.http import HttpRequest
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
@@ -86,7 +87,15 @@ class JobAdmin(ReadOnlyAdmin):
             "letter": DeadLetter.objects.filter(job=obj).first(),
             "next_step": next_steps.for_job(obj, key),
             "ahead": key and waits.ahead(obj, key),
-            "is_paused": key and key.paused_at is not None,
+            "is_paused": bool(waits.holds_on(obj)),
+            "last_start": _last_start(obj),
             "may": self.offered_actions(request, obj),
             "may_pause": pausing.permitted(request.user, Key.Kind.TASK_PAUSE, [obj.task]),
         }
+
+
+def _last_start(job: Job) -> Mapping[str, Any] | None:
+    """Return when and where a job last ran. A waiting job's own fields may be of a mere claim."""
+    if not job.finished_at and job.state != Job.State.RUNNING:
+        return job.history.values("worker", at=F("started_at")).last()
+    return {"worker": job.worker, "at": job.attempted_at} if job.attempted_at else None

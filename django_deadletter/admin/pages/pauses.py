@@ -1,4 +1,4 @@
-"""The list of pauses and tripped breakers."""
+"""The list of pauses, tripped breakers and stopped ordering keys."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 from django.utils.translation import gettext as _
 
-from ...models import DeadLetter, Key
+from ...models import Key
 from ...monitoring import trends, waits
 from ...services import pausing, roles
 from ..actions.pauses import PauseAction, ResumeAction
@@ -18,7 +18,7 @@ _A_PAGE = 50
 
 def listed(request: HttpRequest, page: str | None = None) -> dict[str, Any]:
     """
-    Return the context of parts/pauses.html.
+    Return the context of parts/pauses.html and parts/stopped_keys.html.
 
     People's pauses go first, because a breaker for each tenant can make thousands.
     """
@@ -26,7 +26,14 @@ def listed(request: HttpRequest, page: str | None = None) -> dict[str, Any]:
     holds = sorted(waits.holds(user), key=lambda hold: hold.kind == "breaker")
     shown = Paginator(holds, _A_PAGE).get_page(page)
     rows = [(h, bool(pausing.permitted(user, Key.Kind(h.key.kind), [h.name]))) for h in shown]
-    return {"holds": rows, "holds_page": shown}
+    stopped, stopped_count = waits.stopped_keys(user, _A_PAGE)
+    return {
+        "holds": rows,
+        "holds_page": shown,
+        "stopped_keys": stopped,
+        "stopped_count": stopped_count,
+        "is_narrowed": roles.whole_tasks(user, roles.VIEW) is not None,
+    }
 
 
 class PauseAdmin(ReadOnlyAdmin):
@@ -39,13 +46,11 @@ class PauseAdmin(ReadOnlyAdmin):
         return [page, *self.action_urls()]
 
     def pauses(self, request: HttpRequest) -> HttpResponse:
-        stopping = roles.within(request.user, roles.VIEW, waits.stopping_letters())
-        first: list[DeadLetter] = list(stopping.order_by("died_at")[:_A_PAGE])
+        may_pause = PauseAction.is_allowed(request.user)
         context = {
             **listed(request, request.GET.get("page")),
             "now": trends.now(),
-            "stopping": first,
-            "stopped": stopping.count(),
-            "may_pause": PauseAction.is_allowed(request.user),
+            # Tags alone leave a user no whole task to pause.
+            "may_pause": may_pause and roles.whole_tasks(request.user, roles.CONTROL) != set(),
         }
         return self.page(request, "flow/pauses.html", _("Pauses"), context)

@@ -1,15 +1,21 @@
-"""Periodic tasks, with their last and next runs."""
+"""Periodic tasks, with their last and next runs, and what holds them."""
 
-from datetime import UTC, datetime, timedelta
+from collections.abc import Iterable
+from datetime import UTC, datetime
 from typing import Any
 
+from django.db.models import Max, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 from django.utils.translation import gettext as _
 
+from ...core.figures import interval
 from ...core.timings import timings
 from ...models import Job, Schedule
-from ...monitoring import trends
+from ...monitoring import trends, waits
+from ...monitoring.inspection import next_steps
+from ...policy.names import declared_tasks
+from ...services import redacted, roles
 from ...services.visibility import visible
 from ..base import ReadOnlyAdmin, task_name
 
@@ -24,10 +30,27 @@ class ScheduleAdmin(ReadOnlyAdmin):
 
     def schedules(self, request: HttpRequest) -> HttpResponse:
         now, schedules = trends.now(), list(self.get_queryset(request).order_by("task"))
-        jobs = visible(request.user, Job.objects.only("state"))
+        jobs = visible(request.user, Job.objects.defer(*redacted.LARGE_FIELDS))
         last = jobs.in_bulk([schedule.job_id for schedule in schedules if schedule.job_id])
-        rows = [_row(schedule, last.get(schedule.job_id), now) for schedule in schedules]
-        return self.page(request, "schedules.html", _("Schedules"), {"rows": rows, "now": now})
+        earlier, in_force = _earlier_runs(jobs, last.values()), waits.InForce()
+        queues = {name: task.queue_name for name, task in declared_tasks().items()}
+        rows = []
+        for schedule in schedules:
+            job = last.get(schedule.job_id)
+            queue = queues.get(schedule.task, job.queue if job else "")
+            holds = in_force.on(schedule.task, queue, job.limit_digest if job else "")
+            ran = job and (job.started_at or earlier.get(job.task))
+            held = {"ran": ran, "holds": holds, "held": next_steps.for_holds(holds)}
+            rows.append(_row(schedule, job, now) | held)
+        is_narrowed = roles.whole_tasks(request.user, roles.VIEW) is not None
+        context = {"rows": rows, "now": now, "is_narrowed": is_narrowed}
+        return self.page(request, "schedules.html", _("Schedules"), context)
+
+
+def _earlier_runs(jobs: QuerySet[Job], latest: Iterable[Job]) -> dict[str, datetime]:
+    """Return when each task last began to run, for those whose latest job has not."""
+    tasks = [job.task for job in latest if not job.started_at]
+    return dict(jobs.filter(task__in=tasks).values_list("task").annotate(Max("started_at")))
 
 
 def _row(schedule: Schedule, job: Job | None, now: datetime) -> dict[str, Any]:
@@ -35,9 +58,9 @@ def _row(schedule: Schedule, job: Job | None, now: datetime) -> dict[str, Any]:
     return {
         "schedule": schedule,
         "name": task_name(schedule.task),
-        "every": timedelta(seconds=schedule.every),
+        "every": interval(schedule.every),
         "job": job,
-        "last": schedule.last_at and datetime.fromtimestamp(schedule.last_at, UTC),
+        "tick": schedule.last_at and datetime.fromtimestamp(schedule.last_at, UTC),
         "next": datetime.fromtimestamp(schedule.next_at, UTC),
         "is_unattended": schedule.seen_at < long_ago,
         "is_overdue": schedule.next_at < long_ago,

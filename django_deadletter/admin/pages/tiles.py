@@ -64,6 +64,7 @@ def of_jobs(jobs: QuerySet[Job], link: Link) -> Iterator[Tile]:
     kinds: list[tuple[str, dict[str, Any]]] = [
         (_("Running"), {"state__exact": "running"}),
         (_("Queued"), {"state__exact": "queued"}),
+        (_("Blocked"), {"state__exact": "blocked"}),
         (_("Waiting for a retry"), {"state__exact": "scheduled", "attempts__gt": 0}),
     ]
     for label, filters in kinds:

@@ -9,10 +9,12 @@ from typing import Any
 
 from django.core.exceptions import PermissionDenied
 from django.core.management import BaseCommand, CommandError, CommandParser
+from django.db import OperationalError
 
 from ...core.text import one_line
 from ...monitoring import checks
 from ...monitoring.inspection.export import strict_json
+from ...policy.recognise import recognise
 from ...services.exceptions import Refused
 from .. import subcommands
 from ..subcommands import Exit, Report
@@ -51,6 +53,11 @@ class Command(BaseCommand):
         except (Refused, CommandError, PermissionDenied) as error:
             code = Exit(getattr(error, "returncode", Exit.REFUSED))
             report = Report({"error": str(error)}, [], code, str(error))
+        except OperationalError as error:
+            if (known := recognise(error)) is None or known.reason != "database_locked":
+                raise
+            problem = "The database is busy with another write. Try again when that has ended."
+            report = Report({"error": problem}, [], Exit.REFUSED, problem)
         if report.stream is not None:
             # A stream is a file's content, so the locale must not choose its encoding.
             if reconfigure := getattr(self.stdout, "reconfigure", None):

@@ -7,6 +7,7 @@ from typing import Any
 from django.core.management import CommandError
 
 from ...models import Job, Key
+from ...monitoring.inspection import next_steps
 from ...monitoring.waits import Hold
 from ...services import pausing
 from . import Report, _choosing, _filters
@@ -49,7 +50,7 @@ def on_job(
     if not options.yes:
         told = preview(job)
         return previewed({**data, "preview": told}, [line, *told])
-    stopping = ["Its worker will stop it."] if job.cancel else []
+    stopping = [next_steps.for_job(job)] if job.cancel else []
     return Report({**data, "done": True}, [line, *stopping])
 
 
@@ -60,7 +61,8 @@ def described(hold: Hold) -> dict[str, Any]:
         "name": hold.name,
         "key": hold.concurrency_key,
         "waiting": hold.waiting,
+        "scheduled": hold.scheduled,
         "since": hold.since,
         "until": None if hold.kind == "breaker" else hold.until,
-        "reason": hold.key.note,
+        "reason": hold.reason,
     }

@@ -12,6 +12,8 @@ from . import Exit, Report, _choosing, _controlling
 from ._choosing import iso_time
 from ._terminal import cell, table
 
+_STOPPED_SHOWN = 100
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     _controlling.add_target(parser, "pause it", required=False)
@@ -43,4 +45,15 @@ def _list(options: Namespace) -> Report:
     rows = [_controlling.described(hold) for hold in waits.holds(user)]
     cells = [{**row, "id": str(row["id"])}.values() for row in rows]
     lines = table(list(rows[0]), map(list, cells)) if rows else ["Nothing is paused."]
-    return Report({"pauses": rows}, lines)
+    if not rows and user and roles.whole_tasks(user, roles.VIEW) is not None:
+        lines = ["No pause or breaker holds a job that you may see."]
+    keys, count = waits.stopped_keys(user, _STOPPED_SHOWN)
+    stopped = [
+        {"task": k.letter.task, "key": k.name, "waiting": k.waiting, "dead_letter": k.letter.pk}
+        for k in keys
+    ]
+    if stopped:
+        listed = ([k.letter.task, k.name, k.waiting, str(k.letter.pk)] for k in keys)
+        lines += ["", f"Stopped ordering keys ({len(keys):,} of {count:,}):"]
+        lines += table(["task", "key", "waiting", "behind dead letter"], listed)
+    return Report({"pauses": rows, "stopped_ordering_keys": stopped}, lines)

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from django.core.management import CommandError
 
 from ...monitoring import waits
+from ...monitoring.inspection import next_steps
 from ...services import pausing
 from . import Report, _choosing, _controlling
 
@@ -16,12 +17,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> Report:
     hold = _find(options)
-    data = _controlling.described(hold)
+    data = _controlling.described(hold) | {"going": hold.going}
+    told = next_steps.for_resuming(hold)
     if not options.yes:
-        return _controlling.previewed(data, [f"Waiting jobs of {hold.name}: {hold.waiting:,}."])
+        return _controlling.previewed(data, [f"{hold.kind_label}: {hold.title}", *told])
     pausing.resume(hold.key, **_choosing.who_and_why(options))
-    line = f"{hold.name} was resumed. Jobs that waited: {hold.waiting:,}."
-    return Report({**data, "done": True}, [line])
+    return Report({**data, "done": True}, [f"{hold.title} was resumed.", *told])
 
 
 def _find(options: Namespace) -> waits.Hold:

@@ -1,19 +1,26 @@
 """Advice on what to do next about a dead letter or a job, in a sentence or two."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from django.utils import timezone
+from django.utils.text import get_text_list
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
+from ...core.figures import age, number
 from ...errors import Category, ResultMissing
 from ...execution.conflicts import Difference, KeyCheck
-from ...models import DeadLetter, Job, Key
+from ...models import DeadLetter, Job, Key, Worker
+from ...models.base import as_aware
 from ...policy.definitions import find_definition
+from ...services import job_controls, redacted
 from ...services.replay import progress
 from ...services.verdicts import Cause, Verdict
 from ...store import claims
 from ...store.gate import rules
-from .. import waits
+from ...store.status import stalls
+from .. import health, trends, waits
 from ..groups import ADVICE, SETTLED
 
 _IF_BLOCKED = {
@@ -34,16 +41,23 @@ _IF_RISKY = {
     ),
 }
 _LATER_JOBS_SHOWN = 10
+_OTHERS_SHOWN = 5
 _BY_LETTER_STATE = {
     "replaying": _("A replay has it. If it fails again, it is reopened."),
     "resolved": _("Nothing is left to do."),
     "dismissed": _("Its job will not run again, unless it is reopened and replayed."),
 }
 _BY_JOB_STATE = {
-    "scheduled": _("It waits for its time, and then runs by itself."),
-    "queued": _("It is ready. If it stays here, check that a worker serves its queue."),
-    "running": _("A worker has it now."),
+    "succeeded": _("Nothing is left to do."),
+    "skipped": _("It will not run again. If its work is still wanted, enqueue a new job."),
+    "cancelled": _("It will not run again. If its work is still wanted, enqueue a new job."),
     "dead": _("It will not run again by itself. Its dead letter says what to do."),
+}
+_ERASED = _("Its data was erased, so it can never run again.")
+_BY_HOLD = {
+    "task": _("its task is resumed"),
+    "queue": _("its queue is resumed"),
+    "breaker": _("a probe gets an answer"),
 }
 _BY_KEY: dict[str, Any] = {
     Key.Kind.IDEMPOTENCY: _("It goes on when the job that holds its idempotency key ends."),
@@ -51,8 +65,6 @@ _BY_KEY: dict[str, Any] = {
         "It runs after the earlier jobs with its ordering key. If one of them is dead, "
         "replay or dismiss that one."
     ),
-    Key.Kind.TASK_PAUSE: _("It runs when its task is resumed."),
-    Key.Kind.QUEUE_PAUSE: _("It runs when its queue is resumed."),
 }
 
 
@@ -60,7 +72,7 @@ def for_letter(letter: DeadLetter, verdict: Verdict) -> list[str]:
     if letter.state == DeadLetter.State.REPLAYING and (why := progress.why_waiting(letter)):
         return [why]
     if letter.state != DeadLetter.State.OPEN:
-        return [str(_BY_LETTER_STATE[letter.state])]
+        return [_about_closed(letter)]
     if verdict.cause and verdict.is_blocked:
         cause = (
             f"{verdict.cause.label} ({verdict.detail})" if verdict.detail else verdict.cause.label
@@ -101,6 +113,15 @@ def for_letter(letter: DeadLetter, verdict: Verdict) -> list[str]:
     return [str(step) for step in (*steps, _about_order(letter)) if step]
 
 
+def _about_closed(letter: DeadLetter) -> str:
+    """Return what happens next to a dead letter that is not open."""
+    job = Job.objects.defer(*redacted.LARGE_FIELDS).get(pk=letter.job_id)
+    if job.erased_at:
+        return str(_ERASED)
+    advice = str(_BY_LETTER_STATE[letter.state])
+    return advice if job.finished_at else f"{advice} {for_job(job)}"
+
+
 def differences(letter: DeadLetter) -> list[Difference]:
     """Return the arguments in which a key conflict's job differs from the key's earlier job."""
     if letter.category != Category.KEY_CONFLICT or letter.state != DeadLetter.State.OPEN:
@@ -133,23 +154,130 @@ def _about_order(letter: DeadLetter) -> str:
     ) % {"count": count}
 
 
-def for_job(job: Job, waits_for: Key | None) -> str:
-    if job.is_brokered and job.state == Job.State.QUEUED:
+def for_job(job: Job, waits_for: Key | None = None) -> str:
+    """Return what happens next to a job, with all that it waits for. Its key is read if needed."""
+    if job.erased_at:
+        return str(_ERASED)
+    if job.duplicate_of:
+        return gettext("Another job had already done its work, so it did not run.")
+    if job.finished_at:
+        return str(_BY_JOB_STATE[job.state])
+    if job.state == Job.State.RUNNING or job.cancel:
+        return _about_running(job)
+    if job.blocked_on and waits_for is None:
+        waits_for = Key.objects.filter(pk=job.blocked_on).first()
+    holds = waits.holds_on(job)
+    own = _about_own_wait(job, waits_for, is_held=bool(holds))
+    return " ".join(filter(None, [own, for_holds(holds), _about_workers(job)]))
+
+
+def for_holds(holds: Sequence[waits.Hold]) -> str:
+    """Return what has to happen before a job with these holds runs, or "" if there are none."""
+    if not holds:
+        return ""
+    conditions = []
+    for hold in holds:
+        if hold.until and hold.kind != "breaker":
+            text = gettext("%(condition)s (at %(time)s at the latest)")
+            time = f"{timezone.localtime(as_aware(hold.until)):%Y-%m-%d %H:%M %Z}"
+            conditions.append(text % {"condition": _BY_HOLD[hold.kind], "time": time})
+        else:
+            conditions.append(str(_BY_HOLD[hold.kind]))
+    runs = gettext("It runs only when %(conditions)s.")
+    runs %= {"conditions": get_text_list(conditions, gettext("and"))}
+    if any(hold.kind == "breaker" for hold in holds):
+        return f"{gettext('Its breaker has tripped.')} {runs}"
+    return runs
+
+
+def for_resuming(hold: waits.Hold) -> list[str]:
+    """Return what ending a hold does to its jobs, in sentences."""
+    steps = []
+    if not hold.waiting:
+        steps.append(gettext("No job waits for it now."))
+    elif hold.going:
+        text = ngettext(
+            "%(count)s waiting job will go on.", "%(count)s waiting jobs will go on.", hold.going
+        )
+        steps.append(text % {"count": number(hold.going)})
+    if kept := hold.waiting - hold.going:
+        text = ngettext(
+            "%(count)s job will still wait, for another hold, a key or a limit.",
+            "%(count)s jobs will still wait, for another hold, a key or a limit.",
+            kept,
+        )
+        steps.append(text % {"count": number(kept)})
+    if hold.others:
+        names = [f"{other.kind_label} {other.title}" for other in hold.others[:_OTHERS_SHOWN]]
+        names += ["…"] if len(hold.others) > _OTHERS_SHOWN else []
+        steps.append(gettext("Also in force: %(holds)s.") % {"holds": ", ".join(names)})
+    if hold.scheduled:
+        text = ngettext(
+            "%(count)s job is not due yet.", "%(count)s jobs are not due yet.", hold.scheduled
+        )
+        steps.append(text % {"count": number(hold.scheduled)})
+    return steps
+
+
+def _about_running(job: Job) -> str:
+    if job.is_brokered:
+        if job.cancel:
+            return gettext("It was cancelled, so this attempt is its last.")
+        return gettext("A worker of %(source)s has it now.") % {"source": job.source}
+    if job.state != Job.State.RUNNING:
+        return gettext("It was cancelled. The next worker that takes it ends it unrun.")
+    worker, now = Worker.objects.filter(name=job.worker).first(), trends.now()
+    state = worker.state_at(now) if worker else Worker.State.LOST
+    if state == Worker.State.ALIVE:
+        if not job.cancel:
+            return gettext("A worker has it now.")
+        return " ".join([gettext("It was cancelled."), *job_controls.how_it_stops(job)])
+    steps = [gettext("It was cancelled.")] if job.cancel else []
+    if state == Worker.State.LATE:
+        steps.append(gettext("Its worker is late. If its lease ends, the job is taken back."))
+    elif stalls.live_workers():
+        steps.append(gettext("Its worker is lost, and another one will take the job back."))
+    else:
+        steps.append(
+            gettext(
+                "Its worker is lost, and no other one is running. The job is taken back when one "
+                "starts."
+            )
+        )
+    if worker:
+        text = gettext("The last heartbeat was %(span)s ago.")
+        steps.append(text % {"span": age(worker.heartbeat_at, now)})
+    return " ".join(steps)
+
+
+def _about_own_wait(job: Job, key: Key | None, is_held: bool) -> str:
+    """Return what a job waits for besides its holds: its time, a key, a limit or a worker."""
+    if job.state == Job.State.SCHEDULED:
+        if is_held:
+            return gettext("It waits for its time.")
+        return gettext("It waits for its time, and then runs by itself.")
+    if key and key.kind in _BY_KEY:
+        return str(_BY_KEY[key.kind])
+    if key and key.kind == Key.Kind.LIMIT and key.paused_at is None:
+        return _about_limit(key)
+    if is_held:
+        return ""
+    if job.state == Job.State.BLOCKED:
+        return gettext("It is about to be let through.")
+    if job.is_brokered:
         text = gettext("It waits for a worker of %(source)s. Maintenance sends it there.")
         return text % {"source": job.source}
-    if job.cancel and job.is_brokered:
-        return gettext("It was cancelled, so this attempt is its last.")
-    if job.cancel:
-        return str(_("It was cancelled, and its worker is about to stop it."))
-    if waits_for is None:
-        return str(_BY_JOB_STATE.get(job.state, ""))
-    return str(_BY_KEY.get(waits_for.kind) or _about_limit(waits_for))
+    return gettext("It is ready, and waits for a free worker.")
+
+
+def _about_workers(job: Job) -> str:
+    if job.is_brokered or health.serving(stalls.live_workers(), job.queue):
+        return ""
+    return gettext("No running worker serves its queue.")
 
 
 def _about_limit(key: Key) -> str:
     limits = rules.limits_of(key.limits)
-    if key.paused_at is not None:
-        return gettext("Its breaker has tripped. It runs when a probe gets an answer.")
     if limits.concurrency and (len(key.holders) >= limits.concurrency or not limits.rate):
         text = gettext("It waits for a place under its concurrency limit of %(limit)s.")
         return text % {"limit": limits.concurrency}

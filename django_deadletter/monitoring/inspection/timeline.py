@@ -103,7 +103,7 @@ def _failed_attempt(attempt: Attempt) -> TimelineEntry:
         attempt.finished_at,
         "attempt",
         _("Attempt %(number)s") % {"number": attempt.number},
-        text=f"{attempt.get_category_display()}: {attempt.reason}",
+        text=attempt.summary,
         by=" · ".join(filter(None, facts)),
         outcome=attempt.outcome,
         outcome_label=attempt.get_outcome_display(),

@@ -29,7 +29,8 @@ class LimitKey(LockedKey):
 
     `limits` and `limits_at` say what the limits are. The concurrency limit uses `holders` (the
     running jobs), and the rate limit uses `starts`. The breaker uses `failures` (those in a row),
-    `note` (the latest reason), `paused_at` (when it tripped) and `paused_until` (its next probe).
+    `note` and `last_job` (the latest of them), `paused_at` (when it tripped) and `paused_until`
+    (its next probe).
     """
 
     reason = "it waits for a limit or a breaker"
@@ -88,7 +89,7 @@ class LimitKey(LockedKey):
             return
         has_run = outcome.ending in (Ending.SUCCEED, Ending.SKIP, Ending.DIE, Ending.RETRY)
         if failure and trips_breaker(outcome):
-            row.failures, row.note = row.failures + 1, failure.reason
+            row.failures, row.note, row.last_job = row.failures + 1, failure.reason, outcome.id
             if row.failures >= breaker and row.paused_at is None:
                 row.paused_at = now
         elif has_run and not (failure and failure.category in _NEUTRAL):
