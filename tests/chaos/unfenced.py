@@ -18,7 +18,7 @@ class Unfenced(AppConfig):
     def ready(self):
         from django_deadletter.store import db, transitions
 
-        fenced = transitions._statement
+        fenced = transitions.apply_sql
 
         def unfenced(transition, *args):
             statement = fenced(transition, *args)
@@ -28,4 +28,4 @@ class Unfenced(AppConfig):
             return statement
 
         unfenced(transitions.SUCCEED, db.POSTGRES)
-        transitions._statement = unfenced
+        transitions.apply_sql = unfenced
