@@ -184,9 +184,10 @@ def pause(replay_id: int, *, user: roles.User, reason: str = "") -> None:
     controls.apply(replay_id, "pause", user=user, reason=reason)
 
 
-def resume(replay_id: int, *, user: roles.User, reason: str) -> None:
-    """Continue a replay after a pause or a halt, with a new canary."""
-    controls.apply(replay_id, "resume", user=user, reason=reason)
+def resume(replay_id: int, *, user: roles.User, reason: str, retry_failed: bool = False) -> None:
+    """Continue a stopped replay with a new canary. `retry_failed` adds those that died in it."""
+    retry = controls.failed(progress.find(replay_id), user).selection if retry_failed else None
+    controls.apply(replay_id, "resume", user=user, reason=reason, retry=retry)
 
 
 def cancel(replay_id: int, *, user: roles.User, reason: str = "") -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from django.db.models import Value
+from django.db.models import QuerySet, Value
 
 from ..core.text import one_line
 from ..models import AuditEvent, AuditSubject, DeadLetter
@@ -95,6 +95,12 @@ def latest(letter_ids: Collection[int]) -> dict[int, AuditEvent]:
     events = AuditEvent.objects.filter(pk__in=id_set(event_id for event_id, _ids in found))
     by_id = {event.pk: event for event in with_replays(events)}
     return {letter: by_id[event_id] for event_id, ids in found for letter in ids}
+
+
+def changes_to(letter_ids: Any) -> QuerySet[AuditSubject]:
+    """Return what people did to these dead letters that changes what a replay of them does."""
+    actions = (AuditEvent.Action.EDIT, AuditEvent.Action.SETTLE)
+    return AuditSubject.objects.filter(letter_id__in=letter_ids, event__action__in=actions)
 
 
 def with_replays(events: Iterable[AuditEvent]) -> list[AuditEvent]:

@@ -36,6 +36,7 @@ READINGS = {
     "export": ["--state all"],
     "list": ["--state all"],
     "show": ["LETTER", "LETTER --attempt all"],
+    "jobs": ["list --state all", "show JOB", "show JOB --attempt all", "cancel JOB"],
     "groups": ["", "--cleared"],
     "dismiss": ["--all", "LETTER --resolved"],
     "cancel": [],

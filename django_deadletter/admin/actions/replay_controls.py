@@ -3,9 +3,11 @@
 from typing import Any, ClassVar
 
 from django.contrib import messages
+from django.core.signing import BadSignature
 from django.http import HttpResponse, HttpResponseRedirect
 from django.utils.translation import gettext_lazy as _
 
+from ...services import selection
 from ...services.exceptions import Refused
 from ...services.replay import controls
 from .base import RowAction
@@ -42,6 +44,21 @@ class PauseReplayAction(ReplayControlAction):
 class ResumeReplayAction(ReplayControlAction):
     name = "resume"
     done = _("Resumed, with a new canary.")
+
+    def post(self) -> HttpResponse:
+        try:
+            retry = selection.unsign(signed, self.name) if (signed := self.posted("retry")) else {}
+        except BadSignature:
+            raise Refused(_("That form is not valid, so nothing was done.")) from None
+        reason = self.posted("reason")
+        taken = controls.apply(self.row.pk, self.name, user=self.user, reason=reason, retry=retry)
+        if not retry:
+            return self.leave(self.done)
+        text = _("%(done)s Of the %(all)s that died in it, it has taken back %(taken)s.")
+        values = {"done": self.done, "all": len(retry), "taken": taken}
+        return self.leave(
+            text % values, messages.SUCCESS if taken == len(retry) else messages.WARNING
+        )
 
 
 class CancelReplayAction(ReplayControlAction):

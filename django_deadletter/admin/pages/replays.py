@@ -14,7 +14,8 @@ from ...core.conf import config
 from ...core.text import as_json
 from ...models import Replay, ReplayItem
 from ...monitoring.inspection import approval
-from ...services import roles
+from ...services import roles, selection
+from ...services.plans import Plan
 from ...services.replay import controls, progress
 from ...services.verdicts import Cause
 from ...store.dead_letters.replays import HAS_STARTED
@@ -85,6 +86,8 @@ class ReplayAdmin(ReadOnlyAdmin):
         # An approver always sees the risk. A halt has to be seen at once, however large.
         is_asked = obj.state == Replay.State.AWAITING_APPROVAL
         shows_risk = is_asked or (not is_live and 0 < counts["waiting"] <= _MOST_CHECKED)
+        offered = controls.offered(obj, user)
+        failed = controls.failed(obj, user) if "resume" in offered else Plan([])
         return {
             "replay": obj,
             "status": self.status(obj),
@@ -94,7 +97,7 @@ class ReplayAdmin(ReadOnlyAdmin):
             "counts": counts,
             "outcomes": [(state, counts[state.value]) for state in ReplayItem.State],
             "bar": _bar(counts),
-            "open_again": progress.open_again(obj) if obj.finished_at else 0,
+            "open_again": 0 if is_live else progress.open_again(obj),
             "retried": items.filter(state=ReplayItem.State.RELEASED, was_retried=True).count(),
             "blocked": [(item, Cause(item.cause).label) for item in blocked],
             "why_halted": progress.why_halted(obj),
@@ -103,7 +106,9 @@ class ReplayAdmin(ReadOnlyAdmin):
             else [],
             "plan": controls.remaining(obj) if shows_risk else None,
             **(_for_approver(request, obj) if is_asked else {}),
-            "controls": controls.offered(obj, user),
+            "controls": offered,
+            "failed": failed,
+            "retry": selection.sign(failed.selection, ResumeReplayAction.name),
             "is_own": controls.is_own(obj, user),
             "events": controls.audit_entries(obj),
             "canary": config().REPLAY_CANARY,

@@ -14,6 +14,7 @@ from ...services import roles
 from ...services.replay import controls, progress
 from ...store.dead_letters import replays
 from . import Exit, Report, _choosing, _terminal
+from ._choosing import counted
 from ._filters import number
 
 _LISTED = 50
@@ -30,6 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         default=_LISTED,
         help=f"at most this many replays, or dead letters to approve (default: {_LISTED})",
     )
+    add("--retry-failed", action="store_true", help="resume with those that died in it, too")
     add("--wait", action="store_true", help="follow it until it ends or needs a person")
     add(
         "--as",
@@ -44,13 +46,18 @@ def run(options: Namespace) -> Report:
     if (options.verb == "list") != (options.id is None):
         problem = "list takes no id." if options.verb == "list" else "Give the replay's id."
         raise CommandError(problem, returncode=Exit.USAGE)
+    if options.retry_failed and options.verb != "resume":
+        raise CommandError("--retry-failed goes with resume.", returncode=Exit.USAGE)
     if options.verb == "list":
         return _list(options.state, options.limit)
     if options.verb in controls.CONTROLS:
         if not options.username:
             raise CommandError(f"{options.verb} needs --as USERNAME.", returncode=Exit.USAGE)
         user = roles.find_user(options.username)
-        controls.apply(options.id, options.verb, user=user, reason=options.reason)
+        retry = None
+        if options.retry_failed:
+            retry = controls.failed(progress.find(options.id), user).selection
+        controls.apply(options.id, options.verb, user=user, reason=options.reason, retry=retry)
     if options.wait:
         _wait(options.id)
     return _show(progress.find(options.id), options)
@@ -104,6 +111,12 @@ def _show(replay: Replay, options: Namespace) -> Report:
     if tasks:
         lines.append("Yet to run:")
         lines += (f"  {task.count:>7,}  {task.name} ({task.risk})" for task in tasks)
+    data["open_again"] = progress.open_again(replay)
+    data["can_retry"] = len(controls.failed(replay).verdicts)
+    if data["open_again"]:
+        lines.append(f"Open again, and no longer part of it: {counted(data['open_again'])}.")
+    if data["can_retry"]:
+        lines.append(f"resume --retry-failed takes back {data['can_retry']:,} that died in it.")
     if replay.state == Replay.State.AWAITING_APPROVAL:
         cases = _cases(replay, options)
         data["dead_letters"] = list(map(asdict, cases))

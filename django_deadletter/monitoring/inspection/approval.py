@@ -7,14 +7,12 @@ from typing import Any
 
 from django.db.models import Exists, OuterRef, QuerySet
 
-from ...models import AuditEvent, AuditSubject, Replay
+from ...models import AuditEvent, Replay
 from ...services import roles
 from ...services.visibility import visible
+from ...store import audit
 from ...store.dead_letters import replays
 from . import export, timeline
-
-# What a person can do to a dead letter that changes what its replay does.
-_CHANGES = (AuditEvent.Action.EDIT, AuditEvent.Action.SETTLE)
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ def cases(ids: Sequence[int], user: Any = None) -> list[Case]:
 
     Every change is there. Who made it and why is there only if the audit log would show that.
     """
-    subjects = AuditSubject.objects.filter(letter_id__in=ids, event__action__in=_CHANGES)
+    subjects = audit.changes_to(ids)
     events = AuditEvent.objects.filter(pk__in=subjects.values("event"))
     if user is not None:
         events = visible(user, events) if roles.may(user, "view_auditevent") else events.none()
@@ -69,5 +67,4 @@ def cases(ids: Sequence[int], user: Any = None) -> list[Case]:
 
 
 def _is_changed() -> Exists:
-    changes = AuditSubject.objects.filter(event__action__in=_CHANGES)
-    return Exists(changes.filter(letter_id=OuterRef("letter_id")))
+    return Exists(audit.changes_to([OuterRef("letter_id")]))

@@ -8,14 +8,16 @@ from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
+from ...errors import Category
 from ...models import AuditEvent, DeadLetter, Replay
 from ...store import audit, db
 from ...store.audit import Actor
 from ...store.dead_letters import replays
 from ...store.sets import ids_of
-from .. import auditing, roles, verdicts
+from .. import auditing, plans, roles, verdicts
 from ..exceptions import Refused
 from ..plans import Plan
+from ..selection import Selection
 from . import progress
 
 State = Replay.State
@@ -48,14 +50,23 @@ CONTROLS = {
 }
 
 
-def apply(replay_id: int, name: str, *, user: roles.User, reason: str = "") -> None:
-    """Apply the control with this name to a replay, and audit that."""
+def apply(
+    replay_id: int, name: str, *, user: roles.User, reason: str = "", retry: Selection | None = None
+) -> int:
+    """
+    Apply the control with this name to a replay, and audit that.
+
+    A resumption takes back the dead letters in `retry`, a selection from `failed`, unless they have
+    changed since. It returns how many it took back.
+    """
     control = CONTROLS[name]
     with db.transaction():
         # The lock waits for a worker that is releasing jobs, and then keeps all workers out.
         replay = progress.find(replay_id, Replay.objects.select_for_update(no_key=True))
         waiting = dict(replays.waiting(replay_id).values_list("letter", "task"))
-        roles.require(user, _permission(replay, name, user), waiting)
+        again = _still_failed(replay, retry) if retry and name == "resume" else {}
+        concerned = waiting | again
+        roles.require(user, _permission(replay, name, user), concerned)
         if name == "approve" and is_own(replay, user):
             raise PermissionDenied(_("Nobody approves their own replay."))
         if replay.state not in control.sources:
@@ -64,17 +75,48 @@ def apply(replay_id: int, name: str, *, user: roles.User, reason: str = "") -> N
         if not waiting:
             raise Refused(_("Nothing was done. All its jobs have been released."))
         has_reason = reason.strip() or control.needs_reason
-        reason = auditing.checked_reason(reason, waiting) if has_reason else ""
+        reason = auditing.checked_reason(reason, concerned) if has_reason else ""
 
         actor = Actor.of(user)
         approval = {"approver": actor.name} if name == "approve" else {}
         replays.set_state(replay_id, control.target, **approval)
         if name == "cancel":
             replays.cancel(replay_id, waiting)
-        details = {"replay": replay_id, "tasks": Counter(waiting.values())}
+        details = {"replay": replay_id, "tasks": Counter(concerned.values())}
+        if again:
+            replays.take_back(replay_id, again)
+            details["retried"] = len(again)
         if name == "cancel" and _would_decline(replay, user):
             details["declined"] = True
-        audit.record(control.action, waiting, actor=actor, reason=reason, details=details)
+        audit.record(control.action, concerned, actor=actor, reason=reason, details=details)
+    return len(again)
+
+
+def failed(replay: Replay, user: roles.User | None = None) -> Plan:
+    """
+    Return the dead letters that died again in a stopped replay, and that resuming it may take back.
+
+    The rest need a preview of their own: they are blocked, or carry a risk or an edit that nobody
+    has agreed to in this replay.
+    """
+    if replay.state not in _STOPPED:
+        return Plan([])
+    letters = replays.died_in(replay.pk).exclude(category=Category.OUTCOME_UNKNOWN)
+    permission = roles.to_replay(replay.is_bulk)
+    plan = plans.for_user(verdicts.for_replay(letters), letters, user, permission)
+    guarded = {task.name for task in plan.tasks if task.policy.needs_approval}
+    changed = set()
+    if guarded:
+        changes = audit.changes_to(letters.values("pk")).filter(event__at__gte=replay.created_at)
+        changed = set(changes.values_list("letter_id", flat=True))
+    return Plan(
+        [
+            verdict
+            for verdict in plan.verdicts
+            if verdict.cause in (None, verdicts.Cause.NOT_RETRYABLE)
+            and (verdict.task not in guarded or (replay.approver and verdict.letter not in changed))
+        ]
+    )
 
 
 def offered(replay: Replay, user: roles.User) -> list[str]:
@@ -113,6 +155,13 @@ def audit_entries(replay: Replay) -> QuerySet[AuditEvent]:
     actions = [control.action for control in CONTROLS.values()]
     since = AuditEvent.objects.filter(action__in=actions, at__gte=replay.created_at)
     return since.filter(details__replay=replay.pk).order_by("pk")
+
+
+def _still_failed(replay: Replay, selection: Selection) -> dict[int, str]:
+    """Lock the selected dead letters, and return the task of each that may still be taken back."""
+    replays.lock_open(selection)
+    found = failed(replay).verdicts
+    return {v.letter: v.task for v in found if selection.get(v.letter) == v.revision}
 
 
 def _permission(replay: Replay, name: str, user: roles.User) -> str:

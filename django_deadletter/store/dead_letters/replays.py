@@ -14,6 +14,7 @@ from ..sets import id_set, ids_of, in_state, insert, one_of
 from .opening import end_items
 
 HAS_STARTED = Q(start_at__lte=Now())
+_FAILED = (ReplayItem.State.FAILED_SAME, ReplayItem.State.FAILED_NEW)
 
 
 def letters(ids: Collection[int]) -> QuerySet[DeadLetter]:
@@ -67,6 +68,20 @@ def note_choice(letter_ids: Collection[int], cause: str) -> None:
 
 def waiting(replay_id: int) -> QuerySet[ReplayItem]:
     return ReplayItem.objects.filter(replay=replay_id, state=ReplayItem.State.WAITING)
+
+
+def died_in(replay_id: int) -> QuerySet[DeadLetter]:
+    """Return the open dead letters whose jobs died again in this replay, and had no later one."""
+    later = ReplayItem.objects.filter(letter=OuterRef("letter"), pk__gt=OuterRef("pk"))
+    items = ReplayItem.objects.filter(~Exists(later), replay=replay_id, state__in=_FAILED)
+    return DeadLetter.objects.filter(pk__in=items.values("letter"), state=LetterState.OPEN)
+
+
+def take_back(replay_id: int, letter_ids: Collection[int]) -> None:
+    """Let dead letters from `died_in` wait in their replay again. The caller has locked them."""
+    move(letter_ids, LetterState.OPEN, LetterState.REPLAYING)
+    items = ReplayItem.objects.filter(replay=replay_id, letter__in=id_set(letter_ids))
+    items.update(state=ReplayItem.State.WAITING, was_retried=False, cause="")
 
 
 def set_state(replay_id: int, state: Replay.State, **fields: Any) -> None:

@@ -1,0 +1,181 @@
+"""List jobs and what they wait for, show one, or preview cancelling some and with --yes do it."""
+
+from argparse import ArgumentParser, Namespace
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from textwrap import wrap
+from typing import Any
+
+from django.core.exceptions import PermissionDenied
+from django.core.management import CommandError
+from django.db.models import Case, QuerySet, When
+
+from ...models import DeadLetter, Job, Key, Tag
+from ...models.job import TERMINAL
+from ...monitoring import waits
+from ...monitoring.inspection import next_steps
+from ...services import auditing, job_controls, redacted, roles
+from ...services.exceptions import Refused
+from ...store.sets import one_of
+from . import Exit, Report, _choosing, _filters, _story
+from ._choosing import capped
+from ._terminal import progress, table
+
+_FIELDS = (
+    *("id", "state", "task", "queue", "priority", "source", "attempts", "reason"),
+    *("idempotency_key", "ordering_key", "concurrency_key", "enqueued_at", "run_at", "finished_at"),
+)
+_LISTED = ("state", "enqueued_at", "task", "queue", "attempts", "next_step")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("verb", nargs="?", default="list", choices=["list", "show", "cancel"])
+    _filters.add_for_jobs(parser)
+    add("--limit", type=_filters.number, help="list at most this many (default: 50)")
+    _story.add_arguments(parser)
+    _choosing.add_decision(parser, "cancel them")
+
+
+def run(options: Namespace) -> Report:
+    # An option that was ignored would mislead: `cancel --limit 5` would cancel them all.
+    for name, verb in {
+        "limit": "list",
+        "attempt": "show",
+        "yes": "cancel",
+        "reason": "cancel",
+    }.items():
+        if getattr(options, name) and options.verb != verb:
+            raise CommandError(f"--{name} goes with {verb}.", returncode=Exit.USAGE)
+    return {"list": _list, "show": _show, "cancel": _cancel}[options.verb](options)
+
+
+def _matching(options: Namespace) -> QuerySet[Job]:
+    jobs = Job.objects.all()
+    if user := _choosing.user(options):
+        roles.require(user, "view_job")
+        jobs = roles.within(user, roles.VIEW, jobs, "pk")
+    return _filters.jobs(options, jobs)
+
+
+def _list(options: Namespace) -> Report:
+    jobs = _matching(options)
+    matched = jobs.count()
+    rows = _records([*jobs.defer(*redacted.LARGE_FIELDS).order_by("-pk")[: options.limit or 50]])
+    cells = ([str(row["id"]), *(row[name] for name in _LISTED)] for row in rows)
+    headings = ["id", "state", "enqueued", "task", "queue", "attempts", "next"]
+    lines = table(headings, cells, widest=200) if rows else []
+    lines.append(f"{_counted(matched)}.")
+    if matched > len(rows):
+        lines[-1] += f" These are the newest {len(rows):,}; --limit shows more."
+    elif not (rows or options.state):
+        lines[-1] += " --state all includes those that have ended."
+    return Report({"matched": matched, "jobs": rows}, lines)
+
+
+def _show(options: Namespace) -> Report:
+    if len(options.ids) != 1 or _filters.is_narrowed(options) or options.state or options.all:
+        raise CommandError("show takes one job's id, and no filters.", returncode=Exit.USAGE)
+    job = _matching(options).get()
+    if options.attempt:
+        return _story.attempts(job, options.attempt)
+    (record,) = _records([job])
+    letter = DeadLetter.objects.filter(job=job).values_list("pk", flat=True).first()
+    story, told = _story.of(job, options)
+    facts = {k: v for k, v in record.items() if k not in ("id", "state", "task", "next_step")}
+    facts |= {"tags": ", ".join(record["tags"]), "dead_letter": str(letter or "")}
+    facts["waits_for_job"] = str(record["waits_for_job"] or "")
+    sections = {
+        "What happens next": [record["next_step"]] if record["next_step"] else [],
+        "Details": _story.facts(facts),
+        **told,
+    }
+    lines = [f"Job {job.pk} ({job.state}): {job.task}", *_story.lines(sections)]
+    return Report({**record, "dead_letter": letter, **story}, lines)
+
+
+def _records(jobs: Sequence[Job]) -> list[dict[str, Any]]:
+    keys = Key.objects.in_bulk({job.blocked_on for job in jobs if job.blocked_on})
+    tags = defaultdict(list)
+    tagged = Tag.objects.filter(one_of("job_id", [job.pk for job in jobs])).order_by("name")
+    for job_id, name in tagged.values_list("job", "name"):
+        tags[job_id].append(name)
+    records = []
+    for job in progress(jobs, len(jobs), "Reading"):
+        key = keys.get(job.blocked_on)
+        records.append(
+            {
+                **{name: getattr(job, name) for name in _FIELDS},
+                "worker": job.worker if job.state == Job.State.RUNNING else None,
+                "tags": tags[job.pk],
+                "next_step": next_steps.for_job(job, key),
+                "waits_for_job": waits.ahead(job, key) if key else None,
+            }
+        )
+    return records
+
+
+def _cancel(options: Namespace) -> Report:
+    _filters.require_explicit(options, "job")
+    decision = _choosing.who_and_why(options) if options.yes else {}
+    if user := _choosing.user(options):
+        roles.require(user, roles.CONTROL)
+    if options.yes:
+        auditing.checked_reason(options.reason)
+    # Waiting jobs go first, and the newest of them first, so that cancelling one job never lets
+    # another of these start.
+    is_running = Case(When(state=Job.State.RUNNING, then=1), default=0)
+    ids = list(_matching(options).order_by(is_running, "-pk").values_list("pk", flat=True))
+    rows = [
+        row for pk in progress(ids, len(ids), "Jobs") if (row := _cancel_one(pk, user, decision))
+    ]
+    ready = [row for row in rows if not row["left_out"]]
+    left_out = [f"  {row['left_out']}" for row in rows if row["left_out"]]
+
+    lines = [f"{_counted(len(rows))}: {len(ready):,} ready, {len(left_out):,} left out."]
+    shares = Counter(f"{row['task']} ({row['state']})" for row in ready)
+    lines += capped([f"  {count:>7,}  {share}" for share, count in shares.most_common()], 50)
+    if left_out:
+        lines += ["Left out:", *capped(left_out)]
+    if ready and options.yes:
+        lines.append(f"Cancelled {_counted(len(ready))}.")
+        if stopping := sum(row["state"] not in TERMINAL for row in ready):
+            lines[-1] += f" {stopping:,} of them will end when their workers stop them."
+    elif ready:
+        for told, count in Counter(" ".join(row["preview"]) for row in ready).most_common(10):
+            lines += [f"For {_counted(count)}:", *(f"  {line}" for line in wrap(told, 96))]
+        lines.append("This was a preview. To cancel, add --yes --as USERNAME --reason TEXT.")
+    done = len(ready) if options.yes else 0
+    data = {"matched": len(rows), "ready": len(ready), "cancelled": done, "jobs": rows}
+    # A filter may match some that have just ended. An id was asked for by name.
+    if options.yes and left_out and (options.ids or not done):
+        return Report(data, lines, Exit.LEFT_OUT, f"{_counted(len(left_out))} not cancelled.")
+    return Report(data, lines)
+
+
+def _cancel_one(job_id: int, user: roles.User | None, decision: dict[str, Any]) -> dict[str, Any]:
+    """Preview cancelling a job, and with a decision do it. A job that was pruned gives nothing."""
+    told, left_out = [], None
+    try:
+        # Jobs are read one at a time, because a payload can be many megabytes.
+        job = Job.objects.get(pk=job_id)
+        try:
+            if user:
+                roles.require_for_job(user, roles.CONTROL, job_id)
+            told = job_controls.preview_cancel(job)
+            job = job_controls.cancel(job, **decision) if decision else job
+        except (Refused, PermissionDenied) as error:
+            left_out = str(error)
+    except Job.DoesNotExist:
+        return {}
+    return {
+        "id": job_id,
+        "task": job.task,
+        "state": job.state,
+        "preview": told,
+        "left_out": left_out,
+    }
+
+
+def _counted(count: int) -> str:
+    return f"{count:,} job{'' if count == 1 else 's'}"
