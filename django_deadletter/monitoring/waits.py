@@ -5,12 +5,13 @@ A blocked job names only the first key that refused it, and a job is not blocked
 claims it. So a hold's jobs are found by their task, queue or limit, whatever their state.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from django.db.models import Case, Count, F, Q, QuerySet, TextField, Value, When
+from django.db.models import Count, F, Q, QuerySet
 from django.utils.translation import gettext as _
 
 from ..client.results import moment
@@ -73,6 +74,12 @@ class InForce:
             )
         self.holds = list(holds.values())
 
+    def on_job(self, job: Job) -> list[Hold]:
+        """Return every hold that keeps this job from starting, now or when it is due."""
+        if job.finished_at or job.state == State.RUNNING:
+            return []
+        return self.on(job.task, job.queue, job.limit_digest)
+
     def on(self, task: str, queue: str, limit_digest: str = "") -> list[Hold]:
         """Return every hold on the jobs of this task, queue and limit."""
         subjects = (Kind.TASK_PAUSE, task), (Kind.QUEUE_PAUSE, queue), (Kind.LIMIT, limit_digest)
@@ -85,13 +92,6 @@ class StoppedKey(NamedTuple):
     name: str
     letter: DeadLetter
     waiting: int
-
-
-def holds_on(job: Job) -> list[Hold]:
-    """Return every hold that keeps this job from starting, now or when it is due."""
-    if job.finished_at or job.state == State.RUNNING:
-        return []
-    return InForce().on(job.task, job.queue, job.limit_digest)
 
 
 def holds(user: Any = None) -> list[Hold]:
@@ -124,15 +124,15 @@ def _jobs_of(user: Any) -> QuerySet[Job]:
 
 
 def _count(in_force: InForce, jobs: QuerySet[Job]) -> None:
-    for state, subject, count, blocked_elsewhere in _held_jobs(in_force.keys, jobs):
+    for stage, subject, count in _held_jobs(in_force.keys, jobs):
         applying = in_force.on(*subject)
         for hold in applying:
-            if state == State.SCHEDULED:
+            if stage == "scheduled":
                 hold.scheduled += count
                 continue
             hold.waiting += count
-            if len(applying) == 1:
-                hold.going += count - blocked_elsewhere
+            if len(applying) == 1 and stage != "behind a key":
+                hold.going += count
             hold.others += [other for other in applying if other is not hold]
     for hold in in_force.holds:
         hold.others = list(dict.fromkeys(hold.others))
@@ -140,25 +140,30 @@ def _count(in_force: InForce, jobs: QuerySet[Job]) -> None:
 
 def _held_jobs(
     keys: list[Key], jobs: QuerySet[Job]
-) -> Iterator[tuple[str, tuple[str, str, str], int, int]]:
-    """Count held jobs by state, task, queue and breaker, and those that another key has blocked."""
+) -> Iterator[tuple[str, tuple[str, str, str], int]]:
+    """Count the held jobs by how far they have come, and by their task, queue and breaker."""
     queues = {key.task for key in keys if key.kind == Kind.QUEUE_PAUSE}
     tasks = {key.task for key in keys if key.kind == Kind.TASK_PAUSE}
-    breakers = pauses.in_force().filter(kind=Kind.LIMIT).values("digest")
-    is_tripped = Q(limit_digest__gt="", limit_digest__in=breakers)
-    held = jobs.filter(Q(queue__in=queues) | Q(task__in=tasks) | is_tripped)
-    breaker = Case(
-        When(is_tripped, then=F("limit_digest")), default=Value(""), output_field=TextField()
-    )
-    elsewhere = Q(blocked_on__isnull=False) & ~Q(blocked_on__in=id_set(key.pk for key in keys))
+    paused = jobs.filter(Q(queue__in=queues) | Q(task__in=tasks))
+    tripped = jobs.none()
+    if any(key.kind == Kind.LIMIT for key in keys):
+        breakers = pauses.in_force().filter(kind=Kind.LIMIT)
+        tripped = jobs.filter(limit_digest__in=breakers.values("digest"))
+    on_a_hold = Q(blocked_on__in=id_set(key.pk for key in keys))
     # Each state is counted by itself, from its partial index.
-    for state in State.QUEUED, State.BLOCKED, State.SCHEDULED:
-        groups = held.filter(state=state).annotate(breaker=breaker)
-        rows = groups.values_list("task", "queue", "breaker")
-        for task, queue, digest, count, blocked in rows.annotate(
-            count=Count("*"), blocked=Count("pk", filter=elsewhere)
-        ):
-            yield state, (task, queue, digest), count, blocked
+    for stage, chosen in {
+        "scheduled": Q(state=State.SCHEDULED),
+        "queued": Q(state=State.QUEUED),
+        "held": Q(state=State.BLOCKED) & on_a_hold,
+        "behind a key": Q(state=State.BLOCKED) & ~on_a_hold,
+    }.items():
+        rows = paused.filter(chosen).values_list("task", "queue").annotate(Count("pk"))
+        counts = Counter({(task, queue, ""): count for task, queue, count in rows})
+        by_breaker = tripped.filter(chosen).values_list("task", "queue", "limit_digest")
+        for task, queue, digest, count in by_breaker.annotate(Count("pk")):
+            counts[task, queue, digest] = count
+            counts[task, queue, ""] -= count
+        yield from ((stage, subject, count) for subject, count in (+counts).items())
 
 
 def queued(kind: Kind, name: str, jobs: QuerySet[Job]) -> QuerySet[Job]:

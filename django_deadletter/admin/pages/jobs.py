@@ -87,7 +87,7 @@ class JobAdmin(ReadOnlyAdmin):
             "letter": DeadLetter.objects.filter(job=obj).first(),
             "next_step": next_steps.for_job(obj, key),
             "ahead": key and waits.ahead(obj, key),
-            "is_paused": bool(waits.holds_on(obj)),
+            "is_paused": bool(waits.InForce().on_job(obj)),
             "last_start": _last_start(obj),
             "may": self.offered_actions(request, obj),
             "may_pause": pausing.permitted(request.user, Key.Kind.TASK_PAUSE, [obj.task]),

@@ -101,6 +101,7 @@ def _records(jobs: Sequence[Job]) -> list[dict[str, Any]]:
     for job_id, name in tagged.values_list("job", "name"):
         tags[job_id].append(name)
     records = []
+    steps = dict(zip(jobs, next_steps.for_jobs(jobs), strict=True))
     for job in progress(jobs, len(jobs), "Reading"):
         key = keys.get(job.blocked_on)
         records.append(
@@ -108,7 +109,7 @@ def _records(jobs: Sequence[Job]) -> list[dict[str, Any]]:
                 **{name: getattr(job, name) for name in _FIELDS},
                 "worker": job.worker if job.state == Job.State.RUNNING else None,
                 "tags": tags[job.pk],
-                "next_step": next_steps.for_job(job, key),
+                "next_step": steps[job],
                 "waits_for_job": waits.ahead(job, key) if key else None,
             }
         )

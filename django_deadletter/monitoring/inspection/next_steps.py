@@ -1,6 +1,8 @@
 """Advice on what to do next about a dead letter or a job, in a sentence or two."""
 
 from collections.abc import Sequence
+from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from django.utils import timezone
@@ -19,7 +21,6 @@ from ...services.replay import progress
 from ...services.verdicts import Cause, Verdict
 from ...store import claims
 from ...store.gate import rules
-from ...store.status import stalls
 from .. import health, trends, waits
 from ..groups import ADVICE, SETTLED
 
@@ -156,6 +157,39 @@ def _about_order(letter: DeadLetter) -> str:
 
 def for_job(job: Job, waits_for: Key | None = None) -> str:
     """Return what happens next to a job, with all that it waits for. Its key is read if needed."""
+    if job.blocked_on and waits_for is None:
+        waits_for = Key.objects.filter(pk=job.blocked_on).first()
+    return _for_job(job, waits_for, _Surroundings())
+
+
+def for_jobs(jobs: Sequence[Job]) -> list[str]:
+    """Return `for_job` of each job, reading the keys, holds and workers only once."""
+    keys = Key.objects.in_bulk({job.blocked_on for job in jobs if job.blocked_on})
+    around = _Surroundings()
+    return [_for_job(job, keys.get(job.blocked_on), around) for job in jobs]
+
+
+class _Surroundings:
+    """The holds and the workers, each read when it is first needed."""
+
+    @cached_property
+    def in_force(self) -> waits.InForce:
+        return waits.InForce()
+
+    @cached_property
+    def now(self) -> datetime:
+        return trends.now()
+
+    @cached_property
+    def workers(self) -> dict[str, Worker]:
+        return Worker.objects.in_bulk()
+
+    @cached_property
+    def live(self) -> list[Worker]:
+        return [w for w in self.workers.values() if w.state_at(self.now) != Worker.State.LOST]
+
+
+def _for_job(job: Job, waits_for: Key | None, around: _Surroundings) -> str:
     if job.erased_at:
         return str(_ERASED)
     if job.duplicate_of:
@@ -163,12 +197,10 @@ def for_job(job: Job, waits_for: Key | None = None) -> str:
     if job.finished_at:
         return str(_BY_JOB_STATE[job.state])
     if job.state == Job.State.RUNNING or job.cancel:
-        return _about_running(job)
-    if job.blocked_on and waits_for is None:
-        waits_for = Key.objects.filter(pk=job.blocked_on).first()
-    holds = waits.holds_on(job)
+        return _about_running(job, around)
+    holds = around.in_force.on_job(job)
     own = _about_own_wait(job, waits_for, is_held=bool(holds))
-    return " ".join(filter(None, [own, for_holds(holds), _about_workers(job)]))
+    return " ".join(filter(None, [own, for_holds(holds), _about_workers(job, around.live)]))
 
 
 def for_holds(holds: Sequence[waits.Hold]) -> str:
@@ -219,14 +251,14 @@ def for_resuming(hold: waits.Hold) -> list[str]:
     return steps
 
 
-def _about_running(job: Job) -> str:
+def _about_running(job: Job, around: _Surroundings) -> str:
     if job.is_brokered:
         if job.cancel:
             return gettext("It was cancelled, so this attempt is its last.")
         return gettext("A worker of %(source)s has it now.") % {"source": job.source}
     if job.state != Job.State.RUNNING:
         return gettext("It was cancelled. The next worker that takes it ends it unrun.")
-    worker, now = Worker.objects.filter(name=job.worker).first(), trends.now()
+    worker, now = around.workers.get(job.worker), around.now
     state = worker.state_at(now) if worker else Worker.State.LOST
     if state == Worker.State.ALIVE:
         if not job.cancel:
@@ -235,7 +267,7 @@ def _about_running(job: Job) -> str:
     steps = [gettext("It was cancelled.")] if job.cancel else []
     if state == Worker.State.LATE:
         steps.append(gettext("Its worker is late. If its lease ends, the job is taken back."))
-    elif stalls.live_workers():
+    elif around.live:
         steps.append(gettext("Its worker is lost, and another one will take the job back."))
     else:
         steps.append(
@@ -270,8 +302,8 @@ def _about_own_wait(job: Job, key: Key | None, is_held: bool) -> str:
     return gettext("It is ready, and waits for a free worker.")
 
 
-def _about_workers(job: Job) -> str:
-    if job.is_brokered or health.serving(stalls.live_workers(), job.queue):
+def _about_workers(job: Job, live: list[Worker]) -> str:
+    if job.is_brokered or health.serving(live, job.queue):
         return ""
     return gettext("No running worker serves its queue.")
 
