@@ -15,6 +15,7 @@ import msgspec
 from ..models import CounterBatch
 from . import db
 from .db import Prepare
+from .sets import id_set
 
 # A counter's name and label values.
 Series = tuple[str, ...]
@@ -40,7 +41,8 @@ BUCKET_LABELS = [f"{bound:g}" for bound in BUCKETS]
 MOST_VALUES = {"queue": 100, "task": 500, "reason": 200}
 _LABEL_LIKE = re.compile(r"[\w .-]{1,40}")
 _FOLD_BATCH = 2000
-_TABLE = CounterBatch._meta.db_table
+# It takes `counts` from `encode`. A FROM clause may follow it.
+ADD_SQL = f"INSERT INTO {CounterBatch._meta.db_table} (counts) SELECT CAST(%(counts)s AS text)"
 
 
 class Counts(defaultdict[Series, float]):
@@ -69,13 +71,8 @@ def reason_label(reason: str) -> str:
 def add(counts: Mapping[Series, float]) -> None:
     """Add to the counters. Call it in the transaction that did the things counted."""
     if counts:
-        statement = f"{add_sql()} RETURNING id"
+        statement = f"{ADD_SQL} RETURNING id"
         db.query(statement, {"counts": encode(counts)}, prepare=Prepare.ALWAYS)
-
-
-def add_sql(counts: str = "CAST(%(counts)s AS text)") -> str:
-    """Return an insert of counts from `encode`. A FROM clause may follow it."""
-    return f"INSERT INTO {_TABLE} (counts) SELECT {counts}"
 
 
 def totals() -> Counts:
@@ -105,7 +102,7 @@ def fold() -> tuple[int, float]:
         rows = dict(CounterBatch.objects.order_by("pk").values_list("pk", "counts")[:_FOLD_BATCH])
         first, *rest = rows
         CounterBatch.objects.filter(pk=first).update(counts=encode(_merge(rows.values())))
-        CounterBatch.objects.filter(pk__in=rest).delete()
+        CounterBatch.objects.filter(pk__in=id_set(rest)).delete()
     return len(rest), 0.0 if len(rows) == _FOLD_BATCH else math.inf
 
 

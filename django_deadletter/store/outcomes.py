@@ -92,9 +92,9 @@ def record_success(claim: Claim, outcome: Outcome) -> bool:
     if db.dialect() is not db.POSTGRES:
         return bool(record([outcome]))
     statement = f"""WITH moved AS ({transitions.apply_sql(transitions.SUCCEED, db.POSTGRES)}),
-        counted AS ({counters.add_sql()} FROM moved)
+        counted AS ({counters.ADD_SQL} FROM moved)
         SELECT {_plan.size_sql}, {db.limit_idling_sql()}, * FROM moved"""
-    params = {"counts": counts_of_success(claim, outcome)}
+    params = {"counts": counts_of_successes([(claim, outcome)])}
     for _, *row in _plan.query(statement, params, _rows(Ending.SUCCEED, [outcome])):
         job = transitions.Moved(*row)
         gate.release([outcome], {job.id: job})
@@ -104,15 +104,18 @@ def record_success(claim: Claim, outcome: Outcome) -> bool:
     return False
 
 
-def counts_of_success(claim: Claim, outcome: Outcome) -> str:
-    """Return a success's encoded counts beforehand, for a statement that writes both."""
+def counts_of_successes(ended: Sequence[tuple[Claim, Outcome]]) -> str:
+    """Return the encoded counts of successes beforehand, for a statement that writes both."""
+    jobs = {
+        claim.id: transitions.Moved(
+            *(claim.id, "", "", "", claim.attempts, 0, False, claim.task, claim.queue),
+            waited=claim.claimed_at - claim.due_at,
+            age=0,
+        )
+        for claim, _ in ended
+    }
     counts = counters.Counts()
-    job = transitions.Moved(
-        *(claim.id, "", "", "", claim.attempts, 0, False, claim.task, claim.queue),
-        waited=claim.claimed_at - claim.due_at,
-        age=0,
-    )
-    _count(counts, Ending.SUCCEED, [outcome], {claim.id: job})
+    _count(counts, Ending.SUCCEED, [outcome for _, outcome in ended], jobs)
     return counters.encode(counts)
 
 

@@ -1,9 +1,10 @@
 """
-Recording an ordered job's success and claiming the next job of its key, in one statement.
+Recording ordered jobs' successes and claiming the next job of each key, in one statement.
 
 An ordering key runs one job at a time, so its rate is set by the round trips between two jobs. The
 statement does what `outcomes.record` and a claim would do, and only in the plain case: nothing is
-queued or paused, and neither job has anything else to settle. It never waits for a lock.
+queued or paused, each key has a job waiting, and no job has anything else to settle. It takes a
+whole batch or none of it, and never waits for a lock.
 """
 
 from collections.abc import Collection, Sequence
@@ -22,16 +23,16 @@ def pass_on(
     queues: Collection[str],
     limit: int,
     losses: range,
-) -> dict[tuple[int, int], Claim]:
-    """Return each new claim, by the id and token of the one whose success was recorded for it."""
-    plain = [
-        (claim, outcome)
+) -> list[Claim]:
+    """Record every outcome and return a claim for each, or else change nothing and return none."""
+    is_plain = (
+        outcome.ending is Ending.SUCCEED
+        and claim.order_digest
+        and not (claim.key_digest or claim.limit_digest)
         for claim, outcome in ended
-        if claim.order_digest and outcome.ending is Ending.SUCCEED
-        if not (claim.key_digest or claim.limit_digest)
-    ]
-    if not plain or not is_dedicated(db.connection()):
-        return {}
+    )
+    if not (0 < len(ended) <= limit and all(is_plain) and is_dedicated(db.connection())):
+        return []
     rows = [
         {
             "id": claim.id,
@@ -39,25 +40,25 @@ def pass_on(
             "digest": claim.order_digest,
             "reason": outcome.reason,
             "result": outcome.result,
-            "counts": outcomes.counts_of_success(claim, outcome),
         }
-        for claim, outcome in plain
+        for claim, outcome in ended
     ]
-    params = transitions.claim_params(worker, limit, losses) | {"ended": db.to_json(rows)}
+    params = transitions.claim_params(worker, len(ended), losses)
+    params |= {"ended": db.to_json(rows), "counts": outcomes.counts_of_successes(ended)}
     statement = _statement(every_queue=not queues)
     found = db.query(statement, params, db.queue_rows(queues), db.Prepare.IF_DEDICATED)
-    return {(job_id, token): Claim(*columns) for job_id, token, *columns in found}
+    return [Claim(*row) for row in found]
 
 
 @cache
 def _statement(every_queue: bool) -> str:
     sql = POSTGRES
-    texts = dict.fromkeys(("digest", "reason", "result", "counts"), "text")
+    texts = dict.fromkeys(("digest", "reason", "result"), "text")
     earliest = ordering.earliest_sql("v.digest", other_than="v.id")
+    # A held key is never pruned, so its `used_at` can wait, and its update then touches no index.
     return f"""WITH RECURSIVE {transitions.queues_table(sql, every_queue)},
-    turn AS MATERIALIZED (
-        SELECT v.id AS ended_id, v.token AS ended_token, next.id AS next_id, key.id AS key_id,
-            v.reason, v.result, v.counts
+    locked AS MATERIALIZED (
+        SELECT v.id AS ended_id, next.id AS next_id, key.id AS key_id, v.reason, v.result
         FROM {sql.rows("ended", id="bigint", token="bigint", **texts)},
             {JOB} AS ended, {KEY} AS key, {JOB} AS next
         WHERE ({transitions.peek_sql(sql)}) IS NULL AND NOT EXISTS ({pause.all_in_force_sql()})
@@ -69,18 +70,19 @@ def _statement(every_queue: bool) -> str:
             AND next.key_digest || next.limit_digest || next.cancel = '' AND NOT next.is_brokered
             AND next.shared_losses BETWEEN %(fewest)s AND %(most)s
             {"" if every_queue else "AND next.queue IN (SELECT name FROM queues)"}
-        ORDER BY next.priority DESC, next.id LIMIT %(limit)s {sql.skip_locked}
+        {sql.skip_locked}
     ),
+    turn AS MATERIALIZED (SELECT * FROM locked WHERE (SELECT count(*) FROM locked) = %(limit)s),
     succeeded AS (
         UPDATE {JOB} SET {transitions.assignments(transitions.SUCCEED, sql)}
         FROM turn AS v WHERE {sql.matches("id", "ended_id")}
     ),
     handed_on AS (
-        UPDATE {KEY} SET holders = jsonb_build_array(next_id), used_at = {sql.now},
+        UPDATE {KEY} SET holders = jsonb_build_array(next_id),
             last_job = greatest(last_job, next_id)
         FROM turn WHERE {sql.matches("id", "key_id")}
     ),
-    counted AS ({counters.add_sql("counts")} FROM turn)
+    counted AS ({counters.ADD_SQL} FROM turn LIMIT 1)
     UPDATE {JOB} SET {transitions.assignments(transitions.CLAIM_IN_TURN, sql)}
     FROM turn WHERE {sql.matches("id", "next_id")}
-    RETURNING ended_id, ended_token, {transitions.claim_columns(sql)}"""
+    RETURNING {transitions.claim_columns(sql)}"""

@@ -150,15 +150,14 @@ class RequestHandler:
             if request.claim:
                 in_turn = self._writer.pass_turns(self._worker, self._queues, request.claim)
                 claimed = ClaimedJobs(in_turn, len(in_turn))
-            # If every outcome has passed a turn on, nothing was queued, and nothing will be woken.
-            has_all = claimed.total and not self._writer.pending
             self._writer.write_pending()
             self._note_ready()
 
             heard_before_claim = listener.take()
-            suspicion, claim = (0, None) if has_all else self._peek(request)
-            if claim and claim.limit > claimed.total:
-                claimed = self._claim(claim, claimed)
+            # Turns are passed on only while nothing is queued, so no claim follows them.
+            suspicion, claim = (0, None) if claimed.total else self._peek(request)
+            if claim:
+                claimed = self._claim(claim)
             if may_run_out and not claimed.total:
                 out_of_work = not self._has_work()
             # A sign-off that fails is tried again, for as long as the grace period allows.
@@ -243,13 +242,13 @@ class RequestHandler:
         losses = claims.peek(self._queues)
         return (0, None) if losses is None else (losses, request.claim)
 
-    def _claim(self, request: ClaimRequest, so_far: ClaimedJobs) -> ClaimedJobs:
+    def _claim(self, request: ClaimRequest) -> ClaimedJobs:
         admitted, duplicates, total = claims.take(
-            self._worker, self._queues, request.limit - so_far.total, request.losses
+            self._worker, self._queues, request.limit, request.losses
         )
         for claim in duplicates:
             log_outcome(claim, Outcome(claim.id, claim.token, Ending.SKIP, reason=gate.DUPLICATE))
-        return ClaimedJobs([*so_far.admitted, *admitted], so_far.total + total)
+        return ClaimedJobs(admitted, total)
 
     def _has_work(self) -> bool:
         # The checks follow a job's path, so a job that moves on meanwhile is found by a later one.

@@ -70,21 +70,17 @@ class OutcomeWriter:
             self.pending += self._second_writer.finish()
 
     def pass_turns(self, worker: str, queues: Collection[str], asked: ClaimRequest) -> list[Claim]:
-        """Write the successes that `turns` can, and return the jobs that it claimed after them."""
-        small = [e for e in self.pending if e.claim.order_digest and len(e.outcome.result) < MIB]
+        """Write the pending outcomes with `turns` if it can, and return the jobs it claimed."""
+        if any(len(outcome.result) >= MIB for _, outcome in self.pending):
+            return []
         try:
-            passed = turns.pass_on(small, worker, queues, asked.limit, asked.losses)
+            claimed = turns.pass_on(self.pending, worker, queues, asked.limit, asked.losses)
         except Exception as error:
             _raise_if_outage(error)
             return []  # `write_pending` finds the outcome that the database refuses.
-        if passed:
-            pending, self.pending = self.pending, []
-            for ended in pending:
-                if (ended.claim.id, ended.claim.token) in passed:
-                    log_outcome(*ended)
-                else:
-                    self.pending.append(ended)
-        return list(passed.values())
+        while claimed and self.pending:
+            log_outcome(*self.pending.pop())
+        return claimed
 
     def write_pending(self) -> None:
         """Write the outcomes all at once, else in small batches, else singly. An outage raises."""

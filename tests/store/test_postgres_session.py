@@ -230,9 +230,7 @@ def test_the_gates_plans_that_were_made_for_small_tables_read_little_of_full_one
         held = claims.take("worker", ["default"], 2, claims.MAY_SHARE)[0]
         while held:
             ended = [(claim, Outcome(claim.id, claim.token, Ending.SUCCEED)) for claim in held]
-            if not (
-                held := turns.pass_on(ended, "worker", ["default"], 2, claims.MAY_SHARE).values()
-            ):
+            if not (held := turns.pass_on(ended, "worker", ["default"], 2, claims.MAY_SHARE)):
                 inline.run(ended[0][0])
 
     with connected():

@@ -44,7 +44,7 @@ def ended(held, ending=Ending.SUCCEED, result="1"):
 
 
 def pass_on(held, queues=(), ending=Ending.SUCCEED):
-    return [*turns.pass_on(ended(held, ending), "next", queues, 5, claims.UNSUSPECTED).values()]
+    return turns.pass_on(ended(held, ending), "next", queues, 5, claims.UNSUSPECTED)
 
 
 def ask(attempts, limit):
@@ -78,9 +78,15 @@ def test_it_leaves_the_rows_and_counters_that_an_outcome_and_a_claim_would(first
     assert counters.totals()["finished", "default", "succeeded"] == 2
 
 
-def test_what_it_leaves_is_recorded_and_claimed_as_usual_within_the_limit(first_in_line):
-    assert len(ask(ended(first_in_line("abcdabc")), limit=2)) == 2
-    assert states() == ["succeeded"] * 4 + ["running", "running", "queued"]
+@pytest.mark.parametrize(
+    ("keys", "limit", "after"),
+    [("abab", 2, ["running"] * 2), ("abab", 1, ["running", "queued"]), ("aba", 2, ["running"])],
+    ids=["passed on", "beyond the limit", "a key has run out"],
+)
+def test_a_batch_is_recorded_and_counted_once_either_way(first_in_line, keys, limit, after):
+    assert len(ask(ended(first_in_line(keys)), limit)) == after.count("running")
+    assert states() == ["succeeded"] * 2 + after
+    assert counters.totals()["finished", "default", "succeeded"] == 2
 
 
 def test_a_result_that_the_database_refuses_stops_no_key(first_in_line):
