@@ -30,6 +30,7 @@ def test_a_filter_chooses_the_same_for_reading_and_for_changing(deadletter):
         ["--task", f" {KEYED} \r"],
         ["--since", "2998-12-31\r"],
         ["--category", "not_found "],
+        ["--error-type", "NotFound"],
         ["--error-reason", "gone\n"],
         ["--owner", "pay", "--queue", "default "],
         ["--group", f"{wanted.fingerprint}\r"],

@@ -141,9 +141,19 @@ def _matches(options: Namespace, columns: dict[str, str], job: str, time: str) -
             _require_known(column, kind, name)
     given = {f"{column}__in": getattr(options, name) for name, column in columns.items()}
     given |= {f"{time}__gte": options.since, f"{time}__lt": options.before}
+    if given.get("error_type__in"):
+        given["error_type__in"] = [n for name in options.error_type for n in _error_types(name)]
     if options.tag:
         given[f"{job}__in"] = Tag.objects.filter(name__in=options.tag).values("job_id")
     return Q(**{lookup: value for lookup, value in given.items() if value is not None})
+
+
+def _error_types(name: str) -> list[str]:
+    """Return the stored error types that a name means. The list shows them without a module."""
+    stored = DeadLetter.objects.order_by().values_list("error_type", flat=True).distinct()
+    if "." in name or stored.filter(error_type=name).exists():
+        return [name]
+    return list(stored.filter(error_type__endswith=f".{name}"))
 
 
 def _require_known(column: str, kind: Key.Kind, name: str) -> None:
