@@ -1,4 +1,4 @@
-"""Every change of a job's state. Each is one guarded write, and nothing else writes `state`."""
+"""Every change of a job's state. Each is one guarded write, and none is defined elsewhere."""
 
 import re
 import secrets
