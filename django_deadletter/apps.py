@@ -11,10 +11,12 @@ class DeadLetterConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
+        from .client.enqueuer import follow_requests
         from .monitoring import checks  # noqa: F401
         from .services.roles import create_groups
 
         post_migrate.connect(create_groups, sender=self)
+        follow_requests()
         if apps.is_installed("django_prometheus"):
             from .monitoring.metrics.prometheus import join_django_prometheus
 

@@ -1,9 +1,13 @@
 """The job under each of our options, by kind."""
 
+import logging
+
 from django_deadletter import effect, task
 
 from ..peers import ORDERING_KEYS
 from . import work
+
+logger = logging.getLogger(__name__)
 
 
 @task(idempotency_key="job:{number}")
@@ -26,6 +30,14 @@ def ordered(kind: str, number: int) -> None:
 @task(atomic=True)
 def atomic(kind: str, number: int) -> None:
     work.perform(kind, number)
+
+
+@task
+def logs(lines: int, fails: bool) -> None:
+    for number in range(lines):
+        logger.info("Parcel %d of order %d is booked with the courier", number, 8821)
+    if fails:
+        raise ValueError
 
 
 TASKS = {"protected": protected, "keyed": keyed, "atomic": atomic}

@@ -312,6 +312,18 @@ class AttemptsFilter(Filter):
         return gettext("more than %(count)s") % {"count": value}
 
 
+class ParentFilter(Filter):
+    title = _("enqueued by job")
+    template = None
+    parameters = ["parent"]
+
+    def read(self, name: str, text: str) -> Any:
+        return _read_number(text)
+
+    def matching(self, rows: QuerySet[Any]) -> QuerySet[Any]:
+        return rows.filter(parent__in=self.given["parent"].values())
+
+
 class ReplayFilter(Filter):
     """A filter by replay and outcome, with which a replay's page links to its dead letters."""
 
@@ -385,4 +397,6 @@ OF_JOBS = [
     "enqueued_at",
     by("worker", _("worker"), template=None),
     AttemptsFilter,
+    ParentFilter,
+    by("request_id", _("request id"), template=None),
 ]

@@ -9,7 +9,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ..core.text import as_json
 from ..models import Attempt, Effect, Job, Replay, Tag
-from ..monitoring.inspection import timeline, tracebacks
+from ..monitoring.inspection import lineage, timeline, tracebacks
 from ..policy.definitions import find_definition
 from ..services import redacted, roles
 from ..services.plans import TaskShare
@@ -63,6 +63,7 @@ def job_context(request: HttpRequest, job: Job) -> dict[str, Any]:
         replays = replays.none()
     return {
         "tags": Tag.objects.filter(job=job).order_by("name").values_list("name", flat=True),
+        "lineage": lineage.of(job, request.user),
         "values": shown_values(job),
         **shown_effects(job),
         "last_error": last,

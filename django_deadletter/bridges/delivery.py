@@ -100,6 +100,7 @@ class Delivery(Pipeline):
         """
         ticket = self.message.ticket
         make = make or self.message.needs_gate or ticket.after is not None
+        make = make or self.definition.policy.keep_log
         if not (look or make or ticket.must_claim):
             return Start.RUN
         start: Start | None = None
@@ -152,8 +153,10 @@ class Delivery(Pipeline):
 
     def succeed(self) -> None:
         if self.claim or self._job_claim.is_unsure:
-            key_use = self._success.key_use if self._success else ""
-            self._end(AttemptReport(Ending.SUCCEED, self.seconds, key_use=key_use))
+            report = AttemptReport(Ending.SUCCEED, self.seconds)
+            if success := self._success:
+                report.key_use, report.log = success.key_use, success.log
+            self._end(report)
 
     def fail(
         self, error: BaseException, retry_in: float | None = None, known: JobError | None = None

@@ -61,6 +61,8 @@ class CurrentJob:
     _journal: EffectRunner | None = field(default=None, repr=False)
     _is_final: Callable[[BaseException], bool] = field(default=lambda error: True, repr=False)
     _redactor: Callable[[], Redactor] = field(default=Redactor, repr=False)
+    # Adds a line to the attempt's log, given its time, level, logger and message.
+    _log: Callable[[float, str, str, str], None] | None = field(default=None, repr=False)
 
     def is_final(self, error: BaseException) -> bool:
         """Whether this error ends the job as a failure, with no retry to come. Middleware asks."""

@@ -14,7 +14,7 @@ from ..payloads.redaction import Redactor, storage
 from ..policy import guessable, keys
 from ..policy.definitions import Definition, define, find_definition
 from ..store import jobs, key_uses
-from . import context, middleware, results
+from . import context, enqueuer, middleware, results
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -74,7 +74,8 @@ def _store(
             error.add_note(f"While enqueueing {definition.name}{item}. Nothing was enqueued.")
             raise
     run_after = _epoch(task.run_after) if task.run_after else None
-    return given, jobs.insert(new_jobs, task, definition, backend.alias, run_after)
+    by = enqueuer.current(metadata)
+    return given, jobs.insert(new_jobs, task, definition, backend.alias, run_after, by)
 
 
 def _send_enqueued(

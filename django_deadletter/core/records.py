@@ -1,8 +1,17 @@
 """The plain values that pass between the database, the supervisor and its children."""
 
 from enum import StrEnum
+from typing import NamedTuple
 
 from msgspec import Struct
+
+
+class Enqueuer(NamedTuple):
+    """The job or the request that enqueues a job. Each field is a column of `Job`."""
+
+    parent: int | None = None
+    request: str | None = None
+    request_id: str | None = None
 
 
 class Claim(Struct, array_like=True, gc=False):
@@ -118,6 +127,8 @@ class Outcome(Struct, array_like=True, gc=False):
     key_use: str = ""
     # For a duplicate, the job that had succeeded with its key.
     original: int | None = None
+    # What the attempt logged, scrubbed, if it has a failure or its task has `keep_log`.
+    log: str = ""
 
 
 class SlotState(Struct, gc=False):

@@ -84,6 +84,9 @@ class DryRun(Pipeline):
             raise InvalidInput("The task's precheck returned False.", reason="precheck_failed")
         return AttemptReport(Ending.SUCCEED)
 
+    def open_log(self) -> None:
+        """Keep no log, because a dry run is no attempt of the job."""
+
     def store_checkpoint(self, text: str) -> None:
         """Drop the checkpoint, because a dry run keeps no write."""
 

@@ -52,6 +52,7 @@ class AttemptReport(Struct, omit_defaults=True, gc=False):
     key_use: str = ""
     original: int | None = None
     result: str = ""
+    log: str = ""
 
     @classmethod
     def of_loss(
@@ -89,6 +90,18 @@ def decide(
     A caller that must not load the task passes no `definition`. The default policy then applies,
     and the database is not asked. `before_queries` is called once the project's code has run.
     """
+    outcome = _outcome(report, claim, definition, before_queries)
+    if report.log and (outcome.failure or (definition and definition.policy.keep_log)):
+        outcome.log = report.log
+    return outcome
+
+
+def _outcome(
+    report: AttemptReport,
+    claim: Claim,
+    definition: Definition | None,
+    before_queries: Callable[[], None] | None,
+) -> Outcome:
     if definition and report.ending is Ending.CANCEL:
         return _after_cancellation(report, claim, definition)
     if report.failure:

@@ -53,6 +53,7 @@ class Journal:
         self._get_claim = get_claim
         self._definition = definition
         self.secrets: set[str] = set()
+        self.on_new_secrets: Callable[[], None] | None = None
         # The digests of the names that this attempt has used, of those that were refused and so
         # may be tried again, and how many effects still run.
         self._used: set[str] = set()
@@ -308,7 +309,10 @@ class Journal:
         if not result:
             return MissingResult(effect.name, note, self)
         value = encoding.load(result)
-        self.secrets |= storage.named_secrets({"": [value]})
+        if new := storage.named_secrets({"": [value]}) - self.secrets:
+            self.secrets |= new
+            if self.on_new_secrets:
+                self.on_new_secrets()
         return value
 
     def protect(self, text: str) -> str:

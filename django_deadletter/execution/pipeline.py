@@ -34,7 +34,9 @@ from . import endings
 from .atomic import run_atomically
 from .endings import AttemptReport
 from .failures import describe, short_reason
+from .job_log import JobLog, Ring
 from .journal import Journal
+from .log_capture import capture_logs
 
 
 class HandlerCall(Struct):
@@ -55,6 +57,8 @@ class Pipeline(ABC):
     journal: Journal | None = None
     # Whether the project's middleware runs around the handler.
     uses_middleware = True
+    # What the attempt has logged. `call` sets it.
+    log: JobLog | None = None
     # What the handler returned.
     returned: Any = None
     # The success of an atomic job, once it has committed with the handler's writes.
@@ -85,11 +89,16 @@ class Pipeline(ABC):
 
     def call(self, handler: HandlerCall) -> AttemptReport:
         """Call the handler as the current job, inside the middleware and its own transaction."""
+        self.log = log = self.open_log()
         job = self._current_job(handler)
         work = partial(self._call_atomically if self.is_atomic else self._call, handler)
-        with context.running_as(job):
-            self.on_start(job)
-            return middleware.wrap(job, work) if self.uses_middleware else work()
+        try:
+            with context.running_as(job):
+                self.on_start(job)
+                return middleware.wrap(job, work) if self.uses_middleware else work()
+        finally:
+            if log:
+                log.close()
 
     def report_error(self, error: BaseException, known: JobError | None = None) -> AttemptReport:
         """Classify and describe what an earlier stage raised. `known` overrules its category."""
@@ -101,9 +110,9 @@ class Pipeline(ABC):
         known = known or classify(error, self.definition.policy)
         if isinstance(known, Skip):
             reason = short_reason(known.reason, self.redactor())
-            return AttemptReport(Ending.SKIP, self.seconds, reason)
+            return self._with_log(AttemptReport(Ending.SKIP, self.seconds, reason))
         failure = describe(self.task, error, known, self.redactor())
-        return AttemptReport(Ending.RETRY, self.seconds, failure=failure)
+        return self._with_log(AttemptReport(Ending.RETRY, self.seconds, failure=failure))
 
     def decide(self, report: AttemptReport) -> Outcome:
         """Turn a report into the job's next state."""
@@ -132,6 +141,17 @@ class Pipeline(ABC):
     @property
     def is_atomic(self) -> bool:
         return self.definition.policy.atomic
+
+    def open_log(self) -> JobLog | None:
+        assert self.journal
+        capture_logs()
+        log = JobLog(self.new_ring, self.redactor)
+        self.journal.on_new_secrets = log.mask_new_secrets
+        return log
+
+    def new_ring(self) -> Ring:
+        """Return empty memory for the attempt's log."""
+        return Ring.private()
 
     def on_start(self, job: context.CurrentJob) -> None:  # noqa: B027
         """Called as the current job, just before the middleware."""
@@ -173,6 +193,7 @@ class Pipeline(ABC):
             _journal=self.journal,
             _is_final=self._is_final,
             _redactor=self.redactor,
+            _log=self.log.add if self.log else None,
         )
 
     def _call(self, handler: HandlerCall) -> AttemptReport:
@@ -188,6 +209,14 @@ class Pipeline(ABC):
         if self.claim:
             report.key_use = self.journal.key_use()
         self.keep_result(report)
+        return self._with_log(report)
+
+    def _with_log(self, report: AttemptReport) -> AttemptReport:
+        """Add the log to a report, if it may be stored. An effect in doubt can fail any attempt."""
+        if self.log and self.log.ring:
+            may_have_doubt = self.claim and self.claim.has_effects and not report.has_no_doubt
+            if report.failure or may_have_doubt or self.definition.policy.keep_log:
+                report.log = self.log.ring.to_store(self.redactor())
         return report
 
     def _call_atomically(self, handler: HandlerCall) -> AttemptReport:
@@ -199,6 +228,7 @@ class Pipeline(ABC):
         def succeed() -> Outcome:
             reports.append(self._call(handler))
             outcome = reports[0].as_outcome(claim)
+            outcome.log = reports[0].log if self.definition.policy.keep_log else ""
             outcome.limits = self.definition.policy.limits if claim.limit_digest else None
             return outcome
 

@@ -21,6 +21,7 @@ from ..store import jobs
 from . import endings, undecoded
 from .endings import AttemptReport
 from .failures import short_reason
+from .job_log import Ring
 from .journal import Journal
 from .pipeline import HandlerCall, Pipeline
 
@@ -34,6 +35,10 @@ class Host:
 
     def allow(self, seconds: float) -> None:
         """Give the attempt this much time from now."""
+
+    def new_ring(self) -> Ring:
+        """Return empty memory for the attempt's log. A worker's can be read after a crash."""
+        return Ring.private()
 
     def around_handler(self) -> AbstractContextManager[Any]:
         """Return a context that leaves the connections fit for use, whatever the handler did."""
@@ -70,12 +75,13 @@ class Run(Pipeline):
         outcome.limits = self._limits
         return outcome
 
-    def after_loss(self, failure: Failure, seconds: float) -> Outcome:
+    def after_loss(self, failure: Failure, seconds: float, log: str = "") -> Outcome:
         """Return the outcome of an attempt that crashed or timed out in another process."""
         if self.claim.cancel:
             report = endings.cancellation(self.claim.cancel, has_started=True, seconds=seconds)
         else:
             report = AttemptReport.of_loss(failure, seconds)
+        report.log = log
         # A time-out is for the project's code. It must not end a wait for the database.
         lift_time_out = partial(self._host.allow, values.LONGEST)
         return endings.decide(report, self.claim, self.definition, lift_time_out)
@@ -117,6 +123,9 @@ class Run(Pipeline):
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._began
+
+    def new_ring(self) -> Ring:
+        return self._host.new_ring()
 
     def on_start(self, job: CurrentJob) -> None:
         if self._task_result:

@@ -9,6 +9,7 @@ from django.db.models.lookups import Exact, In, IsNull
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
+from ..core.log_lines import LogLine, load
 from ..errors import Category
 from .base import InstantField, Model
 
@@ -111,6 +112,12 @@ class Job(Model):
     # The job that had already succeeded with its key.
     duplicate_of = models.BigIntegerField(_("duplicate of"), null=True)
 
+    # The job whose handler enqueued it, which may have been pruned since.
+    parent = models.BigIntegerField(_("enqueued by"), null=True)
+    # The method and the URL pattern of the request that enqueued it, and that request's id.
+    request = models.TextField(_("request"), null=True)  # noqa: DJ001
+    request_id = models.TextField(_("request id"), null=True)  # noqa: DJ001
+
     # JSON as text: jsonb would refuse NUL and NaN, and rewrite numbers and the order of keys.
     # They come last, so that SQLite reads the other columns without walking through them.
     metadata = models.TextField(db_default="")
@@ -125,6 +132,8 @@ class Job(Model):
     original_secrets = models.TextField(db_default="")
     original_payload = models.TextField(db_default="")
     payload = models.TextField()
+    # Under `keep_log`, the log of the attempt that ended the job without failing.
+    log = models.TextField(null=True)  # noqa: DJ001
 
     class Meta(Model.Meta):
         verbose_name = _("job")
@@ -166,6 +175,14 @@ class Job(Model):
                 fields=["finished_at"],
                 condition=Q(replays=0, state__in=["succeeded", "skipped", "cancelled"]),
             ),
+            models.Index(
+                name="deadletter_job_parent", fields=["parent"], condition=Q(parent__isnull=False)
+            ),
+            models.Index(
+                name="deadletter_job_request",
+                fields=["request_id"],
+                condition=Q(request_id__isnull=False),
+            ),
         ]
         constraints = [
             models.UniqueConstraint(
@@ -197,6 +214,10 @@ class Job(Model):
 
     def __str__(self) -> str:
         return f"{self.task} #{self.pk}"
+
+    @property
+    def log_lines(self) -> list[LogLine]:
+        return load(self.log)
 
     @property
     def may_run_again(self) -> bool:
@@ -243,6 +264,8 @@ class Attempt(Model):
     # One line for each exception that led to this one, nearest first.
     causes = models.TextField(_("causes"))
     traceback = models.TextField(_("traceback"))
+    # The last lines that it logged, as `core.log_lines` writes them.
+    log = models.TextField(_("log"), null=True)  # noqa: DJ001
 
     class Meta(Model.Meta):
         verbose_name = _("attempt")
@@ -254,6 +277,10 @@ class Attempt(Model):
 
     def __str__(self) -> str:
         return f"{self.number}: {self.reason}"
+
+    @property
+    def log_lines(self) -> list[LogLine]:
+        return load(self.log)
 
     @property
     def summary(self) -> str:

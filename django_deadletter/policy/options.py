@@ -140,6 +140,8 @@ class Policy:
     aliases: tuple[str, ...] = option((), _task_names)
     decode: Callable[[bytes], Any] = option(json.loads, values.function)
 
+    # A failed attempt's log is always kept. This keeps that of a success or a skip too.
+    keep_log: bool = option(False, values.flag)
     owner: str = option("", values.text)
     tags: tuple[Rule, ...] = option((), _tags, TEMPLATES)
     # None is every argument but the secrets and those that a key is made from.

@@ -10,7 +10,7 @@ from ..payloads.redaction import Redactor
 from ..policy.definitions import find_definition
 
 ARGUMENT_FIELDS = ("payload", "secrets", "original_payload", "original_secrets")
-LARGE_FIELDS = (*ARGUMENT_FIELDS, "result", "checkpoint", "metadata", "envelope")
+LARGE_FIELDS = (*ARGUMENT_FIELDS, "result", "checkpoint", "metadata", "envelope", "log")
 # Characters of each stored value that a page, a command or an export shows.
 SHOWN = 10_000
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from ..core.compat import Task
-from ..core.records import Claim
+from ..core.records import Claim, Enqueuer
 from ..errors import ClaimLost
 from ..models import Job, Key, Tag
 from ..policy.definitions import Definition
@@ -71,6 +71,7 @@ def insert(
     definition: Definition,
     backend: str,
     run_after: float | None,
+    enqueuer: Enqueuer | None = None,
 ) -> list[Stored]:
     """Write jobs in the caller's transaction, all or none."""
     params = {
@@ -81,11 +82,13 @@ def insert(
         "version": definition.policy.version,
         "run_after": run_after,
     }
+    if enqueuer:
+        params |= enqueuer._asdict()
     chunks = list(_chunks(jobs))
     has_tags = any(map(attrgetter("tags"), jobs))
     # Empty columns are left to their defaults, which is quicker to send and to plan.
     columns = tuple(name for name in _COLUMNS if any(map(attrgetter(name), jobs)))
-    statement = _insert_statement(db.dialect(), columns, is_delayed=run_after is not None)
+    statement = _insert_statement(db.dialect(), columns, run_after is not None, bool(enqueuer))
     is_unique = "unique_digest" in columns
     write = _write_unique if is_unique else _write
     # A single statement needs no transaction, which saves round trips.
@@ -181,11 +184,15 @@ def _chunks(jobs: Sequence[NewJob]) -> Iterator[Sequence[NewJob]]:
 
 
 @cache
-def _insert_statement(sql: Dialect, columns: tuple[str, ...], is_delayed: bool) -> str:
+def _insert_statement(
+    sql: Dialect, columns: tuple[str, ...], is_delayed: bool, has_enqueuer: bool
+) -> str:
     values = {name: f"%({name})s" for name in ("task", "backend", "queue", "priority", "version")}
     for name in columns:
         values[name] = name if name == "unique_digest" else f"coalesce({name}, '')"
     values["state"] = "'queued'"
+    if has_enqueuer:
+        values |= {name: f"%({name})s" for name in Enqueuer._fields}
     if is_delayed:
         due = sql.from_epoch("CAST(%(run_after)s AS float8)")
         values["state"] = f"CASE WHEN {due} > {sql.now} THEN 'scheduled' ELSE 'queued' END"
@@ -195,7 +202,7 @@ def _insert_statement(sql: Dialect, columns: tuple[str, ...], is_delayed: bool) 
     if "unique_digest" not in columns:
         return f"{insert} RETURNING id, {sql.epoch('enqueued_at')}"
 
-    newest = ("task", "backend", "queue", "version", *_COLUMNS)
+    newest = ("task", "backend", "queue", "version", *Enqueuer._fields, *_COLUMNS)
     replaced = (f"{name} = excluded.{name}" for name in newest if not name.endswith("_digest"))
     least, greatest = ("least", "greatest") if sql is db.POSTGRES else ("min", "max")
     # The update also locks the waiting job, so no worker claims it before the caller commits.

@@ -71,6 +71,7 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
         effects.erase_secrets(moved[Ending.SUCCEED], given_up)
         opening.join_stored_groups(by_ending[Ending.DIE], jobs)
         opening.add_history(recorded)
+        _keep_logs(recorded)
         opening.open_for(by_ending[Ending.DIE], moved[Ending.DIE])
         opening.resolve(moved[Ending.SUCCEED] + moved[Ending.SKIP] + moved[Ending.DUPLICATE])
         opening.note_retries(moved[Ending.RETRY])
@@ -100,6 +101,7 @@ def record_success(claim: Claim, outcome: Outcome) -> bool:
         gate.release([outcome], {job.id: job})
         effects.erase_secrets([job], [])
         opening.resolve([job])
+        _keep_logs([outcome])
         return True
     return False
 
@@ -117,6 +119,15 @@ def counts_of_successes(ended: Sequence[tuple[Claim, Outcome]]) -> str:
     counts = counters.Counts()
     _count(counts, Ending.SUCCEED, [outcome for _, outcome in ended], jobs)
     return counters.encode(counts)
+
+
+def _keep_logs(recorded: Sequence[Outcome]) -> None:
+    """Store with its job the log of an attempt that did not fail, and so has no history row."""
+    if rows := [{"id": o.id, "log": o.log} for o in recorded if o.log and not o.failure]:
+        given = db.dialect().rows(id="bigint", log="text")
+        db.query(
+            f"UPDATE {db.JOB} SET log = v.log FROM {given} WHERE {db.by_id(db.JOB)}", rows=rows
+        )
 
 
 def _rows(ending: Ending, outcomes: Sequence[Outcome]) -> list[dict[str, object]]:

@@ -28,7 +28,7 @@ def pass_on(
     is_plain = (
         outcome.ending is Ending.SUCCEED
         and claim.order_digest
-        and not (claim.key_digest or claim.limit_digest)
+        and not (claim.key_digest or claim.limit_digest or outcome.log)
         for claim, outcome in ended
     )
     if not (0 < len(ended) <= limit and all(is_plain) and is_dedicated(db.connection())):

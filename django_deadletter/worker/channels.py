@@ -13,7 +13,7 @@ import msgspec
 
 from ..core.records import Claim, Failure, Outcome
 
-# A datagram has room for the largest assignment: an inline payload, or a loss with its stack.
+# A datagram has room for the largest assignment: an inline payload, and a loss's stack and log.
 _DATAGRAM = 64 * 1024
 _HEADER = 4
 
@@ -29,8 +29,9 @@ class Assignment(msgspec.Struct, array_like=True, gc=False):
     # The failure of an attempt whose process is gone. The child then does not run the job, but
     # applies the task's retry policy, because that may run the project's code.
     loss: Failure | None = None
-    # How many seconds that attempt had run.
+    # How many seconds that attempt had run, and what it had logged.
     lost_after: float = 0.0
+    lost_log: str = ""
 
 
 class ChildReport(msgspec.Struct, array_like=True, gc=False):

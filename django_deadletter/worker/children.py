@@ -67,6 +67,8 @@ class ChildExit:
     # The exit code or signal in words, or None if the supervisor killed the child.
     cause: str | None
     stack: str
+    # What each assignment had logged.
+    logs: dict[int, str]
     # One thread kept the GIL from the others, so an overdue job may not be at fault.
     starved: bool
 
@@ -172,9 +174,9 @@ class Children:
         self._tell_number(child.entry_point)
         cause = None if child.killed else describe_exit(code)
         reports = child.poll()
-        ended = ChildExit(
-            child.running, child.overdue, cause, child.table.last_stack(), child.starved
-        )
+        stack = child.table.last_stack()
+        logs = child.table.last_logs({slot.assignment for slot in child.running})
+        ended = ChildExit(child.running, child.overdue, cause, stack, logs, child.starved)
         ran_a_job = any(slot.assignment > 0 for slot in child.running)
         if (child.overdue or (cause and code)) and not ran_a_job:
             logger.warning("A child that ran no job ended: %s", cause or "it hung")

@@ -19,6 +19,7 @@ from django.urls import set_script_prefix
 from ..client.context import SLOTS_VARIABLE, running, started_by
 from ..core.conf import MIB, config
 from ..core.processes import readable
+from ..execution.job_log import Ring
 from ..execution.logs import log_error, logger
 from ..execution.run import Host, Run
 from ..execution.traffic import watched
@@ -152,6 +153,9 @@ class HandlerSlot(Host):
         self._context.run(caches.all)
         self._context.run(set_script_prefix, settings.FORCE_SCRIPT_NAME or "/")
 
+    def new_ring(self) -> Ring:
+        return self._child.table.begin_log(self._index)
+
     def around_handler(self) -> ConnectionCleaner:
         return self._connections
 
@@ -207,7 +211,7 @@ class HandlerSlot(Host):
         self._connections.replace_dead()
         run = Run(assignment.claim, self)
         outcome = (
-            run.after_loss(assignment.loss, assignment.lost_after)
+            run.after_loss(assignment.loss, assignment.lost_after, assignment.lost_log)
             if assignment.loss
             else run.execute()
         )

@@ -4,7 +4,9 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import count
 
-from ..core.records import Claim, Failure
+from msgspec.structs import replace
+
+from ..core.records import Claim
 from ..errors import JobError, Timeout, WorkerLost
 from ..execution.endings import AttemptReport, decide
 from ..execution.failures import describe_loss
@@ -59,7 +61,9 @@ class InFlight:
         """Assign new claims: one to each free slot, and the rest in bundles. `send` sends them."""
         free = max(slots - len(self._assignments), 0)
         for claim in claims[:free]:
-            self._assign(claim, min(now + _START_WITHIN, not_after))
+            self._assign(
+                Assignment(next(self._numbers), min(now + _START_WITHIN, not_after), claim)
+            )
         start_by = min(now + _START_AHEAD_WITHIN, not_after)
         ahead = [Assignment(next(self._numbers), start_by, claim) for claim in claims[free:]]
         self._assignments.update((job.number, job) for job in ahead)
@@ -151,23 +155,21 @@ class InFlight:
                 continue
 
             failure = describe_loss(claim.task, error, child.stack)
+            log = child.logs.get(slot.assignment, "")
             if job.loss:
                 # Merely loading the task's policy kills a child, so the defaults decide.
-                report = AttemptReport.of_loss(job.loss, seconds)
+                report = replace(AttemptReport.of_loss(job.loss, seconds), log=job.lost_log)
                 self._ended.append(EndedAttempt(claim, decide(report, claim, None)))
             elif len(child.running) > 1 and (isinstance(error, WorkerLost) or child.starved):
                 # Any of the child's jobs may have been the cause.
-                report = AttemptReport.of_loss(failure, seconds, is_shared=True)
+                report = replace(AttemptReport.of_loss(failure, seconds, is_shared=True), log=log)
                 self._ended.append(EndedAttempt(claim, decide(report, claim, None)))
             else:
-                self._assign(claim, now + _START_WITHIN, failure, seconds)
+                self._reassign(replace(job, loss=failure, lost_after=seconds, lost_log=log), now)
 
     def _reassign(self, job: Assignment, now: float) -> None:
-        self._assign(job.claim, now + _START_WITHIN, job.loss, job.lost_after)
+        self._assign(replace(job, number=next(self._numbers), start_by=now + _START_WITHIN))
 
-    def _assign(
-        self, claim: Claim, start_by: float, loss: Failure | None = None, lost_after: float = 0.0
-    ) -> None:
-        job = Assignment(next(self._numbers), start_by, claim, loss, lost_after)
+    def _assign(self, job: Assignment) -> None:
         self._assignments[job.number] = job
         self._unsent.append([job])

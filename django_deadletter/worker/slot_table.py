@@ -2,7 +2,8 @@
 Memory that a child shares with the supervisor, where each slot shows what it is running.
 
 Announcing a job costs no system call, and the table can still be read when the child holds the
-GIL or is dead. `faulthandler` writes the child's last stack after the table, in the same file.
+GIL or is dead. In the same file, the table is followed by each slot's log, and then by the
+child's last stack, which `faulthandler` writes.
 """
 
 import faulthandler
@@ -11,12 +12,16 @@ import os
 import signal
 import tempfile
 import time
+from collections.abc import Collection
 from typing import NamedTuple, Self
+
+from ..execution.job_log import MEMORY_BYTES, Ring
+from ..payloads.redaction import Redactor
 
 DUMP_STACK = signal.SIGUSR2
 
-# Each slot has these cells.
-_ASSIGNMENT, _ALLOWED, _DEADLINE, _LOOPED, _PAUSED, _FIELDS = range(6)
+# Each slot has these cells. `_LOGGED` is the assignment whose lines its log has.
+_ASSIGNMENT, _ALLOWED, _DEADLINE, _LOOPED, _PAUSED, _LOGGED, _FIELDS = range(7)
 # These end the table, and are about the whole child.
 _CHILD_FIELDS = _CHILDREN, _PULSE, _RETIRING = range(-3, 0)
 _STARVED_SECONDS = 0.5
@@ -44,7 +49,7 @@ class Loop(NamedTuple):
 
 
 def _size(slots: int) -> int:
-    return 8 * (slots * _FIELDS + len(_CHILD_FIELDS))
+    return 8 * (slots * _FIELDS + len(_CHILD_FIELDS)) + slots * MEMORY_BYTES
 
 
 class SlotTable:
@@ -52,8 +57,10 @@ class SlotTable:
         self.fd = fd
         self._slots = slots
         self._size = _size(slots)
+        memory, logs_at = memoryview(mmap.mmap(fd, self._size)), self._size - slots * MEMORY_BYTES
         # Each cell is one aligned word, so a reader never sees half of a write.
-        self._cells = memoryview(mmap.mmap(fd, self._size)).cast("d")
+        self._cells = memory[:logs_at].cast("d")
+        self._logs = memory[logs_at:]
 
     @classmethod
     def create(cls, slots: int) -> Self:
@@ -62,7 +69,9 @@ class SlotTable:
         else:
             fd, path = tempfile.mkstemp()
             os.unlink(path)
-        os.write(fd, bytes(_size(slots)))
+        # Only the pages that are written take memory.
+        os.ftruncate(fd, _size(slots))
+        os.lseek(fd, 0, os.SEEK_END)
         table = cls(fd, slots)
         for slot in range(slots):
             table.clear(slot)
@@ -147,6 +156,25 @@ class SlotTable:
         paused_at = self._cells[start + _PAUSED]
         deadline = self._cells[start + _DEADLINE]
         return deadline + time.monotonic() - paused_at if paused_at else deadline
+
+    def begin_log(self, slot: int) -> Ring:
+        """Empty a busy slot's log, and give it to the slot's assignment."""
+        ring, start = self._ring(slot), slot * _FIELDS
+        ring.clear()
+        self._cells[start + _LOGGED] = self._cells[start + _ASSIGNMENT]
+        return ring
+
+    def last_logs(self, assignments: Collection[int]) -> dict[int, str]:
+        """Return what these assignments logged, fit to store, once the child has ended."""
+        logged = (int(self._cells[slot * _FIELDS + _LOGGED]) for slot in range(self._slots))
+        return {
+            assignment: self._ring(slot).to_store(Redactor())
+            for slot, assignment in enumerate(logged)
+            if assignment in assignments
+        }
+
+    def _ring(self, slot: int) -> Ring:
+        return Ring(self._logs[slot * MEMORY_BYTES : (slot + 1) * MEMORY_BYTES])
 
     def record_stacks(self) -> None:
         """Make the calling child write its stack on a fatal signal, and on `DUMP_STACK`."""

@@ -137,7 +137,7 @@ def _is_timeout(error: Exception) -> bool:
 
 def _without_text(ended: EndedAttempt, error: Exception) -> EndedAttempt:
     """Return the same ending without the text that the database may have refused."""
-    claim, outcome = ended
+    claim, outcome = ended.claim, replace(ended.outcome, log="")
     refusal = f"not kept: the database refused it ({type(error).__name__})"
     if outcome.failure:
         failure = replace(outcome.failure, reason=refusal, message="", causes="", traceback="")

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import pickle
 import subprocess
 import sys
@@ -570,3 +571,20 @@ def test_a_misuse_that_a_thread_drops_fails_the_message(broker):
     steps.append(careless)
     deliver(delivery())
     assert "one line" in DeadLetter.objects.get().last_error.message
+
+
+def test_a_bridged_task_keeps_its_log_as_any_job_does(broker, override):
+    def chatty(order, pin):
+        logging.getLogger("theirs").info("Order %d has the pin %s", order, pin)
+        return work()
+
+    override(secret_args=["pin"])
+    steps.append(outage())
+    deliver(delivery(1, pin="zq-81"), function=chatty)
+    deliver(delivery(2, pin="zq-82", ticket="m2"), function=chatty)
+    override(secret_args=["pin"], keep_log=True)
+    deliver(delivery(3, pin="zq-83", ticket="m3"), function=chatty)
+
+    failed, kept = Job.objects.order_by("pk")
+    lines = [*failed.history.get().log_lines, *kept.log_lines]
+    assert [x.message for x in lines] == [f"Order {n} has the pin [redacted]" for n in (1, 3)]

@@ -4,9 +4,12 @@ import time
 from datetime import UTC, datetime
 from decimal import Decimal
 
+from django.test import RequestFactory
+
 from django_deadletter import console, errors
 from django_deadletter.bridges.delivery import Delivery, Message
 from django_deadletter.bridges.streams import consume
+from django_deadletter.client import enqueuer
 from django_deadletter.core.records import SlotState
 from django_deadletter.maintenance.ticker import Ticker
 from django_deadletter.models import DeadLetter, Job, Key, Worker
@@ -38,7 +41,7 @@ def tell():
         inline.run_once()
         return DeadLetter.objects.filter(job=job).first()
 
-    for part in _finished, _dead, _ticking, _waiting:
+    for part in _finished, _logged, _dead, _ticking, _waiting:
         part(add, run, by)
     jobs["brokered"] = _brokered()
     for name, delivery in ("celery", bridged.from_celery()), ("q2", bridged.from_q2()):
@@ -59,6 +62,18 @@ def _finished(add, run, by):
     run("skipped", tasks.echo, 0, echo=errors.Skip("declined"))
     job_controls.cancel(add("cancelled", tasks.echo, 0), **by)
     erasure.erase(run("erased", tasks.echo, "personal", echo=KeyError("personal")).job_id, **by)
+
+
+def _logged(add, run, by):
+    letter = run("logged", tasks.chatty, chatty=ValueError())
+    console.dismiss([letter.pk], **by)
+    request = RequestFactory().get("/health", headers={"X-Request-ID": "request-1"})
+    enqueuer._begin_request(request.environ)
+    add("requested", tasks.chatty)
+    enqueuer._end_request()
+    # The second time runs its child.
+    inline.run_once()
+    inline.run_once()
 
 
 def _dead(add, run, by):

@@ -1,5 +1,6 @@
 """The project that the dumps come from. Stored jobs name these tasks, so none may go or move."""
 
+import logging
 from datetime import timedelta
 
 from django_deadletter import current_job, effect, task
@@ -84,6 +85,13 @@ def pay(order: int, card: str, note: str = ""):
     step("between")
     effect("receipt", lambda key: step("receipt", order))
     return {"charge": charge, "card": card, "note": note, **found}
+
+
+@task(keep_log=True)
+def chatty():
+    logging.getLogger(__name__).info("Said %s", AWKWARD["z"])
+    step("chatty")
+    echo.enqueue("its child")
 
 
 @task(needs_approval=True)

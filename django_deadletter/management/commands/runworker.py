@@ -9,6 +9,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
 
+from ...client.context import job_here
 from ...monitoring import checks
 from ...store import db
 from ...store.connections.limits import DEFAULT_BOUND
@@ -106,6 +107,15 @@ def _check_alive_file(path: str | None) -> None:
         raise CommandError(f"--alive-file cannot be written: {error}") from error
 
 
+class _JobFormatter(logging.Formatter):
+    """Says which job has logged a line."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        job = job_here()
+        whose = f"Job {job.id}, attempt {job.attempt}: " if job else ""
+        return f"{self.formatTime(record)} {record.levelname} {whose}{record.message}"
+
+
 def _show_the_log(verbosity: int) -> None:
     """Send the log to stderr, unless the project's LOGGING already sends it somewhere."""
     logger = logging.getLogger("django_deadletter")
@@ -114,5 +124,7 @@ def _show_the_log(verbosity: int) -> None:
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
+    if logging.lastResort:  # Python prints with it the warnings that no handler takes.
+        logging.lastResort.setFormatter(_JobFormatter())
     if verbosity != 1:
         logger.setLevel(logging.DEBUG if verbosity else logging.WARNING)

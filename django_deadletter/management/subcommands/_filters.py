@@ -32,7 +32,7 @@ _OF_LETTERS = {
     "environment": "environment",
     "owner": "owner",
 }
-_OF_JOBS = {**_SHARED, "worker": "worker"}
+_OF_JOBS = {**_SHARED, "worker": "worker", "parent": "parent"}
 _UNFINISHED = [state for state in Job.State.values if state not in TERMINAL]
 
 
@@ -67,6 +67,8 @@ def add_for_jobs(parser: ArgumentParser) -> None:
     about = "may be repeated; default: every state in which a job has not ended"
     parser.add_argument("--state", type=trimmed, choices=states, action="append", help=about)
     _add_exact(parser, "--worker")
+    about = "those that this job enqueued; may be repeated"
+    parser.add_argument("--parent", type=number, action="append", metavar="ID", help=about)
 
 
 def is_narrowed(options: Namespace) -> bool:

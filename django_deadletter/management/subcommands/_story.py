@@ -1,4 +1,4 @@
-"""What `show` and `jobs show` both say about a job: its values, effects, errors and timeline."""
+"""What `show` and `jobs show` both say about a job: its values, errors, log and relatives."""
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from django.core.management import CommandError
 
+from ...core import log_lines
 from ...core.text import as_json
 from ...models import Attempt, Job
-from ...monitoring.inspection import timeline
+from ...monitoring.inspection import lineage, timeline
 from ...policy.definitions import find_definition
 from ...services import redacted
 from ...store import effects
@@ -18,7 +19,10 @@ from ._terminal import cell, table, timeline_entry
 # The lines under each title.
 Sections = dict[str, list[str]]
 
-_ERROR = ("number", "finished_at", "category", "error_type", "message", "causes", "traceback")
+_ERROR = (
+    *("number", "finished_at", "category", "error_type"),
+    *("message", "causes", "traceback", "log"),
+)
 _ATTEMPT = (*_ERROR, "reason", "outcome", "started_at", "worker", "code_version")
 
 
@@ -48,7 +52,8 @@ def attempts(job: Job, wanted: int | Literal["all"]) -> Report:
         ]
         for row in rows
     }
-    return Report({"job": job.pk, "attempts": rows}, lines(sections)[1:] or ["No attempt failed."])
+    data = {"job": job.pk, "attempts": list(map(_with_log, rows))}
+    return Report(data, lines(sections)[1:] or ["No attempt failed."])
 
 
 def of(job: Job, options: Namespace) -> tuple[dict[str, Any], Sections]:
@@ -56,17 +61,33 @@ def of(job: Job, options: Namespace) -> tuple[dict[str, Any], Sections]:
     recorded = redacted.effects_of(job, effects.of_job(job, find_definition(job.task).names), 1000)
     errors = Attempt.objects.filter(job=job).values(*_ERROR)
     first, last = errors.first(), errors.last()
-    entries = timeline.of(job, _choosing.user(options))
+    user = _choosing.user(options)
+    entries, family = timeline.of(job, user), lineage.of(job, user)
     data = {
         **values,
+        "parent": None if family.is_parent_hidden else job.parent,
+        "request": job.request,
+        "request_id": job.request_id,
+        "children": list(map(asdict, family.children)),
+        "children_by_state": None if family.is_uncounted else family.children_by_state,
+        "log": _log_data(job.log),
         "effects": recorded,
-        "first_error": first,
-        "last_error": last,
+        "first_error": _with_log(first),
+        "last_error": _with_log(last),
         "timeline": list(map(asdict, entries)),
     }
     sections = {
         **{_title(name): as_json(v, indent=2).split("\n") for name, v in values.items()},
+        "Enqueued by": facts(
+            {
+                "parent": family.parent or family.parent_note,
+                "request": job.request,
+                "request_id": job.request_id,
+            }
+        ),
+        "Jobs that it enqueued": _children(job, family),
         "Effects": _effects(recorded),
+        "Log": _log(job.log),
         "Last error": _error(last),
         "First error": _error(first != last and first),
         "Timeline": [line for entry in entries for line in timeline_entry(entry)],
@@ -99,5 +120,38 @@ def _effects(rows: list[dict[str, Any]]) -> list[str]:
 
 
 def _error(error: Any) -> list[str]:
+    if not error:
+        return []
     # An attempt whose process died has a message and no traceback.
-    return (error["traceback"] or error["message"]).splitlines() if error else []
+    told = (error["traceback"] or error["message"]).splitlines()
+    return [*told, *lines({"Log": _log(error["log"])})[1:]]
+
+
+def _with_log(row: Any) -> Any:
+    """Return an attempt's columns, with its log as plain data."""
+    return row and {**row, "log": _log_data(row["log"])}
+
+
+def _log_data(stored: str | None) -> list[dict[str, Any]]:
+    names = ("number", "at", "level", "logger", "message")
+    return [{name: getattr(line, name) for name in names} for line in log_lines.load(stored)]
+
+
+def _log(stored: str | None) -> list[str]:
+    log = log_lines.load(stored)
+    found = [log[0].not_kept] if log and log[0].not_kept else []
+    for line in log:
+        first, *rest = line.message.splitlines() or [""]
+        found.append(f"{cell(line.at)} {line.level} {line.logger}: {first}")
+        # The indent keeps a message from passing for another line of the log.
+        found += (f"  {text}" for text in rest)
+    return found
+
+
+def _children(job: Job, family: lineage.Lineage) -> list[str]:
+    found = list(map(str, family.children))
+    if family.has_more:
+        counts = ", ".join(f"{count:,} {state}" for state, _, count in family.counts)
+        found.append(family.too_many if family.is_uncounted else f"In all: {counts}.")
+        found[-1] += f" `jobs list --parent {job.pk} --state all` lists them."
+    return found

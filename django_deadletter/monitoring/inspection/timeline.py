@@ -44,7 +44,7 @@ class TimelineEntry:
 
 def of(job: Job, user: Any = None) -> list[TimelineEntry]:
     """Return a job's timeline. With a user, it has only the audit entries that they may see."""
-    history = Attempt.objects.filter(job=job).defer("message", "causes", "traceback")
+    history = Attempt.objects.filter(job=job).defer("message", "causes", "traceback", "log")
     entries = [
         TimelineEntry(job.enqueued_at, "enqueued", _("Enqueued")),
         *_first_and_last(history, _failed_attempt),

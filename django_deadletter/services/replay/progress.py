@@ -68,7 +68,7 @@ def latest_failures(replay: Replay, limit: int) -> list[tuple[int, Attempt]]:
     ).order_by("pk")
     latest = failed.order_by("-released_at", "-pk")[:limit]
     ids = dict(latest.values_list("letter", Subquery(first.values("pk")[:1])))
-    attempts = Attempt.objects.defer("causes", "traceback").in_bulk(ids.values())
+    attempts = Attempt.objects.defer("causes", "traceback", "log").in_bulk(ids.values())
     return [(letter, attempts[pk]) for letter, pk in ids.items() if pk]
 
 

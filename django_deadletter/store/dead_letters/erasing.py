@@ -39,7 +39,7 @@ def erase(job: Job) -> None:
         key_uses.write_for(job, "")
     FailureGroup.objects.filter(pk__in=fingerprints, reason__in=reasons).update(reason=ERASED)
     _erase_counter_labels(job, {*history.values_list("reason", flat=True), job.reason})
-    history.update(reason=ERASED, message="", causes="", traceback="")
+    history.update(reason=ERASED, message="", causes="", traceback="", log=None)
     DeadLetter.objects.filter(job=job).update(
         reason=ERASED, idempotency_key="", revision=F("revision") + 1
     )
@@ -48,7 +48,7 @@ def erase(job: Job) -> None:
         **dict.fromkeys(_EMPTIED, ""),
         payload=Arguments([], {}).dump()[0],
         reason=ERASED if job.reason and not job.duplicate_of else job.reason,
-        envelope=None,
+        **dict.fromkeys(("envelope", "log", "request", "request_id")),
         erased_at=Now(),
     )
     for event in edits(job.pk):

@@ -50,20 +50,21 @@ def join_stored_groups(deaths: Sequence[Outcome], jobs: Mapping[int, Moved]) -> 
 def add_history(outcomes: Sequence[Outcome]) -> None:
     """Write an `Attempt` for each of these outcomes that has a failure."""
     rows = [
-        {**asdict(outcome.failure), "id": outcome.id, "outcome": kind.value}
+        {**asdict(outcome.failure), "id": outcome.id, "outcome": kind.value, "log": outcome.log}
         for outcome in outcomes
         if outcome.failure and (kind := _ATTEMPT_OUTCOMES.get(outcome.ending))
     ]
     if not rows:
         return
     sql = db.dialect()
-    details = dict.fromkeys(("outcome", "message", "causes", "traceback"), "text")
+    details = dict.fromkeys(("outcome", "message", "causes", "traceback", "log"), "text")
     db.query(
         f"""INSERT INTO {ATTEMPT} (job_id, number, started_at, finished_at, worker, outcome,
-                category, reason, error_type, fingerprint, code_version, message, causes, traceback)
+                category, reason, error_type, fingerprint, code_version,
+                message, causes, traceback, log)
             SELECT job.id, job.attempts, job.attempted_at, {sql.now}, job.worker, v.outcome,
                 v.category, v.reason, v.error_type, v.fingerprint, v.code_version,
-                v.message, v.causes, v.traceback
+                v.message, v.causes, v.traceback, nullif(v.log, '')
             FROM {sql.rows(id="bigint", **_SUMMARY, **details)}
             JOIN {JOB} AS job ON {db.by_id("job")}""",
         rows=rows,
