@@ -56,6 +56,8 @@ class Effect(Model):
     settled_at = InstantField(_("settled"), null=True)
     # Why its result was not kept, which recipients were refused, or who settled it.
     note = models.TextField(_("note"), db_default="")
+    # Its job's tags, one on each line, once that job has been pruned.
+    tags = models.TextField(db_default="")
     # JSON. Empty is no result at all, which is not the same as "null".
     result = models.TextField(db_default="")
 

@@ -48,7 +48,7 @@ def erase(job_id: int, *, user: roles.User, reason: str) -> AuditEvent:
         reason = redacted.opened(job)[1].text(reason)
         if plan.letter and plan.dismisses:
             replays.move([plan.letter], LetterState.OPEN, LetterState.DISMISSED)
-        _effects(job).update(result="", idempotency_key="", note="")
+        _effects(job).update(result="", idempotency_key="", note="", tags="")
         erasing.erase(job)
         return audit.record_one(
             AuditEvent.Action.ERASE,

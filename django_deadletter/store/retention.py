@@ -7,7 +7,7 @@ from typing import Any
 from ..core.conf import config
 from ..models import AuditEvent, AuditSubject, Effect, FailureGroup, Replay, ReplayItem, Tag
 from ..models.job import FINISHED_SQL, TERMINAL, JobState
-from . import audit, db
+from . import audit, db, tags
 from .db import ATTEMPT, JOB, KEY, LETTER
 
 # A batch is small enough that SQLite's write lock is held for some milliseconds.
@@ -47,6 +47,7 @@ def _delete(table: str, column: str, values: Sequence[int | str], returning: str
 
 
 def _delete_parts_of_jobs(ids: Sequence[int]) -> None:
+    tags.leave_to_effects(ids)
     _delete(ATTEMPT, "job_id", ids)
     _delete(Tag._meta.db_table, "job_id", ids)
 

@@ -44,8 +44,10 @@ def listed(client, name="deadletter", **filters):
 
 
 def found(client, query):
-    context = client.get(url("deadletter_search"), {"q": query}).context
-    return [[row[0].pk for row in context[name]] for name in ("letters", "jobs", "effects")]
+    """The ids of the dead letters, the jobs and the effects on the page, each newest first."""
+    page = client.get(url("deadletter_search"), {"q": query}).context["page"]
+    kinds = [(x.letters, x.jobs, [effect for effect, _kept in x.effects]) for x in page]
+    return [sorted((x.pk for rows in kinds for x in rows[at]), reverse=True) for at in range(3)]
 
 
 def exported(client, **filters):

@@ -46,7 +46,7 @@ class JobAdmin(ReadOnlyAdmin):
     ]
     list_filter = filters.OF_JOBS
     search_fields = ["reason"]
-    search_help_text = _("Narrow this list by an id, a key, a reason or a tag.")
+    search_help_text = _("Narrow this list by an id, a key, a reason, a tag or a task.")
     detail_template = "job.html"
     console_actions = [CancelJobAction, RunNowAction]
 

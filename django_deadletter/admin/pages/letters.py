@@ -3,7 +3,8 @@
 from functools import partial
 from typing import Any
 
-from django.contrib import admin
+from django.contrib import admin, messages
+from django.utils.translation import gettext
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
@@ -15,7 +16,7 @@ from ...client import results
 from ...errors import Category, ResultMissing
 from ...models import DeadLetter, Job
 from ...models.deadletter import CLOSED
-from ...monitoring.inspection import next_steps, search
+from ...monitoring.inspection import arguments, next_steps, search
 from ...services.replay import starting
 from ...services.settle import corrections
 from ...services.verdicts import Cause
@@ -54,7 +55,7 @@ class DeadLetterAdmin(ReadOnlyAdmin):
     list_display = ["number", "task_name", "reason", "category", "state_badge", "died"]
     list_filter = filters.OF_LETTERS
     search_fields = ["reason"]
-    search_help_text = _("Narrow this list by an id, a key, a reason or a tag.")
+    search_help_text = _("Narrow this list by an id, a key, a reason, a tag, a task or an argument.")
     ordering = ["-died_at"]
     change_list_template = "django_deadletter/letters.html"
     detail_template = "letter.html"
@@ -96,7 +97,17 @@ class DeadLetterAdmin(ReadOnlyAdmin):
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[DeadLetter], search_term: str
     ) -> tuple[QuerySet[DeadLetter], bool]:
-        return search.Search(search_term).letters(queryset) if search_term else queryset, False
+        if not search_term:
+            return queryset, False
+        found = search.Search(search_term)
+        letters = found.letters(queryset)
+        if found.skipped_arguments:
+            text = gettext(
+                "Many dead letters may have this among their arguments, and only the newest "
+                "%(count)s were compared."
+            )
+            self.message_user(request, text % {"count": arguments.MOST_COMPARED}, messages.WARNING)
+        return letters, False
 
     def response_action(self, request: HttpRequest, queryset: Any, *args: Any, **more: Any) -> Any:
         try:

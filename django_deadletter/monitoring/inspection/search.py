@@ -1,8 +1,8 @@
 """
-Finds jobs, dead letters and effects by id, key, reason or tag.
+Finds jobs, dead letters and effects by id, key, reason, tag or task.
 
-Only columns that were redacted before they were stored are searched, so no answer depends on a
-secret. The query is redacted too, which is how an address finds its masked form.
+Only text that is redacted is compared, so no answer depends on a secret.
+The query is redacted too, which is how an address finds its masked form.
 """
 
 import re
@@ -20,13 +20,17 @@ from ...models import DeadLetter, Effect, Job, Tag
 from ...payloads.redaction import Redactor
 from ...store import db
 from ...store.sets import can_be_id, ids_of, looked_up, one_of
+from . import arguments
+from .arguments import ArgumentSearch
 
-_MOST_WORDS = 10
 # More jobs or effects than this are not worth counting and sorting: the query needs another word.
 MANY = 1000
 # The same limit for the list of jobs.
 LISTED = 10_000
 _TEXT_COLUMNS = ("reason", "idempotency_key")
+# People type "order 4?" and "order-4" for the key "order:4".
+_PUNCTUATION = "?!.,;'\"()"
+_NUMBERED = re.compile(r"([^\W\d]+)[-/=]([0-9]+)")
 _BY_ID = re.compile(r"(?:(job|letter)[: ]*)?#?([0-9]{1,18})")
 
 
@@ -54,15 +58,28 @@ def read_id(text: str) -> int:
 class Search:
     def __init__(self, query: str) -> None:
         self.query = clean(query)
-        words = re.findall(r"[^\s:#]+", self.query)[:_MOST_WORDS] or [self.query]
+        words = _words_of(self.query) or [self.query]
         # Numbers go first, because they rule out the most rows and need no case folding.
-        self._words = sorted(words, key=str.isdecimal, reverse=True)
+        self._words = sorted(dict.fromkeys(words), key=str.isdecimal, reverse=True)
+        # The ways in which a key or a tag that is exactly the query may be written.
+        joined = {self.query, *(between.join(words) for between in ":-_/ ")}
+        self.spellings = sorted({case(text) for text in joined for case in (str, str.lower, str.upper)})
         # A job is named by "job:12", a dead letter by "letter:12", and either by a bare number.
         self.ids: dict[str, int] = {}
-        if match := _BY_ID.fullmatch(self.query.lower()):
+        if match := _BY_ID.fullmatch(self.query.lower().rstrip(_PUNCTUATION)):
             self.ids = dict.fromkeys([match[1]] if match[1] else ["job", "letter"], int(match[2]))
-        # The jobs with a matching tag, once `jobs` has found them all. It saves `letters` a scan.
+        self._arguments = ArgumentSearch(self.query, words)
+        # Whether more dead letters may have it as an argument than could be compared.
+        self.skipped_arguments = False
+        # The jobs with a matching tag, and those with a payload that may match, once `jobs` has
+        # found them all. Each saves `letters` a scan.
         self._tagged: list[int] | None = None
+        self._candidates: list[int] | None = None
+
+    def is_exact(self, text: str) -> bool:
+        """Return whether a key or a tag is the query, but for its case and punctuation."""
+        own, asked = (re.findall(r"[^\W_]+", each.casefold()) for each in (text, self.query))
+        return bool(own) and own == asked
 
     def letters(self, rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
         # Read the ids once, because a page counts, groups and lists what was found.
@@ -70,12 +87,29 @@ class Search:
             tags = Tag.objects.filter(self._has_words("name"))
             tagged = ids_of(tags.filter(looked_up("job_id", rows.values("job_id"))), "job_id")
         bridged = ids_of(Job.objects.filter(self._is_origin()), "id")
-        named = self._has_id(pk="letter", job_id="job") | one_of("job_id", bridged)
+        named = self._has_id(pk="letter", job_id="job") | self._is_task()
+        named |= one_of("job_id", bridged + self._by_argument(rows))
         return rows.filter(one_of("job_id", tagged) | named | self._has_words(*_TEXT_COLUMNS))
 
+    def _by_argument(self, letters: QuerySet[DeadLetter]) -> list[int]:
+        """Return the jobs of the dead letters that have the query among their arguments."""
+        if self._candidates is None:
+            jobs = Job.objects.filter(looked_up("id", letters.values("job_id")))
+            ids = ids_of(jobs.filter(self._arguments.candidates), "id")
+        else:
+            ids = ids_of(letters.filter(one_of("job_id", self._candidates)), "job_id")
+        found = self._arguments.among(ids)
+        # Without a match nothing is said, because the number of candidates may depend on a secret.
+        self.skipped_arguments = bool(found) and len(ids) > arguments.MOST_COMPARED
+        return found
+
     @db.for_large_joins()
-    def jobs(self, rows: QuerySet[Job], most: int) -> list[int]:
-        """Return the ids of the matching jobs. The search stops once it has more than `most`."""
+    def jobs(self, rows: QuerySet[Job], most: int, with_arguments: bool = False) -> list[int]:
+        """
+        Return the ids of the matching jobs. The search stops once it has more than `most`.
+
+        `with_arguments` has the same scan look for what `letters` will need.
+        """
         has_tag = self._has_words("tags__name")
         if rows.query.has_filters() and not re.search(r"[0-9]", self.query):
             # This adds no match. The planner needs a case-sensitive test to estimate the rows.
@@ -85,14 +119,52 @@ class Search:
             return tagged
         self._tagged = tagged
         matches = self._has_id(pk="job") | self._has_words(*_TEXT_COLUMNS) | self._is_origin()
-        own = _some_matching(rows, matches, most)
-        return list({*tagged, *own})
+        matches |= self._is_task()
+        if with_arguments:
+            few = some(Job.objects.filter(matches | self._arguments.candidates), most)
+            if len(few) <= most:
+                found = Job.objects.filter(one_of("pk", few))
+                self._candidates = ids_of(found.filter(self._arguments.candidates), "id")
+                return list({*tagged, *some(rows.filter(one_of("pk", few), matches), most)})
+        return list({*tagged, *_some_matching(rows, matches, most)})
 
-    def effects(self, rows: QuerySet[Effect], job_ids: list[int]) -> QuerySet[Effect]:
-        """Return the matching effects, and those of `job_ids`, the jobs that were found."""
+    def effects(self, rows: QuerySet[Effect]) -> QuerySet[Effect]:
         # The job that an id names may have been pruned.
-        of_jobs = Q(job_id__in=job_ids) | self._has_id(job_id="job")
-        return rows.filter(of_jobs | Q(key=self.query) | self._has_words("idempotency_key"))
+        named = self._has_id(job_id="job") | Q(key=self.query) | self._is_task()
+        # An effect has a tag on each line, and one of them must have every word.
+        each = "".join(f"(?={_in_line(word)})" for word in self._words)
+        has_tag = Q(("tags__gt", ""), self._has_words("tags"), ("tags__iregex", f"(^|\n){each}"))
+        return rows.filter(named | self._has_words("idempotency_key") | has_tag)
+
+    def exact_jobs(self, rows: QuerySet[Job]) -> list[int]:
+        """Return the ids of the jobs whose id, key or tag is the query itself."""
+        conditions = [self._has_id(pk="job")]
+        if len(self._words) > 1:
+            conditions += Q(idempotency_key__in=self.spellings), Q(tags__name__in=self.spellings)
+        found = [_some_matching(rows, each, MANY) for each in conditions if each]
+        return list({pk for ids in found if len(ids) <= MANY for pk in ids})
+
+    def exact_letters(self, rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
+        exact = self._has_id(pk="letter", job_id="job")
+        if len(self._words) > 1:
+            exact |= Q(idempotency_key__in=self.spellings)
+            exact |= one_of("job_id", ids_of(Tag.objects.filter(name__in=self.spellings), "job_id"))
+        return rows.filter(exact) if exact else rows.none()
+
+    def exact_effects(self, rows: QuerySet[Effect]) -> QuerySet[Effect]:
+        exact = self._has_id(job_id="job")
+        if len(self._words) > 1:
+            line = f"(^|\n)({'|'.join(map(re.escape, self.spellings))})(\n|$)"
+            exact |= Q(idempotency_key__in=self.spellings)
+            exact |= Q(("tags__gt", ""), self._has_words("tags"), ("tags__regex", line))
+        return rows.filter(exact) if exact else rows.none()
+
+    def _is_task(self) -> Q:
+        """Match a task's name, with or without its module."""
+        name = self._words[0]
+        if len(self._words) > 1 or not all(map(str.isidentifier, name.split("."))):
+            return Q()
+        return Q(task=name) | Q(task__endswith=f".{name}")
 
     def _has_id(self, **kinds: str) -> Q:
         ids = ((column, self.ids[kind]) for column, kind in kinds.items() if kind in self.ids)
@@ -106,6 +178,22 @@ class Search:
     def _has_words(self, *columns: str) -> Q:
         """Match if one column has every word, so that "order 8821" finds "order:8821" too."""
         return reduce(or_, (reduce(and_, (_has_word(c, w) for w in self._words)) for c in columns))
+
+
+def _words_of(query: str) -> list[str]:
+    words: list[str] = []
+    for part in re.findall(r"[^\s:#]+", query):
+        word = part.strip(_PUNCTUATION)
+        numbered = _NUMBERED.fullmatch(word)
+        words += numbered.groups() if numbered else filter(None, [word])
+    return words
+
+
+def _in_line(word: str) -> str:
+    """Return a pattern for a line from its start up to this word, as `_has_word` finds it."""
+    if word.isdecimal():
+        return f"([^\n]*[^0-9\n])?{word}([^0-9]|$)"
+    return f"[^\n]*{re.escape(word)}"
 
 
 def some(rows: QuerySet[Any], most: int) -> list[int]:
