@@ -70,6 +70,14 @@ class Group:
         return self.record.regressed_at is not None and not self.is_cleared
 
     @property
+    def error(self) -> str:
+        return self.example.error_type.rpartition(".")[2]
+
+    @property
+    def short_fingerprint(self) -> str:
+        return self.fingerprint[:_SHORT]
+
+    @property
     def advice(self) -> str:
         category = Category(self.example.category)
         if category == Category.EFFECT_IN_DOUBT and self.open and not self.in_doubt:

@@ -60,4 +60,6 @@ def leave_to_effects(job_ids: Collection[int]) -> None:
     found = effects.values_list("pk", "job_id")
     if rows := [{"id": pk, "names": "\n".join(names[job])} for pk, job in found if job in names]:
         table, listed = Effect._meta.db_table, db.dialect().rows(id="bigint", names="text")
-        db.query(f"UPDATE {table} SET tags = v.names FROM {listed} WHERE {db.by_id(table)}", rows=rows)
+        db.query(
+            f"UPDATE {table} SET tags = v.names FROM {listed} WHERE {db.by_id(table)}", rows=rows
+        )

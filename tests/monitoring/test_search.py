@@ -115,12 +115,13 @@ def test_no_secret_finds_a_dead_letter_even_if_it_was_stored_in_clear(client, mo
         assert "were compared" not in page(client, query).text
 
 
-def test_it_is_said_when_not_every_argument_was_compared(client, monkeypatch):
+def test_it_is_said_when_not_every_argument_was_compared(client, deadletter, monkeypatch):
     monkeypatch.setattr(arguments, "MOST_COMPARED", 1)
     _older, newer = dead(shop=7700), dead(shop=7700)
     assert "were compared" in page(client, "7700").text
     assert "were compared" in client.get(url("deadletter_changelist"), {"q": "7700"}).text
     assert letters(client, "7700") == [newer]
+    assert deadletter("list", "--search=7700")[0] == 1
 
 
 def test_no_word_of_a_long_query_is_dropped(client):

@@ -55,6 +55,8 @@ def _chart(
             "period": period,
             "url": rows(period, period),
             "label": date_format(timezone.localtime(period.start), time_format),
+            # A day's name goes above its number, because side by side they run together on a phone.
+            "label_lines": date_format(timezone.localtime(period.start), time_format).split(),
             "shows_label": (at - label_every // 2) % label_every == 0,
             # Narrow bars have no room for a number each.
             "shows_count": label_every == 1 or period is peak,

@@ -4,10 +4,11 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
+from django.db.models import OuterRef, Subquery
 from django.http import Http404
 from django.utils.translation import gettext_lazy as _
 
-from ...models import DeadLetter
+from ...models import Attempt, DeadLetter
 from ...monitoring import groups
 from ...monitoring.inspection import tracebacks
 from ...services.verdicts import Letters
@@ -25,13 +26,20 @@ _BREAKDOWNS = {
 }
 
 
-def row(group: groups.Group) -> dict[str, Any]:
-    return {
-        "group": group,
-        "task": task_name(group.example.task),
-        "line": charts.trend_line(group.trend),
-        "recent": sum(group.trend),
-    }
+def rows(found: list[groups.Group]) -> list[dict[str, Any]]:
+    last = Attempt.objects.filter(job=OuterRef("job")).order_by("-number").values("traceback")[:1]
+    examples = DeadLetter.objects.filter(pk__in=[group.example.pk for group in found])
+    traceback_of = dict(examples.values_list("pk", Subquery(last)))
+    return [
+        {
+            "group": group,
+            "task": task_name(group.example.task),
+            "place": tracebacks.place(traceback_of.get(group.example.pk) or "", group.example.task),
+            "line": charts.trend_line(group.trend),
+            "recent": sum(group.trend),
+        }
+        for group in found
+    ]
 
 
 def page(visible: Letters, fingerprint: str, now: datetime, link: Link) -> dict[str, Any]:
@@ -56,7 +64,7 @@ def page(visible: Letters, fingerprint: str, now: datetime, link: Link) -> dict[
     }
     error = group.example.last_error
     return {
-        **row(group),
+        **rows(found)[0],
         "charts": charts.deaths(letters, now, link),
         "breakdowns": breakdowns,
         "last_error": error,

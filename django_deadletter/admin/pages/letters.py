@@ -4,12 +4,12 @@ from functools import partial
 from typing import Any
 
 from django.contrib import admin, messages
-from django.utils.translation import gettext
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
+from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ...client import results
@@ -55,7 +55,9 @@ class DeadLetterAdmin(ReadOnlyAdmin):
     list_display = ["number", "task_name", "reason", "category", "state_badge", "died"]
     list_filter = filters.OF_LETTERS
     search_fields = ["reason"]
-    search_help_text = _("Narrow this list by an id, a key, a reason, a tag, a task or an argument.")
+    search_help_text = _(
+        "Narrow this list by an id, a key, a reason, a tag, a task or an argument."
+    )
     ordering = ["-died_at"]
     change_list_template = "django_deadletter/letters.html"
     detail_template = "letter.html"

@@ -60,7 +60,7 @@ class OverviewAdmin(ReadOnlyAdmin):
             "now": now,
             "tiles": self._tiles(request, letters, jobs, now),
             "charts": charts.deaths(letters, now, partial(self._rows, "deadletter")),
-            "groups": [groups.row(group) for group in describe(letters, list(page), now)],
+            "groups": groups.rows(describe(letters, list(page), now)),
             "page": page,
             "cleared": cleared,
             "stopped_replays": progress.stopped(user, _STOPPED_SHOWN),

@@ -95,7 +95,13 @@ def letters(options: Namespace, among: Letters, default_state: str = "open") -> 
     found = found.filter(_matches(options, _OF_LETTERS, "job_id", "died_at"))
     if (state := options.state or ("all" if options.ids else default_state)) != "all":
         found = found.filter(state=state)
-    return search.Search(options.search).letters(found) if options.search else found
+    if not options.search:
+        return found
+    wanted = search.Search(options.search)
+    found = wanted.letters(found)
+    if wanted.skipped_arguments:
+        raise CommandError("Too many dead letters may have --search as an argument. Add a filter.")
+    return found
 
 
 def jobs(options: Namespace, among: QuerySet[Job]) -> QuerySet[Job]:

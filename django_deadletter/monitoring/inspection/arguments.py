@@ -50,7 +50,9 @@ class ArgumentSearch:
     def among(self, ids: Sequence[int]) -> list[int]:
         """Return those of the newest candidates that do match."""
         newest = sorted(ids)[-MOST_COMPARED:]
-        jobs: QuerySet[Job] = Job.objects.filter(one_of("pk", newest)) if ids else Job.objects.none()
+        jobs: QuerySet[Job] = (
+            Job.objects.filter(one_of("pk", newest)) if ids else Job.objects.none()
+        )
         read = jobs.only("task", *redacted.ARGUMENT_FIELDS).iterator(20)
         return [job.pk for job in read if self._matches(job)]
 

@@ -82,8 +82,7 @@ class Findings:
         tagged = set(ids_of(Tag.objects.filter(of_jobs, name__in=self.search.spellings), "job_id"))
         found: dict[str, Finding] = {}
 
-        def add(digest: str, job_id: int, key: str) -> Finding:
-            owner = digest or f"job:{job_id}"
+        def add(owner: str, job_id: int, key: str) -> Finding:
             finding = found.setdefault(owner, Finding(owner))
             finding.key = finding.key or key
             finding.newest_job = max(finding.newest_job, job_id)
@@ -92,13 +91,15 @@ class Findings:
             return finding
 
         for digest, job_id, key, pk in letters:
-            finding = add(digest, job_id, key)
+            finding = add(digest or f"job:{job_id}", job_id, key)
             finding.letter_ids.append(pk)
             finding.is_named |= pk == self.search.ids.get("letter")
         for digest, job_id, key in jobs:
-            add(digest, job_id, key).job_ids.append(job_id)
+            add(digest or f"job:{job_id}", job_id, key).job_ids.append(job_id)
         for owner, job_id, key, tags in effects:
-            add(owner, job_id, key).has_exact_tag |= any(map(self.search.is_exact, tags.split("\n")))
+            add(owner, job_id, key).has_exact_tag |= any(
+                map(self.search.is_exact, tags.split("\n"))
+            )
         return found.values()
 
     def _rank(self, finding: Finding) -> tuple[bool, bool, bool, int]:
@@ -131,7 +132,7 @@ class Findings:
     def _effects_of(self, owners: list[str]) -> list[Effect]:
         # In a long list, the one that was asked for and those in doubt must not be cut.
         matters = Q(key=self.search.query) | Q(state=Effect.State.STARTED)
-        order = [Case(When(matters, then=0), default=1), "pk"]
+        order: list[Any] = [Case(When(matters, then=0), default=1), "pk"]
         place = Window(RowNumber(), partition_by="owner", order_by=order)
         rows = self._effects.filter(owner__in=owners).defer("result").annotate(place=place)
         return list(rows.filter(place__lte=MOST_EFFECTS_OF_A_KEY + 1).order_by("place"))

@@ -63,7 +63,9 @@ class Search:
         self._words = sorted(dict.fromkeys(words), key=str.isdecimal, reverse=True)
         # The ways in which a key or a tag that is exactly the query may be written.
         joined = {self.query, *(between.join(words) for between in ":-_/ ")}
-        self.spellings = sorted({case(text) for text in joined for case in (str, str.lower, str.upper)})
+        self.spellings = sorted(
+            {case(text) for text in joined for case in (str, str.lower, str.upper)}
+        )
         # A job is named by "job:12", a dead letter by "letter:12", and either by a bare number.
         self.ids: dict[str, int] = {}
         if match := _BY_ID.fullmatch(self.query.lower().rstrip(_PUNCTUATION)):

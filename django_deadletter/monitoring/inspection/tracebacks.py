@@ -25,3 +25,10 @@ def parts(traceback: str, task: str) -> list[Part]:
         found.append(Part(frame[0], "own" if is_own else "library"))
         end = frame.end()
     return [part for part in [*found, Part(traceback[end:], "text")] if part.text]
+
+
+def place(traceback: str, task: str) -> str:
+    """Return where the project's own code last was, as "charge (gateway.py)", or ""."""
+    own = [part.text for part in parts(traceback, task) if part.kind == "own"]
+    found = own and re.search(r'([^"/]*)", line \d+, in (\S+)', own[-1])
+    return f"{found[2]} ({found[1]})" if found else ""
