@@ -134,3 +134,31 @@ def test_a_project_without_the_admin_or_users_replays_from_the_command_line(run_
         """,
     )
     assert last_line == "oncall"
+
+
+def test_under_unfold_every_list_has_its_search_its_rows_and_its_actions(run_project):
+    last_line = run_project(
+        settings='INSTALLED_APPS.insert(0, "unfold")',
+        urls="""
+            from django.contrib import admin
+            from django.urls import path
+            urlpatterns = [path("admin/", admin.site.urls)]
+        """,
+        story="""
+            from django.test import Client
+            from tests.support.letters import person, url
+
+            client = Client()
+            client.force_login(person("lead", "supervisors"))
+            for model in "overview job replay pause worker schedule auditevent deadletter".split():
+                page = client.get(url(f"{model}_changelist")).text
+                assert "unfold/css" in page and "django_deadletter/themes.css" in page, model
+                assert f'action="{url("deadletter_search")}"' in page, model
+            assert "Replay all 1" in page and 'name="index"' in page
+            assert url("deadletter_change", 1) in page
+            ticked = {"action": "replay", "_selected_action": 1, "index": 0}
+            preview = client.post(url("deadletter_changelist"), ticked, follow=True)
+            print('name="reason"' in preview.text)
+        """,
+    )
+    assert last_line == "True"
