@@ -4,7 +4,7 @@ from .alert import AlertDelivery, Watch
 from .audit import AuditEvent, AuditSubject
 from .counter import CounterBatch
 from .deadletter import DeadLetter, FailureGroup
-from .effect import Effect
+from .effect import Effect, EffectTag
 from .job import Attempt, Job, Tag
 from .key import Key
 from .replay import Replay, ReplayItem, ReplayPace
@@ -19,6 +19,7 @@ __all__ = [
     "CounterBatch",
     "DeadLetter",
     "Effect",
+    "EffectTag",
     "FailureGroup",
     "Job",
     "Key",

@@ -56,8 +56,6 @@ class Effect(Model):
     settled_at = InstantField(_("settled"), null=True)
     # Why its result was not kept, which recipients were refused, or who settled it.
     note = models.TextField(_("note"), db_default="")
-    # Its job's tags, one on each line, once that job has been pruned.
-    tags = models.TextField(db_default="")
     # JSON. Empty is no result at all, which is not the same as "null".
     result = models.TextField(db_default="")
 
@@ -85,3 +83,14 @@ class Effect(Model):
     def __str__(self) -> str:
         # The name is left out, because it is only shown through the redactor.
         return f"{self._meta.verbose_name} {self.pk}"
+
+
+class EffectTag(Model):
+    """A tag of a pruned job. It hangs on the job's first effect, and a search finds all by it."""
+
+    # It has no constraint, so that the last release's workers can still prune effects.
+    effect = models.ForeignKey(Effect, models.CASCADE, related_name="tags", db_constraint=False)
+    name = models.TextField(_("tag"))
+
+    def __str__(self) -> str:
+        return self.name

@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core.conf import config
-from ..models import AuditEvent, AuditSubject, Effect, FailureGroup, Replay, ReplayItem, Tag
+from ..models import (
+    AuditEvent,
+    AuditSubject,
+    Effect,
+    EffectTag,
+    FailureGroup,
+    Replay,
+    ReplayItem,
+    Tag,
+)
 from ..models.job import FINISHED_SQL, TERMINAL, JobState
 from . import audit, db, tags
 from .db import ATTEMPT, JOB, KEY, LETTER
@@ -66,6 +75,10 @@ def _audit_and_delete_letters(ids: Sequence[int]) -> None:
         AuditEvent.Action.PRUNE, ids, actor="(retention)", actor_id="", reason=reason, details={}
     )
     _delete_letters_and_jobs(ids)
+
+
+def _delete_effect_tags(ids: Sequence[int]) -> None:
+    _delete(EffectTag._meta.db_table, "effect_id", ids)
 
 
 def _delete_subjects(ids: Sequence[int]) -> None:
@@ -150,7 +163,14 @@ RULES = (
         pk="fingerprint",
     ),
     Rule("keys", "keys", KEY, "used_at", f"{_KEY_IS_IDLE} AND NOT {_KEY_IS_USED}"),
-    Rule("effects", "keys", _EFFECT, "state_changed_at", f"NOT {_EFFECT_IS_USED}"),
+    Rule(
+        "effects",
+        "keys",
+        _EFFECT,
+        "state_changed_at",
+        f"NOT {_EFFECT_IS_USED}",
+        _delete_effect_tags,
+    ),
     Rule(
         "audit_entries",
         "audit_entries",

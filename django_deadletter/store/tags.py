@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import Exists, Min, OuterRef, Q, QuerySet
 
-from ..models import DeadLetter, Effect, Tag
+from ..models import DeadLetter, Effect, EffectTag, Job, Tag
 from . import db
 from .sets import id_set, ids_of, one_of
 
@@ -49,17 +49,10 @@ def exists(names: Collection[str], job: str) -> Exists:
 
 def leave_to_effects(job_ids: Collection[int]) -> None:
     """Copy the tags of jobs that are about to be pruned to their effects, which outlive them."""
-    names: dict[int, list[str]] = {}
-    owners = set()
-    tags = Tag.objects.filter(job__in=id_set(job_ids), job__has_effects=True).order_by("name")
-    for job, digest, name in tags.values_list("job", "job__key_digest", "name"):
-        names.setdefault(job, []).append(name)
-        owners.add(digest or f"job:{job}")
-    # Pruning never waits for a worker. A locked effect belongs to a later job with the same key.
-    effects = Effect.objects.filter(owner__in=owners).select_for_update(skip_locked=True)
-    found = effects.values_list("pk", "job_id")
-    if rows := [{"id": pk, "names": "\n".join(names[job])} for pk, job in found if job in names]:
-        table, listed = Effect._meta.db_table, db.dialect().rows(id="bigint", names="text")
-        db.query(
-            f"UPDATE {table} SET tags = v.names FROM {listed} WHERE {db.by_id(table)}", rows=rows
-        )
+    jobs = Job.objects.filter(pk__in=id_set(job_ids), has_effects=True)
+    tags = list(jobs.filter(tags__isnull=False).values_list("pk", "key_digest", "tags__name"))
+    effects = Effect.objects.filter(owner__in={digest or f"job:{pk}" for pk, digest, _name in tags})
+    first = dict(effects.values_list("job_id").annotate(Min("pk")))
+    EffectTag.objects.bulk_create(
+        EffectTag(effect_id=first[pk], name=name) for pk, _digest, name in tags if pk in first
+    )

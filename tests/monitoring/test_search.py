@@ -6,7 +6,7 @@ import pytest
 from django.utils import timezone
 
 from django_deadletter import effect
-from django_deadletter.models import Effect, Job, Tag
+from django_deadletter.models import Effect, EffectTag, Job, Key, Tag
 from django_deadletter.monitoring.inspection import arguments, findings, search
 from django_deadletter.store import retention
 from django_deadletter.testing import run_jobs
@@ -86,6 +86,12 @@ def test_a_tag_finds_the_effects_of_a_job_that_was_pruned(client, monkeypatch):
     assert "Its job is no longer kept" in page(client, "user 900").text
     monkeypatch.setattr(search, "MANY", 1)
     assert keys(client, "invoice 400") == ["order:a"]
+
+    Key.objects.all().delete()
+    Effect.objects.update(state_changed_at=timezone.now() - timedelta(days=100))
+    for rule in retention.due():
+        retention.prune_batch(rule)
+    assert not EffectTag.objects.exists()
 
 
 def test_a_task_is_found_by_its_short_name_or_its_whole_one(client):

@@ -12,7 +12,7 @@ from django_deadletter.bridges.streams import consume
 from django_deadletter.client import enqueuer
 from django_deadletter.core.records import SlotState
 from django_deadletter.maintenance.ticker import Ticker
-from django_deadletter.models import DeadLetter, Job, Key, Worker
+from django_deadletter.models import DeadLetter, Job, Key, Tag, Worker
 from django_deadletter.monitoring.alerts.detectors import DETECTORS
 from django_deadletter.policy import sources
 from django_deadletter.policy.definitions import define_bridged
@@ -20,7 +20,7 @@ from django_deadletter.services import casework, erasure, job_controls, pausing
 from django_deadletter.services.edit import editing
 from django_deadletter.services.replay import driver
 from django_deadletter.services.settle import effects_in_doubt
-from django_deadletter.store import db, leases
+from django_deadletter.store import db, leases, retention
 from tests.support import inline
 from tests.support.letters import person
 
@@ -41,7 +41,7 @@ def tell():
         inline.run_once()
         return DeadLetter.objects.filter(job=job).first()
 
-    for part in _finished, _logged, _dead, _ticking, _waiting:
+    for part in _pruned, _finished, _logged, _dead, _ticking, _waiting:
         part(add, run, by)
     jobs["brokered"] = _brokered()
     for name, delivery in ("celery", bridged.from_celery()), ("q2", bridged.from_q2()):
@@ -53,6 +53,14 @@ def tell():
     for detector in DETECTORS:
         detector.detect()
     return jobs
+
+
+def _pruned(add, run, by):
+    job = Job.objects.filter(pk=tasks.pay.enqueue(9, "card-of-order-9").id)
+    Tag.objects.create(job=job.get(), name="invoice:9")
+    inline.run_once()
+    job.update(finished_at=datetime(2001, 1, 1, tzinfo=UTC))
+    retention.prune_batch(retention.RULES[0])
 
 
 def _finished(add, run, by):

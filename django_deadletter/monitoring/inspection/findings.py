@@ -7,10 +7,10 @@ from typing import Any
 from django.db.models import Case, Q, QuerySet, When, Window
 from django.db.models.functions import RowNumber
 
-from ...models import DeadLetter, Effect, Job, Tag
+from ...models import DeadLetter, Effect, EffectTag, Job, Tag
 from ...services import redacted, roles
 from ...services.visibility import visible
-from ...store.sets import ids_of, one_of
+from ...store.sets import id_set, ids_of, one_of
 from . import search
 
 MOST_LETTERS = 1000
@@ -60,14 +60,14 @@ class Findings:
 
     def _find_effects(self) -> list[int]:
         if not self.too_many:
-            ids = search.some(self.search.effects(self._effects), search.MANY)
+            ids = self.search.effects(self._effects, search.MANY)
             if len(ids) <= search.MANY:
                 return ids
             self.too_many = True
-        return search.some(self.search.exact_effects(self._effects), search.MANY)
+        return self.search.exact_effects(self._effects)
 
     def _find_letters(self, letters: QuerySet[DeadLetter]) -> list[int]:
-        ids = ids_of(self.search.letters(letters))
+        ids = self.search.letter_ids(letters)
         self.letter_count = len(ids)
         if len(ids) <= MOST_LETTERS:
             return ids
@@ -77,9 +77,13 @@ class Findings:
     def _group(self, letter_ids: list[int], effect_ids: list[int]) -> Iterable[Finding]:
         letters = _rows(DeadLetter, letter_ids, "key_digest", "job_id", "idempotency_key", "pk")
         jobs = _rows(Job, self.job_ids, "key_digest", "pk", "idempotency_key")
-        effects = _rows(Effect, effect_ids, "owner", "job_id", "idempotency_key", "tags")
+        effects = _rows(Effect, effect_ids, "owner", "job_id", "idempotency_key", "pk")
         of_jobs = one_of("job_id", {row[1] for row in letters + jobs})
         tagged = set(ids_of(Tag.objects.filter(of_jobs, name__in=self.search.spellings), "job_id"))
+        left = EffectTag.objects.filter(
+            effect__in=id_set(effect_ids), name__in=self.search.spellings
+        )
+        tagged_effects = set(ids_of(left, "effect_id"))
         found: dict[str, Finding] = {}
 
         def add(owner: str, job_id: int, key: str) -> Finding:
@@ -96,10 +100,8 @@ class Findings:
             finding.is_named |= pk == self.search.ids.get("letter")
         for digest, job_id, key in jobs:
             add(digest or f"job:{job_id}", job_id, key).job_ids.append(job_id)
-        for owner, job_id, key, tags in effects:
-            add(owner, job_id, key).has_exact_tag |= any(
-                map(self.search.is_exact, tags.split("\n"))
-            )
+        for owner, job_id, key, pk in effects:
+            add(owner, job_id, key).has_exact_tag |= pk in tagged_effects
         return found.values()
 
     def _rank(self, finding: Finding) -> tuple[bool, bool, bool, int]:
@@ -118,6 +120,9 @@ class Findings:
         tags: dict[int, list[str]] = {}
         for job, name in Tag.objects.filter(one_of("job_id", tagged)).values_list("job", "name"):
             tags.setdefault(job, []).append(name)
+        left = EffectTag.objects.filter(effect__in=id_set(effect.pk for effect in effects))
+        for job, name in left.values_list("effect__job_id", "name"):
+            tags.setdefault(job, []).append(name)
         for each in shown:
             each.letters = [letters[pk] for pk in each.letter_ids if pk in letters]
             each.jobs = [jobs[pk] for pk in each.job_ids if pk in jobs]
@@ -126,8 +131,7 @@ class Findings:
             own = sorted(own[:MOST_EFFECTS_OF_A_KEY], key=lambda effect: effect.pk)
             each.effects = [(effect, effect.job_id in kept) for effect in own]
             ids = {*each.job_ids, *(x.job_id for x in each.letters), *(x.job_id for x in own)}
-            names = {name for pk in ids for name in tags.get(pk, ())}
-            each.tags = sorted(names.union(*(x.tags.split("\n") for x in own)) - {""})
+            each.tags = sorted({name for pk in ids for name in tags.get(pk, ())})
 
     def _effects_of(self, owners: list[str]) -> list[Effect]:
         # In a long list, the one that was asked for and those in doubt must not be cut.

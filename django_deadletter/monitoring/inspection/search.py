@@ -7,7 +7,7 @@ The query is redacted too, which is how an address finds its masked form.
 
 import re
 from datetime import UTC, datetime
-from functools import reduce
+from functools import cached_property, reduce
 from operator import and_, or_
 from typing import Any
 
@@ -16,9 +16,10 @@ from django.core.exceptions import ValidationError
 from django.db.models import Q, QuerySet
 
 from ...core.text import one_line
-from ...models import DeadLetter, Effect, Job, Tag
+from ...models import DeadLetter, Effect, EffectTag, FailureGroup, Job, Tag
 from ...payloads.redaction import Redactor
-from ...store import db
+from ...policy.names import declared_tasks
+from ...store import counters, db
 from ...store.sets import can_be_id, ids_of, looked_up, one_of
 from . import arguments
 from .arguments import ArgumentSearch
@@ -85,25 +86,30 @@ class Search:
 
     def letters(self, rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
         # Read the ids once, because a page counts, groups and lists what was found.
+        return rows.filter(one_of("pk", self.letter_ids(rows)))
+
+    def letter_ids(self, rows: QuerySet[DeadLetter]) -> list[int]:
         if (tagged := self._tagged) is None:
             tags = Tag.objects.filter(self._has_words("name"))
             tagged = ids_of(tags.filter(looked_up("job_id", rows.values("job_id"))), "job_id")
         bridged = ids_of(Job.objects.filter(self._is_origin()), "id")
-        named = self._has_id(pk="letter", job_id="job") | self._is_task()
-        named |= one_of("job_id", bridged + self._by_argument(rows))
-        return rows.filter(one_of("job_id", tagged) | named | self._has_words(*_TEXT_COLUMNS))
+        named = self._has_id(pk="letter", job_id="job") | one_of("job_id", bridged) | self._is_task
+        ids = ids_of(
+            rows.filter(one_of("job_id", tagged) | named | self._has_words(*_TEXT_COLUMNS))
+        )
+        return ids + self._by_argument(rows.exclude(one_of("pk", ids)))
 
     def _by_argument(self, letters: QuerySet[DeadLetter]) -> list[int]:
-        """Return the jobs of the dead letters that have the query among their arguments."""
-        if self._candidates is None:
+        """Return the ids of the dead letters that have the query among their arguments."""
+        if (candidates := self._candidates) is None:
             jobs = Job.objects.filter(looked_up("id", letters.values("job_id")))
             ids = ids_of(jobs.filter(self._arguments.candidates), "id")
         else:
-            ids = ids_of(letters.filter(one_of("job_id", self._candidates)), "job_id")
+            ids = ids_of(letters.filter(job_id__in=candidates), "job_id")
         found = self._arguments.among(ids)
         # Without a match nothing is said, because the number of candidates may depend on a secret.
         self.skipped_arguments = bool(found) and len(ids) > arguments.MOST_COMPARED
-        return found
+        return ids_of(DeadLetter.objects.filter(job_id__in=found))
 
     @db.for_large_joins()
     def jobs(self, rows: QuerySet[Job], most: int, with_arguments: bool = False) -> list[int]:
@@ -121,7 +127,7 @@ class Search:
             return tagged
         self._tagged = tagged
         matches = self._has_id(pk="job") | self._has_words(*_TEXT_COLUMNS) | self._is_origin()
-        matches |= self._is_task()
+        matches |= self._is_task
         if with_arguments:
             few = some(Job.objects.filter(matches | self._arguments.candidates), most)
             if len(few) <= most:
@@ -130,21 +136,20 @@ class Search:
                 return list({*tagged, *some(rows.filter(one_of("pk", few), matches), most)})
         return list({*tagged, *_some_matching(rows, matches, most)})
 
-    def effects(self, rows: QuerySet[Effect]) -> QuerySet[Effect]:
+    def effects(self, rows: QuerySet[Effect], most: int) -> list[int]:
+        """Return the ids of the matching effects. Like `jobs`, it stops after more than `most`."""
         # The job that an id names may have been pruned.
-        named = self._has_id(job_id="job") | Q(key=self.query) | self._is_task()
-        # An effect has a tag on each line, and one of them must have every word.
-        each = "".join(f"(?={_in_line(word)})" for word in self._words)
-        has_tag = Q(("tags__gt", ""), self._has_words("tags"), ("tags__iregex", f"(^|\n){each}"))
-        return rows.filter(named | self._has_words("idempotency_key") | has_tag)
+        named = self._has_id(job_id="job") | Q(key=self.query) | self._is_task
+        tagged = Q(pk__in=EffectTag.objects.filter(self._has_words("name")).values("effect"))
+        conditions = named | self._has_words("idempotency_key"), tagged
+        return list({pk for each in conditions for pk in _some_matching(rows, each, most)})
 
     def exact_jobs(self, rows: QuerySet[Job]) -> list[int]:
         """Return the ids of the jobs whose id, key or tag is the query itself."""
         conditions = [self._has_id(pk="job")]
         if len(self._words) > 1:
             conditions += Q(idempotency_key__in=self.spellings), Q(tags__name__in=self.spellings)
-        found = [_some_matching(rows, each, MANY) for each in conditions if each]
-        return list({pk for ids in found if len(ids) <= MANY for pk in ids})
+        return _few_matching(rows, conditions)
 
     def exact_letters(self, rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
         exact = self._has_id(pk="letter", job_id="job")
@@ -153,20 +158,24 @@ class Search:
             exact |= one_of("job_id", ids_of(Tag.objects.filter(name__in=self.spellings), "job_id"))
         return rows.filter(exact) if exact else rows.none()
 
-    def exact_effects(self, rows: QuerySet[Effect]) -> QuerySet[Effect]:
-        exact = self._has_id(job_id="job")
+    def exact_effects(self, rows: QuerySet[Effect]) -> list[int]:
+        conditions = [self._has_id(job_id="job")]
         if len(self._words) > 1:
-            line = f"(^|\n)({'|'.join(map(re.escape, self.spellings))})(\n|$)"
-            exact |= Q(idempotency_key__in=self.spellings)
-            exact |= Q(("tags__gt", ""), self._has_words("tags"), ("tags__regex", line))
-        return rows.filter(exact) if exact else rows.none()
+            conditions += Q(idempotency_key__in=self.spellings), Q(tags__name__in=self.spellings)
+        return _few_matching(rows, conditions)
 
+    @cached_property
     def _is_task(self) -> Q:
-        """Match a task's name, with or without its module."""
+        """The condition that a row's task has this name, with or without its module."""
         name = self._words[0]
         if len(self._words) > 1 or not all(map(str.isidentifier, name.split("."))):
             return Q()
-        return Q(task=name) | Q(task__endswith=f".{name}")
+        # The whole names are found first, because comparing the ends of a million would be slow.
+        failed = FailureGroup.objects.filter(task__endswith=name).values_list("task", flat=True)
+        counted = (label for series in counters.totals() for label in series)
+        known = {*declared_tasks(), *failed.distinct(), *counted}
+        names = [each for each in known if each.endswith(f".{name}")]
+        return Q(task__in=[name, *names])
 
     def _has_id(self, **kinds: str) -> Q:
         ids = ((column, self.ids[kind]) for column, kind in kinds.items() if kind in self.ids)
@@ -191,21 +200,21 @@ def _words_of(query: str) -> list[str]:
     return words
 
 
-def _in_line(word: str) -> str:
-    """Return a pattern for a line from its start up to this word, as `_has_word` finds it."""
-    if word.isdecimal():
-        return f"([^\n]*[^0-9\n])?{word}([^0-9]|$)"
-    return f"[^\n]*{re.escape(word)}"
-
-
 def some(rows: QuerySet[Any], most: int) -> list[int]:
     """Return the ids of the rows, but no more than `most` + 1 of them."""
     return list(rows.order_by().values_list("pk", flat=True)[: most + 1])
 
 
-def _some_matching(rows: QuerySet[Job], condition: Q, most: int) -> list[int]:
+def _few_matching(rows: QuerySet[Any], conditions: list[Q]) -> list[int]:
+    """Return the ids of the rows that any condition matches, unless that one matches too many."""
+    found = (_some_matching(rows, condition, MANY) for condition in conditions if condition)
+    return list({pk for ids in found if len(ids) <= MANY for pk in ids})
+
+
+def _some_matching(rows: QuerySet[Any], condition: Q, most: int) -> list[int]:
     # A filtered table cannot be scanned in parallel, so a few matches are filtered afterwards.
-    if rows.query.has_filters() and len(few := some(Job.objects.filter(condition), most)) <= most:
+    every = rows.model.objects
+    if rows.query.has_filters() and len(few := some(every.filter(condition), most)) <= most:
         condition = one_of("pk", few)
     return some(rows.filter(condition), most)
 
