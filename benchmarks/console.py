@@ -48,6 +48,8 @@ QUERIES = {
         "q=customer",
         "tag=customer:8830",
     ],
+    "taskactivity_changelist": ["span=week&o=run"],
+    "taskactivity_task": ["name=shop.tasks.pay_order&span=week"],
 }
 # It is no page, and writes three rows for each dead letter, so the limit does not apply.
 FINAL = "the last confirmation of replaying all"

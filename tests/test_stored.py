@@ -26,9 +26,11 @@ from django_deadletter.models import (
     Job,
     Replay,
     Schedule,
+    TaskActivity,
 )
 from django_deadletter.policy import sources
 from django_deadletter.signals import job_dead
+from django_deadletter.store import counters
 from django_deadletter.testing import run_jobs
 from tests.stored import bridged, tasks
 from tests.stored.make import APP, address
@@ -157,6 +159,9 @@ def pages_render(jobs, client):
 
 def counters_go_on(jobs):
     assert scrape()["skipped_jobs_total", "declined", jobs["skipped"].task] == 1
+    # The stored counts have no time, so they must not look like today's work.
+    counters.fold()
+    assert not TaskActivity.objects.exists()
 
 
 def maintenance_goes_on(jobs, caplog):

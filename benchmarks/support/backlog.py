@@ -1,8 +1,11 @@
 """A week of the example shop's jobs, written in SQL because running them would take too long."""
 
+import json
+
 from django.db import connection
 
 GROUPS = 60
+TASKS = 500
 
 # Every tenth job is dead. Half of those died in one outage, within the last hour.
 _JOBS = """
@@ -69,12 +72,22 @@ _REPLAY = """
     INSERT INTO django_deadletter_auditsubject (event_id, letter_id, job_id, task)
     SELECT {event}, id, job_id, task FROM django_deadletter_deadletter
 """
+# Given a span and a histogram: every task has had attempts in each of its periods.
+_HISTORY = """
+    INSERT INTO django_deadletter_taskactivity
+        (seconds, start, task, expires_at, succeeded, skipped, failed, dead, waits, runs)
+    SELECT {seconds}, (extract(epoch FROM now())::bigint / {seconds} - period) * {seconds},
+        'shop.tasks.' || CASE WHEN n = 1 THEN 'pay_order' ELSE 'task_' || n END,
+        now() + interval '1 day', 140, 5, 5, 1, '{histogram}', '{histogram}'
+    FROM generate_series(1, {tasks}) AS n, generate_series(0, {periods}) AS period
+"""
 
 
 def fill(jobs: int) -> None:
     from django.utils import timezone
 
     from django_deadletter.models import AuditEvent, Replay
+    from django_deadletter.store import activity, counters
 
     decision = {"actor": "operator", "reason": "the provider is back"}
     replay = Replay.objects.create(**decision, finished_at=timezone.now())
@@ -87,6 +100,9 @@ def fill(jobs: int) -> None:
         cursor.execute("SET session_replication_role = replica")
         for statements in (_JOBS, _LETTERS, _REPLAY):
             cursor.execute(statements.format(**values))
+        histogram = json.dumps({f"{bound:g}": 10 for bound in counters.FINE_BUCKETS[10:25]})
+        for span in activity.SPANS.values():
+            cursor.execute(_HISTORY.format(**span._asdict(), tasks=TASKS, histogram=histogram))
         cursor.execute("RESET session_replication_role")
         # As autovacuum would have left it.
         cursor.execute("VACUUM ANALYZE")

@@ -2,7 +2,7 @@
 
 from django.contrib import admin
 
-from ..models import AuditEvent, DeadLetter, Job, Replay, Schedule, Worker
+from ..models import AuditEvent, DeadLetter, Job, Replay, Schedule, TaskActivity, Worker
 from ..models.deadletter import Overview
 from ..models.key import Pause
 from .pages.audit import AuditEventAdmin
@@ -12,6 +12,7 @@ from .pages.overview import OverviewAdmin
 from .pages.pauses import PauseAdmin
 from .pages.replays import ReplayAdmin
 from .pages.schedules import ScheduleAdmin
+from .pages.tasks import TaskAdmin
 from .pages.workers import WorkerAdmin
 
 __all__ = ["register"]
@@ -22,6 +23,7 @@ _PAGES = {
     Job: JobAdmin,
     Pause: PauseAdmin,
     Replay: ReplayAdmin,
+    TaskActivity: TaskAdmin,
     Worker: WorkerAdmin,
     Schedule: ScheduleAdmin,
     AuditEvent: AuditEventAdmin,

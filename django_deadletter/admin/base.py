@@ -220,6 +220,7 @@ class ReadOnlyAdmin(_ModelAdmin):
             (_("Pauses"), "pause_changelist", roles.VIEW),
             (_("Replays"), "replay_changelist", "view_replay"),
             (_("Jobs"), "job_changelist", "view_job"),
+            (_("Tasks"), "taskactivity_changelist", "view_job"),
             (_("Workers"), "worker_changelist", roles.VIEW),
             (_("Schedules"), "schedule_changelist", "view_job"),
             (_("Audit log"), "auditevent_changelist", "view_auditevent"),

@@ -2,7 +2,7 @@
 
 from .alert import AlertDelivery, Watch
 from .audit import AuditEvent, AuditSubject
-from .counter import CounterBatch
+from .counter import CounterBatch, TaskActivity
 from .deadletter import DeadLetter, FailureGroup
 from .effect import Effect, EffectTag
 from .job import Attempt, Job, Tag
@@ -29,6 +29,7 @@ __all__ = [
     "ReplayPace",
     "Schedule",
     "Tag",
+    "TaskActivity",
     "Watch",
     "Worker",
 ]

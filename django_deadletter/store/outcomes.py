@@ -160,9 +160,9 @@ def _count(
         categories = Counter([o.failure.category if o.failure else "" for o in some])
         for category, count in categories.items():
             counts["attempts", task, name, category] += count
-        counts.observe("wait_seconds", queue, [jobs[o.id].waited or 0.0 for o in some])
+        counts.observe(("task_wait_seconds", task, queue), [jobs[o.id].waited or 0.0 for o in some])
         if ending is not Ending.SUSPECT:
-            counts.observe("run_seconds", task, [outcome.seconds for outcome in some])
+            counts.observe(("run_seconds", task), [outcome.seconds for outcome in some])
         if name in TERMINAL:
             counts["finished", queue, name] += len(some)
         if ending is Ending.SKIP:
@@ -174,4 +174,4 @@ def _count(
                 reason = counters.reason_label(failure.reason)
                 counts["dead_letters", task, failure.category, reason] += 1
             first_deaths = [job.age for job, _ in deaths if not job.replays]
-            counts.observe("seconds_to_dead_letter", queue, first_deaths)
+            counts.observe(("seconds_to_dead_letter", queue), first_deaths)

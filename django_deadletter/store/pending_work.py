@@ -24,7 +24,9 @@ def read(queues: Collection[str]) -> PendingWork:
             CASE WHEN EXISTS (
                 SELECT 1 FROM {Replay._meta.db_table} WHERE finished_at IS NULL
             ) THEN 0 END,
-            (SELECT CASE WHEN max(id) > min(id) THEN 0 END FROM {CounterBatch._meta.db_table}),
+            (SELECT CASE WHEN count(*) > 1 OR count(added_at) > 0 THEN 0 END FROM (
+                SELECT added_at FROM {CounterBatch._meta.db_table} ORDER BY id LIMIT 2
+            ) AS oldest),
             ({claims.peek_sql(queues)}) IS NOT NULL,
             EXISTS (SELECT 1 FROM {AlertDelivery._meta.db_table})""",
         rows=db.queue_rows(queues),

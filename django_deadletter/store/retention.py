@@ -14,6 +14,7 @@ from ..models import (
     Replay,
     ReplayItem,
     Tag,
+    TaskActivity,
 )
 from ..models.job import FINISHED_SQL, TERMINAL, JobState
 from . import audit, db, tags
@@ -33,8 +34,8 @@ class Rule:
     """Deletes a table's rows whose `time` is older than a period and that satisfy a condition."""
 
     name: str
-    # A field of `conf.Retention`.
-    period: str
+    # A field of `conf.Retention`, or None if `time` is when the row expires.
+    period: str | None
     table: str
     time: str
     # SQL about the row `old`. It may use `{cutoff}`.
@@ -178,12 +179,13 @@ RULES = (
         "at",
         delete_first=_delete_subjects,
     ),
+    Rule("task_history", None, TaskActivity._meta.db_table, "expires_at"),
 )
 
 
 def _expired(rule: Rule) -> str:
     """Return the condition that the rule deletes the row `old`."""
-    if (period := getattr(config().RETENTION, rule.period)) is None:
+    if (period := getattr(config().RETENTION, rule.period) if rule.period else 0) is None:
         return "false"
     cutoff = db.dialect().after(f"{-period}")
     return f"old.{rule.time} < {cutoff} AND {rule.condition.format(cutoff=cutoff)}"

@@ -2,8 +2,10 @@
 
 from django import template
 
-from ..core.figures import age, number
+from ..core.figures import age, estimate, number, share
 
 register = template.Library()
 register.filter(number)
 register.filter(age)
+register.filter(estimate)
+register.filter(share)

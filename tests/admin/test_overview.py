@@ -97,9 +97,10 @@ def test_every_number_links_to_as_many_rows(client, operator, settings, use_tz):
     assert shown["Time to dead letter"].value == "10 minutes"
 
     hours, days = client.get(OVERVIEW).context["charts"]
-    assert (hours["total"], days["total"], rows(client, days["url"])) == (2, 3, 3)
-    bars = [bar for bar in hours["bars"] if bar["period"].total]
-    assert [(rows(client, bar["url"]), bar["period"].unclosed) for bar in bars] == [(1, 0), (1, 1)]
+    assert (hours["summary"], days["summary"]) == ("2 dead letters", "3 dead letters")
+    assert rows(client, days["url"]) == 3
+    bars = [bar for bar in hours["bars"] if bar["total"]]
+    assert [(rows(client, bar["url"]), bar["part"]) for bar in bars] == [(1, 0), (1, 1)]
 
 
 def test_the_success_rate_counts_replayed_jobs_that_ended(client, operator):

@@ -9,6 +9,7 @@ from django.db import DatabaseError, connection, transaction
 from django_deadletter.maintenance.idle_poll import IdlePoll
 from django_deadletter.maintenance.services import job_services
 from django_deadletter.models import AlertDelivery, Job
+from django_deadletter.store import counters, pending_work
 from tests.support import inline
 from tests.testapp import tasks
 
@@ -34,6 +35,13 @@ def test_the_poll_wakes_the_services_that_have_work_and_finds_jobs_in_its_own_qu
     tasks.echo.using(queue_name="mail").enqueue()
     assert (poll.run().done, due(services)) == (1, {"reaped", "promoted"})
     assert poll_for()[0].run().done == 1
+
+
+def test_the_very_first_counts_are_folded_too_and_only_once(db):
+    counters.add({("reaped", "default"): 1})
+    assert pending_work.read(()).waits["folded"] == 0
+    counters.fold()
+    assert pending_work.read(()).waits["folded"] == math.inf
 
 
 def test_when_the_poll_fails_every_service_looks_for_itself(db):

@@ -152,7 +152,7 @@ def test_a_timeout_close_to_the_run_time_is_found_but_not_for_one_outlier():
 
 def test_a_rare_task_is_measured_by_the_counters():
     counts = counters.Counts()
-    counts.observe("run_seconds", ECHO, [250])
+    counts.observe(("run_seconds", ECHO), [250])
     counters.add(counts)
     assert "250 s on average" in only("timeout_tight")
 

@@ -35,6 +35,8 @@ RULES = {
     "worker/": READ,
     "overview/*/": READ,
     "schedule/": READ,
+    "taskactivity/": READ,
+    "taskactivity/task/": READ,
     "deadletter/search/": READ,
     "deadletter/export/": READ,
     **{
@@ -138,7 +140,8 @@ def requests(script, admin_client, admin_user):
             else {"correct": lacking.pk, "renamed": renamed.pk}.get(last, pk)
         )
         fields = {"reason": "because", "post": "yes", **acts.get(last, {})}
-        found[route] = ROOT + route.replace("*", str(pk)), fields
+        query = f"?name={letter.task}" if last == "task" else ""
+        found[route] = ROOT + route.replace("*", str(pk)) + query, fields
     return found
 
 

@@ -20,7 +20,7 @@ from django_deadletter.services import casework, erasure, job_controls, pausing
 from django_deadletter.services.edit import editing
 from django_deadletter.services.replay import driver
 from django_deadletter.services.settle import effects_in_doubt
-from django_deadletter.store import db, leases, retention
+from django_deadletter.store import counters, db, leases, retention
 from tests.support import inline
 from tests.support.letters import person
 
@@ -52,6 +52,7 @@ def tell():
     jobs["parked"] = Job.objects.get(source="stream").pk
     for detector in DETECTORS:
         detector.detect()
+    counters.fold()
     return jobs
 
 

@@ -21,7 +21,7 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 expect.set_options(timeout=60_000)
 
 
-def in_browser(site, steps):
+def in_browser(site, steps, java_script=False):
     """Log in and take the steps. In a thread, because Django refuses Playwright's event loop."""
 
     def browse():
@@ -29,7 +29,7 @@ def in_browser(site, steps):
             browser = playwright.chromium.launch(
                 executable_path=CHROMIUM, args=["--disable-background-networking"]
             )
-            page = browser.new_page(java_script_enabled=False)
+            page = browser.new_page(java_script_enabled=java_script)
             page.set_default_timeout(60_000)
             said = []
             page.on("console", lambda message: said.append(message.text))

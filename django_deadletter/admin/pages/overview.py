@@ -14,17 +14,19 @@ from ...models import DeadLetter, Job, ReplayItem, Worker
 from ...models.base import as_local
 from ...monitoring import figures, trends
 from ...monitoring.groups import describe, ranked
+from ...monitoring.tasks import History, uncounted_since
 from ...services import roles
 from ...services.replay import progress
 from ...services.verdicts import Letters
 from ...services.visibility import visible
 from ...store import db, leases
+from ...store.activity import SPANS
 from ...store.sets import ids_of, one_of
 from ..actions.dismiss import DismissAction
 from ..actions.replay import ReplayAction
 from ..actions.settle import SettleAction
 from ..base import ReadOnlyAdmin
-from . import charts, groups, pauses, tiles
+from . import charts, groups, pauses, refreshing, tiles
 
 _GROUPS_A_PAGE = 25
 _STOPPED_SHOWN = 10
@@ -56,9 +58,11 @@ class OverviewAdmin(ReadOnlyAdmin):
         rows = list(ranked(letters, cleared))
         page = Paginator(rows, _GROUPS_A_PAGE).get_page(request.GET.get("page"))
         workers = figures.workers(jobs, now)
+        work_tiles, work = self._work_done(request, now)
         context = {
-            "now": now,
-            "tiles": self._tiles(request, letters, jobs, now),
+            **refreshing.context(request, now),
+            **work,
+            "tiles": self._tiles(request, letters, jobs, now, work_tiles),
             "charts": charts.deaths(letters, now, partial(self._rows, "deadletter")),
             "groups": groups.rows(describe(letters, list(page), now)),
             "page": page,
@@ -79,18 +83,40 @@ class OverviewAdmin(ReadOnlyAdmin):
         context |= {"now": now, "may": self._allowed(request)}
         return self.page(request, "group.html", _("Failure group"), context)
 
+    def _work_done(
+        self, request: HttpRequest, now: datetime
+    ) -> tuple[list[tiles.Tile], dict[str, Any]]:
+        """Return the tile and the charts of recent attempts, for a user who may see any."""
+        hour, day = (History(request.user, SPANS[name], now) for name in ("hour", "day"))
+        if not roles.may(request.user, "view_job") or hour.tasks == set():
+            return [], {}
+        minutes, page = hour.by_period(), self.url("taskactivity_changelist")
+        last_hour = charts.attempts(_("Attempts of the last hour"), hour, minutes)
+        last_day = charts.attempts(_("Attempts of the last 24 hours"), day, day.by_period())
+        return [tiles.of_attempts(minutes, page)], {
+            "work_charts": [last_hour | {"url": page}, last_day | {"url": f"{page}?span=day"}],
+            "counts_some_tasks": hour.tasks is not None,
+            "uncounted_since": uncounted_since(now),
+        }
+
     def _tiles(
-        self, request: HttpRequest, letters: Letters, jobs: Any, now: datetime
+        self,
+        request: HttpRequest,
+        letters: Letters,
+        jobs: Any,
+        now: datetime,
+        work: list[tiles.Tile],
     ) -> list[tiles.Tile]:
         user, page_of = request.user, partial(self.url, "deadletter_change")
         shown = list(tiles.of_letters(letters, now, partial(self._rows, "deadletter"), page_of))
-        if roles.may(user, "view_job"):
-            shown += tiles.of_jobs(jobs, partial(self._rows, "job"))
         if roles.may(user, "view_replay"):
             items = ReplayItem.objects.all()
             if roles.whole_tasks(user, roles.VIEW) is not None:
                 items = items.filter(one_of("letter_id", ids_of(letters)))
             shown.append(tiles.of_replays(items, now, partial(self._rows, "replay")))
+        shown += work
+        if roles.may(user, "view_job"):
+            shown += tiles.of_jobs(jobs, partial(self._rows, "job"))
         return shown
 
     def _allowed(self, request: HttpRequest) -> dict[str, bool]:

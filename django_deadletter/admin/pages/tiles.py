@@ -8,10 +8,11 @@ from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from ...core.figures import age, duration, number
+from ...core.figures import age, duration, number, share
 from ...models import Job, ReplayItem
 from ...monitoring import figures
 from ...services.verdicts import Letters
+from ...store.activity import Activity
 from .charts import Link
 
 _NOTHING = "\N{EN DASH}"
@@ -57,6 +58,12 @@ def of_letters(letters: Letters, now: datetime, link: Link, page_of: Link) -> It
     wait = figures.time_to_dead_letter(letters, yesterday)
     shown = _NOTHING if wait is None else duration(wait)
     yield Tile(_("Time to dead letter"), shown, last_day, _("median over 24 hours"))
+
+
+def of_attempts(periods: list[Activity], url: str) -> Tile:
+    done, failed = sum(each.done for each in periods), sum(each.failed for each in periods)
+    note = _("%(share)s of attempts failed") % {"share": share(failed, done + failed)}
+    return Tile(_("Done in the last hour"), number(done), url, note if done + failed else "")
 
 
 def of_jobs(jobs: QuerySet[Job], link: Link) -> Iterator[Tile]:
