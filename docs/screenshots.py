@@ -2,15 +2,19 @@
 
 import argparse
 import os
+import random
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 
 import django
+from django.conf import settings
 from django.core.management import call_command
+from django.utils import timezone
 from playwright.sync_api import Page, sync_playwright
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "example_project"))
@@ -24,26 +28,47 @@ WALK_WIDTH = 900
 
 @contextmanager
 def shop_after_a_bad_day(folder: str) -> Iterator[tuple[str, Provider]]:
-    """Run the demo with a larger outage in a new database, and yield its address and provider."""
+    """Run the demo in a new database, and yield its address and provider."""
     os.environ.pop("SHOP_POSTGRES", None)
     os.environ.update(DJANGO_SETTINGS_MODULE="config.settings", SHOP_DATA=folder)
     django.setup()
-    from shop import services, staging
+    from shop import staging
 
-    from django_deadletter.models import Job
+    from django_deadletter.models import CounterBatch, Job
 
     with Provider() as provider:
+        settings.PROVIDER_URL = provider.url
         call_command("migrate", verbosity=0)
         staging.create_logins()
+        trade_for_an_hour(provider)
         staging.start_incidents(provider)
-        for number in range(40):
-            services.sign_up(f"reader{number}@outage.example")
-        for number in range(2):
-            services.place_order(f"buyer{number}@expired-key.example", "tok_visa")
 
         with demo.site(0) as address, demo.worker(provider, "--processes", "3") as worker:
             demo.wait(worker, until=lambda: not Job.objects.filter(finished_at=None).exists())
+            staging.ask_for_approval()
+            demo.wait(worker, until=lambda: CounterBatch.objects.count() == 1)
             yield address, provider
+
+
+def trade_for_an_hour(provider: Provider) -> None:
+    """Run real jobs and date their counts back, so that the charts have more than one bar."""
+    from shop import services
+
+    from django_deadletter.models import CounterBatch
+    from django_deadletter.store import counters
+    from django_deadletter.testing import run_jobs
+
+    provider.service.switch("flaky", only="@flaky.example")
+    chance = random.Random(1)
+    for minutes in range(58, 0, -2):
+        for _ in range(chance.randint(10, 22)):
+            domain = "flaky.example" if chance.random() < 0.04 else "example.com"
+            services.sign_up("reader@example.com")
+            services.place_order(f"buyer@{domain}", "tok_visa")
+        run_jobs()
+        then = timezone.now() - timedelta(minutes=minutes)
+        CounterBatch.objects.exclude(added_at=None).update(added_at=then)
+        counters.fold()
 
 
 @contextmanager
@@ -65,14 +90,15 @@ def logged_in(site: str, username: str) -> Iterator[Page]:
 
 
 def photograph_pages(site: str, folder: Path) -> None:
-    """Take the README's pictures."""
+    """Take the pictures of the README and of console.md."""
     from django_deadletter.models import DeadLetter
 
     payment = DeadLetter.objects.filter(task__endswith="pay_order").earliest("pk")
     typo = DeadLetter.objects.get(reason="invalid_recipient")
     # Each with the height at which it is cut off.
     pages = {
-        "overview": ("overview/", 968),
+        "overview": ("overview/", 1020),
+        "tasks": ("taskactivity/", 910),
         "preview": (f"deadletter/replay/?fingerprint={payment.fingerprint}", 1120),
         "dead-letter": (f"deadletter/{typo.pk}/change/", 785),
     }

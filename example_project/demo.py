@@ -33,6 +33,7 @@ def main() -> None:
     from django_deadletter.models import DeadLetter, Job
 
     with only_demo(), bound(Provider, 8001) as provider:
+        settings.PROVIDER_URL = provider.url
         call_command("migrate", verbosity=0)
         staging.create_logins()
         staging.start_incidents(provider)
@@ -43,7 +44,7 @@ def main() -> None:
         ):
             banner = f"""
     Shop      {address}/
-    Admin     {address}/admin/django_deadletter/deadletter/
+    Admin     {address}/admin/django_deadletter/overview/
     Metrics   {address}/metrics
     Provider  {provider.url}/counts
     Logins    {", ".join(staging.LOGINS)} (password: {staging.PASSWORD})
@@ -52,12 +53,12 @@ def main() -> None:
 
             unfinished = Job.objects.filter(finished_at=None, pk__lte=Job.objects.latest("pk").pk)
             wait(process, until=lambda: not unfinished.exists())
-            provider.service.switch("healthy")
+            staging.ask_for_approval()
             count = DeadLetter.objects.filter(state="open").count()
             # Once more, because the worker's log has pushed it off the screen.
             print(f"{banner}\n{staging.story_of_the_flaky_order(provider)}")
-            print(f"The provider has recovered, and {count} dead letters are open.")
-            print("Replay them in the admin. Ctrl-C stops everything.\n", flush=True)
+            print(f"{count} dead letters are open, and the provider is still down.")
+            print("The shop's page lists things to try. Ctrl-C stops everything.\n", flush=True)
             wait(process, until=lambda: False)
 
 

@@ -80,9 +80,9 @@ def submit(browser, url, **fields):
     return browser.post(url, data={"csrfmiddlewaretoken": browser.cookies["csrftoken"], **fields})
 
 
-def test_the_demos_jobs_really_die_in_seven_ways_and_a_replay_succeeds(demo):
+def test_the_demos_jobs_really_die_in_seven_ways_and_its_replays_halt_and_succeed(demo):
     with demo.running(), new_browser() as browser:
-        demo.printed("has recovered")
+        demo.printed("is still down")
         letters = demo.rows("SELECT category, reason, task FROM django_deadletter_deadletter")
         assert {category for category, _, _ in letters} == {
             *["transient", "throttled", "invalid_input"],
@@ -99,9 +99,32 @@ def test_the_demos_jobs_really_die_in_seven_ways_and_a_replay_succeeds(demo):
         assert orders["customer@flaky.example"] == "paid" != orders["buyer@outage.example"]
         assert "charged once" in (demo.folder / "log").read_text()
 
-        replay = "deadletter replay --all --force --now --yes --as supervisor --reason recovered"
-        done = demo.run("manage.py", *replay.split())
-        assert done.returncode == 0, done.stderr
+        tagged = """SELECT DISTINCT task FROM django_deadletter_job WHERE id IN (
+            SELECT job_id FROM django_deadletter_tag WHERE name GLOB 'order:*') ORDER BY task"""
+        assert [task.removeprefix("shop.tasks.") for (task,) in demo.rows(tagged)] == [
+            "archive_invoice",
+            "pay_order",
+            "refund_order",
+        ]
+        assert demo.rows("SELECT task FROM django_deadletter_schedule") == [
+            ("shop.tasks.add_up_takings",)
+        ]
+
+        def decide(command):
+            decision = "--as supervisor --reason testing"
+            done = demo.run("manage.py", "deadletter", *command.split(), *decision.split())
+            assert done.returncode == 0, done.stderr
+
+        def replays():
+            return demo.rows("SELECT state FROM django_deadletter_replay ORDER BY id")
+
+        welcomes = "--task shop.tasks.send_welcome_email --category transient"
+        decide(f"replay {welcomes} --now --yes")
+        wait_until(lambda: replays() == [("awaiting_approval",), ("halted",)])
+        assert "healthy again" in submit(browser, demo.printed(r"Shop +(\S+)")[1], mend="").text
+        decide("replays approve 1")
+        decide("replays resume 2")
+        decide("replay --all --force --now --yes")
         left = "SELECT category, state FROM django_deadletter_deadletter WHERE state != 'resolved'"
         hopeless = [("effect_in_doubt", "open"), ("invalid_input", "open")]
         wait_until(lambda: sorted(demo.rows(left)) == hopeless)
@@ -109,6 +132,7 @@ def test_the_demos_jobs_really_die_in_seven_ways_and_a_replay_succeeds(demo):
         counts = browser.get(demo.printed(r"Provider +(\S+)")[1]).json()
         paid = demo.rows("SELECT id FROM shop_order WHERE status = 'paid'")
         assert counts["done"]["charges"] == len(paid) == 4
+        assert counts["done"]["refunds"] == 1
         assert counts["recipients"]["customer1@outage.example"] == 1
         assert counts["recipients"]["customer@slow.example"] == 1
 

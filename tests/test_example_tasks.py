@@ -19,6 +19,13 @@ def test_paying_is_safe_to_replay(provider, resource):
     )
 
 
+def test_refunding_is_safe_to_replay(provider):
+    order = Order.objects.create(email=ADDRESS)
+    assert_replay_safe(
+        tasks.refund_order, order.pk, 1900, observe=lambda: done(provider).get("refunds", 0)
+    )
+
+
 def test_welcoming_is_safe_to_replay(provider):
     customer = Customer.objects.create(email=ADDRESS)
     assert_replay_safe(

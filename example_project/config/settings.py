@@ -32,6 +32,7 @@ TASKS = {"default": {"BACKEND": "django_deadletter.backend.DeadLetterBackend"}}
 DEADLETTER = {
     # Far less patient than the defaults, so that you can watch a job die.
     "POLICY": {"max_attempts": 3, "backoff": [1, 2], "jitter": 0.5, "retry_window": 12},
+    "OVERRIDES": {"shop.tasks.add_up_takings": {"schedule": {"every": 10}}},
     "CODE_VERSION": "1.0.0",
     # The demo listens on loopback only. A real site sets METRICS_TOKEN instead.
     "METRICS_PUBLIC": True,

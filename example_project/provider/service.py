@@ -35,6 +35,7 @@ class Service:
         self._lock = threading.Lock()
         self._faults: dict[str, Fault] = {}
         self._charges: dict[str, tuple[dict[str, Any], Answer]] = {}
+        self._refunds: dict[str, Answer] = {}
         self._requests: Counter[str] = Counter()
         self._lost_answers: Counter[str] = Counter()
         self._done: Counter[str] = Counter()
@@ -76,6 +77,10 @@ class Service:
             match resource:
                 case "charges":
                     answer = self._charge(data, key)
+                case "refunds":
+                    answer = self._refunds.get(key) or self._create("refunds")
+                    if key:
+                        self._refunds[key] = answer
                 case "mail":
                     answer = self._mail(data)
                 case "invoices":

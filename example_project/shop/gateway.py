@@ -33,6 +33,11 @@ def charge(order: Order, card_token: str, idempotency_key: str) -> dict[str, Any
         raise
 
 
+def refund(order: Order, cents: int, idempotency_key: str) -> dict[str, Any]:
+    data = {"charge": order.charge_id, "amount": cents, "receipt_email": order.email}
+    return _post("refunds", data, {"Idempotency-Key": idempotency_key})
+
+
 def send_mail(address: str, subject: str) -> dict[str, Any]:
     try:
         return _post("mail", {"to": address, "subject": subject})
@@ -52,6 +57,11 @@ def send_mail(address: str, subject: str) -> dict[str, Any]:
 
 def fetch_invoice(order: Order) -> str:
     return str(_post("invoices", {"order": order.pk, "email": order.email})["document"])
+
+
+def mend_provider() -> None:
+    """End all its faults, which only a stand-in provider allows."""
+    _opener.open(f"{settings.PROVIDER_URL}/mode", b"mode=healthy", timeout=10).close()
 
 
 def _post(

@@ -15,6 +15,7 @@ class Order(models.Model):
         PLACED = "placed"
         PAID = "paid"
         DECLINED = "declined"
+        REFUNDED = "refunded"
 
     email = models.EmailField()
     cents = models.PositiveIntegerField(default=1900)

@@ -3,6 +3,9 @@
 from django.contrib.auth.models import Group, User
 from provider import Provider
 
+from django_deadletter import console
+from django_deadletter.models import DeadLetter
+
 from . import services, tasks
 from .models import Order
 
@@ -42,8 +45,13 @@ def start_incidents(provider: Provider) -> None:
     tasks.pay_order.enqueue(Order.objects.create(email="buyer@outage.example").pk, "tok_visa")
     services.sign_up("customer@throttled.example")
     services.sign_up("alex@@example.com")
-    for number in range(1, 6):
+    # Three times the canary, so a replay during the outage halts with most of them untouched.
+    for number in range(1, 31):
         services.sign_up(f"customer{number}@outage.example")
+    returned = Order.objects.create(
+        email="returns@outage.example", status=Order.Status.PAID, charge_id="last_week"
+    )
+    tasks.refund_order.enqueue(order_id=returned.pk, cents=returned.cents)
 
     # These make no dead letter.
     services.sign_up("customer@example.com")
@@ -51,6 +59,14 @@ def start_incidents(provider: Provider) -> None:
     # The card is charged and the answer is a 503, twice. The order is paid, with one charge.
     services.place_order(FLAKY, "tok_visa")
     services.place_order("customer@example.com", "tok_declined")
+
+
+def ask_for_approval() -> None:
+    """Replay the refund as the operator, which leaves it waiting for the supervisor."""
+    operator = User.objects.get(username="operator")
+    refunds = DeadLetter.objects.filter(task=tasks.refund_order.module_path, state="open")
+    if (preview := console.preview(refunds, user=operator)).ready:
+        console.replay(preview, user=operator, reason="The customer asks for the money", now=True)
 
 
 def story_of_the_flaky_order(provider: Provider) -> str:

@@ -1,6 +1,7 @@
 from datetime import timedelta
 
 from django.core.validators import validate_email
+from django.db.models import Sum
 
 from django_deadletter import current_job, effect, errors, task
 
@@ -28,6 +29,7 @@ def send_welcome_email(send_id: int, address: str) -> None:
 @task(
     timeout=30,
     idempotency_key="order:{order_id}",
+    tags=["order:{order_id}"],
     side_effects=["charges a card", "sends an email"],
     secret_args=["card_token"],
     owner="payments",
@@ -52,11 +54,36 @@ def pay_order(order_id: int, card_token: str) -> None:
     effect("receipt", lambda key: gateway.send_mail(order.email, subject))
 
 
-@task(timeout=2, side_effects=[], owner="accounts")
+@task(
+    idempotency_key="refund:{order_id}",
+    tags=["order:{order_id}"],
+    side_effects=["pays money back"],
+    owner="payments",
+    # Money leaves the shop, so a second person has to agree to a replay.
+    needs_approval=True,
+)
+def refund_order(order_id: int, cents: int) -> None:
+    order = Order.objects.get(pk=order_id)
+    effect(
+        "refund",
+        lambda key: gateway.refund(order, cents, idempotency_key=key),
+        repeat_within=timedelta(hours=23),
+    )
+    Order.objects.filter(pk=order_id).update(status=Order.Status.REFUNDED)
+
+
+@task(timeout=2, tags=["order:{order_id}"], side_effects=[], owner="accounts")
 def archive_invoice(order_id: int) -> None:
     order = Order.objects.get(pk=order_id)
     order.invoice = pdf.stamp(gateway.fetch_invoice(order), f"archived by job {current_job().id}")
     order.save(update_fields=["invoice"])
+
+
+@task(side_effects=[], owner="accounts")
+def add_up_takings() -> int:
+    """The settings give it a schedule. Its result is in cents."""
+    paid = Order.objects.filter(status=Order.Status.PAID)
+    return int(paid.aggregate(total=Sum("cents", default=0))["total"])
 
 
 @task(ordering_key="customer:{customer_id}", side_effects=[], owner="marketing")

@@ -1,8 +1,9 @@
 from django import forms
+from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
-from . import services
+from . import gateway, services
 from .models import Customer, Order
 
 
@@ -25,6 +26,13 @@ def home(request: HttpRequest) -> HttpResponse:
         return redirect("home")
     if order.is_valid():
         services.place_order(**order.cleaned_data)
+        return redirect("home")
+    if "mend" in request.POST:
+        try:
+            gateway.mend_provider()
+            messages.success(request, "The provider is healthy again.")
+        except OSError as error:
+            messages.error(request, f"The provider does not answer: {error}")
         return redirect("home")
     context = {
         "sign_up_form": sign_up,

@@ -34,7 +34,12 @@ class Migration(migrations.Migration):
                 (
                     "status",
                     models.CharField(
-                        choices=[("placed", "Placed"), ("paid", "Paid"), ("declined", "Declined")],
+                        choices=[
+                            ("placed", "Placed"),
+                            ("paid", "Paid"),
+                            ("declined", "Declined"),
+                            ("refunded", "Refunded"),
+                        ],
                         default="placed",
                         max_length=16,
                     ),
