@@ -150,6 +150,17 @@ def test_the_policy_says_where_each_value_was_set(client, settings):
     assert shown["retry_on"][0] == "builtins.KeyError" and "hunter2" not in page.text
 
 
+def test_showing_a_task_runs_neither_it_nor_a_function_of_its_policy(client, settings, script):
+    script.append("a step that any call would take")
+    functions = dict.fromkeys(
+        ["backoff", "precheck", "classify", "unique_key"], tasks.scripted.func
+    )
+    settings.DEADLETTER = {"OVERRIDES": {SCRIPTED: functions}}
+    page = words(page_of(client, SCRIPTED).text)
+    assert len(script) == 1
+    assert "Its queue is “default”" in page and f"backoff {SCRIPTED} OVERRIDES" in page
+
+
 def test_a_narrowed_user_gets_figures_only_of_whole_tasks_and_is_told_so(client, settings):
     for name in ECHO, SCRIPTED, "secret.task":
         ran(name, runs=[1] * (3 if name == ECHO else 777))

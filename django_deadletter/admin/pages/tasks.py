@@ -130,10 +130,14 @@ class TaskAdmin(ReadOnlyAdmin):
                 for time, period in zip(names, periods, strict=True)
                 if period.waits
             ],
-            "declared": declared,
-            "definition": definition,
+            # Plain values only, because a template calls any function that it looks at.
+            "is_loaded": definition.function is not None,
+            "current_name": definition.name,
+            "queue": declared and declared.queue_name,
+            "priority": declared and declared.priority,
             "options": list(policies.describe(definition)),
-            "may_pause": pausing.permitted(request.user, Key.Kind.TASK_PAUSE, [name]),
+            "may_pause": not any(hold.kind == "task" for hold in holds)
+            and pausing.permitted(request.user, Key.Kind.TASK_PAUSE, [name]),
         }
         return self.page(request, "tasks/task.html", name.rpartition(".")[2], context)
 
