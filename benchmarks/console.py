@@ -27,7 +27,7 @@ LIMIT = 1.0
 # Seconds after which a query is stopped, so that one bad plan cannot hold up the run.
 GIVE_UP = 10
 CONSOLE = "/admin/django_deadletter/"
-PREVIEW = f"{CONSOLE}deadletter/replay/"
+PREVIEW = f"{CONSOLE}deadletter/replay/?scope=list"
 COMMON_TAG = f"{CONSOLE}job/?tag=region:eu"
 OUTAGE = "0" * 16
 # Besides every address as it is: the ones that do the most work with a query.

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from datetime import datetime
+from functools import wraps
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlencode
 
 import django
 from django.contrib import admin
 from django.core.exceptions import PermissionDenied
+from django.db import DatabaseError
 from django.db.models import QuerySet
 from django.db.transaction import non_atomic_requests
-from django.http import Http404, HttpRequest, HttpResponse
+from django.http import Http404, HttpRequest, HttpResponse, QueryDict
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, reverse
 from django.utils import timezone
+from django.utils.cache import add_never_cache_headers
 from django.utils.html import format_html
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
@@ -22,7 +26,8 @@ from ..models.base import database
 from ..payloads.redaction import MASK
 from ..services import auditing, roles
 from ..services.visibility import visible
-from . import lists
+from ..store import db
+from . import lists, refusals
 
 if TYPE_CHECKING:
     from .actions.base import ConsoleAction
@@ -30,6 +35,9 @@ if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Any]
 else:
     _ModelAdmin = admin.ModelAdmin
+
+# The parameter in which Django's list hands its filters to the pages that it links to.
+KEPT = "_changelist_filters"
 
 
 class Unlogged(str):
@@ -41,6 +49,16 @@ class Unlogged(str):
 
     def __repr__(self) -> str:
         return MASK
+
+
+def list_filters(request: HttpRequest) -> str:
+    """Return the query that the list had when the person left it for this page."""
+    return QueryDict(request.GET.get(KEPT, "")).urlencode()
+
+
+def kept_filters(request: HttpRequest) -> str:
+    """Return what to add to a link, so that the page behind it can lead back to the same list."""
+    return f"?{urlencode({KEPT: query})}" if (query := list_filters(request)) else ""
 
 
 def badge(state: str, label: str) -> str:
@@ -80,7 +98,11 @@ class ReadOnlyAdmin(_ModelAdmin):
     console_actions: Sequence[type["ConsoleAction"]] = ()
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return roles.may(request.user, self.view_permission or f"view_{self.opts.model_name}")
+        return roles.may(request.user, self._to_view)
+
+    @property
+    def _to_view(self) -> str:
+        return self.view_permission or f"view_{self.opts.model_name}"
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
@@ -93,6 +115,43 @@ class ReadOnlyAdmin(_ModelAdmin):
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         return visible(request.user, super().get_queryset(request))
+
+    @property
+    def urls(self) -> list[URLPattern]:
+        patterns = self.get_urls()
+        for pattern in patterns:
+            pattern.callback = self._explaining(pattern.callback)
+        return patterns
+
+    def _explaining(self, view: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a view, so that a refusal or a busy database gets words and not an error page."""
+
+        @wraps(view)
+        def explained(request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return view(request, *args, **kwargs)
+            except PermissionDenied as error:
+                return self.denied(request, error)
+            except DatabaseError as error:
+                if not db.is_outage(error):
+                    raise
+                # Not even the user may be readable, so the admin's own frame is left out.
+                text = _("The database is busy or out of reach. Reload this page in a moment.")
+                return HttpResponse(text, "text/plain; charset=utf-8", status=503)
+
+        return explained
+
+    def denied(self, request: HttpRequest, error: PermissionDenied, **context: Any) -> HttpResponse:
+        """Answer 403, with a page that says who may do it."""
+        back_url = self.url(f"{self.opts.model_name}_changelist")
+        if not self.has_view_permission(request):
+            error = roles.NotAllowed("", self._to_view)
+            back_url = reverse("admin:index", current_app=self.admin_site.name)
+        context = {"back_url": back_url, **refusals.denial(request.user, error), **context}
+        response = self.page(request, "denied.html", _("You may not do this"), context)
+        response.status_code = 403
+        add_never_cache_headers(response)
+        return response
 
     def get_urls(self) -> list[URLPattern]:
         return self.action_urls() + super().get_urls()
@@ -190,12 +249,13 @@ class ReadOnlyAdmin(_ModelAdmin):
         """Return what page.html draws around a page."""
         request.current_app = site = self.admin_site.name
         app = reverse("admin:app_list", args=[self.opts.app_label], current_app=site)
+        changelist = self.url(f"{self.opts.model_name}_changelist")
         breadcrumbs = [
             (_("Home"), reverse("admin:index", current_app=site)),
             (self.opts.app_config.verbose_name, app),
             (
                 capfirst(self.opts.verbose_name_plural),
-                self.url(f"{self.opts.model_name}_changelist"),
+                f"{changelist}?{list_filters(request)}".removesuffix("?"),
             ),
             *parents,
         ]
@@ -203,6 +263,7 @@ class ReadOnlyAdmin(_ModelAdmin):
             "title": title,
             "opts": self.opts,
             "navigation": self._navigation(request),
+            "kept": kept_filters(request),
             "breadcrumbs": breadcrumbs,
             "breadcrumbs_are_a_list": django.VERSION >= (6, 1),
         }

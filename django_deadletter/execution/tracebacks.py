@@ -8,6 +8,8 @@ import traceback
 from types import TracebackType
 from typing import Any, NamedTuple
 
+from django.core.exceptions import NON_FIELD_ERRORS, ValidationError
+
 from ..core.conf import cached_until_settings_change
 from ..payloads.redaction import Redactor
 
@@ -43,9 +45,19 @@ def scrubbed(
 
 def message_of(error: BaseException) -> str:
     try:
-        return str(error)
+        # Django's own text for this error is the `repr` of a list or a dictionary.
+        return _in_words(error) if isinstance(error, ValidationError) else str(error)
     except Exception:
         return "<its __str__ failed>"
+
+
+def _in_words(error: ValidationError) -> str:
+    if not hasattr(error, "error_dict"):
+        return " ".join(error.messages)
+    return " ".join(
+        ("" if name == NON_FIELD_ERRORS else f"{name}: ") + " ".join(texts)
+        for name, texts in error.message_dict.items()
+    )
 
 
 def _format(error: BaseException, frames: TracebackType | None) -> tuple[list[str], set[str]]:

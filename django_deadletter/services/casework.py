@@ -81,8 +81,14 @@ def reveal(letter: DeadLetter, *, user: roles.User, reason: str) -> Revealed:
     roles.require(user, roles.REVEAL, [letter.pk])
     reason = auditing.checked_reason(reason, [letter.pk])
     with db.transaction():
-        auditing.record_for_letter(AuditEvent.Action.REVEAL, letter, user, reason)
-    versions = redacted.opened(Job.objects.get(pk=letter.job_id))[0]
+        event = auditing.record_for_letter(AuditEvent.Action.REVEAL, letter, user, reason)
+    return revealed_by(event)
+
+
+@sensitive_variables()
+def revealed_by(event: AuditEvent) -> Revealed:
+    """Return the arguments that an audit entry says were revealed."""
+    versions = redacted.opened(Job.objects.get(pk__in=event.subjects.values("job_id")))[0]
     named = [arguments.by_name() for arguments in versions]
     is_complete = all(arguments.is_complete for arguments in versions)
     return Revealed(named[0], named[1] if len(named) > 1 else None, is_complete)

@@ -1,9 +1,12 @@
 """Close dead letters without running them. `casework.reopen` undoes that."""
 
-from ..models import AuditEvent
+from django.utils.translation import ngettext
+
+from ..models import AuditEvent, Job, Key
 from ..models.deadletter import LetterState
 from ..store import db
-from ..store.dead_letters import replays
+from ..store.dead_letters import letter_effects, replays
+from ..store.sets import one_of
 from . import auditing, plans, roles, verdicts
 from .plans import Plan, Receipt
 from .selection import Selection
@@ -17,6 +20,47 @@ def preview(letters: Letters, user: roles.User | None = None) -> Plan:
 def review(selection: Selection) -> Plan:
     """Return what has become of an earlier preview."""
     return Plan(verdicts.for_dismissal(replays.around(selection), selection))
+
+
+@db.for_large_joins()
+def consequences(plan: Plan) -> list[str]:
+    """Return, in sentences, what closing the ready dead letters leaves unsettled or releases."""
+    told, letters = [], replays.letters(plan.selection)
+    if count := letter_effects.in_doubt(letters).count():
+        text = ngettext(
+            "%(count)s dead letter has an effect in doubt, and closing it does not settle that. "
+            "Nobody will know whether the effect happened, and a later job with the same key "
+            "meets the same doubt. Settle it first.",
+            "%(count)s dead letters have an effect in doubt, and closing them does not settle "
+            "that. Nobody will know whether those effects happened, and a later job with the "
+            "same key meets the same doubt. Settle them first.",
+            count,
+        )
+        told.append(text % {"count": count})
+    if count := _waiting_behind(plan, letters):
+        text = ngettext(
+            "%(count)s later job with the same ordering key waits behind this work, and will now "
+            "go on without it.",
+            "%(count)s later jobs with the same ordering key wait behind this work, and will now "
+            "go on without it.",
+            count,
+        )
+        told.append(text % {"count": count})
+    return told
+
+
+def _waiting_behind(plan: Plan, letters: Letters) -> int:
+    """Return how many unfinished jobs have an ordering key that one of these dead jobs holds."""
+    ordered = letters.filter(job__order_digest__gt="").values("job__order_digest")
+    keys = Key.objects.filter(kind=Key.Kind.ORDERING, digest__in=ordered)
+    jobs = {verdict.job for verdict in plan.ready}
+    held = [pk for pk, holders in keys.values_list("pk", "holders") if jobs.intersection(holders)]
+    if not held:
+        return 0
+    digests = Key.objects.filter(one_of("pk", held)).values("digest")
+    return Job.objects.filter(
+        order_digest__in=digests, order_digest__gt="", finished_at=None
+    ).count()
 
 
 def dismiss(selection: Selection, *, user: roles.User, reason: str) -> Receipt:

@@ -9,5 +9,9 @@ class BadReason(Refused):
     """The reason is missing or too long."""
 
 
+class Changed(Refused):
+    """A pause is no longer as the person saw it."""
+
+
 class StalePlan(Refused):
     """A replay would run something other than what its preview showed."""

@@ -1,10 +1,10 @@
 """Pause or resume a queue or a task, and reset a breaker."""
 
+import hashlib
 from collections.abc import Collection
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
-from django.core.exceptions import PermissionDenied
 from django.utils import timezone
 from django.utils.translation import gettext as _
 
@@ -13,14 +13,15 @@ from ..core import values
 from ..core.compat import task_backends
 from ..core.text import one_line
 from ..models import AuditEvent, Job, Key
-from ..models.base import as_aware
+from ..models.base import as_aware, as_local
 from ..policy.definitions import define, find_definition
 from ..policy.names import declared_tasks
 from ..store import audit, counters, db, pauses
 from ..store.audit import Actor
 from ..store.status import gauges, stalls
 from . import auditing, roles
-from .exceptions import Refused
+from .exceptions import Changed, Refused
+from .visibility import visible
 
 Action = AuditEvent.Action
 Kind = Key.Kind
@@ -110,18 +111,29 @@ def checked_until(until: datetime | None) -> float | None:
 
 
 def pause(
-    kind: Kind, name: str, *, user: roles.User, reason: str, until: datetime | None = None
+    kind: Kind,
+    name: str,
+    *,
+    user: roles.User,
+    reason: str,
+    until: datetime | None = None,
+    seen: str | None = None,
 ) -> AuditEvent:
     """
     Pause a queue or a task.
 
-    Running jobs go on, and pausing again changes the end and the reason.
+    Running jobs go on, and pausing again changes the end and the reason. With `seen`, it replaces
+    only the pause of that `version`.
     """
     roles.require(user, roles.CONTROL)
     require(user, kind, name := find(kind, name))
     reason, end = auditing.checked_reason(reason), checked_until(until)
     names = [name] if kind == Kind.QUEUE_PAUSE else find_definition(name).names
     with db.transaction():
+        db.lock_name(f"{kind} {name}")
+        if seen is not None and version(keys_of(kind, name)) not in ("", seen):
+            text = _("%(name)s is paused already. Nothing was changed.")
+            raise Changed(text % {"name": name})
         pauses.pause(kind, names, end, reason)
         return _record(_PAUSED[kind], kind, name, user, reason, until=end)
 
@@ -131,13 +143,49 @@ def keys_of(kind: Kind, name: str) -> list[Key]:
     return [key for key in pauses.in_force().filter(kind=kind) if name_of(key) == name]
 
 
-def resume(key: Key, *, user: roles.User, reason: str) -> AuditEvent:
-    """End the pause that this key is part of, or reset its breaker."""
+def version(keys: Collection[Key]) -> str:
+    """Return text that changes when the pause of these keys is replaced. It is empty for none."""
+    if (key := min(keys, key=lambda each: each.pk, default=None)) is None:
+        return ""
+    # A breaker's end and note change with every probe.
+    facts = () if key.kind == Kind.LIMIT else (key.paused_until, key.note)
+    return hashlib.sha256(ascii((key.pk, key.paused_at, *facts)).encode()).hexdigest()
+
+
+def in_force_with(key: Key) -> list[Key]:
+    """Return the keys of the pause or the tripped breaker that this key is part of."""
+    if key.kind == Kind.LIMIT:
+        return list(pauses.in_force().filter(pk=key.pk))
+    return keys_of(Kind(key.kind), name_of(key))
+
+
+def paused_by(key: Key, user: roles.User) -> str:
+    """Return who made a pause what it is, or "" if the audit log does not show this user that."""
+    if key.kind == Kind.LIMIT:
+        return ""
+    word = "queue" if key.kind == Kind.QUEUE_PAUSE else "task"
+    since = as_local(datetime.fromtimestamp((key.paused_at or 0) - 1, UTC))
+    entries = AuditEvent.objects.filter(
+        action=_PAUSED[Kind(key.kind)], at__gte=since, **{f"details__{word}": name_of(key)}
+    )
+    return visible(user, entries).order_by("at", "pk").values_list("actor", flat=True).last() or ""
+
+
+def resume(key: Key, *, user: roles.User, reason: str, seen: str | None = None) -> AuditEvent:
+    """End the pause that this key is part of, or reset its breaker. `seen` is its `version`."""
     kind, name = Kind(key.kind), name_of(key)
     require(user, kind, name)
     reason = auditing.checked_reason(reason)
-    keys = [key] if kind == Kind.LIMIT else keys_of(kind, name)
     with db.transaction():
+        db.lock_name(f"{kind} {name}")
+        keys = in_force_with(key)
+        if seen is not None and version(keys) not in ("", seen):
+            raise Changed(
+                _(
+                    "This pause has changed since you opened the form, so nothing was done. "
+                    "Look at it again, and confirm if you still want to."
+                )
+            )
         if not pauses.resume([each.digest for each in keys]):
             raise Refused(_("%(name)s is no longer paused.") % {"name": name})
         return _record(_RESUMED[kind], kind, name, user, reason)
@@ -147,7 +195,11 @@ def require(user: roles.User, kind: Kind, name: str) -> None:
     roles.require(user, roles.CONTROL)
     if not permitted(user, kind, [name]):
         text = _("%(user)s may not pause or resume all the jobs of %(name)s.")
-        raise PermissionDenied(text % {"user": user.get_username(), "name": name})
+        raise roles.NotAllowed(
+            text % {"user": user.get_username(), "name": name},
+            roles.CONTROL,
+            lambda other: bool(permitted(other, kind, [name])),
+        )
 
 
 def _record(

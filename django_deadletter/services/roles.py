@@ -1,14 +1,15 @@
 """Who may do what, and the three groups that `migrate` makes."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import reduce
+from itertools import islice
 from operator import or_
 from typing import Any, Protocol, TypeVar
 
 from django.apps import AppConfig, apps
-from django.contrib.auth import get_user_model
-from django.core.exceptions import ImproperlyConfigured, PermissionDenied
+from django.contrib.auth import get_backends, get_user_model
+from django.core.exceptions import FieldError, ImproperlyConfigured, PermissionDenied
 from django.db import router
 from django.db.models import Model, Q, QuerySet
 from django.utils.translation import gettext as _
@@ -41,6 +42,20 @@ GROUPS: dict[str, tuple[str, ...] | None] = {
     "Dead letter operators": (*_VIEW, REPLAY, BULK_REPLAY, DISMISS, CONTROL),
     "Dead letter supervisors": None,
 }
+
+# How many people a page names, and how many are asked about to find them.
+_PEOPLE_NAMED = 5
+_PEOPLE_ASKED = 25
+
+
+class NotAllowed(PermissionDenied):
+    """A user lacks a permission, or the ACCESS hook narrows it. `allows` tells who may instead."""
+
+    def __init__(
+        self, message: str, permission: str, allows: Callable[[Any], bool] = lambda user: True
+    ) -> None:
+        super().__init__(message)
+        self.permission, self.allows = permission, allows
 
 
 class User(Protocol):
@@ -84,23 +99,56 @@ def may(user: Any, permission: str) -> bool:
 
 def require(user: User, permission: str, letter_ids: Collection[int] = ()) -> None:
     """Raise `PermissionDenied` unless the user has the permission for all these dead letters."""
+
+    def allows(other: Any) -> bool:
+        return not letter_ids or covers(other, permission, replays.letters(letter_ids))
+
     if not may(user, permission):
-        raise PermissionDenied(
+        raise NotAllowed(
             _("%(name)s is not an active user with the permission %(permission)s.")
-            % {"name": user.get_username(), "permission": f"django_deadletter.{permission}"}
+            % {"name": user.get_username(), "permission": f"django_deadletter.{permission}"},
+            permission,
+            allows,
         )
     if letter_ids and (other := outside(user, permission, replays.letters(letter_ids)).first()):
-        raise PermissionDenied(
+        raise NotAllowed(
             _("%(name)s may not do that to dead letter %(id)s of %(task)s.")
-            % {"name": user.get_username(), "id": other.pk, "task": other.task}
+            % {"name": user.get_username(), "id": other.pk, "task": other.task},
+            permission,
+            allows,
         )
 
 
 def require_for_job(user: User, permission: str, job_id: int) -> None:
+    def allows(other: Any) -> bool:
+        return covers(other, permission, Job.objects.filter(pk=job_id), "pk")
+
     require(user, permission)
-    if not covers(user, permission, Job.objects.filter(pk=job_id), "pk"):
+    if not allows(user):
         text = _("%(name)s may not do that to job %(id)s.")
-        raise PermissionDenied(text % {"name": user.get_username(), "id": job_id})
+        raise NotAllowed(text % {"name": user.get_username(), "id": job_id}, permission, allows)
+
+
+def people_who(permission: str, allows: Callable[[Any], bool]) -> list[str]:
+    """Return the names of a few people who can use a permission in the admin, superusers last."""
+    found: dict[Any, Any] = {}
+    for backend in get_backends():
+        if with_perm := getattr(backend, "with_perm", None):
+            try:
+                holders = with_perm(f"django_deadletter.{permission}")
+                found |= {u.pk: u for u in holders.order_by("is_superuser", "pk")[:_PEOPLE_ASKED]}
+            except FieldError:  # The project's users do not have Django's groups.
+                continue
+    staff = (user for user in found.values() if getattr(user, "is_staff", False))
+    able = (user for user in staff if may(user, VIEW) and allows(user))
+    return [str(user.get_username()) for user in islice(able, _PEOPLE_NAMED)]
+
+
+def groups_with(permission: str) -> list[str]:
+    groups = apps.get_model("auth", "Group").objects.filter(
+        permissions__codename=permission, permissions__content_type__app_label="django_deadletter"
+    )
+    return list(groups.order_by("name").values_list("name", flat=True)[:_PEOPLE_NAMED])
 
 
 def covers(user: Any, permission: str, rows: QuerySet[Any], job: str = "job_id") -> bool:

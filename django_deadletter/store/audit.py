@@ -8,6 +8,7 @@ from django.db.models import QuerySet, Value
 
 from ..core.text import one_line
 from ..models import AuditEvent, AuditSubject, DeadLetter
+from . import submissions
 from .dead_letters import replays
 from .sets import grouped, id_set, insert, one_of
 
@@ -75,7 +76,7 @@ def record_one(
 
 
 def _add(action: str, actor: Actor, reason: str, count: int, details: dict[str, Any]) -> AuditEvent:
-    return AuditEvent.objects.create(
+    event = AuditEvent(
         action=action,
         actor=actor.name,
         actor_id=actor.id,
@@ -83,6 +84,8 @@ def _add(action: str, actor: Actor, reason: str, count: int, details: dict[str, 
         count=count,
         details=details,
     )
+    submissions.save(event)
+    return event
 
 
 def latest(letter_ids: Collection[int]) -> dict[int, AuditEvent]:

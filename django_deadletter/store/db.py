@@ -200,6 +200,13 @@ def transaction(lock_timeout: float | None = None) -> Iterator[None]:
             yield
 
 
+def lock_name(name: str) -> None:
+    """Keep others who lock this name waiting until the transaction ends, as SQLite does anyway."""
+    if dialect() is POSTGRES:
+        name = f"django_deadletter {name}"
+        query("SELECT pg_advisory_xact_lock(hashtextextended(%(name)s, 0))", {"name": name})
+
+
 @contextmanager
 def for_large_joins() -> Iterator[None]:
     """

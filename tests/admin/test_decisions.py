@@ -12,6 +12,7 @@ from django_deadletter.services.replay import driver, dry_run, starting
 from tests.support import inline
 from tests.support.letters import (
     dead,
+    for_all,
     hidden_in,
     many_dead,
     outage,
@@ -95,7 +96,7 @@ def test_thousands_of_selected_rows_still_post(client):
 @pytest.mark.parametrize(("start", "released"), [("delayed", 0), ("now", 2)])
 def test_a_bulk_replay_starts_after_the_delay_or_now(client, start, released):
     many_dead(2)
-    done = confirm(client, client.get(url("deadletter_replay")), start=start)
+    done = confirm(client, client.get(for_all("replay")), start=start)
     assert done.request["PATH_INFO"] == url("replay_change", Replay.objects.get().pk)
     assert driver.drive() == released
 
@@ -103,7 +104,7 @@ def test_a_bulk_replay_starts_after_the_delay_or_now(client, start, released):
 def test_a_bulk_replay_asks_again_and_names_the_tasks_and_their_risk(client, policy):
     policy(side_effects=["charges a card"])
     many_dead(2)
-    second = submit(client, client.get(url("deadletter_replay")))
+    second = submit(client, client.get(for_all("replay")))
     assert "tests.testapp.tasks.scripted" in second.text
     assert "may repeat: charges a card" in second.text
     assert "the provider is back</textarea>" in agree(client, second, back="").text
@@ -115,7 +116,7 @@ def test_a_bulk_replay_asks_again_and_names_the_tasks_and_their_risk(client, pol
 @pytest.mark.parametrize("altered", [{"confirmation": "yes"}, {"force": "1"}, {"start": "now"}])
 def test_a_second_confirmation_that_was_altered_is_asked_for_again(client, altered):
     many_dead(2)
-    second = submit(client, client.get(url("deadletter_replay")))
+    second = submit(client, client.get(for_all("replay")))
     assert "confirmation" in hidden_in(agree(client, second, **altered))
     assert not Replay.objects.exists()
 
@@ -124,7 +125,7 @@ def test_a_second_confirmation_that_was_altered_is_asked_for_again(client, alter
 def test_a_plan_that_went_stale_on_the_second_page_is_refused(client, operator, policy, change):
     first = dead()
     many_dead(2)
-    second = submit(client, client.get(url("deadletter_replay")))
+    second = submit(client, client.get(for_all("replay")))
     if change == "the risk":
         policy(side_effects=["charges a card"])
     else:
@@ -138,7 +139,7 @@ def test_a_plan_that_went_stale_on_the_second_page_is_refused(client, operator, 
 def test_a_replay_can_start_at_a_time(client):
     many_dead(2)
     at = (timezone.now() + timedelta(days=1)).replace(second=0, microsecond=0)
-    confirm(client, client.get(url("deadletter_replay")), start="at", at=f"{at:%Y-%m-%dT%H:%M}")
+    confirm(client, client.get(for_all("replay")), start="at", at=f"{at:%Y-%m-%dT%H:%M}")
     assert Replay.objects.get().start_at == at
 
 
@@ -152,7 +153,7 @@ def test_a_replay_can_start_at_a_time(client):
 )
 def test_a_start_that_is_unclear_is_refused(client, start, at, problem):
     dead()
-    assert problem in confirm(client, client.get(url("deadletter_replay")), start=start, at=at).text
+    assert problem in confirm(client, client.get(for_all("replay")), start=start, at=at).text
     assert not Replay.objects.exists()
 
 
@@ -161,7 +162,7 @@ def test_a_dry_run_from_the_preview_checks_a_share_of_every_task(client, policy,
     dead(1, task=tasks.keyed)
     policy(precheck=lambda **arguments: "order_id" not in arguments)
     monkeypatch.setattr(dry_run, "SAMPLE_SIZE", 2)
-    page = submit(client, client.get(url("deadletter_replay")), dry_run="", reason="")
+    page = submit(client, client.get(for_all("replay")), dry_run="", reason="")
     assert all(text in page.text for text in ("1 of 2 failed", "precheck_failed", "was a sample"))
     assert (states(DeadLetter), AuditEvent.objects.count()) == (["open"] * 4, 0)
 
@@ -173,7 +174,7 @@ def test_a_dry_run_from_the_preview_checks_a_share_of_every_task(client, policy,
 
 def test_a_missing_reason_asks_again_for_the_same_dead_letters(client):
     dead()
-    page = client.get(url("deadletter_replay"))
+    page = client.get(for_all("replay"))
     dead()
     again = confirm(client, page, reason="  ")
     assert "Give a reason" in again.text
@@ -184,7 +185,7 @@ def test_a_missing_reason_asks_again_for_the_same_dead_letters(client):
 
 def test_an_error_that_is_not_retryable_needs_the_box_ticked(client):
     dead(error=errors.InvalidInput())
-    again = confirm(client, client.get(url("deadletter_replay")), reason="fixed the address")
+    again = confirm(client, client.get(for_all("replay")), reason="fixed the address")
     assert "Tick the box" in again.text
     assert "fixed the address</textarea>" in again.text
     assert states(Job) == ["dead"]
@@ -205,7 +206,7 @@ def test_a_key_held_by_a_newer_job_is_shown_with_a_link_and_no_form(client):
 @pytest.mark.parametrize("failed_again", [False, True])
 def test_posting_again_replays_once_and_says_who_did_it(client, script, failed_again):
     dead()
-    page = client.get(url("deadletter_replay"))
+    page = client.get(for_all("replay"))
     confirm(client, page)
     if failed_again:
         script.append(outage())
@@ -249,9 +250,9 @@ def test_a_viewer_who_posts_to_an_action_gets_403(client, action):
 
 def test_someone_who_may_replay_only_one_cannot_confirm_more(client):
     many_dead(2)
-    page = client.get(url("deadletter_replay"))
+    page = client.get(for_all("replay"))
     client.force_login(person("single", "viewers", ["replay_deadletter"]))
-    assert "do not have the permission" in client.get(url("deadletter_replay")).text
+    assert "do not have the permission" in client.get(for_all("replay")).text
     assert confirm(client, page).status_code == 403
 
 
@@ -259,7 +260,7 @@ def test_a_confirmation_needs_the_csrf_token(operator):
     dead()
     strict = Client(enforce_csrf_checks=True)
     strict.force_login(operator)
-    assert confirm(strict, strict.get(url("deadletter_replay"))).status_code == 403
+    assert confirm(strict, strict.get(for_all("replay"))).status_code == 403
 
 
 def test_the_service_opens_its_own_transaction_under_atomic_requests(
@@ -274,5 +275,5 @@ def test_the_service_opens_its_own_transaction_under_atomic_requests(
 
     monkeypatch.setattr(starting, "replay", replay)
     dead()
-    confirm(client, client.get(url("deadletter_replay")))
+    confirm(client, client.get(for_all("replay")))
     assert (inside, states(Job)) == ([False], ["queued"])

@@ -3,7 +3,7 @@ import pytest
 from django_deadletter import effect
 from django_deadletter.models import AuditEvent, Effect
 from tests.support.doubts import in_doubt, run, time_out
-from tests.support.letters import dead, person, selection_in, states, url
+from tests.support.letters import dead, for_all, person, selection_in, states, url
 from tests.testapp import tasks
 
 pytestmark = pytest.mark.usefixtures("policy", "script")
@@ -52,7 +52,7 @@ def test_without_recorded_effects_each_page_names_the_risk(client, policy, decla
 def test_a_bulk_preview_counts_the_effects(client):
     in_doubt()
     in_doubt()
-    html = client.get(url("deadletter_replay")).text
+    html = client.get(for_all("replay")).text
     for cell in "charge</th>", 'so skipped">0<', 'Will run">0<', 'In doubt">2<':
         assert cell in html
 
@@ -120,5 +120,5 @@ def test_an_operator_is_neither_offered_nor_allowed_to_settle(client):
     page = client.get(url("deadletter_settle", letter.pk))
     client.force_login(person())
     assert "/settle/" not in client.get(url("deadletter_change", letter.pk)).text
-    assert client.get(url("deadletter_settle")).status_code == 403
+    assert client.get(for_all("settle")).status_code == 403
     assert answer(client, page).status_code == 403

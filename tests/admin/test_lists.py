@@ -10,7 +10,7 @@ from django_deadletter.models import DeadLetter, Job, Replay, Tag
 from django_deadletter.store import tags
 from django_deadletter.testing import run_jobs
 from tests.support import doubts
-from tests.support.letters import dead, hidden_in, person, replay, selection_in, url
+from tests.support.letters import dead, for_all, hidden_in, person, replay, selection_in, url
 
 pytestmark = pytest.mark.usefixtures("script")
 
@@ -105,7 +105,7 @@ def test_a_ticked_dead_letter_that_someone_else_has_taken_says_who(client, user)
 
 def test_a_double_click_on_the_last_confirmation_ends_on_the_replays_page(client, user):
     dead(), dead()
-    page = url("deadletter_replay")
+    page = for_all("replay")
     last = hidden_in(client.post(page, {**hidden_in(client.get(page)), "reason": "it is back"}))
     answers = [client.post(page, last).url for _click in range(2)]
     assert answers == [url("replay_change", Replay.objects.get().pk)] * 2

@@ -5,7 +5,7 @@ import logging
 from django_deadletter.models import Key
 from django_deadletter.services import pausing
 from tests.support import doubts
-from tests.support.letters import dead, hidden_in, selection_in, url
+from tests.support.letters import dead, for_all, hidden_in, selection_in, url
 from tests.testapp import tasks
 
 TYPED = "zebra81"
@@ -21,9 +21,10 @@ def test_nothing_that_is_typed_into_a_form_is_logged(admin_client, admin_user, s
     posts += [(url("job_cancel", job), typed), (url("pause_new"), typed)]
     posts.append((url("pause_resume", Key.objects.get(kind="queue_pause").pk), typed))
     for name, *ids in ["replay"], ["dismiss"], ["resolve"], ["settle", doubted.pk]:
-        selection = selection_in(admin_client.get(url(f"deadletter_{name}", *ids)))
+        address = url(f"deadletter_{name}", *ids) if ids else for_all(name)
+        selection = selection_in(admin_client.get(address))
         posts.append((url(f"deadletter_{name}"), {**typed, "selection": selection}))
-    everything = hidden_in(admin_client.get(url("deadletter_replay")))
+    everything = hidden_in(admin_client.get(for_all("replay")))
     for button in {}, {"dry_run": ""}, {"back": ""}:
         posts.append((url("deadletter_replay"), {**everything, "reason": TYPED, **button}))
     edit = {"revision": letter.revision, "value.note": TYPED, "timeout": "never"}

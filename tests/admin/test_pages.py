@@ -9,7 +9,17 @@ from django_deadletter.models import AuditEvent, DeadLetter, Job, Replay
 from django_deadletter.services import dismissing
 from django_deadletter.services.replay import driver
 from tests.support import inline
-from tests.support.letters import dead, many_dead, outage, person, preview, replay, states, url
+from tests.support.letters import (
+    dead,
+    for_all,
+    many_dead,
+    outage,
+    person,
+    preview,
+    replay,
+    states,
+    url,
+)
 from tests.testapp import tasks
 
 pytestmark = pytest.mark.usefixtures("policy", "script")
@@ -33,8 +43,8 @@ def details():
 
 def previews():
     letter = DeadLetter.objects.earliest("pk").pk
-    names = ("deadletter_replay", "deadletter_dismiss")
-    return [url(name, *args) for name in names for args in ([], [letter])]
+    names = ("replay", "dismiss")
+    return [page for name in names for page in (for_all(name), url(f"deadletter_{name}", letter))]
 
 
 def failed_replay(user, *args, error=None, reason="the provider is back", **kwargs):

@@ -10,7 +10,7 @@ from django_deadletter.models import DeadLetter, Key, Tag
 from django_deadletter.services import pausing, selection
 from django_deadletter.store import db as store
 from tests.support import doubts
-from tests.support.letters import dead, person, states, url
+from tests.support.letters import dead, for_all, person, states, url
 from tests.testapp import tasks
 
 pytestmark = pytest.mark.usefixtures("script")
@@ -64,7 +64,7 @@ def test_nobody_acts_on_what_they_may_not_see(client, user, narrow):
 def test_the_preview_of_settling_marks_what_is_not_covered(client, user, narrow, deadletter):
     mine, other = doubts.in_doubt(), doubts.in_doubt()
     narrow(acts_on_mine, mine)
-    assert "Your permission does not cover it" in client.get(url("deadletter_settle")).text
+    assert "Your permission does not cover it" in client.get(for_all("settle")).text
     (effect,) = deadletter("settle", "--all", "--as=sam", "--json")[1]["effects"]
     assert (effect["ready"], effect["blocked"]) == (1, 1)
     both = [mine.pk, other.pk]

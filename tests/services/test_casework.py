@@ -61,7 +61,10 @@ def test_a_selection_is_resolved_by_hand_and_reopened_from_the_list(client):
 
 def test_all_that_match_are_resolved_and_reopened_without_javascript(client):
     many_dead(2)
-    for query, action, state in ("", "resolve", "resolved"), ("?state=resolved", "reopen", "open"):
+    for query, action, state in (
+        ("?state=open", "resolve", "resolved"),
+        ("?state=resolved", "reopen", "open"),
+    ):
         address = url(f"deadletter_{action}") + query
         assert address in client.get(url("deadletter_changelist") + query).text
         client.post(address, {"selection": selection_in(client.get(address)), "reason": "x"})

@@ -11,7 +11,7 @@ from django.db.models import F
 from django_deadletter import console, effect, errors
 from django_deadletter.models import AuditEvent, Effect
 from tests.support.effects import Provider, replayed, run, verdict
-from tests.support.letters import hidden_in, person, url
+from tests.support.letters import for_all, hidden_in, person, url
 
 pytestmark = pytest.mark.usefixtures("policy", "script")
 
@@ -34,7 +34,7 @@ def test_a_doubt_is_ready_for_as_long_as_the_provider_honours_its_key(lead, clie
     assert (job.dead_letter.category, verdict(job, lead)) == ("effect_in_doubt", "ready")
     assert "Replay…" in client.get(url("deadletter_group", job.dead_letter.fingerprint)).text
     assert "safe to replay" in client.get(url("deadletter_change", job.dead_letter.pk)).text
-    assert "asks the provider again" in client.get(url("deadletter_replay")).text
+    assert "asks the provider again" in client.get(for_all("replay")).text
     age_effects(24)
     assert verdict(job, lead) == "effect_in_doubt"
     age_effects(-24)
@@ -104,6 +104,7 @@ def test_a_person_supplies_a_result_that_they_left_out(lead, through, client, de
         answer = {"effect": Effect.objects.get().pk, "happened": "yes", "result": result}
         posted = {**hidden_in(page), **answer, "reason": "I looked"}
         assert client.post(address, posted).status_code == 302
+        posted["reason"] = "I looked again"
         assert "has changed since" in client.post(address, posted).text
     assert (replayed(job, lead).result, len(charge.keys)) == ('"ch_1"', 1)
     assert AuditEvent.objects.filter(details__is_correction=True).count() == 1

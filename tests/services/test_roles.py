@@ -141,7 +141,8 @@ def requests(script, admin_client, admin_user):
         )
         fields = {"reason": "because", "post": "yes", **acts.get(last, {})}
         query = f"?name={letter.task}" if last == "task" else ""
-        found[route] = ROOT + route.replace("*", str(pk)) + query, fields
+        scope = "?scope=list" if route == f"deadletter/{last}/" and last in acts else ""
+        found[route] = ROOT + route.replace("*", str(pk)) + query + scope, fields
     return found
 
 

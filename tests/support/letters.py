@@ -61,6 +61,11 @@ def url(name, *args):
     return reverse(f"admin:django_deadletter_{name}", args=args)
 
 
+def for_all(action):
+    """The address of a bulk action on all open dead letters."""
+    return url(f"deadletter_{action}") + "?scope=list"
+
+
 def selection_in(response):
     return re.search(r'name="selection" value="([^"]*)"', response.text)[1]
 

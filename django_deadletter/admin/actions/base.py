@@ -1,23 +1,41 @@
 """`ConsoleAction`, the one way to declare something that a person can do in the console."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from functools import cached_property
 from typing import Any, ClassVar
 
 from django.contrib import messages
 from django.core.exceptions import PermissionDenied
+from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, path
+from django.utils.crypto import salted_hmac
+from django.utils.text import Truncator
+from django.utils.translation import gettext
 
-from ...models import DeadLetter
+from ...models import AuditEvent, DeadLetter
+from ...payloads.redaction import MASK
 from ...services import roles
 from ...services.exceptions import Refused
+from ...store import db, submissions
 from ...store.dead_letters import replays
-from ..base import ReadOnlyAdmin
+from ..base import ReadOnlyAdmin, Unlogged, kept_filters, list_filters, local_time
 
 
 class ConsoleAction:
-    """A GET shows the action's form, and a POST calls its service. An instance is one request."""
+    """
+    A GET shows the action's form, and a POST calls its service. An instance is one request.
+
+    Every action gets these from here, and `tests/admin/test_guarantees.py` holds each to them:
+
+    - Its address says what it acts on and which list it came from, so both survive a login.
+    - A form that is sent twice acts once, and both answers say that it was done.
+    - A form whose subject has changed is not carried out.
+    - Someone who may not do it is told who may.
+    - A busy database gets a message, and the form can be sent again.
+    - A writer is told when part of their text was masked.
+    """
 
     # Its URL is named `admin:django_deadletter_<model>_<name>`.
     name: ClassVar[str]
@@ -27,10 +45,15 @@ class ConsoleAction:
     permission: ClassVar[str]
     # Below the URL of the page's list.
     routes: ClassVar[Sequence[str]] = ("<object_id>/{name}/",)
+    # The field whose text becomes the audit entry's reason.
+    reason_field: ClassVar[str] = "reason"
+    # For how long the same form with the same values counts as a repeat.
+    repeat_window: ClassVar[timedelta] = timedelta(days=1)
 
     def __init__(self, admin: ReadOnlyAdmin, request: HttpRequest, object_id: str = "") -> None:
         self.admin, self.request, self.object_id = admin, request, object_id
         self.user: Any = request.user
+        self._told: list[tuple[str, int]] = []
 
     @classmethod
     def urls(cls, admin: ReadOnlyAdmin) -> list[URLPattern]:
@@ -51,16 +74,11 @@ class ConsoleAction:
         """Return whether the page of this row shows the action's button, as `may.<name>`."""
         return cls.is_allowed(user)
 
-    def respond(self) -> HttpResponse:
-        self.check_permission()
-        try:
-            return self.post() if self.request.method == "POST" else self.get()
-        except Refused as error:
-            return self.refused(error)
+    # What an action fills in.
 
     def check_permission(self) -> None:
         if not self.is_allowed(self.user):
-            raise PermissionDenied
+            roles.require(self.user, self.permission)
 
     def get(self, error: str = "") -> HttpResponse:
         """Show the form."""
@@ -74,27 +92,129 @@ class ConsoleAction:
         """Answer a service's refusal. By default, show the form again with the reason."""
         return self.get(str(error))
 
-    def posted(self, name: str) -> str:
-        return self.request.POST.get(name, "")
+    def version(self) -> str | None:
+        """
+        Return text that changes with what the form says of its subject.
+
+        The form sends it back as `seen`, and is shown again if it differs by then. It is None
+        where the service compares a revision itself.
+        """
+        return None
+
+    def repeated(self, event: AuditEvent) -> HttpResponse:
+        """Answer a form that another request has carried out. The person has been told that."""
+        return HttpResponseRedirect(self.back_url)
 
     @property
     def back_url(self) -> str:
         """The page that the person came from, and goes back to."""
-        return self.admin.url(f"{self.admin.opts.model_name}_changelist")
+        return self.list_url
+
+    # What an action uses.
+
+    @property
+    def list_url(self) -> str:
+        """The page's list, with the filters that it had when the person left it."""
+        url = self.admin.url(f"{self.admin.opts.model_name}_changelist")
+        return f"{url}?{list_filters(self.request)}".removesuffix("?")
+
+    def url(self, name: str, *args: object) -> str:
+        """Return the URL of another page about the same row, which keeps the list's filters too."""
+        return self.admin.url(name, *args) + kept_filters(self.request)
+
+    def posted(self, name: str) -> str:
+        return self.request.POST.get(name, "")
 
     def render(self, template: str, **context: Any) -> HttpResponse:
-        """Render a template. `context` may replace `title`, `back_url` and `parents`."""
+        """Render a template. `context` may replace `title`, `back_url`, `seen` and `parents`."""
         title, parents = context.pop("title", self.title), context.pop("parents", ())
-        context = {"back_url": self.back_url, **context}
+        context = {"back_url": self.back_url, "seen": self.version(), **context}
         return self.admin.page(self.request, template, str(title), context, parents)
 
     def tell(self, message: Any, level: int = messages.SUCCESS) -> None:
-        self.admin.message_user(self.request, str(message), level)
+        # Messages are held back, because the request may yet turn out to be a repeat.
+        self._told.append((str(message), level))
 
     def leave(self, message: Any, level: int = messages.SUCCESS, url: str = "") -> HttpResponse:
         """Redirect to `url`, or else back, and show a message there."""
         self.tell(message, level)
         return HttpResponseRedirect(url or self.back_url)
+
+    # What every action does.
+
+    def respond(self) -> HttpResponse:
+        try:
+            self.check_permission()
+            response = self._submit() if self.request.method == "POST" else self._show()
+        except PermissionDenied as error:
+            return self.denied(error)
+        except DatabaseError as error:
+            if self.request.method != "POST" or not db.is_outage(error):
+                raise
+            return self._offer_to_try_again()
+        for message, level in self._told:
+            self.admin.message_user(self.request, message, level)
+        return response
+
+    def denied(self, error: PermissionDenied) -> HttpResponse:
+        return self.admin.denied(self.request, error, back_url=self.back_url)
+
+    def _show(self) -> HttpResponse:
+        try:
+            return self.get()
+        except Refused as error:
+            return self.refused(error)
+
+    def _submit(self) -> HttpResponse:
+        submission = submissions.Submission(self._form_key(), self.repeat_window)
+        if (event := submission.recorded()) is None:
+            try:
+                with submissions.carrying_out(submission):
+                    response = self._carry_out()
+            except submissions.Repeated:
+                pass
+            # A request that waited for its twin's locks has found nothing left to do.
+            if submission.event or (event := submission.recorded()) is None:
+                self._tell_if_masked(submission.event)
+                return response
+        self._told.clear()
+        text = gettext("Done: %(what)s, at %(time)s. The form was sent twice, and acted once.")
+        self.tell(text % {"what": event.summary, "time": local_time(event.at)})
+        response = self.repeated(event)
+        self._tell_if_masked(event)
+        return response
+
+    def _carry_out(self) -> HttpResponse:
+        try:
+            if "seen" in self.request.POST and self.version() not in (None, self.posted("seen")):
+                return self.get(
+                    gettext(
+                        "This has changed since you opened the form, so nothing was done. "
+                        "Look at it again, and confirm if you still want to."
+                    )
+                )
+            return self.post()
+        except Refused as error:
+            return self.refused(error)
+
+    def _form_key(self) -> str:
+        """Return what a form's repeats share. Django masks the CSRF token anew for every page."""
+        if not self.posted("csrfmiddlewaretoken"):
+            return ""
+        sent = [str(self.user.pk), self.request.path, sorted(self.request.POST.lists())]
+        return salted_hmac("django_deadletter.form", ascii(sent), algorithm="sha256").hexdigest()
+
+    def _tell_if_masked(self, event: AuditEvent | None) -> None:
+        if event and event.reason.count(MASK) > self.posted(self.reason_field).count(MASK):
+            text = gettext("Part of what you wrote looked like a secret, so it reads: “%(text)s”")
+            self.tell(text % {"text": _around_mask(event.reason)}, messages.WARNING)
+
+    def _offer_to_try_again(self) -> HttpResponse:
+        """Show a button that sends the very same form again. This page reads nothing."""
+        posted = self.request.POST.lists()
+        sent = [(name, Unlogged(text)) for name, texts in posted for text in texts]
+        context = {"sent": sent, "back_url": self.list_url}
+        return self.admin.page(self.request, "busy.html", gettext("Try again"), context)
 
 
 class RowAction(ConsoleAction):
@@ -106,9 +226,12 @@ class RowAction(ConsoleAction):
     def row(self) -> Any:
         return self.admin.find(self.request, self.object_id)
 
+    def version(self) -> str | None:
+        return str(self.row.state)
+
     @property
     def back_url(self) -> str:
-        return self.admin.url(f"{self.admin.opts.model_name}_change", self.row.pk)
+        return self.url(f"{self.admin.opts.model_name}_change", self.row.pk)
 
     def render(self, template: str, **context: Any) -> HttpResponse:
         parents = [(self.admin.title_of(self.row), self.back_url)]
@@ -130,5 +253,19 @@ class LetterAction(RowAction):
         return roles.covers(user, cls.permission, replays.letters([row.pk]))
 
     def check_permission(self) -> None:
-        super().check_permission()
         roles.require(self.user, self.permission, [self.letter.pk])
+
+    def version(self) -> str | None:
+        return str(self.letter.revision)
+
+    def denied(self, error: PermissionDenied) -> HttpResponse:
+        may = self.admin.offered_actions(self.request, self.letter)
+        return self.admin.denied(
+            self.request, error, back_url=self.back_url, letter=self.letter, may=may
+        )
+
+
+def _around_mask(text: str) -> str:
+    """Return the part of a long text in which its first mask stands."""
+    start = max(0, text.index(MASK) - 80)
+    return ("…" if start else "") + Truncator(text[start:]).chars(300)

@@ -1,27 +1,29 @@
 """Actions on any number of dead letters: a preview first, and then its confirmation."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 from django.contrib import admin, messages
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.core.signing import BadSignature
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.utils.html import format_html
 from django.utils.translation import gettext, ngettext
 
-from ...models import DeadLetter, Job
+from ...models import AuditEvent, DeadLetter, Job
 from ...monitoring.inspection import next_steps
 from ...services import roles, selection
 from ...services.exceptions import Refused
 from ...services.plans import Plan, Receipt
 from ...services.selection import Selection
-from ...services.verdicts import Letters
-from ...services.visibility import hide_entries
+from ...services.verdicts import Cause, Letters
+from ...services.visibility import hide_entries, visible
 from ...store.dead_letters import replays
-from .. import lists
 from ..base import ReadOnlyAdmin
 from ..job_details import shown_effects, shown_values
 from .base import ConsoleAction
+from .scope import Scope
 
 # How many dead letters a preview shows for each verdict.
 EXAMPLES = 10
@@ -36,6 +38,10 @@ class BulkAction(ConsoleAction):
     # Its entry in the "Action" menu above the list.
     menu_label: ClassVar[Any]
 
+    def __init__(self, admin: ReadOnlyAdmin, request: HttpRequest, object_id: str = "") -> None:
+        super().__init__(admin, request, object_id)
+        self.scope = Scope.of_address(request)
+
     def preview(self, letters: Letters) -> HttpResponse:
         """Show what would happen, with a signed selection for `post` to confirm."""
         raise NotImplementedError
@@ -44,7 +50,9 @@ class BulkAction(ConsoleAction):
     def as_admin_action(cls) -> Any:
         @admin.action(description=cls.menu_label)
         def action(page: ReadOnlyAdmin, request: HttpRequest, letters: Letters) -> HttpResponse:
-            return cls(page, request).preview(letters)
+            bulk = cls(page, request)
+            bulk.scope = Scope.of_menu(request)
+            return bulk.preview(letters)
 
         action.__name__ = cls.name
         return action
@@ -53,21 +61,69 @@ class BulkAction(ConsoleAction):
     def is_offered(cls, user: Any, row: DeadLetter) -> bool:
         return roles.covers(user, cls.permission, replays.letters([row.pk]))
 
+    @cached_property
+    def chosen(self) -> Selection:
+        """What the preview offered. This raises `BadSignature` for a form without its preview."""
+        return selection.unsign(self.posted("selection"), self.name)
+
+    @property
+    def list_url(self) -> str:
+        if self.object_id:
+            return super().list_url
+        url = self.admin.url("deadletter_changelist")
+        return f"{url}?{self.scope.filters.urlencode()}".removesuffix("?")
+
+    @property
+    def back_url(self) -> str:
+        if self.object_id.isdecimal():
+            return self.url("deadletter_change", self.object_id)
+        return self.list_url
+
     def get(self, error: str = "") -> HttpResponse:
         if self.object_id:
             letter = self.admin.find(self.request, self.object_id)
             return self.preview(replays.letters([letter.pk]))
+        if not self.scope.is_explicit:
+            problem = gettext("That address names no dead letters. Choose them in this list.")
+            return self.leave(problem, messages.WARNING)
         try:
-            return self.preview(lists.matches(self.admin, self.request))
+            letters = self.scope.letters(self.admin, self.request)
         except IncorrectLookupParameters:
-            return self.leave(gettext("That filter is not valid."), messages.ERROR)
+            everything = self.admin.url("deadletter_changelist")
+            return self.leave(gettext("That filter is not valid."), messages.ERROR, everything)
+        return self.preview(letters)
 
     def render(self, template: str, **context: Any) -> HttpResponse:
-        shared = {
-            "action_url": self.admin.url(f"deadletter_{self.name}"),
-            "back_url": f"{self.back_url}?{self.request.GET.urlencode()}".removesuffix("?"),
-        }
-        return super().render(template, **shared | context)
+        # The form goes to the address of its own scope, to which a login then leads back.
+        if self.object_id:
+            address = self.url(f"deadletter_{self.name}", self.object_id)
+        else:
+            address = self.admin.url(f"deadletter_{self.name}") + self.scope.query
+        return super().render(template, action_url=address, **context)
+
+    def repeated(self, event: AuditEvent) -> HttpResponse:
+        if count := len(self.chosen) - event.count:
+            text = ngettext(
+                "%(count)s of the dead letters was left out.",
+                "%(count)s of the dead letters were left out.",
+                count,
+            )
+            self.tell(text % {"count": count}, messages.WARNING)
+        return self.go_on(self.url_after(event))
+
+    def url_after(self, event: AuditEvent) -> str:
+        """Return the page on which the result can be followed, or "" to go back."""
+        return ""
+
+    def go_on(self, url: str = "") -> HttpResponse:
+        """Redirect to `url`, with a link to the list, or else back to where the person was."""
+        if url and "?" in self.list_url:
+            label = gettext("Back to the filtered list")
+            self.tell(format_html('<a href="{}">{}</a>', self.list_url, label), messages.INFO)
+        if not (url or self.object_id or self.scope.is_explicit) and len(self.chosen) == 1:
+            only = self.admin.get_queryset(self.request).filter(pk__in=self.chosen).first()
+            url = self.url("deadletter_change", only.pk) if only else ""
+        return HttpResponseRedirect(url or self.back_url)
 
     def finish(self, chosen: Selection, receipt: Receipt, url: str = "") -> HttpResponse:
         """Say what was left out, and redirect to `url` or back to where the person came from."""
@@ -80,9 +136,9 @@ class BulkAction(ConsoleAction):
                 gone,
             )
             self.tell(text % {"count": gone}, messages.WARNING)
-        if len(chosen) == 1 and not gone:
-            url = url or self.admin.url("deadletter_change", *chosen)
-        return HttpResponseRedirect(url or self.back_url)
+            if self.object_id:
+                return HttpResponseRedirect(self.list_url)
+        return self.go_on(url)
 
     def refuse_preview(self) -> HttpResponse:
         problem = gettext("That preview is not valid, so nothing was done.")
@@ -112,7 +168,7 @@ class PlanAction(BulkAction):
 
     def post(self) -> HttpResponse:
         try:
-            chosen = selection.unsign(self.posted("selection"), self.name)
+            chosen = self.chosen
         except BadSignature:
             return self.refuse_preview()
         try:
@@ -127,6 +183,7 @@ class PlanAction(BulkAction):
         return self.finish(chosen, receipt)
 
     def render_plan(self, plan: Plan, **context: Any) -> HttpResponse:
+        plan = self._with_blocked(plan)
         hide_entries(self.user, plan.verdicts)
         groups = [group for group in (plan.ready, *plan.by_cause.values()) if group]
         examples = [group[:EXAMPLES] for group in groups]
@@ -145,17 +202,38 @@ class PlanAction(BulkAction):
         ]
         if len(plan.verdicts) == len(letters) == 1:
             (letter,) = letters.values()
-            back = self.admin.url("deadletter_change", letter.pk)
+            page = self.url("deadletter_change", letter.pk)
             job = Job.objects.get(pk=letter.job_id)
             context |= {
-                "back_url": back,
-                "parents": [(self.admin.title_of(letter), back)],
+                "parents": [(self.admin.title_of(letter), page)],
                 "values": shown_values(job),
                 **shown_effects(job),
                 "later_jobs": next_steps.later_jobs(plan.verdicts[0]),
             }
         signed = selection.sign(plan.selection, self.name)
+        if plan.blocked:
+            blocked = {verdict.letter: verdict.revision for verdict in plan.blocked}
+            context["blocked"] = selection.sign(blocked, "blocked")
         return self.render(self.template, plan=plan, selection=signed, **context)
+
+    def _with_blocked(self, plan: Plan) -> Plan:
+        """
+        Add the dead letters that an earlier page of this preview showed as blocked.
+
+        They stay blocked even if they have become ready, so that a selection never grows.
+        """
+        try:
+            blocked = selection.unsign(self.posted("blocked"), "blocked")
+        except BadSignature:
+            return plan
+        # All are checked together, because one of them may be what blocks another.
+        shown = replays.letters([*blocked, *(verdict.letter for verdict in plan.verdicts)])
+        again = self.plan(visible(self.user, shown)).verdicts
+        kept = [verdict for verdict in again if verdict.letter in blocked]
+        for verdict in kept:
+            if not verdict.is_blocked:
+                verdict.cause, verdict.other_job = Cause.CHANGED, None
+        return Plan(plan.verdicts + kept)
 
 
 def menu(actions: Sequence[type[ConsoleAction]]) -> list[Any]:

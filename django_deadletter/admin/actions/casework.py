@@ -1,10 +1,14 @@
 """Assign a dead letter's owner, leave a note on it, or reveal its arguments."""
 
+from datetime import timedelta
+
+from django.contrib import messages
 from django.http import HttpResponse
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ...core.text import as_json
+from ...core.text import as_json, one_line
+from ...models import AuditEvent
 from ...services import casework, roles
 from ..base import Unlogged
 from .base import LetterAction
@@ -16,13 +20,20 @@ class AssignAction(LetterAction):
     template = "casework/assign.html"
     permission = roles.DISMISS
 
+    def version(self) -> str:
+        return Unlogged(f"{self.letter.revision}:{self.letter.owner}")
+
     def get(self, error: str = "") -> HttpResponse:
-        owner = Unlogged(self.request.POST.get("owner", self.letter.owner))
+        suggested = one_line(self.request.GET.get("owner", "")) or self.letter.owner
+        owner = Unlogged(self.request.POST.get("owner", suggested))
         return self.render(self.template, error=error, owner=owner, limit=casework.OWNER_LIMIT)
 
     def post(self) -> HttpResponse:
         owner = self.user.get_username() if self.posted("to_me") else self.posted("owner")
-        casework.assign(self.letter, str(owner), user=self.user)
+        (change,) = casework.assign(self.letter, str(owner), user=self.user).details["changes"]
+        if change["new"] != str(owner).strip():
+            text = gettext("Part of what you wrote looked like a secret, so it reads: “%(text)s”")
+            self.tell(text % {"text": change["new"]}, messages.WARNING)
         return self.leave(gettext("The owner was saved."))
 
 
@@ -31,6 +42,7 @@ class NoteAction(LetterAction):
     title = _("Leave a note")
     template = "casework/note.html"
     permission = roles.DISMISS
+    reason_field = "note"
 
     def post(self) -> HttpResponse:
         casework.note(self.letter, self.posted("note"), user=self.user)
@@ -42,9 +54,17 @@ class RevealAction(LetterAction):
     title = _("Reveal the arguments")
     template = "casework/reveal.html"
     permission = roles.REVEAL
+    # Loading the page again later is a second look, and gets an audit entry of its own.
+    repeat_window = timedelta(seconds=30)
 
     def post(self) -> HttpResponse:
-        found = casework.reveal(self.letter, user=self.user, reason=self.posted("reason"))
+        reason = self.posted("reason")
+        return self._reveal(casework.reveal(self.letter, user=self.user, reason=reason))
+
+    def repeated(self, event: AuditEvent) -> HttpResponse:
+        return self._reveal(casework.revealed_by(event))
+
+    def _reveal(self, found: casework.Revealed) -> HttpResponse:
         versions = {_("Arguments"): found.arguments, _("As they were enqueued"): found.original}
         values = [
             (label, Unlogged(as_json(arguments, indent=2)))

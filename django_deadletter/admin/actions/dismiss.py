@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django.http import HttpResponse
 from django.utils.translation import gettext_lazy as _
 from django.utils.translation import ngettext_lazy
 
@@ -29,6 +30,9 @@ class DismissAction(PlanAction):
 
     def review(self, chosen: Selection) -> Plan:
         return dismissing.review(chosen)
+
+    def render_plan(self, plan: Plan, **context: Any) -> HttpResponse:
+        return super().render_plan(plan, cautions=dismissing.consequences(plan), **context)
 
     def act(self, chosen: Selection) -> Receipt:
         return dismissing.dismiss(chosen, user=self.user, reason=self.posted("reason"))

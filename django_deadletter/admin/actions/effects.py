@@ -25,6 +25,9 @@ class CorrectAction(LetterAction):
     template = "casework/correct.html"
     permission = roles.SETTLE
 
+    def version(self) -> None:
+        return None  # The service compares the revision.
+
     def get(self, error: str = "") -> HttpResponse:
         # Those that lack a result come first, because one of them may have stopped the job.
         offered = corrections.correctable(self.letter).order_by("state", "result", "pk")[:_OFFERED]

@@ -1,6 +1,8 @@
 """Pause a queue or a task, and end a pause or reset a breaker."""
 
 from datetime import datetime
+from functools import cached_property
+from typing import Any
 
 from django import forms
 from django.contrib import messages
@@ -40,14 +42,27 @@ class PauseAction(ConsoleAction):
             permitted = pausing.permitted(self.user, kind, sorted(names))
             choices.append((_LABELS[word], [(f"{word}:{name}", name) for name in permitted]))
         zone = timezone.get_current_timezone_name()
-        return self.render(self.template, error=error, choices=choices, what=what, zone=zone)
+        context = {"error": error, "choices": choices, "what": what, "zone": zone}
+        for hold in waits.holds(self.user) if chosen_word in _KINDS else ():
+            if (hold.kind, hold.name) == (chosen_word, self._current(chosen_word, chosen_name)):
+                context |= _about(hold, self.user)
+        return self.render(self.template, **context)
+
+    def _current(self, word: str, name: str) -> str:
+        """Return the name that a pause goes by, which for a task's alias is another."""
+        try:
+            return pausing.find(_KINDS[word], name)
+        except Refused:
+            return name
 
     def post(self) -> HttpResponse:
         word, _colon, name = self.posted("what").partition(":")
         if word not in _KINDS:
             raise Refused(gettext("Choose a queue or a task."))
         reason, until = self.posted("reason"), _time(self.posted("until"))
-        pausing.pause(_KINDS[word], name, user=self.user, reason=reason, until=until)
+        pausing.pause(
+            _KINDS[word], name, user=self.user, reason=reason, until=until, seen=self.posted("seen")
+        )
         return self.leave(gettext("%(name)s is paused.") % {"name": name})
 
 
@@ -57,22 +72,39 @@ class ResumeAction(ConsoleAction):
     template = "flow/resume.html"
     permission = roles.CONTROL
 
-    def respond(self) -> HttpResponse:
-        self.check_permission()
+    @cached_property
+    def hold(self) -> waits.Hold:
         found = [hold for hold in waits.holds(self.user) if str(hold.key.pk) == self.object_id]
         if not found:
-            return self.leave(gettext("That is no longer paused."), messages.WARNING)
-        (self.hold,) = found
-        pausing.require(self.user, Key.Kind(self.hold.key.kind), self.hold.name)
-        return super().respond()
+            raise _NotPaused(gettext("That is no longer paused."))
+        pausing.require(self.user, Key.Kind(found[0].key.kind), found[0].name)
+        return found[0]
 
     def get(self, error: str = "") -> HttpResponse:
         title = _("Reset the breaker") if self.hold.kind == "breaker" else self.title
-        return self.render(self.template, title=title, error=error, hold=self.hold)
+        return self.render(self.template, title=title, error=error, **_about(self.hold, self.user))
 
     def post(self) -> HttpResponse:
-        pausing.resume(self.hold.key, user=self.user, reason=self.posted("reason"))
+        seen, reason = self.request.POST.get("seen"), self.posted("reason")
+        pausing.resume(self.hold.key, user=self.user, reason=reason, seen=seen)
         return self.leave(gettext("%(name)s was resumed.") % {"name": self.hold.name})
+
+    def refused(self, error: Refused) -> HttpResponse:
+        vars(self).pop("hold", None)  # The pause is read again, because it may have changed.
+        try:
+            return self.get(str(error))
+        except _NotPaused as gone:
+            return self.leave(gone, messages.WARNING)
+
+
+class _NotPaused(Refused):
+    pass
+
+
+def _about(hold: waits.Hold, user: roles.User) -> dict[str, Any]:
+    """Return the context of flow/hold.html, and the version of the pause that it shows."""
+    keys = [hold.key if key.pk == hold.key.pk else key for key in pausing.in_force_with(hold.key)]
+    return {"hold": hold, "by": pausing.paused_by(hold.key, user), "seen": pausing.version(keys)}
 
 
 def _time(text: str) -> datetime | None:

@@ -12,7 +12,7 @@ from django.utils.translation import gettext, ngettext_lazy
 from django.utils.translation import gettext_lazy as _
 
 from ...core.conf import config
-from ...models import Replay
+from ...models import AuditEvent, Replay
 from ...services import auditing, roles
 from ...services.exceptions import Refused, StalePlan
 from ...services.plans import Plan, Receipt
@@ -20,12 +20,13 @@ from ...services.replay import dry_run, starting
 from ...services.selection import Selection
 from ...services.verdicts import Cause, Letters
 from ...services.visibility import visible
+from ...store.dead_letters import replays
 from ..base import Unlogged
 from .bulk import EXAMPLES, PlanAction, explain
 
 _EFFECTS_SHOWN = 50
 # What the second page carries over from the first.
-_CARRIED = ("selection", "reason", "force", "start", "at")
+_CARRIED = ("selection", "blocked", "reason", "force", "start", "at")
 
 
 class ReplayAction(PlanAction):
@@ -77,11 +78,17 @@ class ReplayAction(PlanAction):
 
     def render_plan(self, plan: Plan, **context: Any) -> HttpResponse:
         is_fixable = [verdict.cause for verdict in plan.verdicts] == [Cause.NOT_RETRYABLE]
+        first = replays.letters([verdict.letter for verdict in plan.verdicts[:1]])
+        if is_fixable and roles.covers(self.user, roles.EDIT, first):
+            context["edit_url"] = self.url("deadletter_edit", plan.verdicts[0].letter)
+        needed = roles.to_replay(plan.is_bulk)
+        if not roles.may(self.user, needed):
+            offered = replays.letters(plan.selection)
+            people = roles.people_who(needed, lambda user: roles.covers(user, needed, offered))
+            context |= {"forbidden": True, "people": people}
         context |= {
-            "fixable": is_fixable and roles.may(self.user, roles.EDIT) and plan.verdicts[0].letter,
             "effect_shares": plan.effects[:_EFFECTS_SHOWN],
             "more_shares": max(0, len(plan.effects) - _EFFECTS_SHOWN),
-            "forbidden": not roles.may(self.user, roles.to_replay(plan.is_bulk)),
             "delay": round(config().BULK_REPLAY_DELAY) if plan.is_bulk else 0,
             "zone": timezone.get_current_timezone_name(),
         }
@@ -96,20 +103,15 @@ class ReplayAction(PlanAction):
             self.tell(gettext("Nothing runs until a second person approves this replay."))
         elif receipt.done:
             self.tell(self.done % {"count": len(receipt.done)})
-        return self.finish(chosen, receipt, self._replay_url(receipt))
+        return self.finish(chosen, receipt, self.url_after(receipt.event) if receipt.event else "")
 
-    def _replay_url(self, receipt: Receipt) -> str:
+    def url_after(self, event: AuditEvent) -> str:
         """Return the URL of a replay that waits, where it can be cancelled or approved, or ""."""
-        if not roles.may(self.user, "view_replay"):
+        made = visible(self.user, Replay.objects.filter(pk=event.details["replay"])).first()
+        if made is None or not roles.may(self.user, "view_replay"):
             return ""
-        if made := receipt.replay:
-            waits = made.is_bulk or receipt.delay or made.state != Replay.State.RUNNING
-            return self.admin.url("replay_change", made.pk) if waits else ""
-        # After a double click, the browser shows only the answer to the second.
-        ids = {v.event.details.get("replay") for v in receipt.left_out if v.event}
-        running = Replay.objects.filter(pk__in=ids, is_bulk=True, finished_at=None)
-        other = visible(self.user, running).last()
-        return self.admin.url("replay_change", other.pk) if other else ""
+        waits = made.is_bulk or replays.waiting(made.pk).exists()
+        return self.admin.url("replay_change", made.pk) if waits else ""
 
     def _ask_again(self, chosen: Selection, error: str = "") -> HttpResponse:
         """Show the second confirmation, with exactly what would run."""

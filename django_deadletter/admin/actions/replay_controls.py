@@ -20,15 +20,17 @@ class ReplayControlAction(RowAction):
     permission = "view_replay"
     done: ClassVar[Any]
 
+    def version(self) -> str | None:
+        # Stopping is always safe, so only a control that lets jobs run asks again.
+        lets_run = controls.CONTROLS[self.name].needs_reason
+        return self.row.state_changed_at.isoformat() if lets_run else None
+
     def get(self, error: str = "") -> HttpResponse:
-        return HttpResponseRedirect(self.back_url)
+        return self.leave(error, messages.ERROR) if error else HttpResponseRedirect(self.back_url)
 
     def post(self) -> HttpResponse:
         controls.apply(self.row.pk, self.name, user=self.user, reason=self.posted("reason"))
         return self.leave(self.done)
-
-    def refused(self, error: Refused) -> HttpResponse:
-        return self.leave(error, messages.ERROR)
 
 
 class ApproveReplayAction(ReplayControlAction):

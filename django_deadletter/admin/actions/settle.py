@@ -1,6 +1,7 @@
 """Say whether an effect in doubt happened."""
 
 from collections import Counter
+from functools import cached_property
 from typing import Any
 
 from django.core.signing import BadSignature
@@ -11,6 +12,7 @@ from django.utils.translation import ngettext
 from ...models import Effect, Job
 from ...services import roles, selection
 from ...services.exceptions import Refused
+from ...services.selection import Selection
 from ...services.settle import effects_in_doubt
 from ...services.settle.effects_in_doubt import EffectPlan
 from ...services.verdicts import Letters
@@ -31,11 +33,19 @@ class SettleAction(BulkAction):
     def preview(self, letters: Letters) -> HttpResponse:
         return self._render(effects_in_doubt.preview(letters, self.user))
 
+    @cached_property
+    def effect_name(self) -> str:
+        example = int(self.posted("selection").partition(":")[0])
+        return Effect.objects.values_list("name", flat=True).get(pk=example)
+
+    @cached_property
+    def chosen(self) -> Selection:
+        signed = self.posted("selection").partition(":")[2]
+        return selection.unsign(signed, f"{self.name}.{self.effect_name}")
+
     def post(self) -> HttpResponse:
-        example, _colon, signed = self.posted("selection").partition(":")
         try:
-            name = Effect.objects.values_list("name", flat=True).get(pk=int(example))
-            chosen = selection.unsign(signed, f"{self.name}.{name}")
+            chosen, name = self.chosen, self.effect_name
         except (BadSignature, Effect.DoesNotExist, ValueError):
             return self.refuse_preview()
         try:
@@ -71,9 +81,8 @@ class SettleAction(BulkAction):
             "takes_result": any(len(doubt.plan.ready) == 1 for doubt in found),
         }
         if len(jobs) == 1:
-            ((letter, job),) = jobs.items()
+            (job,) = jobs.values()
             context |= job_context(self.request, Job.objects.get(pk=job))
-            context["back_url"] = self.admin.url("deadletter_change", letter)
         return self.render(self.template, **context)
 
     def _shown(self, doubt: EffectPlan) -> dict[str, Any]:

@@ -5,9 +5,8 @@ from typing import Any
 
 from django.contrib import admin, messages
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
-from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, path
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
@@ -17,14 +16,15 @@ from ...errors import Category, ResultMissing
 from ...models import DeadLetter, Job
 from ...models.deadletter import CLOSED
 from ...monitoring.inspection import arguments, next_steps, search
+from ...services import roles
 from ...services.replay import starting
 from ...services.settle import corrections
 from ...services.verdicts import Cause
 from ...services.visibility import hide_entries
 from ...store import db
 from ...store.dead_letters import replays
-from .. import filters, lists
-from ..actions.bulk import BulkAction, menu
+from .. import filters, lists, refusals
+from ..actions.bulk import menu
 from ..actions.casework import AssignAction, NoteAction, RevealAction
 from ..actions.dismiss import DismissAction, ReopenAction, ResolveAction
 from ..actions.edit import EditAction
@@ -115,7 +115,9 @@ class DeadLetterAdmin(ReadOnlyAdmin):
         try:
             ticked = [search.read_id(text) for text in request.POST.getlist(ACTION_CHECKBOX_NAME)]
         except ValueError:
-            return BulkAction(self, request).refuse_preview()
+            problem = _("That preview is not valid, so nothing was done.")
+            self.message_user(request, str(problem), messages.ERROR)
+            return HttpResponseRedirect(request.get_full_path())
         if request.POST.get("select_across", "0") == "0":
             # One that has left the list since it was shown stays, so the preview says who took it.
             queryset = self.get_queryset(request).filter(pk__in=ticked)
@@ -133,8 +135,9 @@ class DeadLetterAdmin(ReadOnlyAdmin):
     ) -> HttpResponse:
         allowed = self.allowed_actions(request)
         # Django would answer 200, as if no action had been chosen.
-        if not all(allowed.get(name, True) for name in request.POST.getlist("action")):
-            raise PermissionDenied
+        for action in self.console_actions:
+            if action.name in request.POST.getlist("action") and not allowed[action.name]:
+                roles.require(request.user, action.permission)
         return super().changelist_view(request, {"may": allowed, **(extra_context or {})})
 
     def detail_context(self, request: HttpRequest, obj: DeadLetter) -> dict[str, Any]:
@@ -143,6 +146,7 @@ class DeadLetterAdmin(ReadOnlyAdmin):
         may = self.offered_actions(request, obj)
         bad_data = obj.category == Category.INVALID_INPUT and verdict.cause is Cause.NOT_RETRYABLE
         return {
+            **refusals.handover(obj, verdict, may),
             **job_context(request, Job.objects.get(pk=obj.job_id)),
             "letter": obj,
             "fix_first": bad_data and may["edit"],

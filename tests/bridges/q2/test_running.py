@@ -19,7 +19,7 @@ from tests.bridges import lifetime
 from tests.bridges.q2 import tasks
 from tests.bridges.q2.test_cluster import theirs
 from tests.bridges.test_core import age, end_leases
-from tests.support.letters import person, preview, replay, states, url
+from tests.support.letters import for_all, person, preview, replay, states, url
 
 PAY = "tests.bridges.q2.tasks.pay"
 
@@ -118,7 +118,7 @@ def test_effects_keys_and_side_effects_come_from_overrides(q2, settings, admin_c
     options = {"idempotency_key": "{order}", "side_effects": ["charges a card"]}
     settings.DEADLETTER = {"OVERRIDES": {"tests.bridges.q2.tasks.charge_then_pay": options}}
     fail(q2, tasks.charge_then_pay, 7)
-    assert "charges a card" in admin_client.get(url("deadletter_replay")).text
+    assert "charges a card" in admin_client.get(for_all("replay")).text
     fix_and_replay(q2)
     q2.enqueue(tasks.charge_then_pay, 7)
     q2.work()
