@@ -81,7 +81,9 @@ def pages() -> Iterator[str]:
             path = reverse(
                 f"admin:{pattern.name}", args=[OUTAGE if n == "fingerprint" else row for n in names]
             )
-            yield path
+            action = pattern.name.removeprefix("django_deadletter_deadletter_")
+            is_bulk = not names and action in [each.__name__ for each in model_admin.actions or ()]
+            yield f"{path}?scope=list" if is_bulk else path
             if not names:
                 name = pattern.name.removeprefix("django_deadletter_")
                 yield from (f"{path}?{query}" for query in QUERIES.get(name, []))

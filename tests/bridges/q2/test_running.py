@@ -196,7 +196,7 @@ def test_only_a_cluster_unpickles_a_replay_and_one_that_cannot_reopens_it(q2, ad
     letter = fail(q2, "tests.bridges.q2.tasks.refuses", tasks.Parcel())
     (q2.workers.folder / "fix.released").unlink()
     before = q2.workers.marks("unpickled")
-    for page in url("deadletter_change", letter.pk), url("deadletter_replay"):
+    for page in url("deadletter_change", letter.pk), for_all("replay"):
         assert admin_client.get(page).status_code == 200
     send_replays(force=True)
     assert q2.workers.marks("unpickled") == before

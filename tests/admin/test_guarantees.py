@@ -1,0 +1,264 @@
+"""
+What every action of the console guarantees.
+
+The actions are read from the admin, and their forms are filled in from their pages. So a new one
+is tested as it is, and needs a line in `subject` only if an ordinary row will not do.
+"""
+
+import html
+import json
+import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from datetime import timedelta
+from urllib.parse import urlencode
+
+import pytest
+from django.contrib import admin
+from django.contrib.auth.models import User
+from django.db import connection, connections, transaction
+from django.db.models import F
+from django.http import QueryDict
+from django.test import Client
+from django.utils import timezone
+
+from django_deadletter import effect
+from django_deadletter.admin.actions.bulk import BulkAction
+from django_deadletter.models import AuditEvent, DeadLetter, Effect, Job, Key, Replay
+from django_deadletter.services import dismissing, pausing
+from django_deadletter.store import submissions
+from tests.support import doubts
+from tests.support.forms import address_of, form_on, told
+from tests.support.letters import dead, person, preview, replay, url
+from tests.testapp import tasks
+
+pytestmark = pytest.mark.usefixtures("policy", "script")
+
+ACTIONS = {
+    f"{page.opts.model_name}_{action.name}": action
+    for page in admin.site._registry.values()
+    for action in getattr(page, "console_actions", ())
+}
+BULK = [name for name, action in ACTIONS.items() if issubclass(action, BulkAction)]
+every_action = pytest.mark.parametrize("name", ACTIONS)
+# What has to be typed besides the fields that a form requires.
+TYPED = {"deadletter_edit": {"value.n": "2"}, "deadletter_correct": {"result": "{}"}}
+# Stopping a replay is safe whatever has happened to it, so nothing may slow that down.
+NEVER_ASK = {"replay_pause", "replay_cancel"}
+
+
+def other():
+    return User.objects.get_or_create(username="kim", is_superuser=True)[0]
+
+
+def subject(name):
+    """Make a row that the action can be done to, and return its id."""
+    model, _, action = name.partition("_")
+    if model == "job":
+        return tasks.echo.using(run_after=timezone.now() + timedelta(days=1)).enqueue().id
+    if model == "replay":
+        made = replay(other(), dead(), dead()).replay
+        state = {"approve": "awaiting_approval", "resume": "paused"}.get(action, "running")
+        Replay.objects.filter(pk=made.pk).update(state=state)
+        return made.pk
+    if model == "pause":
+        pausing.pause(Key.Kind.QUEUE_PAUSE, "mail", user=other(), reason="a migration")
+        return Key.objects.get(task="mail").pk
+    # A job that an earlier action queued would be run in place of the new one.
+    Job.objects.filter(state="queued").update(priority=-100)
+    if action == "settle":
+        return doubts.in_doubt().pk
+    if action == "correct":
+        return doubts.run(lambda: effect("charge", lambda key: object())["id"]).pk
+    if action == "renamed":
+        letter = doubts.in_doubt(name="old")
+        DeadLetter.objects.filter(pk=letter.pk).update(category="effect_changed")
+        Effect.objects.filter(name="old").update(
+            named_by=json.dumps({"literal": ["old"], "site": "gone:gone"}),
+            successor=json.dumps({"name": "new", "name_digest": "new", "named_by": ""}),
+        )
+        return letter.pk
+    letter = dead(n=1)
+    if action == "reopen":
+        dismissing.dismiss(preview(letter).selection, user=other(), reason="obsolete")
+    return letter.pk
+
+
+def address_for(name):
+    if name == "pause_new":
+        return f"{url(name)}?what=task:{tasks.flows.module_path}"
+    return url(name, subject(name))
+
+
+def change_the_subject(name):
+    if name.startswith("pause"):
+        what = (Key.Kind.QUEUE_PAUSE, "mail")
+        what = (Key.Kind.TASK_PAUSE, tasks.flows.module_path) if name == "pause_new" else what
+        pausing.pause(*what, user=other(), reason="another incident")
+    DeadLetter.objects.update(revision=F("revision") + 1)
+    Effect.objects.update(starts=F("starts") + 1)
+    Job.objects.filter(state="scheduled").update(state="queued")
+    Replay.objects.update(state_changed_at=timezone.now() + timedelta(seconds=1))
+
+
+def entries():
+    return AuditEvent.objects.filter(actor="lead").count()
+
+
+def last_form(client, name, page, address=None):
+    """Go through an action's pages, and return the form that would carry it out."""
+    address, before = address or address_of(page), entries()
+    for _page in range(3):
+        form = form_on(page, address)
+        form.fields |= {k: v for k, v in TYPED.get(name, {}).items() if k in form.fields}
+        with transaction.atomic():
+            page = form.send(client)
+            is_last = entries() > before
+            transaction.set_rollback(True)
+        if is_last:
+            return form
+    raise AssertionError(f"{name} was never carried out")
+
+
+def ready(client, name, query=""):
+    address = address_for(name) + query
+    return last_form(client, name, client.get(address, follow=True), address)
+
+
+def says_done(page):
+    levels = {message.level_tag for message in page.context["messages"]}
+    return not page.context.get("error") and (levels == {"success"} or "Hide them" in page.text)
+
+
+@every_action
+def test_a_double_click_acts_once_and_both_answers_say_that_it_was_done(client, lead, name):
+    form = ready(client, name)
+    first, second = form.send(client), form.send(client)
+    assert (says_done(first), says_done(second), entries()) == (True, True, 1)
+    assert "by lead" in told(second)
+    assert address_of(first) == address_of(second)
+
+
+def test_two_requests_at_once_act_once(transactional_db, client, lead, monkeypatch):
+    both_have_looked, carrying_out = threading.Barrier(2), submissions.carrying_out
+
+    def together(submission):
+        both_have_looked.wait(60)
+        return carrying_out(submission)
+
+    def send(form):
+        (twin := Client()).cookies["sessionid"] = client.cookies["sessionid"].value
+        try:
+            return twin.post(form.address, form.fields)
+        finally:
+            connections.close_all()
+
+    for name in ACTIONS:
+        form, before = ready(client, name), entries()
+        with monkeypatch.context() as patch, ThreadPoolExecutor(2) as pool:
+            patch.setattr(submissions, "carrying_out", together)
+            answers = list(pool.map(send, [form] * 2))
+        said = [list(answer.wsgi_request._messages) for answer in answers]
+        assert {message.level_tag for each in said for message in each} == {"success"}, name
+        assert sum("acted once" in str(message) for each in said for message in each) == 1, name
+        assert len({answer.get("Location") for answer in answers}) == 1, name
+        assert entries() == before + 1, name
+
+
+@pytest.mark.parametrize("name", [name for name in ACTIONS if name not in NEVER_ASK])
+def test_a_form_whose_subject_has_changed_does_nothing_and_says_so(client, lead, name):
+    form = ready(client, name)
+    change_the_subject(name)
+    answer = form.send(client)
+    assert entries() == 0
+    assert any(words in answer.text for words in ("changed", "left out", "not waiting"))
+
+
+@every_action
+def test_a_login_leads_back_to_the_same_subject(client, lead, name):
+    if name in BULK:
+        subject(name)
+    form = ready(client, name)
+    client.logout()
+    login = address_of(form.send(client))
+    page = client.post(login, {"username": "lead", "password": "password"} | next_of(login))
+    assert (page.url, entries()) == (form.address, 0)
+
+    last_form(client, name, client.get(page.url, follow=True), form.address).send(client)
+    if name in BULK:
+        assert AuditEvent.objects.get(actor="lead").count == 1
+
+
+def next_of(login):
+    return {"next": QueryDict(login.partition("?")[2])["next"]}
+
+
+@pytest.mark.parametrize("name", BULK)
+@pytest.mark.parametrize("chosen", ["ticked", "all that match"])
+def test_a_choice_in_the_list_keeps_its_scope_and_leads_back_to_the_list(
+    client, lead, name, chosen
+):
+    letters = [subject(name) for _ in range(3)]
+    DeadLetter.objects.filter(pk__in=letters[:2]).update(environment="staging")
+    filtered = url("deadletter_changelist") + "?state=all&environment=staging"
+    choice = {"action": ACTIONS[name].name, "_selected_action": letters[:1]}
+    page = client.post(filtered, choice | {"select_across": int(chosen != "ticked")})
+    assert f'href="{html.escape(filtered)}">Cancel' in page.text
+
+    # The address is opened anew, as it is after a login.
+    answer = last_form(client, name, client.get(form_on(page, url(name)).address)).send(client)
+
+    done = AuditEvent.objects.get(actor="lead").subjects.values_list("letter_id", flat=True)
+    assert sorted(done) == letters[: 1 if chosen == "ticked" else 2]
+    assert address_of(answer) == filtered or html.escape(filtered) in told(answer)
+
+
+@pytest.mark.parametrize("name", BULK)
+def test_an_address_that_names_no_dead_letters_offers_none(client, lead, name):
+    subject(name)
+    for query in "", "?scope=", "?fingerprint=", "?q=+&o=1&p=2", "?scope=1,x":
+        answer = client.get(url(name) + query)
+        assert answer.url.partition("?")[0] == url("deadletter_changelist")
+
+
+@pytest.mark.parametrize("name", [name for name in ACTIONS if name.startswith(("dead", "job"))])
+def test_an_action_on_one_row_keeps_the_way_back_to_the_filtered_list(client, lead, name):
+    kept = "?" + urlencode({"_changelist_filters": "task=x&p=2"})
+    answer = ready(client, name, kept).send(client)
+    filtered = url(f"{name.partition('_')[0]}_changelist") + "?task=x&amp;p=2"
+    assert f'href="{filtered}"' in answer.text
+
+
+@every_action
+def test_someone_who_may_not_is_told_who_may(client, lead, name):
+    form = ready(client, name)
+    User.objects.filter(pk=person("gone", "supervisors").pk).update(is_active=False)
+    client.force_login(person("viewer", "viewers"))
+    answer = form.send(client)
+    assert (answer.status_code, answer.context["people"]) == (403, ["lead"])
+    assert "Dead letter supervisors" in answer.text
+
+
+@pytest.mark.sqlite
+def test_a_busy_database_gets_a_message_and_the_form_can_be_sent_again(
+    transactional_db, client, lead
+):
+    connection.cursor().execute("PRAGMA busy_timeout = 0")
+    with closing(connection), closing(sqlite3.connect(connection.settings_dict["NAME"])) as writer:
+        for name in ACTIONS:
+            form, before = ready(client, name), entries()
+            writer.execute("BEGIN IMMEDIATE")
+            busy = form.send(client)
+            writer.rollback()
+            assert ("database is busy" in busy.text, entries()) == (True, before), name
+            assert says_done(form_on(busy, form.address).send(client)), name
+            assert entries() == before + 1, name
+
+
+@every_action
+def test_a_writer_is_told_what_was_masked(client, lead, name):
+    form = ready(client, name)
+    field = "owner" if "owner" in form.fields else ACTIONS[name].reason_field
+    answer = form.send(client, **{field: "Password: reset by IT"})
+    assert "so it reads: “Password: [redacted] by IT”" in told(answer)
