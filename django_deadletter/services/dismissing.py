@@ -30,10 +30,10 @@ def consequences(plan: Plan) -> list[str]:
         text = ngettext(
             "%(count)s dead letter has an effect in doubt, and closing it does not settle that. "
             "Nobody will know whether the effect happened, and a later job with the same key "
-            "meets the same doubt. Settle it first.",
+            "meets the same doubt.",
             "%(count)s dead letters have an effect in doubt, and closing them does not settle "
             "that. Nobody will know whether those effects happened, and a later job with the "
-            "same key meets the same doubt. Settle them first.",
+            "same key meets the same doubt.",
             count,
         )
         told.append(text % {"count": count})

@@ -145,14 +145,14 @@ def keys_of(kind: Kind, name: str) -> list[Key]:
 
 def version(keys: Collection[Key]) -> str:
     """Return text that changes when the pause of these keys is replaced. It is empty for none."""
-    if (key := min(keys, key=lambda each: each.pk, default=None)) is None:
+    if (key := min(keys, key=lambda each: (each.paused_at, each.pk), default=None)) is None:
         return ""
     # A breaker's end and note change with every probe.
     facts = () if key.kind == Kind.LIMIT else (key.paused_until, key.note)
     return hashlib.sha256(ascii((key.pk, key.paused_at, *facts)).encode()).hexdigest()
 
 
-def in_force_with(key: Key) -> list[Key]:
+def _in_force_with(key: Key) -> list[Key]:
     """Return the keys of the pause or the tripped breaker that this key is part of."""
     if key.kind == Kind.LIMIT:
         return list(pauses.in_force().filter(pk=key.pk))
@@ -178,7 +178,7 @@ def resume(key: Key, *, user: roles.User, reason: str, seen: str | None = None) 
     reason = auditing.checked_reason(reason)
     with db.transaction():
         db.lock_name(f"{kind} {name}")
-        keys = in_force_with(key)
+        keys = _in_force_with(key)
         if seen is not None and version(keys) not in ("", seen):
             raise Changed(
                 _(

@@ -18,7 +18,10 @@ from . import db
 
 
 class Repeated(Exception):
-    """Another request has carried out this form."""
+    """Another request has carried out this form, and wrote this audit entry."""
+
+    def __init__(self, event: AuditEvent) -> None:
+        self.event = event
 
 
 @dataclass
@@ -58,8 +61,8 @@ def save(event: AuditEvent) -> None:
         return
     if submission.key:
         db.lock_name(f"form {submission.key}")
-        if submission.recorded():
-            raise Repeated
+        if earlier := submission.recorded():
+            raise Repeated(earlier)
         event.details = {**event.details, "form": submission.key}
     event.save()
     submission.event = event

@@ -9,7 +9,7 @@ from django.core.validators import validate_email
 from django.utils import timezone
 
 from django_deadletter import enqueue_many, errors
-from django_deadletter.models import AuditEvent, DeadLetter, Key, Replay
+from django_deadletter.models import Attempt, AuditEvent, DeadLetter, Key, Replay
 from django_deadletter.services import pausing
 from tests.support import doubts, inline
 from tests.support.forms import address_of, form_on, told
@@ -110,7 +110,8 @@ def test_saving_an_edit_says_in_words_what_a_dry_run_finds(client, policy):
 
 def test_a_validation_error_of_several_fields_is_stored_in_words():
     error = ValidationError({"to": ["Too long.", "Not known."], "__all__": ["Too late."]})
-    assert dead(error=error).job.attempt_set.get().message == "to: Too long. Not known. Too late."
+    dead(error=error)
+    assert Attempt.objects.get().message == "to: Too long. Not known. Too late."
 
 
 def test_going_back_from_an_edits_changes_keeps_what_was_typed(client):
@@ -136,6 +137,13 @@ def test_closing_says_what_it_leaves_unsettled_and_what_it_releases(client, sett
     assert cautions(doubted.pk) == ["1 dead letter has an effect in doubt, and cl"]
     assert cautions(ordered.pk) == ["2 later jobs with the same ordering key wait"]
     assert cautions() == cautions(doubted.pk) + cautions(ordered.pk)
+
+
+def test_the_commands_previews_give_the_same_warnings(deadletter, lead):
+    assert "does not settle that" in deadletter("dismiss", doubts.in_doubt().pk)[1]
+    assert "paused already" not in deadletter("pause", "--queue", "mail")[1]
+    pausing.pause(*MAIL, user=lead, reason="a deploy")
+    assert "paused already" in deadletter("pause", "--queue", "mail")[1]
 
 
 def test_a_dry_run_and_going_back_keep_the_blocked_rows_and_what_was_typed(client, lead):

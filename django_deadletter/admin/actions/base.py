@@ -167,16 +167,20 @@ class ConsoleAction:
 
     def _submit(self) -> HttpResponse:
         submission = submissions.Submission(self._form_key(), self.repeat_window)
-        if (event := submission.recorded()) is None:
-            try:
-                with submissions.carrying_out(submission):
-                    response = self._carry_out()
-            except submissions.Repeated:
-                pass
-            # A request that waited for its twin's locks has found nothing left to do.
-            if submission.event or (event := submission.recorded()) is None:
-                self._tell_if_masked(submission.event)
-                return response
+        if earlier := submission.recorded():
+            return self._answer_repeat(earlier)
+        try:
+            with submissions.carrying_out(submission):
+                response = self._carry_out()
+        except submissions.Repeated as repeat:
+            return self._answer_repeat(repeat.event)
+        # A request that waited for its twin's locks has found nothing left to do.
+        if not submission.event and (earlier := submission.recorded()):
+            return self._answer_repeat(earlier)
+        self._tell_if_masked(submission.event)
+        return response
+
+    def _answer_repeat(self, event: AuditEvent) -> HttpResponse:
         self._told.clear()
         text = gettext("Done: %(what)s, at %(time)s. The form was sent twice, and acted once.")
         self.tell(text % {"what": event.summary, "time": local_time(event.at)})

@@ -14,6 +14,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ...models import Key
 from ...monitoring import waits
+from ...monitoring.inspection import next_steps
 from ...services import pausing, roles
 from ...services.exceptions import Refused
 from .base import ConsoleAction
@@ -82,12 +83,13 @@ class ResumeAction(ConsoleAction):
 
     def get(self, error: str = "") -> HttpResponse:
         title = _("Reset the breaker") if self.hold.kind == "breaker" else self.title
-        return self.render(self.template, title=title, error=error, **_about(self.hold, self.user))
+        context = {"told": next_steps.for_resuming(self.hold), **_about(self.hold, self.user)}
+        return self.render(self.template, title=title, error=error, **context)
 
     def post(self) -> HttpResponse:
         seen, reason = self.request.POST.get("seen"), self.posted("reason")
         pausing.resume(self.hold.key, user=self.user, reason=reason, seen=seen)
-        return self.leave(gettext("%(name)s was resumed.") % {"name": self.hold.name})
+        return self.leave(gettext("%(name)s was resumed.") % {"name": self.hold.title})
 
     def refused(self, error: Refused) -> HttpResponse:
         vars(self).pop("hold", None)  # The pause is read again, because it may have changed.
@@ -98,13 +100,13 @@ class ResumeAction(ConsoleAction):
 
 
 class _NotPaused(Refused):
-    pass
+    """The pause has ended, so there is no form to show."""
 
 
 def _about(hold: waits.Hold, user: roles.User) -> dict[str, Any]:
     """Return the context of flow/hold.html, and the version of the pause that it shows."""
-    keys = [hold.key if key.pk == hold.key.pk else key for key in pausing.in_force_with(hold.key)]
-    return {"hold": hold, "by": pausing.paused_by(hold.key, user), "seen": pausing.version(keys)}
+    by, seen = pausing.paused_by(hold.key, user), pausing.version([hold.key])
+    return {"hold": hold, "by": by, "seen": seen}
 
 
 def _time(text: str) -> datetime | None:

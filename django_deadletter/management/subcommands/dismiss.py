@@ -21,6 +21,7 @@ def run(options: Namespace) -> Report:
         _choosing.require_who_and_why(options)
     plan = dismissing.preview(_choosing.chosen(options), _choosing.user(options))
     matched, state = len(plan.verdicts), "resolved" if options.resolved else "dismissed"
+    consequences = dismissing.consequences(plan)
     if options.yes:
         close = dismissing.resolve if options.resolved else dismissing.dismiss
         receipt = close(plan.selection, **_choosing.who_and_why(options))
@@ -33,6 +34,7 @@ def run(options: Namespace) -> Report:
     for cause, group in plan.by_cause.items():
         lines.append(f"Blocked. {cause.label}:")
         lines += capped([f"  dead letter {v.letter}, {v.task} {v.detail}".rstrip() for v in group])
+    lines += consequences
     if done:
         lines.append(f"{state.capitalize()} {counted(done)}.")
     elif plan.ready:

@@ -34,7 +34,8 @@ def run(options: Namespace) -> Report:
     span = f"until {cell(until) if until else 'it is resumed'}"
     if not options.yes:
         told = f"{name} would be paused {span}. Running jobs finish. Queued now: {queued:,}."
-        return _controlling.previewed(data, [told])
+        again = ["It is paused already. This would replace the end and the reason of that pause."]
+        return _controlling.previewed(data, [told, *(again if pausing.keys_of(kind, name) else ())])
     pausing.pause(kind, name, until=options.until, **_choosing.who_and_why(options))
     return Report({**data, "done": True}, [f"{name} is paused {span}."])
 
