@@ -128,7 +128,7 @@ def ready(client, name, query=""):
 
 def says_done(page):
     levels = {message.level_tag for message in page.context["messages"]}
-    return "errornote" not in page.text and (levels == {"success"} or "Hide them" in page.text)
+    return levels == {"success"} or (not levels and "Hide them again" in page.text)
 
 
 @every_action

@@ -18,7 +18,7 @@ from ...models import AuditEvent, DeadLetter
 from ...payloads.redaction import MASK
 from ...services import roles
 from ...services.exceptions import Refused
-from ...store import db, submissions
+from ...store import audit, db, submissions
 from ...store.dead_letters import replays
 from ..base import ReadOnlyAdmin, Unlogged, kept_filters, list_filters, local_time
 
@@ -182,6 +182,7 @@ class ConsoleAction:
 
     def _answer_repeat(self, event: AuditEvent) -> HttpResponse:
         self._told.clear()
+        audit.with_replays([event])
         text = gettext("Done: %(what)s, at %(time)s. The form was sent twice, and acted once.")
         self.tell(text % {"what": event.summary, "time": local_time(event.at)})
         response = self.repeated(event)
