@@ -13,7 +13,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ...core.conf import config
 from ...models import AuditEvent, Replay
-from ...services import auditing, roles
+from ...services import roles
 from ...services.exceptions import Refused, StalePlan
 from ...services.plans import Plan, Receipt
 from ...services.replay import dry_run, starting
@@ -51,30 +51,24 @@ class ReplayAction(PlanAction):
         return starting.review(chosen)
 
     def act(self, chosen: Selection) -> Receipt:
-        return starting.replay(
-            chosen,
-            user=self.user,
-            reason=self.posted("reason"),
-            force=bool(self.posted("force")),
-            shown=self._agreed_to(),
-            **self._start(),
-        )
+        return starting.replay(chosen, shown=self._agreed_to(), **self._choices())
 
     def confirm(self, chosen: Selection) -> HttpResponse:
-        posted = self.request.POST
-        roles.require(self.user, roles.to_replay(len(chosen) > 1), chosen)
-        if "dry_run" in posted:
+        starting.require(self.user, chosen)
+        if "dry_run" in self.request.POST:
             found = dry_run.sample(chosen, self.user)
             failures = list(found.failures.items())[:EXAMPLES]
             return self.render_plan(found.plan, dry_run=found, failures=failures)
-        if "back" in posted:
+        if "back" in self.request.POST:
             return self.render_plan(self.review(chosen))
-        if len(chosen) > 1 and self._agreed_to() is None:
-            return self._ask_again(chosen)
+        if self._agreed_to() is None and (page := self._ask_again(chosen)):
+            return page
         try:
             return self._report(chosen, self.act(chosen))
         except StalePlan as error:
-            return self._ask_again(chosen, str(error))
+            if page := self._ask_again(chosen, str(error)):
+                return page
+            raise
 
     def render_plan(self, plan: Plan, **context: Any) -> HttpResponse:
         is_fixable = [verdict.cause for verdict in plan.verdicts] == [Cause.NOT_RETRYABLE]
@@ -113,24 +107,23 @@ class ReplayAction(PlanAction):
         waits = made.is_bulk or replays.waiting(made.pk).exists()
         return self.admin.url("replay_change", made.pk) if waits else ""
 
-    def _ask_again(self, chosen: Selection, error: str = "") -> HttpResponse:
-        """Show the second confirmation, with exactly what would run."""
-        start = self._start()
-        reason = auditing.checked_reason(self.posted("reason"), chosen)
-        delay = starting.checked_delay(bulk=True, **start)
-        plan, force = self.review(chosen), bool(self.posted("force"))
-        if not (runs := plan.chosen(force)).verdicts:
-            return self._report(chosen, Receipt([], plan.left_out(force)))
+    def _ask_again(self, chosen: Selection, error: str = "") -> HttpResponse | None:
+        """Show the second confirmation, if the service asks for one."""
+        choices = self._choices()
+        if (second := starting.second_confirmation(chosen, **choices)) is None:
+            return None
+        if not second.runs.verdicts:
+            return self._report(chosen, Receipt([], second.left_out))
         context = {
             "title": gettext("Confirm the replay"),
             "error": error,
-            "plan": runs,
-            "left_out": explain(Plan(plan.left_out(force)), self.user),
+            "plan": second.runs,
+            "left_out": explain(Plan(second.left_out), self.user),
             "carried": [(name, Unlogged(self.posted(name))) for name in _CARRIED],
-            "confirmation": self._signer().sign(runs.digest),
-            "reason": Unlogged(reason),
-            "at": start["at"],
-            "delay": round(delay),
+            "confirmation": self._signer().sign(second.runs.digest),
+            "reason": Unlogged(second.reason),
+            "at": choices["at"],
+            "delay": round(second.delay),
             "canary": config().REPLAY_CANARY,
         }
         return self.render("confirm_replay_again.html", **context)
@@ -145,6 +138,10 @@ class ReplayAction(PlanAction):
     def _signer(self) -> signing.Signer:
         choices = [self.posted(name) for name in _CARRIED if name != "reason"]
         return signing.Signer(salt=f"django_deadletter.confirmation.{[self.user.pk, *choices]!a}")
+
+    def _choices(self) -> dict[str, Any]:
+        reason, force = self.posted("reason"), bool(self.posted("force"))
+        return {"user": self.user, "reason": reason, "force": force, **self._start()}
 
     def _start(self) -> dict[str, Any]:
         start, text = self.posted("start"), self.posted("at")

@@ -1,5 +1,6 @@
 """Preview a replay, and confirm it. `driver` then releases the jobs of a bulk or delayed one."""
 
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from django.db.models.functions import Now
@@ -16,10 +17,22 @@ from .. import auditing, plans, roles, verdicts
 from ..exceptions import Refused, StalePlan
 from ..plans import Plan, Receipt
 from ..selection import Selection
-from ..verdicts import Cause, Letters
+from ..verdicts import Cause, Letters, Verdict
 
 # A later start is probably a typing mistake, and would hide dead letters for years.
 _MOST_DAYS_AHEAD = 366
+
+
+@dataclass(frozen=True)
+class SecondConfirmation:
+    """What a person agrees to before several jobs run again. `replay` takes `runs.digest`."""
+
+    runs: Plan
+    left_out: list[Verdict]
+    # As it would be stored.
+    reason: str
+    # Seconds until the replay would start.
+    delay: float
 
 
 def preview(letters: Letters, user: roles.User | None = None) -> Plan:
@@ -34,6 +47,32 @@ def preview(letters: Letters, user: roles.User | None = None) -> Plan:
 def review(selection: Selection) -> Plan:
     """Return what has become of an earlier preview."""
     return Plan(verdicts.for_replay(replays.around(selection), selection))
+
+
+def second_confirmation(
+    selection: Selection,
+    *,
+    user: roles.User,
+    reason: str,
+    force: bool = False,
+    now: bool = False,
+    at: datetime | None = None,
+) -> SecondConfirmation | None:
+    """
+    Return what to ask a person before `replay` with these arguments, or None if once is enough.
+
+    Several dead letters need it, because their preview mixes what would run with what would not.
+    """
+    if not _is_bulk(selection):
+        return None
+    reason, delay = _checked(selection, user, reason, now, at)
+    plan = review(selection)
+    return SecondConfirmation(plan.chosen(force), plan.left_out(force), reason, delay)
+
+
+def require(user: roles.User, selection: Selection) -> None:
+    """Raise `PermissionDenied` unless the user may replay all of this selection."""
+    roles.require(user, roles.to_replay(_is_bulk(selection)), selection)
 
 
 def replay(
@@ -52,10 +91,8 @@ def replay(
     `force` includes those that need a choice. `now` skips the delay of a bulk replay. `shown` is
     the digest of the plan that the user agreed to: with it, either all of that plan runs or none.
     """
-    bulk, actor = len(selection) > 1, Actor.of(user)
-    roles.require(user, roles.to_replay(bulk), selection)
-    reason = auditing.checked_reason(reason, selection)
-    delay = checked_delay(bulk, now, at)
+    bulk, actor = _is_bulk(selection), Actor.of(user)
+    reason, delay = _checked(selection, user, reason, now, at)
     with db.transaction():
         replays.lock_open(selection)
         plan = review(selection)
@@ -83,6 +120,18 @@ def replay(
         details = {"replay": made.pk, "forced": len(done) - len(plan.ready)}
         event = auditing.record(AuditEvent.Action.REPLAY, done, user, reason, details)
     return Receipt(done, left_out, event, made, delay)
+
+
+def _is_bulk(selection: Selection) -> bool:
+    return len(selection) > 1
+
+
+def _checked(
+    selection: Selection, user: roles.User, reason: str, now: bool, at: datetime | None
+) -> tuple[str, float]:
+    """Check a request to replay, and return its reason and its delay."""
+    require(user, selection)
+    return auditing.checked_reason(reason, selection), checked_delay(_is_bulk(selection), now, at)
 
 
 def checked_delay(bulk: bool, now: bool, at: datetime | None) -> float:
