@@ -94,8 +94,10 @@ class ReadOnlyAdmin(_ModelAdmin):
     detail_template: str
     # The permission to view, for a model that has none of its own.
     view_permission = ""
-    # What people can do on these pages. `admin/actions/__init__.py` says how to add one.
+    # What people can do on these pages. CONTRIBUTING.md says how to add one.
     console_actions: Sequence[type["ConsoleAction"]] = ()
+    # Django's actions are off, the site's too: they would get the rows with no redaction or audit.
+    actions = None
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return roles.may(request.user, self._to_view)
@@ -173,8 +175,20 @@ class ReadOnlyAdmin(_ModelAdmin):
     def changelist_view(
         self, request: HttpRequest, extra_context: dict[str, Any] | None = None
     ) -> HttpResponse:
+        for action in self.console_actions:
+            if action.menu_label and action.name == request.POST.get("action"):
+                return action(self, request).open_from_menu()
         frame = self._frame(request, capfirst(str(self.opts.verbose_name_plural)))
+        frame |= {"may": self.allowed_actions(request), "menu": self._menu(request)}
         return super().changelist_view(request, frame | (extra_context or {}))
+
+    def get_list_display(self, request: HttpRequest) -> Any:
+        return ["action_checkbox", *self.list_display] if self._menu(request) else self.list_display
+
+    def _menu(self, request: HttpRequest) -> list[tuple[str, Any]]:
+        """Return the name and label of each action that the user may do to ticked rows."""
+        listed = (action for action in self.console_actions if action.menu_label)
+        return [(each.name, each.menu_label) for each in listed if each.is_allowed(request.user)]
 
     @admin.display(description="#", ordering="pk")
     def number(self, obj: Any) -> str:

@@ -10,6 +10,7 @@ from django_deadletter.models import AuditEvent, DeadLetter, Job, Replay
 from django_deadletter.services import dismissing, selection
 from django_deadletter.services.replay import driver, dry_run, starting
 from tests.support import inline
+from tests.support.forms import address_of
 from tests.support.letters import (
     dead,
     for_all,
@@ -33,17 +34,17 @@ def operator(db, client):
     return user
 
 
-def submit(client, page, action="replay", **fields):
+def submit(client, page, **fields):
     fields = {"selection": selection_in(page), "reason": "the provider is back", **fields}
-    return client.post(url(f"deadletter_{action}"), fields, follow=True)
+    return client.post(address_of(page), fields, follow=True)
 
 
 def agree(client, page, **fields):
-    return client.post(url("deadletter_replay"), hidden_in(page) | fields, follow=True)
+    return client.post(address_of(page), hidden_in(page) | fields, follow=True)
 
 
-def confirm(client, page, action="replay", **fields):
-    page = submit(client, page, action, **fields)
+def confirm(client, page, **fields):
+    page = submit(client, page, **fields)
     return agree(client, page) if "confirmation" in hidden_in(page) else page
 
 
@@ -69,9 +70,9 @@ def test_one_dead_letter_is_previewed_with_its_risk_and_then_replayed(client, po
 def test_a_selection_in_the_list_is_previewed_first(client, action, state):
     chosen = [dead().pk, dead().pk]
     dead()
-    page = client.post(url("deadletter_changelist"), {"action": action, "_selected_action": chosen})
+    page = client.post(url("deadletter_changelist"), {"action": action, "_selected_action": chosen}, follow=True)
     assert states(DeadLetter) == ["open"] * 3
-    confirm(client, page, action)
+    confirm(client, page)
     assert states(DeadLetter) == [state, state, "open"]
 
 
@@ -89,7 +90,7 @@ def test_all_that_match_means_the_filter_at_the_time_of_the_preview(client):
 def test_thousands_of_selected_rows_still_post(client):
     many_dead(2100)
     across = {"action": "replay", "select_across": 1, "_selected_action": [1], "index": 0}
-    done = confirm(client, client.post(url("deadletter_changelist"), across))
+    done = confirm(client, client.post(url("deadletter_changelist"), across, follow=True))
     assert told(done) == ["Replaying 2100 dead letters."]
 
 

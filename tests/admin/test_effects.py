@@ -3,6 +3,7 @@ import pytest
 from django_deadletter import effect
 from django_deadletter.models import AuditEvent, Effect
 from tests.support.doubts import in_doubt, run, time_out
+from tests.support.forms import address_of
 from tests.support.letters import dead, for_all, person, selection_in, states, url
 from tests.testapp import tasks
 
@@ -16,7 +17,7 @@ def lead(db, client):
 
 def answer(client, page, **fields):
     fields = {"selection": selection_in(page), "happened": "yes", "reason": "asked", **fields}
-    return client.post(url("deadletter_settle"), fields, follow=True)
+    return client.post(address_of(page), fields, follow=True)
 
 
 def pages_of(letter):
@@ -85,7 +86,7 @@ def test_a_selection_with_two_effect_names_settles_only_the_chosen_one(client):
     chosen = [in_doubt().pk, in_doubt(name="receipt").pk, dead().pk]
     in_doubt()
     page = client.post(
-        url("deadletter_changelist"), {"action": "settle", "_selected_action": chosen}
+        url("deadletter_changelist"), {"action": "settle", "_selected_action": chosen}, follow=True
     )
     assert " checked" not in page.text
     answer(client, page)

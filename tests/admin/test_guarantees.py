@@ -7,6 +7,7 @@ is tested as it is, and needs a line in `subject` only if an ordinary row will n
 
 import html
 import json
+import re
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +25,8 @@ from django.test import Client
 from django.utils import timezone
 
 from django_deadletter import effect
-from django_deadletter.admin.actions.bulk import BulkAction
+from django_deadletter.admin.actions.base import ConsoleAction
+from django_deadletter.admin.actions.scope import ScopedAction
 from django_deadletter.models import AuditEvent, DeadLetter, Effect, Job, Key, Replay
 from django_deadletter.services import dismissing, pausing
 from django_deadletter.store import submissions
@@ -40,7 +42,7 @@ ACTIONS = {
     for page in admin.site._registry.values()
     for action in getattr(page, "console_actions", ())
 }
-BULK = [name for name, action in ACTIONS.items() if issubclass(action, BulkAction)]
+BULK = [name for name, action in ACTIONS.items() if issubclass(action, ScopedAction)]
 every_action = pytest.mark.parametrize("name", ACTIONS)
 # What has to be typed besides the fields that a form requires.
 TYPED = {"deadletter_edit": {"value.n": "2"}, "deadletter_correct": {"result": "{}"}}
@@ -56,7 +58,7 @@ def subject(name):
     """Make a row that the action can be done to, and return its id."""
     model, _, action = name.partition("_")
     if model == "job":
-        return tasks.echo.using(run_after=timezone.now() + timedelta(days=1)).enqueue().id
+        return int(tasks.echo.using(run_after=timezone.now() + timedelta(days=1)).enqueue().id)
     if model == "replay":
         made = replay(other(), dead(), dead()).replay
         state = {"approve": "awaiting_approval", "resume": "paused"}.get(action, "running")
@@ -106,6 +108,15 @@ def entries():
     return AuditEvent.objects.filter(actor="lead").count()
 
 
+def acted_on(name):
+    column = "job_id" if name.startswith("job") else "letter_id"
+    return sorted(AuditEvent.objects.get(actor="lead").subjects.values_list(column, flat=True))
+
+
+def list_of(name):
+    return url(f"{name.partition('_')[0]}_changelist")
+
+
 def last_form(client, name, page, address=None):
     """Go through an action's pages, and return the form that would carry it out."""
     address, before = address or address_of(page), entries()
@@ -129,6 +140,22 @@ def ready(client, name, query=""):
 def says_done(page):
     levels = {message.level_tag for message in page.context["messages"]}
     return levels == {"success"} or (not levels and "Hide them again" in page.text)
+
+
+def test_no_action_escapes_these_tests(client, lead, monkeypatch):
+    def declared(kind):
+        below = {each for child in kind.__subclasses__() for each in declared(child)}
+        return below | {kind} if "name" in vars(kind) else below
+
+    assert declared(ConsoleAction) == set(ACTIONS.values())
+
+    # An action that a project adds to its whole site would get the rows unredacted.
+    called = []
+    monkeypatch.setitem(admin.site._actions, "dump", lambda *arguments: called.append(arguments))
+    letter = dead()
+    for name, pk in ("deadletter", letter.pk), ("job", letter.job_id):
+        page = client.post(list_of(name), {"action": "dump", "_selected_action": pk, "index": 0})
+        assert (called, 'value="dump"' in page.text) == ([], False)
 
 
 @every_action
@@ -187,7 +214,7 @@ def test_a_login_leads_back_to_the_same_subject(client, lead, name):
 
     last_form(client, name, client.get(page.url, follow=True), form.address).send(client)
     if name in BULK:
-        assert AuditEvent.objects.get(actor="lead").count == 1
+        assert len(acted_on(name)) == 1
 
 
 def next_of(login):
@@ -199,34 +226,38 @@ def next_of(login):
 def test_a_choice_in_the_list_keeps_its_scope_and_leads_back_to_the_list(
     client, lead, name, chosen
 ):
-    letters = [subject(name) for _ in range(3)]
-    DeadLetter.objects.filter(pk__in=letters[:2]).update(environment="staging")
-    filtered = url("deadletter_changelist") + "?state=all&environment=staging"
-    choice = {"action": ACTIONS[name].name, "_selected_action": letters[:1]}
-    page = client.post(filtered, choice | {"select_across": int(chosen != "ticked")})
-    assert f'href="{html.escape(filtered)}">Cancel' in page.text
+    rows = [subject(name) for _ in range(3)]
+    for model in Job, DeadLetter:
+        model.objects.filter(pk__in=rows[:2]).update(queue="mail")
+    filtered = list_of(name) + "?state=all&queue=mail"
+    choice = {"action": ACTIONS[name].name, "_selected_action": rows[:1]}
+    choice["select_across"] = int(chosen != "ticked")
+    page = client.post(filtered, choice, follow=True)
+    assert f'dl-quiet" href="{html.escape(filtered)}">' in page.text
+    if chosen == "ticked":
+        # The list's filters never stand in for the ticked rows.
+        unscoped = re.sub("scope=[^&]*", "", address_of(page))
+        assert client.get(unscoped).url == filtered
 
-    # The address is opened anew, as it is after a login.
-    answer = last_form(client, name, client.get(form_on(page, url(name)).address)).send(client)
+    answer = last_form(client, name, page).send(client)
 
-    done = AuditEvent.objects.get(actor="lead").subjects.values_list("letter_id", flat=True)
-    assert sorted(done) == letters[: 1 if chosen == "ticked" else 2]
+    assert acted_on(name) == rows[: 1 if chosen == "ticked" else 2]
     assert address_of(answer) == filtered or html.escape(filtered) in told(answer)
 
 
 @pytest.mark.parametrize("name", BULK)
-def test_an_address_that_names_no_dead_letters_offers_none(client, lead, name):
+def test_an_address_that_names_no_rows_offers_none(client, lead, name):
     subject(name)
     for query in "", "?scope=", "?fingerprint=", "?q=+&o=1&p=2", "?scope=1,x":
         answer = client.get(url(name) + query)
-        assert answer.url.partition("?")[0] == url("deadletter_changelist")
+        assert answer.url.partition("?")[0] == list_of(name)
 
 
-@pytest.mark.parametrize("name", [name for name in ACTIONS if name.startswith(("dead", "job"))])
+@pytest.mark.parametrize("name", [name for name in ACTIONS if not name.startswith("pause")])
 def test_an_action_on_one_row_keeps_the_way_back_to_the_filtered_list(client, lead, name):
     kept = "?" + urlencode({"_changelist_filters": "task=x&p=2"})
     answer = ready(client, name, kept).send(client)
-    filtered = url(f"{name.partition('_')[0]}_changelist") + "?task=x&amp;p=2"
+    filtered = list_of(name) + "?task=x&amp;p=2"
     assert f'href="{filtered}"' in answer.text
 
 

@@ -93,14 +93,14 @@ def test_an_id_that_no_row_can_have_matches_nothing(client, user):
     for text in "x", "\0", HUGE:
         ticked = {"action": "replay", "_selected_action": text}
         answer = client.post(url("deadletter_changelist"), ticked, follow=True)
-        assert told(answer) == ["That preview is not valid, so nothing was done."]
+        assert told(answer) == ["That filter is not valid."]
     assert console.preview([2**63, (letter := dead()).pk], user=user).ready == [letter.pk]
 
 
 def test_a_ticked_dead_letter_that_someone_else_has_taken_says_who(client, user):
     replay(person("kim"), taken := dead())
     ticked = {"action": "replay", "_selected_action": taken.pk}
-    assert "Replayed by kim" in client.post(url("deadletter_changelist"), ticked).text
+    assert "Replayed by kim" in client.post(url("deadletter_changelist"), ticked, follow=True).text
 
 
 def test_a_double_click_on_the_last_confirmation_ends_on_the_replays_page(client, user):

@@ -102,7 +102,7 @@ def test_a_custom_user_on_a_custom_site_under_another_path_replays(run_project):
             base = "/back/office/django_deadletter/"
             page = client.get(base + "deadletter/1/replay/").text
             fields = {"selection": re.search('name="selection" value="(.*?)"', page)[1]}
-            done = client.post(base + "deadletter/replay/", {**fields, "reason": "ok", "force": 1})
+            done = client.post(base + "deadletter/1/replay/", fields | {"reason": "ok", "force": 1})
             assert done.url == base + "deadletter/1/change/"
             for model in ("deadletter", "job", "replay", "auditevent"):
                 for response in (client.get(f"{base}{model}/{end}") for end in ("", "1/change/")):

@@ -50,7 +50,7 @@ def test_a_selection_is_resolved_by_hand_and_reopened_from_the_list(client):
     chosen = list(DeadLetter.objects.order_by("pk").values_list("pk", flat=True)[:2])
     for action, state in ("resolve", "resolved"), ("reopen", "open"):
         fields = {"action": action, "_selected_action": chosen}
-        page = client.post(url("deadletter_changelist") + "?state=all", fields)
+        page = client.post(url("deadletter_changelist") + "?state=all", fields, follow=True)
         fields = {"selection": selection_in(page), "reason": action}
         for _twice in range(2):
             again = client.post(url(f"deadletter_{action}"), fields, follow=True)

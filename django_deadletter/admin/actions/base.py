@@ -45,6 +45,8 @@ class ConsoleAction:
     permission: ClassVar[str]
     # Below the URL of the page's list.
     routes: ClassVar[Sequence[str]] = ("<object_id>/{name}/",)
+    # Its entry in the menu above the list, if it can act on the ticked rows.
+    menu_label: ClassVar[Any] = ""
     # The field whose text becomes the audit entry's reason.
     reason_field: ClassVar[str] = "reason"
     # For how long the same form with the same values counts as a repeat.
@@ -86,6 +88,10 @@ class ConsoleAction:
 
     def post(self) -> HttpResponse:
         """Call the service, and `leave` with a message."""
+        raise NotImplementedError
+
+    def open_from_menu(self) -> HttpResponse:
+        """Answer the choice of its `menu_label`."""
         raise NotImplementedError
 
     def refused(self, error: Refused) -> HttpResponse:

@@ -1,13 +1,10 @@
 """Actions on any number of dead letters: a preview first, and then its confirmation."""
 
-from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, ClassVar
 
-from django.contrib import admin, messages
-from django.contrib.admin.options import IncorrectLookupParameters
+from django.contrib import messages
 from django.core.signing import BadSignature
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.http import HttpResponse, HttpResponseRedirect
 from django.utils.html import format_html
 from django.utils.translation import gettext, ngettext
 
@@ -20,10 +17,8 @@ from ...services.selection import Selection
 from ...services.verdicts import Cause, Letters
 from ...services.visibility import hide_entries, visible
 from ...store.dead_letters import replays
-from ..base import ReadOnlyAdmin
 from ..job_details import shown_effects, shown_values
-from .base import ConsoleAction
-from .scope import Scope
+from .scope import ScopedAction
 
 # How many dead letters a preview shows for each verdict.
 EXAMPLES = 10
@@ -31,75 +26,12 @@ EXAMPLES = 10
 _READY_EXAMPLES = 3
 
 
-class BulkAction(ConsoleAction):
+class BulkAction(ScopedAction):
     """An action on one dead letter, on those ticked in the list, or on all that match a filter."""
-
-    routes = ("{name}/", "<object_id>/{name}/")
-    # Its entry in the "Action" menu above the list.
-    menu_label: ClassVar[Any]
-
-    def __init__(self, admin: ReadOnlyAdmin, request: HttpRequest, object_id: str = "") -> None:
-        super().__init__(admin, request, object_id)
-        self.scope = Scope.of_address(request)
-
-    def preview(self, letters: Letters) -> HttpResponse:
-        """Show what would happen, with a signed selection for `post` to confirm."""
-        raise NotImplementedError
-
-    @classmethod
-    def as_admin_action(cls) -> Any:
-        @admin.action(description=cls.menu_label)
-        def action(page: ReadOnlyAdmin, request: HttpRequest, letters: Letters) -> HttpResponse:
-            bulk = cls(page, request)
-            bulk.scope = Scope.of_menu(request)
-            return bulk.preview(letters)
-
-        action.__name__ = cls.name
-        return action
 
     @classmethod
     def is_offered(cls, user: Any, row: DeadLetter) -> bool:
         return roles.covers(user, cls.permission, replays.letters([row.pk]))
-
-    @cached_property
-    def chosen(self) -> Selection:
-        """What the preview offered. This raises `BadSignature` for a form without its preview."""
-        return selection.unsign(self.posted("selection"), self.name)
-
-    @property
-    def list_url(self) -> str:
-        if self.object_id:
-            return super().list_url
-        url = self.admin.url("deadletter_changelist")
-        return f"{url}?{self.scope.filters.urlencode()}".removesuffix("?")
-
-    @property
-    def back_url(self) -> str:
-        if self.object_id.isdecimal():
-            return self.url("deadletter_change", self.object_id)
-        return self.list_url
-
-    def get(self, error: str = "") -> HttpResponse:
-        if self.object_id:
-            letter = self.admin.find(self.request, self.object_id)
-            return self.preview(replays.letters([letter.pk]))
-        if not self.scope.is_explicit:
-            problem = gettext("That address names no dead letters. Choose them in this list.")
-            return self.leave(problem, messages.WARNING)
-        try:
-            letters = self.scope.letters(self.admin, self.request)
-        except IncorrectLookupParameters:
-            everything = self.admin.url("deadletter_changelist")
-            return self.leave(gettext("That filter is not valid."), messages.ERROR, everything)
-        return self.preview(letters)
-
-    def render(self, template: str, **context: Any) -> HttpResponse:
-        # The form goes to the address of its own scope, to which a login then leads back.
-        if self.object_id:
-            address = self.url(f"deadletter_{self.name}", self.object_id)
-        else:
-            address = self.admin.url(f"deadletter_{self.name}") + self.scope.query
-        return super().render(template, action_url=address, **context)
 
     def repeated(self, event: AuditEvent) -> HttpResponse:
         if count := len(self.chosen) - event.count:
@@ -120,9 +52,6 @@ class BulkAction(ConsoleAction):
         if url and "?" in self.list_url:
             label = gettext("Back to the filtered list")
             self.tell(format_html('<a href="{}">{}</a>', self.list_url, label), messages.INFO)
-        if not (url or self.object_id or self.scope.is_explicit) and len(self.chosen) == 1:
-            only = self.admin.get_queryset(self.request).filter(pk__in=self.chosen).first()
-            url = self.url("deadletter_change", only.pk) if only else ""
         return HttpResponseRedirect(url or self.back_url)
 
     def finish(self, chosen: Selection, receipt: Receipt, url: str = "") -> HttpResponse:
@@ -139,10 +68,6 @@ class BulkAction(ConsoleAction):
             if self.object_id:
                 return HttpResponseRedirect(self.list_url)
         return self.go_on(url)
-
-    def refuse_preview(self) -> HttpResponse:
-        problem = gettext("That preview is not valid, so nothing was done.")
-        return self.leave(problem, messages.ERROR)
 
 
 class PlanAction(BulkAction):
@@ -234,11 +159,6 @@ class PlanAction(BulkAction):
             if not verdict.is_blocked:
                 verdict.cause, verdict.other_job = Cause.CHANGED, None
         return Plan(plan.verdicts + kept)
-
-
-def menu(actions: Sequence[type[ConsoleAction]]) -> list[Any]:
-    """Return the bulk actions among these, as `ModelAdmin.actions` takes them."""
-    return [action.as_admin_action() for action in actions if issubclass(action, BulkAction)]
 
 
 def explain(left_out: Plan, user: Any) -> list[str]:

@@ -4,9 +4,8 @@ from functools import partial
 from typing import Any
 
 from django.contrib import admin, messages
-from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.http import HttpRequest
 from django.urls import URLPattern, path
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
@@ -16,7 +15,6 @@ from ...errors import Category, ResultMissing
 from ...models import DeadLetter, Job
 from ...models.deadletter import CLOSED
 from ...monitoring.inspection import arguments, next_steps, search
-from ...services import roles
 from ...services.replay import starting
 from ...services.settle import corrections
 from ...services.verdicts import Cause
@@ -24,7 +22,6 @@ from ...services.visibility import hide_entries
 from ...store import db
 from ...store.dead_letters import replays
 from .. import filters, lists, refusals
-from ..actions.bulk import menu
 from ..actions.casework import AssignAction, NoteAction, RevealAction
 from ..actions.dismiss import DismissAction, ReopenAction, ResolveAction
 from ..actions.edit import EditAction
@@ -74,7 +71,6 @@ class DeadLetterAdmin(ReadOnlyAdmin):
         CorrectAction,
         RenamedAction,
     ]
-    actions = menu(console_actions)
 
     @admin.display(description=_("task"), ordering="task")
     def task_name(self, letter: DeadLetter) -> str:
@@ -91,11 +87,6 @@ class DeadLetterAdmin(ReadOnlyAdmin):
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[lists.ConsoleChangeList]:
         return _LetterChangeList
 
-    def get_actions(self, request: HttpRequest, action_location: Any = None) -> dict[str, Any]:
-        # Django 6.1 passes the location. Only the list has a menu here.
-        allowed = self.allowed_actions(request)
-        return {k: v for k, v in super().get_actions(request).items() if allowed.get(k, True)}
-
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[DeadLetter], search_term: str
     ) -> tuple[QuerySet[DeadLetter], bool]:
@@ -111,34 +102,12 @@ class DeadLetterAdmin(ReadOnlyAdmin):
             self.message_user(request, text % {"count": arguments.MOST_COMPARED}, messages.WARNING)
         return letters, False
 
-    def response_action(self, request: HttpRequest, queryset: Any, *args: Any, **more: Any) -> Any:
-        try:
-            ticked = [search.read_id(text) for text in request.POST.getlist(ACTION_CHECKBOX_NAME)]
-        except ValueError:
-            problem = _("That preview is not valid, so nothing was done.")
-            self.message_user(request, str(problem), messages.ERROR)
-            return HttpResponseRedirect(request.get_full_path())
-        if request.POST.get("select_across", "0") == "0":
-            # One that has left the list since it was shown stays, so the preview says who took it.
-            queryset = self.get_queryset(request).filter(pk__in=ticked)
-        return super().response_action(request, queryset, *args, **more)
-
     def get_urls(self) -> list[URLPattern]:
         ours = []
         for name, view in (("search", search_page), ("export", download)):
             guarded = self.guarded(partial(view, self))
             ours.append(path(f"{name}/", guarded, name=f"django_deadletter_deadletter_{name}"))
         return ours + super().get_urls()
-
-    def changelist_view(
-        self, request: HttpRequest, extra_context: dict[str, Any] | None = None
-    ) -> HttpResponse:
-        allowed = self.allowed_actions(request)
-        # Django would answer 200, as if no action had been chosen.
-        for action in self.console_actions:
-            if action.name in request.POST.getlist("action") and not allowed[action.name]:
-                roles.require(request.user, action.permission)
-        return super().changelist_view(request, {"may": allowed, **(extra_context or {})})
 
     def detail_context(self, request: HttpRequest, obj: DeadLetter) -> dict[str, Any]:
         (verdict,) = starting.preview(replays.letters([obj.pk])).verdicts
