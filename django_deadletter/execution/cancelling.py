@@ -1,9 +1,16 @@
 """Cancelling a job, or ending its wait, because a person asked for it."""
 
+from collections.abc import Collection
+
+from django.db.models import OuterRef, Subquery, TextField, Value
+from django.db.models.functions import Coalesce
+
 from ..core.records import Claim, Outcome
 from ..models import Attempt, Job
+from ..models.job import A_PERSON
 from ..policy.definitions import find_definition
 from ..store import db, outcomes, transitions, wakeups
+from ..store.sets import id_set
 from . import endings
 
 
@@ -14,21 +21,34 @@ def cancel(job_id: int, reason: str) -> str | None:
     A running job is only marked. Its worker stops it at the next heartbeat.
     """
     with db.transaction():
-        job = Job.objects.filter(pk=job_id, finished_at=None)
-        if not job.update(cancel=reason):
+        if not cancel_all([job_id], reason):
             return None
-        # A waiting job is claimed first, so that it ends by the same path as every other job.
-        for claim in transitions.claim_by_id(job_id):
-            outcomes.record([before_start(claim)])
-            _restore_last_start(claim)
         return Job.objects.values_list("state", flat=True).get(pk=job_id)
 
 
-def _restore_last_start(claim: Claim) -> None:
-    """Put back when and where a job last ran, which the claim to cancel it has overwritten."""
-    ran = Attempt.objects.filter(job_id=claim.id).exclude(worker=claim.worker)
-    started_at, worker = ran.values_list("started_at", "worker").last() or (None, "")
-    Job.objects.filter(pk=claim.id).update(attempted_at=started_at, worker=worker)
+def cancel_all(job_ids: Collection[int], reason: str) -> int:
+    """
+    Cancel jobs in the caller's transaction, and return how many had not ended.
+
+    They end together, so that none is let through by the end of another.
+    """
+    with db.transaction():
+        jobs = Job.objects.filter(pk__in=id_set(job_ids), finished_at=None)
+        if count := jobs.update(cancel=reason):
+            # A waiting job is claimed first, so that it ends by the same path as every other job.
+            claims = [claim for job_id in job_ids for claim in transitions.claim_by_id(job_id)]
+            outcomes.record([before_start(claim) for claim in claims])
+            _restore_last_starts([claim.id for claim in claims])
+        return count
+
+
+def _restore_last_starts(job_ids: Collection[int]) -> None:
+    """Put back when and where jobs last ran, which the claims to cancel them have overwritten."""
+    ran = Attempt.objects.filter(job=OuterRef("pk")).exclude(worker=A_PERSON).order_by("-number")
+    Job.objects.filter(pk__in=id_set(job_ids)).update(
+        attempted_at=Subquery(ran.values("started_at")[:1]),
+        worker=Coalesce(Subquery(ran.values("worker")[:1]), Value("", TextField())),
+    )
 
 
 def run_now(job_id: int) -> bool:

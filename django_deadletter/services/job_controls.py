@@ -1,7 +1,10 @@
-"""Cancel one job, or run it before its time."""
+"""Cancel jobs, or run one before its time."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
 
+from django.db.models import Case, QuerySet, When
 from django.utils.translation import gettext as _
 
 from ..core.text import one_line
@@ -10,16 +13,108 @@ from ..models import AuditEvent, Effect, Job
 from ..policy.definitions import find_definition
 from ..store import audit, db, effects, leases
 from ..store.audit import Actor
+from ..store.sets import id_set, ids_of
 from . import auditing, redacted, roles
 from .exceptions import Refused
+from .selection import Selection
+
+# A selection is cancelled in one transaction, which holds its jobs' keys, or SQLite's write lock.
+MOST_AT_ONCE = 500
+# A selection holds, for each job, whether the person knew that it runs. Stopping a job that runs
+# can leave an effect in doubt, so one that has started since the preview is left out.
+WAITS, RUNS = 0, 1
+
+
+@dataclass(frozen=True)
+class Cancellation:
+    """The jobs that a cancellation would take or has taken, and those that it leaves out."""
+
+    jobs: list[Job]
+    # A sentence that says why, by the job's id.
+    left_out: dict[int, str]
+    # Where too many match: how many more could be cancelled, and how many more could not.
+    beyond: int = 0
+    unlisted: int = 0
+
+    @property
+    def left_out_count(self) -> int:
+        return len(self.left_out) + self.unlisted
+
+    @property
+    def matched(self) -> int:
+        return len(self.jobs) + self.left_out_count + self.beyond
+
+    @property
+    def selection(self) -> Selection:
+        return {job.pk: RUNS if job.state == Job.State.RUNNING else WAITS for job in self.jobs}
+
+    def by_consequence(self) -> dict[tuple[str, ...], list[Job]]:
+        """Group a preview's jobs by what would happen to them, in sentences."""
+        groups = defaultdict(list)
+        for job in self.jobs:
+            groups[tuple(preview_cancel(job))].append(job)
+        return dict(groups)
+
+
+def in_cancelling_order(jobs: QuerySet[Job]) -> QuerySet[Job]:
+    """Put waiting jobs first, newest first, so that cancelling some lets none of the rest start."""
+    stage = Case(When(finished_at__isnull=False, then=2), When(state="running", then=1), default=0)
+    return jobs.order_by(stage, "-pk")
+
+
+def preview_cancellation(jobs: QuerySet[Job], user: roles.User | None) -> Cancellation:
+    """Return what cancelling would take of these jobs: at most `MOST_AT_ONCE`. It only reads."""
+    beyond = unlisted = 0
+    if (matched := jobs.count()) > MOST_AT_ONCE:
+        jobs = jobs.filter(finished_at=None, cancel="")
+        jobs = roles.within(user, roles.CONTROL, jobs, "pk") if user else jobs
+        possible = jobs.count()
+        beyond, unlisted = max(0, possible - MOST_AT_ONCE), max(0, matched - possible)
+    rows = _rows([*in_cancelling_order(jobs).values_list("pk", flat=True)[:MOST_AT_ONCE]])
+    outside = set(ids_of(roles.outside(user, roles.CONTROL, rows, "pk"))) if user else set()
+    ready, left_out = [], {}
+    for job in in_cancelling_order(rows):
+        if obstacle := _obstacle(job):
+            left_out[job.pk] = obstacle
+        elif user and job.pk in outside:
+            text = _("%(name)s may not do that to job %(id)s.")
+            left_out[job.pk] = text % {"name": user.get_username(), "id": job.pk}
+        else:
+            ready.append(job)
+    return Cancellation(ready, left_out, beyond, unlisted)
+
+
+def review_cancellation(chosen: Selection, user: roles.User) -> Cancellation:
+    """Return what has become of an earlier preview."""
+    return preview_cancellation(roles.within(user, roles.VIEW, _rows(chosen), "pk"), user)
+
+
+def cancel_selection(chosen: Selection, *, user: roles.User, reason: str) -> Cancellation:
+    """Cancel previewed jobs, and return them as they are then. One that runs ends a bit later."""
+    reason, rows = _checked(chosen, user, reason), _rows(chosen)
+    with db.transaction():
+        found = {job.pk: job for job in rows.order_by("pk").select_for_update(no_key=True)}
+        left_out = {pk: why for pk in chosen if (why := _change(pk, found.get(pk), chosen[pk]))}
+        if jobs := [job for pk, job in found.items() if pk not in left_out]:
+            cancelling.cancel_all([job.pk for job in jobs], one_line(" ".join(reason.split())))
+            audit.record_for_jobs(
+                AuditEvent.Action.CANCEL_JOB, jobs, actor=Actor.of(user), reason=reason
+            )
+        return Cancellation(list(_rows([job.pk for job in jobs])), left_out)
+
+
+def cancel(job: Job, *, user: roles.User, reason: str) -> Job:
+    """Cancel one job, whether or not it runs, and return it as it is afterwards."""
+    done = cancel_selection({job.pk: RUNS}, user=user, reason=reason)
+    if not done.jobs:
+        raise Refused(done.left_out[job.pk])
+    return done.jobs[0]
 
 
 def preview_cancel(job: Job) -> list[str]:
     """Return what would happen, in sentences, or raise `Refused` if it cannot be done."""
-    if job.finished_at:
-        raise Refused(_("Job %(id)s has already ended.") % {"id": job.pk})
-    if job.cancel:
-        raise Refused(_("Job %(id)s is already being stopped.") % {"id": job.pk})
+    if obstacle := _obstacle(job):
+        raise Refused(obstacle)
     if job.is_brokered:
         told = [_("It will not start again. Its own queue's worker finishes a run that has begun.")]
     elif job.state == Job.State.RUNNING:
@@ -32,16 +127,17 @@ def preview_cancel(job: Job) -> list[str]:
                 )
             )
     else:
-        told = [_("It will not run. If it starts before you confirm, its process is stopped.")]
-    told.append(
-        _(
-            "An effect that this job has begun and not finished is then in doubt: it ends as a "
-            "dead letter, until a person records whether the effect happened."
+        told = [_("It is not running, and will not run.")]
+    if job.attempted_at or job.has_effects or job.is_brokered:
+        told.append(
+            _(
+                "An effect that this job has begun and not finished is then in doubt: it ends as "
+                "a dead letter, until a person records whether the effect happened."
+            )
         )
-    )
-    begun = effects.of_job(job, find_definition(job.task).names).filter(state=Effect.State.STARTED)
-    if count := begun.count():
-        told.append(_("Effects that are unfinished now: %(count)s.") % {"count": count})
+        begun = effects.of_job(job, find_definition(job.task).names)
+        if count := begun.filter(state=Effect.State.STARTED).count():
+            told.append(_("Effects that are unfinished now: %(count)s.") % {"count": count})
     if job.replays:
         told.append(_("It is being replayed, so its dead letter is opened again."))
     return told
@@ -75,44 +171,46 @@ def preview_run_now(job: Job) -> list[str]:
     return told
 
 
-def cancel(job: Job, *, user: roles.User, reason: str) -> Job:
-    """Cancel a job, and return it as it is afterwards. A running job ends a little later."""
-
-    def act(locked: Job, reason: str) -> None:
-        preview_cancel(locked)
-        cancelling.cancel(locked.pk, one_line(" ".join(reason.split())))
-
-    return _audited(AuditEvent.Action.CANCEL_JOB, act, job, user, reason)
-
-
 def run_now(job: Job, *, user: roles.User, reason: str) -> Job:
-    def act(locked: Job, reason: str) -> None:
-        preview_run_now(locked)
-        cancelling.run_now(locked.pk)
-
-    return _audited(AuditEvent.Action.RUN_NOW, act, job, user, reason)
-
-
-def _audited(
-    action: AuditEvent.Action,
-    act: Callable[[Job, str], None],
-    job: Job,
-    user: roles.User,
-    reason: str,
-) -> Job:
-    """Check the permission and the reason, call `act` on the locked job, and audit that."""
-    roles.require_for_job(user, roles.CONTROL, job.pk)
-    # Scrub the reason first, while the job still has the secrets that the reason may quote.
-    reason = redacted.opened(job)[1].text(auditing.checked_reason(reason))
-    row = Job.objects.filter(pk=job.pk).defer(*redacted.LARGE_FIELDS)
+    reason, row = _checked([job.pk], user, reason), _rows([job.pk])
     with db.transaction():
-        act(row.select_for_update(no_key=True).get(), reason)
-        audit.record_one(
-            action,
-            task=job.task,
-            job_id=job.pk,
-            actor=Actor.of(user),
-            reason=reason,
-            details={"task": job.task, "job": job.pk},
-        )
+        preview_run_now(row.select_for_update(no_key=True).get())
+        cancelling.run_now(job.pk)
+        audit.record_for_jobs(AuditEvent.Action.RUN_NOW, [job], actor=Actor.of(user), reason=reason)
         return row.get()
+
+
+def _rows(job_ids: Collection[int]) -> QuerySet[Job]:
+    return Job.objects.filter(pk__in=id_set(job_ids)).defer(*redacted.LARGE_FIELDS)
+
+
+def _checked(job_ids: Collection[int], user: roles.User, reason: str) -> str:
+    """Check that the user may control all these jobs, and return the reason without secrets."""
+    roles.require(user, roles.CONTROL)
+    for other in ids_of(roles.outside(user, roles.CONTROL, _rows(job_ids), "pk")):
+        roles.require_for_job(user, roles.CONTROL, other)
+    reason = auditing.checked_reason(reason)
+    # The reason may quote a job's secret, which a cancellation erases. A payload can be large.
+    for job in (
+        Job.objects.filter(pk__in=id_set(job_ids))
+        .only("task", *redacted.ARGUMENT_FIELDS)
+        .iterator(chunk_size=10)
+    ):
+        reason = redacted.opened(job)[1].text(reason)
+    return reason
+
+
+def _obstacle(job: Job) -> str:
+    """Return why a job cannot be cancelled, or ""."""
+    if job.finished_at:
+        return _("Job %(id)s has already ended.") % {"id": job.pk}
+    return _("Job %(id)s is already being stopped.") % {"id": job.pk} if job.cancel else ""
+
+
+def _change(job_id: int, job: Job | None, shown: int) -> str:
+    """Return why a previewed job is left out after all, or ""."""
+    if job is None:
+        return _("Job %(id)s no longer exists.") % {"id": job_id}
+    if shown == WAITS and job.state == Job.State.RUNNING and not job.cancel:
+        return _("Job %(id)s has started since the preview.") % {"id": job_id}
+    return _obstacle(job)

@@ -1,13 +1,14 @@
 """Write the audit log, and find the entry that last changed a dead letter."""
 
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from django.db.models import QuerySet, Value
 
 from ..core.text import one_line
-from ..models import AuditEvent, AuditSubject, DeadLetter
+from ..models import AuditEvent, AuditSubject, DeadLetter, Job
 from . import submissions
 from .dead_letters import replays
 from .sets import grouped, id_set, insert, one_of
@@ -72,6 +73,19 @@ def record_one(
     """Write an entry about one job, one task, or a queue that `details` names."""
     event = _add(action, actor, reason, int(letter_id is not None), details)
     AuditSubject.objects.create(event=event, letter_id=letter_id, job_id=job_id, task=task)
+    return event
+
+
+def record_for_jobs(
+    action: AuditEvent.Action, jobs: Sequence[Job], *, actor: Actor, reason: str
+) -> AuditEvent:
+    """Write one entry about these jobs."""
+    details: dict[str, Any] = {"task": jobs[0].task, "job": jobs[0].pk}
+    if len(jobs) > 1:
+        details = {"tasks": Counter(job.task for job in jobs), "jobs": len(jobs)}
+    event = _add(action, actor, reason, 0, details)
+    rows = Job.objects.filter(pk__in=id_set(job.pk for job in jobs))
+    insert(AuditSubject, rows, event_id=Value(event.pk), job_id="id", task="task")
     return event
 
 

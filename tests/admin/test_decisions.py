@@ -70,7 +70,9 @@ def test_one_dead_letter_is_previewed_with_its_risk_and_then_replayed(client, po
 def test_a_selection_in_the_list_is_previewed_first(client, action, state):
     chosen = [dead().pk, dead().pk]
     dead()
-    page = client.post(url("deadletter_changelist"), {"action": action, "_selected_action": chosen}, follow=True)
+    page = client.post(
+        url("deadletter_changelist"), {"action": action, "_selected_action": chosen}, follow=True
+    )
     assert states(DeadLetter) == ["open"] * 3
     confirm(client, page)
     assert states(DeadLetter) == [state, state, "open"]

@@ -30,7 +30,7 @@ from django_deadletter.admin.actions.scope import ScopedAction
 from django_deadletter.models import AuditEvent, DeadLetter, Effect, Job, Key, Replay
 from django_deadletter.services import dismissing, pausing
 from django_deadletter.store import submissions
-from tests.support import doubts
+from tests.support import doubts, inline
 from tests.support.forms import address_of, form_on, told
 from tests.support.letters import dead, person, preview, replay, url
 from tests.testapp import tasks
@@ -100,7 +100,9 @@ def change_the_subject(name):
         pausing.pause(*what, user=other(), reason="another incident")
     DeadLetter.objects.update(revision=F("revision") + 1)
     Effect.objects.update(starts=F("starts") + 1)
-    Job.objects.filter(state="scheduled").update(state="queued")
+    if name.startswith("job"):
+        Job.objects.update(state="queued")
+        inline.claim()
     Replay.objects.update(state_changed_at=timezone.now() + timedelta(seconds=1))
 
 
@@ -229,7 +231,7 @@ def test_a_choice_in_the_list_keeps_its_scope_and_leads_back_to_the_list(
     rows = [subject(name) for _ in range(3)]
     for model in Job, DeadLetter:
         model.objects.filter(pk__in=rows[:2]).update(queue="mail")
-    filtered = list_of(name) + "?state=all&queue=mail"
+    filtered = list_of(name) + "?queue=mail" + "&state=all" * name.startswith("dead")
     choice = {"action": ACTIONS[name].name, "_selected_action": rows[:1]}
     choice["select_across"] = int(chosen != "ticked")
     page = client.post(filtered, choice, follow=True)

@@ -18,7 +18,8 @@ def test_nothing_that_is_typed_into_a_form_is_logged(admin_client, admin_user, s
     # Too long, so that each form is shown again.
     typed = dict.fromkeys(["reason", "note", "owner", "result", "until", "at"], f"{TYPED} " * 300)
     posts = [(url(f"deadletter_{name}", letter.pk), typed) for name in ("note", "assign", "reveal")]
-    posts += [(url("job_cancel", job), typed), (url("pause_new"), typed)]
+    cancel = {**typed, "selection": selection_in(admin_client.get(url("job_cancel", job)))}
+    posts += [(url("job_cancel", job), cancel), (url("pause_new"), typed)]
     posts.append((url("pause_resume", Key.objects.get(kind="queue_pause").pk), typed))
     for name, *ids in ["replay"], ["dismiss"], ["resolve"], ["settle", doubted.pk]:
         address = url(f"deadletter_{name}", *ids) if ids else for_all(name)

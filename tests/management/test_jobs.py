@@ -66,7 +66,7 @@ def test_show_leads_to_the_dead_letter_and_opens_attempts(deadletter):
     assert "provider is down" in deadletter("jobs", "show", letter.job_id, "--attempt=1")[1]
 
 
-def test_cancel_previews_and_then_cancels_and_audits_each_job_newest_first(deadletter):
+def test_cancel_previews_and_then_cancels_and_audits_the_jobs(deadletter):
     running, *waiting = (int(tasks.keyed.enqueue(order).id) for order in range(3))
     inline.claim(1)
     tasks.echo.enqueue()
@@ -78,12 +78,10 @@ def test_cancel_previews_and_then_cancels_and_audits_each_job_newest_first(deadl
     code, text = deadletter("jobs", "cancel", "--task", KEYED, *YES)
     assert (code, "Cancelled 3 jobs. 1 of them will end when" in text) == (0, True)
     assert states(Job) == ["running", "cancelled", "cancelled", "queued"]
-    log = [
-        (e.action, e.actor, e.reason, e.details["job"]) for e in AuditEvent.objects.order_by("pk")
-    ]
-    assert log == [("cancel_job", "operator", "not wanted", pk) for pk in (*waiting[::-1], running)]
+    entry = AuditEvent.objects.get(action="cancel_job", actor="operator", reason="not wanted")
+    assert sorted(entry.subjects.values_list("job_id", flat=True)) == [running, *waiting]
     code, data = deadletter("jobs", "cancel", *waiting, *YES, "--json")
-    assert (code, data["cancelled"], AuditEvent.objects.count()) == (3, 0, 3)
+    assert (code, data["cancelled"], AuditEvent.objects.count()) == (3, 0, 1)
 
 
 def test_the_access_hook_narrows_what_is_shown_and_cancelled(deadletter, listed, settings):

@@ -15,8 +15,9 @@ from django_deadletter.monitoring.health import stalled_queues
 from django_deadletter.services import dismissing, job_controls, pausing
 from django_deadletter.services.replay import controls, driver
 from django_deadletter.signals import alert_raised
-from django_deadletter.store import audit
+from django_deadletter.store import submissions
 from tests.support import inline
+from tests.support.forms import form_on
 from tests.support.letters import dead, person, preview, replay, states, url
 from tests.support.metrics import scrape
 from tests.testapp import tasks
@@ -131,7 +132,7 @@ def test_a_task_is_paused_and_resumed_under_all_its_names(given):
 
 
 def test_nothing_is_done_without_its_audit_entry(monkeypatch):
-    monkeypatch.setattr(audit, "record_one", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(submissions, "save", lambda *args, **kwargs: 1 / 0)
     job, who = Job.objects.get(pk=flows.enqueue().id), {"user": person(), "reason": "x"}
     with pytest.raises(ZeroDivisionError):
         pausing.pause(QUEUE, "default", **who)
@@ -182,14 +183,16 @@ def test_a_running_job_is_cancelled_after_a_warning_and_its_secret_stays_out(giv
     job_id = flows.enqueue("hunter2hunter2").id
     inline.claim()
     address = url("job_cancel", job_id)
-    assert "is then in doubt" in admin_client.get(address).text
-    assert "Give a reason" in admin_client.post(address, {"reason": " "}).text
+    preview = admin_client.get(address)
+    assert "is then in doubt" in preview.text
+    form = form_on(preview, address)
+    assert "Give a reason" in form.send(admin_client, reason=" ").text
 
-    page = admin_client.post(address, {"reason": "wrong\nhunter2hunter2"}, follow=True).text
+    page = form.send(admin_client, reason="wrong\nhunter2hunter2").text
 
     assert "Cancelled by admin" in page and "hunter2" not in page
     assert Job.objects.get().cancel == "wrong [redacted]"
-    assert "already being stopped" in admin_client.post(address, {"reason": "x"}, follow=True).text
+    assert "already being stopped" in form.send(admin_client).text
     assert AuditEvent.objects.get().subjects.get().job_id == int(job_id)
 
 

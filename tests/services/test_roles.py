@@ -53,6 +53,7 @@ RULES = {
     "pause/": READ,
     "pause/new/": OPERATE,
     "pause/*/resume/": OPERATE,
+    "job/cancel/": OPERATE,
     "job/*/cancel/": OPERATE,
     "job/*/run-now/": OPERATE,
     "replay/*/approve/": (("viewers", 302), ("supervisors", 302)),
@@ -126,6 +127,7 @@ def requests(script, admin_client, admin_user):
         "edit": {"edit": encryption.encrypt(json.dumps(edit))},
         "correct": correction | {"revision": lacking.revision},
         "renamed": signed("renamed", renamed) | {"answer": "new"},
+        "cancel": {"selection": selection_in(admin_client.get(url("job_cancel", ids["job"])))},
         "assign": {"owner": "billing"},
         "note": {"note": "looking"},
         "new": {"what": "queue:default"},
@@ -141,7 +143,7 @@ def requests(script, admin_client, admin_user):
         )
         fields = {"reason": "because", "post": "yes", **acts.get(last, {})}
         query = f"?name={letter.task}" if last == "task" else ""
-        scope = "?scope=list" if route == f"deadletter/{last}/" and last in acts else ""
+        scope = "?scope=list" if route == f"{model}/{last}/" and last in acts else ""
         found[route] = ROOT + route.replace("*", str(pk)) + query + scope, fields
     return found
 

@@ -61,6 +61,8 @@ class AuditEventAdmin(ReadOnlyAdmin):
         tasks = [details["task"]] if details.get("task") else sorted(details.get("tasks", ()))
         if job_id := details.get("job"):
             named = gettext("Job %(id)s") % {"id": job_id}
+        elif count := details.get("jobs"):
+            named = gettext("%(count)s jobs") % {"count": number(count)}
         elif subject := event.only_subject:
             named = gettext("Dead letter %(id)s") % {"id": subject.letter_id}
             tasks = [subject.task]
@@ -90,15 +92,15 @@ class AuditEventAdmin(ReadOnlyAdmin):
         return (by_id if len(ids) == 1 else by_id | by_text), False
 
     def detail_context(self, request: HttpRequest, obj: AuditEvent) -> dict[str, Any]:
-        subjects = AuditSubject.objects.filter(event=obj).order_by("letter_id")[:_SUBJECTS_SHOWN]
+        subjects = AuditSubject.objects.filter(event=obj).order_by("letter_id", "job_id")
         return {
             "event": obj,
             "action": self.what(*audit.with_replays([obj])),
             "changes": timeline.changes_of(obj),
             "answer": timeline.answer_of(obj),
             "until": (until := obj.details.get("until")) and moment(until),
-            "subjects": subjects,
-            "more": max(0, obj.count - _SUBJECTS_SHOWN),
+            "subjects": subjects[:_SUBJECTS_SHOWN],
+            "more": max(0, obj.details.get("jobs", obj.count) - _SUBJECTS_SHOWN),
         }
 
 

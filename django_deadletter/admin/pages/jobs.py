@@ -12,18 +12,24 @@ from django.utils.translation import gettext_lazy as _
 
 from ...core.figures import number
 from ...models import DeadLetter, Job, Key
+from ...models.job import TERMINAL
 from ...monitoring import waits
 from ...monitoring.inspection import next_steps, search
 from ...services import pausing, redacted, roles
 from ...store import tags
 from ...store.sets import one_of
 from .. import filters, lists
-from ..actions.jobs import CancelJobAction, RunNowAction
+from ..actions.jobs import CancelJobsAction, RunNowAction
 from ..base import ReadOnlyAdmin, badge, task_name, time_cell
 from ..job_details import job_context
 
 
 class _JobChangeList(lists.ConsoleChangeList):
+    @property
+    def only_ended(self) -> bool:
+        (states,) = (s.values for s in self.filter_specs if isinstance(s, filters.ChoiceFilter))
+        return bool(states) and set(states) <= set(TERMINAL)
+
     def get_results(self, request: HttpRequest) -> None:
         # A million whole rows would be slow to sort.
         listed = ("task", "state", "queue", "attempts", "reason", "enqueued_at")
@@ -47,8 +53,9 @@ class JobAdmin(ReadOnlyAdmin):
     list_filter = filters.OF_JOBS
     search_fields = ["reason"]
     search_help_text = _("Narrow this list by an id, a key, a reason, a tag or a task.")
+    change_list_template = "django_deadletter/jobs.html"
     detail_template = "job.html"
-    console_actions = [CancelJobAction, RunNowAction]
+    console_actions = [CancelJobsAction, RunNowAction]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Job]:
         return super().get_queryset(request).defer(*redacted.LARGE_FIELDS)

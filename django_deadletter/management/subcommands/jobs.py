@@ -6,17 +6,15 @@ from collections.abc import Sequence
 from textwrap import wrap
 from typing import Any
 
-from django.core.exceptions import PermissionDenied
 from django.core.management import CommandError
-from django.db.models import Case, QuerySet, When
+from django.db.models import QuerySet
 
 from ...models import DeadLetter, Job, Key, Tag
 from ...models.job import TERMINAL
 from ...monitoring import waits
 from ...monitoring.inspection import next_steps
 from ...services import auditing, job_controls, redacted, roles
-from ...services.exceptions import Refused
-from ...store.sets import one_of
+from ...store.sets import id_set, one_of
 from . import Exit, Report, _choosing, _filters, _story
 from ._choosing import capped
 from ._terminal import progress, table
@@ -123,13 +121,11 @@ def _cancel(options: Namespace) -> Report:
         roles.require(user, roles.CONTROL)
     if options.yes:
         auditing.checked_reason(options.reason)
-    # Waiting jobs go first, and the newest of them first, so that cancelling one job never lets
-    # another of these start.
-    is_running = Case(When(state=Job.State.RUNNING, then=1), default=0)
-    ids = list(_matching(options).order_by(is_running, "-pk").values_list("pk", flat=True))
-    rows = [
-        row for pk in progress(ids, len(ids), "Jobs") if (row := _cancel_one(pk, user, decision))
-    ]
+    ids = list(job_controls.in_cancelling_order(_matching(options)).values_list("pk", flat=True))
+    size = job_controls.MOST_AT_ONCE
+    batches = (ids[start : start + size] for start in range(0, len(ids), size))
+    found = (row for batch in batches for row in _cancel_batch(batch, user, decision))
+    rows = list(progress(found, len(ids), "Jobs"))
     ready = [row for row in rows if not row["left_out"]]
     left_out = [f"  {row['left_out']}" for row in rows if row["left_out"]]
 
@@ -154,28 +150,22 @@ def _cancel(options: Namespace) -> Report:
     return Report(data, lines)
 
 
-def _cancel_one(job_id: int, user: roles.User | None, decision: dict[str, Any]) -> dict[str, Any]:
-    """Preview cancelling a job, and with a decision do it. A job that was pruned gives nothing."""
-    told, left_out = [], None
-    try:
-        # Jobs are read one at a time, because a payload can be many megabytes.
-        job = Job.objects.get(pk=job_id)
-        try:
-            if user:
-                roles.require_for_job(user, roles.CONTROL, job_id)
-            told = job_controls.preview_cancel(job)
-            job = job_controls.cancel(job, **decision) if decision else job
-        except (Refused, PermissionDenied) as error:
-            left_out = str(error)
-    except Job.DoesNotExist:
-        return {}
-    return {
-        "id": job_id,
-        "task": job.task,
-        "state": job.state,
-        "preview": told,
-        "left_out": left_out,
-    }
+def _cancel_batch(
+    ids: list[int], user: roles.User | None, decision: dict[str, Any]
+) -> list[dict[str, Any]]:
+    """Preview cancelling jobs, and with a decision do it. A job that was pruned gives no row."""
+    jobs = Job.objects.filter(pk__in=id_set(ids))
+    plan = job_controls.preview_cancellation(jobs, user)
+    told = {job.pk: list(text) for text, some in plan.by_consequence().items() for job in some}
+    left_out = plan.left_out
+    if decision:
+        # With --yes nobody has seen a preview, so a job that starts meanwhile is stopped too.
+        chosen = dict.fromkeys(plan.selection, job_controls.RUNS)
+        left_out = left_out | job_controls.cancel_selection(chosen, **decision).left_out
+    return [
+        {**job, "preview": told.get(job["id"], []), "left_out": left_out.get(job["id"])}
+        for job in jobs.order_by("-pk").values("id", "task", "state")
+    ]
 
 
 def _counted(count: int) -> str:
