@@ -39,6 +39,7 @@ from ..core.records import Claim, Ending
 from ..errors import ClaimLost, JobError, KeyConflict, Transient
 from ..execution.endings import AttemptReport, cancellation
 from ..execution.failures import describe
+from ..execution.job_log import Ring
 from ..execution.journal import Journal
 from ..execution.pipeline import HandlerCall, Pipeline
 from ..payloads.arguments import Arguments
@@ -72,6 +73,8 @@ class Delivery(Pipeline):
         self.is_stopping: Callable[[], bool] = lambda: False
         # The retry that the source has published, which the outbox may have to stand in for.
         self.successor: Message | None = None
+        # Empty memory for the log, if the source has some that outlives this process.
+        self.shared_ring: Ring | None = None
         self._job_claim = hold or JobClaim(message)
         self._arrived_at = timezone.now()
         self._job: CurrentJob | None = None
@@ -180,9 +183,10 @@ class Delivery(Pipeline):
         if self.claim:
             self._end(AttemptReport(Ending.HAND_BACK, self.seconds))
 
-    def lose(self, error: JobError, may_return: bool) -> None:
+    def lose(self, error: JobError, may_return: bool, log: str = "") -> None:
         """Record that the message's process is gone, with a `Timeout` or a `WorkerLost`."""
         report = AttemptReport.of_loss(describe(self.task, error, error, Redactor()), 0.0)
+        report.log = log
         self._job_claim.is_unsure = True
         self._end(report if may_return else replace(report, retry_in=None))
 
@@ -209,6 +213,9 @@ class Delivery(Pipeline):
         if self._job:
             self._job.id = str(claim.id)
         return claim
+
+    def new_ring(self) -> Ring:
+        return self.shared_ring or Ring.private()
 
     def on_start(self, job: CurrentJob) -> None:
         self._job = job

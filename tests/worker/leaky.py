@@ -1,11 +1,16 @@
 """Tasks that are as careless with their secrets as they can be."""
 
+import logging
 import os
 import signal
 import time
 from urllib.parse import quote
 
 from django_deadletter import current_job, effect, errors, task
+
+# Only a job's own log hears it. A project's handlers get what the project logs as it is.
+logger = logging.getLogger("careless")
+logger.propagate = False
 
 # Only the job's arguments can give these away: no name or shape does.
 DECLARED = {"phrase": "zqdeclared/Walrus Tuba+81", "wallet": "zqwallet-Heron-Oboe-27"}
@@ -51,6 +56,7 @@ def precheck(password, phrase, wallet, options, **others):
     secret_args=["phrase", "wallet"],
     idempotency_key="{number}:{phrase}:{password}:{options}",
     precheck=precheck,
+    keep_log=True,
     max_attempts=2,
     timeout=3,
 )
@@ -62,6 +68,7 @@ def careless(number, password, phrase, *, wallet, options, link, ending):
     current_job().save_checkpoint(value if number % 2 else milder)
     effect("loud", lambda key: value)
     effect(f"mail {RECOGNISABLE['address']}@example.com", lambda key: milder)
+    logger.info("%s %r", text, value)
     match ending:
         case "returns":
             return value if number % 2 else milder

@@ -118,7 +118,7 @@ def stored_errors():
     rows = {
         "attempts": Attempt.objects.values(),
         "dead letters": DeadLetter.objects.values(),
-        "jobs": Job.objects.values("reason", "idempotency_key"),
+        "jobs": Job.objects.values("reason", "idempotency_key", "log"),
         "effects": Effect.objects.values("note"),
     }
     return {name: repr(list(values)) for name, values in rows.items()}
@@ -171,6 +171,8 @@ def test_no_secret_is_shown_logged_or_dumped(workers, middleware, admin_client, 
         for name, pk in ("deadletter_change", letter.pk), ("deadletter_replay", letter.pk):
             assert any(url.startswith(letters.url(name, pk)) for url in pages)
     assert {letters.url("job_change", job.pk) for job in Job.objects.all()} <= set(pages)
+    logs = [*Attempt.objects.values_list("log"), *Job.objects.exclude(log=None).values_list("log")]
+    assert len(logs) > len(ENDINGS) and all("saw [redacted]" in log for (log,) in logs)
     assert "saw [redacted]" in by_logger["django_deadletter"] and "saw [redacted]" in mail
 
 

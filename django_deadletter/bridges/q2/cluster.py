@@ -5,6 +5,7 @@ The cluster's sentinel hands queues and a broker to the processes that it forks.
 those, and nothing else of django-q2 is replaced.
 """
 
+import mmap
 import os
 from collections.abc import Callable
 from functools import partial
@@ -15,8 +16,10 @@ from typing import Any, NamedTuple
 from django_q import cluster
 
 from ...errors import JobError, Timeout, WorkerLost
+from ...execution.job_log import MEMORY_BYTES, Ring
 from ...maintenance import outbox
 from ...models import Job
+from ...payloads.redaction import Redactor
 from ...policy.sources import Ticket
 from ...worker.children import describe_exit
 from .. import faults, spool
@@ -38,15 +41,16 @@ class LostAttempt(NamedTuple):
     # `Delivery.pack()`, if the database was down and so the attempt has no job.
     packed: str
     error: JobError
+    log: str
 
     def record(self) -> None:
         if self.packed:
-            return Delivery.unpack(self.packed).lose(self.error, may_return=False)
+            return Delivery.unpack(self.packed).lose(self.error, may_return=False, log=self.log)
         for task, origin in Job.objects.filter(pk=self.job_id).values_list("task", "origin"):
             ticket = Ticket(origin or "", self.attempt - 1, is_sent=True, must_claim=True)
             definition = definition_without_function(task)
             message = Message(SOURCE, ticket, definition, "", (), {}, seal=dict)
-            Delivery(message).lose(self.error, may_return=True)
+            Delivery(message).lose(self.error, may_return=True, log=self.log)
         return None
 
 
@@ -67,6 +71,8 @@ class WorkerQueue:
         # job's id and attempt, or else the length of the packed delivery that is in the file.
         self._running: Any = RawArray("q", 3)
         self._file = TemporaryFile(buffering=0)  # noqa: SIM115
+        # The sentinel also reads what that attempt had logged.
+        self.ring = Ring(memoryview(mmap.mmap(-1, MEMORY_BYTES)))
 
     def running(self) -> tuple[int, int, str]:
         job_id, attempt, length = self._running
@@ -91,6 +97,7 @@ class WorkerQueue:
     def _admit(self, package: dict[str, Any]) -> dict[str, Any] | None:
         with faults.contained(f"The django-q2 task {package.get('name')} is not run"):
             run = PackageRun(package, self._broker, self._stop_timer, self._clear)
+            run.delivery.shared_ring = self.ring
             if can_redeliver := package["ack_id"] is not None:
                 run.delivery.is_stopping = self._is_stopping
             if not run.begin():
@@ -113,6 +120,7 @@ class WorkerQueue:
 
     def _clear(self) -> None:
         self._running[:] = 0, 0, 0
+        self.ring.clear()
 
 
 def _refuse(package: dict[str, Any], function: Any, *call: Any) -> None:
@@ -164,7 +172,10 @@ def _loss_of(process: Any) -> LostAttempt | None:
         how = describe_exit(process.exitcode)
         error = WorkerLost(f"Its django-q2 worker is gone: {how}.", reason=how)
     job_id, attempt, packed = process.worker_queue.running()
-    return None if process.is_alive() else LostAttempt(job_id, attempt, packed, error)
+    if process.is_alive():
+        return None
+    log = process.worker_queue.ring.to_store(Redactor())
+    return LostAttempt(job_id, attempt, packed, error, log)
 
 
 def switch_on() -> None:

@@ -1,5 +1,6 @@
 """Plain functions for django-q2. They fail until the test calls `workers.release("fix")`."""
 
+import logging
 import os
 import signal
 import sys
@@ -9,6 +10,8 @@ from contextlib import suppress
 
 from django_deadletter import effect, errors, task
 from tests.testapp.worker_tasks import folder, mark
+
+logger = logging.getLogger(__name__)
 
 
 def is_fixed():
@@ -54,6 +57,7 @@ def hook(task):
 def is_killed():
     if not is_fixed():
         mark("killed")
+        logger.info("About to be killed")
         os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -68,6 +72,7 @@ def exits():
 
 
 def is_slow():
+    logger.info("Waiting")
     while not is_fixed():
         time.sleep(0.05)
 

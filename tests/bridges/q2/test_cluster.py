@@ -99,6 +99,17 @@ def test_on_redis_each_way_to_fail_is_a_dead_letter_at_once(q2_on_redis, client)
         "exits": ("unexpected", "builtins.SystemExit", 1),
         "pay": ("transient", "builtins.ConnectionResetError", 1),
     }
+    logs = {
+        letter.task.rpartition(".")[2]: [line.message for line in letter.last_error.log_lines]
+        for letter in DeadLetter.objects.all()
+    }
+    assert logs == {
+        "ignores_its_timeout": ["Waiting"] * 2,
+        "is_slow": ["Waiting"],
+        "is_killed": ["About to be killed"],
+        "exits": [],
+        "pay": [],
+    }
 
     # A replay has its original time-out, and one that is killed may have done anything.
     again = DeadLetter.objects.filter(task__regex="is_slow|is_killed")
