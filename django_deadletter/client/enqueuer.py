@@ -7,7 +7,7 @@ from typing import Any
 
 from django.core.handlers.wsgi import get_path_info
 from django.core.signals import request_finished, request_started
-from django.urls import Resolver404, resolve
+from django.urls import resolve
 
 from ..core.conf import cached_until_settings_change
 from ..core.records import Enqueuer
@@ -81,7 +81,7 @@ def _route(path: str) -> str:
     """Return the URL pattern that a path matches. The path itself may hold a token."""
     try:
         return _shown(resolve(path).route)
-    except Resolver404:
+    except Exception:  # No pattern matches, or a path converter no longer finds its object.
         return ""
 
 

@@ -15,6 +15,7 @@ import time
 from collections.abc import Collection
 from typing import NamedTuple, Self
 
+from ..execution import log_capture
 from ..execution.job_log import MEMORY_BYTES, Ring
 from ..payloads.redaction import Redactor
 
@@ -187,7 +188,15 @@ class SlotTable:
     def last_stack(self) -> str:
         """Return each thread's frames, down to where this package's own begin."""
         dump = os.pread(self.fd, _STACK_BYTES, self._size).decode(errors="replace")
-        package = os.path.dirname(os.path.dirname(__file__))
         threads = dump.partition("\nExtension modules:")[0].split("\n\n")
-        own = (text.partition(f'\n  File "{package}{os.sep}')[0] for text in threads)
-        return "\n\n".join(text for text in own if "\n  File " in text)
+        return "\n\n".join(text for text in map(_projects_part, threads) if "\n  File " in text)
+
+
+def _projects_part(stack: str) -> str:
+    ours = f'  File "{os.path.dirname(os.path.dirname(__file__))}{os.sep}'
+    # A call to a logger passes through this package, and the handler's frames are below it.
+    in_logging, frame, below = stack.rpartition(f'  File "{log_capture.__file__}"')
+    if frame:
+        above = (line for line in in_logging.splitlines(True) if not line.startswith(ours))
+        stack = "".join(above) + below.partition("\n")[2]
+    return stack.partition(f"\n{ours}")[0]

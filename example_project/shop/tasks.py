@@ -1,3 +1,4 @@
+import logging
 from datetime import timedelta
 
 from django.core.validators import validate_email
@@ -7,6 +8,8 @@ from django_deadletter import current_job, effect, errors, task
 
 from . import gateway, pdf
 from .models import Customer, Order
+
+logger = logging.getLogger(__name__)
 
 
 def can_be_welcomed(send_id: int, address: str) -> None:
@@ -38,6 +41,7 @@ def send_welcome_email(send_id: int, address: str) -> None:
 def pay_order(order_id: int, card_token: str) -> None:
     orders = Order.objects.filter(pk=order_id)
     order = orders.get()
+    logger.info("Charging %d cents for order %d", order.cents, order_id)
     try:
         # The provider honours a key for a day, so until then it is safe to ask again.
         charge = effect(
@@ -49,6 +53,7 @@ def pay_order(order_id: int, card_token: str) -> None:
         orders.update(status=Order.Status.DECLINED)
         raise errors.Skip("card_declined") from None
     orders.update(status=Order.Status.PAID, charge_id=charge["id"])
+    logger.info("The charge is %s. Sending the receipt.", charge["id"])
     # Mail has no key. If its outcome is unknown, a person decides.
     subject = f"Your receipt for order {order_id}"
     effect("receipt", lambda key: gateway.send_mail(order.email, subject))
@@ -75,6 +80,7 @@ def refund_order(order_id: int, cents: int) -> None:
 @task(timeout=2, tags=["order:{order_id}"], side_effects=[], owner="accounts")
 def archive_invoice(order_id: int) -> None:
     order = Order.objects.get(pk=order_id)
+    logger.info("Fetching and stamping the invoice of order %d", order_id)
     order.invoice = pdf.stamp(gateway.fetch_invoice(order), f"archived by job {current_job().id}")
     order.save(update_fields=["invoice"])
 

@@ -1,5 +1,6 @@
 """A Celery app with a task of each kind. The tests and their workers both load it."""
 
+import logging
 import os
 import signal
 import sys
@@ -97,6 +98,7 @@ def batch(self, items):
 
 
 def misbehave(how):
+    logging.getLogger(__name__).info("About to %s", how)
     mark(how, limits=app.current_task.request.timelimit)
     if is_fixed():
         return

@@ -256,6 +256,8 @@ def test_time_limits_and_dying_children_make_dead_letters(fleet):
         ("worker_lost", "process_died"),
         ("worker_lost", "process_died"),
     ]
+    stopped = DeadLetter.objects.get(reason="soft_time_limit").last_error
+    assert [line.message for line in stopped.log_lines] == ["About to sleep"]
     wait_until(lambda: Job.objects.filter(state="skipped", reason="declined").exists())
     user = person("editor", "supervisors")
     for letter in DeadLetter.objects.filter(category="timeout"):

@@ -84,6 +84,11 @@ class OwnId:
         return {"request_id": "made-here"}
 
 
+def test_a_path_that_cannot_be_resolved_again_does_not_stop_the_enqueue(client, monkeypatch):
+    monkeypatch.setattr("django_deadletter.client.enqueuer.resolve", lambda path: Job.objects.get())
+    assert enqueuer(client.get("/reset/1/").text) == (None, "GET", None)
+
+
 def test_a_middleware_can_give_the_request_id(client, settings):
     settings.DEADLETTER = {"MIDDLEWARE": [f"{__name__}.OwnId"]}
     answer = client.get("/reset/1/", headers={"X-Request-ID": "r-1"})

@@ -10,10 +10,13 @@ import pytest
 from django_deadletter import effect, errors
 from django_deadletter.core import log_lines
 from django_deadletter.execution.dry_run import dry_run
+from django_deadletter.execution.failures import describe_loss
 from django_deadletter.execution.job_log import Ring
+from django_deadletter.execution.run import Host, Run
 from django_deadletter.models import Attempt, Job
 from django_deadletter.payloads.redaction import Redactor
 from django_deadletter.services import erasure
+from django_deadletter.store import outcomes
 from tests.support import inline
 from tests.support.letters import dead, person, url
 from tests.testapp import tasks
@@ -194,6 +197,18 @@ def test_a_handler_that_returns_with_an_effect_in_doubt_keeps_its_lines(script):
     inline.run_once()
     attempt = Attempt.objects.get()
     assert (attempt.category, messages(attempt.log_lines)) == ("effect_in_doubt", ["charging"])
+
+
+def test_an_attempt_that_a_person_stopped_keeps_its_lines(db):
+    tasks.echo.enqueue()
+    (claim,) = inline.claim()
+    claim.cancel, log = (
+        "no longer needed",
+        log_lines.dump([log_lines.LogLine(1, 0, "INFO", "", "hi")]),
+    )
+    outcomes.record([Run(claim, Host()).after_loss(describe_loss("", errors.Timeout()), 1, log)])
+    attempt = Attempt.objects.get()
+    assert (attempt.outcome, messages(attempt.log_lines)) == ("cancelled", ["hi"])
 
 
 def test_a_dry_run_is_no_attempt(script, policy, caplog):

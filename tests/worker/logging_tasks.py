@@ -18,6 +18,11 @@ PHRASE, RETURNED = "zq Walrus Tuba 81", "zqGecko-Organ-48"
 together = threading.Barrier(4)
 
 
+class NeverFormatted:
+    def __str__(self):
+        time.sleep(600)
+
+
 @task(secret_args=["phrase"], max_attempts=1, timeout=1)
 def ends(how, phrase):
     def ask(key):
@@ -28,7 +33,7 @@ def ends(how, phrase):
     effect("ask", ask)
     if how == "crash":
         os.kill(os.getpid(), signal.SIGKILL)
-    time.sleep(600)
+    logger.info("%s", NeverFormatted())
 
 
 @task(max_attempts=1)

@@ -4,14 +4,15 @@ import os
 import signal
 
 import pytest
+import requests
 from django.http import HttpResponse
 from django.urls import path
 from playwright.sync_api import expect
 
-from django_deadletter.models import Attempt, DeadLetter, Job
+from django_deadletter.models import Attempt
 from tests import urls
 from tests.support.letters import person
-from tests.support.workers import job_of, wait_until
+from tests.support.workers import job_of
 from tests.worker import logging_tasks
 from tests.worker.test_story import CHROMIUM, in_browser
 
@@ -36,6 +37,8 @@ def test_a_crash_and_a_time_out_keep_their_lines_without_any_secret(workers):
 
     lines = ["Sending [redacted] with password=[redacted]", "It answered [redacted]"]
     assert (logged(crash), logged(hang)) == (("worker_lost", lines), ("timeout", lines))
+    stack = Attempt.objects.get(job=hang.id).traceback
+    assert "in __str__\n" in stack and "in ends" in stack and "log_capture" not in stack
     # As without a job, the warning is printed and the other line is not.
     assert f"WARNING Job {crash.id}, attempt 1: Sending" in worker.log
     assert "It answered" not in worker.log
@@ -74,12 +77,11 @@ def test_a_request_id_leads_to_its_job_and_on_to_the_log_of_a_dead_child(
     django_db_setup, live_server, workers
 ):
     person()
-    workers.start()
+    address = f"{live_server.url}/orders/7/check-out/?token=zq"
+    parent = requests.get(address, headers={"X-Request-ID": "f3a9-77c1"}).text
+    workers.burst()
 
     def follow(page, main):
-        address = f"{live_server.url}/orders/7/check-out/?token=zq"
-        parent = page.request.get(address, headers={"X-Request-ID": "f3a9-77c1"}).text()
-        wait_until(lambda: DeadLetter.objects.exists() and not Job.objects.filter(finished_at=None))
         main.get_by_role("link", name="Dead letters", exact=True).click()
         page.get_by_role("searchbox").first.fill("f3a9-77c1")
         page.keyboard.press("Enter")
