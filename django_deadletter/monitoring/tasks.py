@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any
 
 from django.db.models import Count, Min, Q, QuerySet, Sum
@@ -14,7 +15,7 @@ from ..models import DeadLetter, Job, TaskActivity
 from ..models.base import as_aware
 from ..services import roles
 from ..store import counters, db
-from ..store.activity import COLUMNS, OUTCOMES, Activity, Span
+from ..store.activity import COLUMNS, LONGEST, OUTCOMES, SHORTEST, Activity, Span
 
 # Maintenance folds the counters about once a second.
 _LATE_SECONDS = 30
@@ -31,9 +32,15 @@ class History:
     def __init__(self, user: Any, span: Span, now: datetime) -> None:
         self.span, self.starts = span, span.starts(now.timestamp())
         self.since = datetime.fromtimestamp(self.starts[0], UTC)
-        self.seconds = now.timestamp() - self.starts[0]
+        self._now = now
         # None is every task.
         self.tasks = roles.whole_tasks(user, roles.VIEW)
+
+    @cached_property
+    def seconds(self) -> float:
+        """The time over which a rate is taken. A history that is younger than the span has less."""
+        counted_from = max(self.starts[0], _first_start(LONGEST))
+        return max(self._now.timestamp() - counted_from, SHORTEST.seconds)
 
     def covers(self, task: str) -> bool:
         return self.tasks is None or task in self.tasks
@@ -65,9 +72,8 @@ class History:
 
     def began_at(self) -> datetime | None:
         """Return when counting began or began again, if that was within the span."""
-        kept = TaskActivity.objects.filter(seconds=self.span.seconds)
-        first = kept.aggregate(first=Min("start"))["first"]
-        return datetime.fromtimestamp(first, UTC) if first and first > self.starts[0] else None
+        first = _first_start(self.span)
+        return datetime.fromtimestamp(first, UTC) if first > self.starts[0] else None
 
     def _rows(self, tasks: Collection[str] | None = None) -> QuerySet[TaskActivity]:
         rows = TaskActivity.objects.filter(
@@ -78,11 +84,17 @@ class History:
         return rows
 
 
+def _first_start(span: Span) -> int:
+    kept = TaskActivity.objects.filter(seconds=span.seconds)
+    return int(kept.aggregate(first=Min("start", default=0))["first"])
+
+
 def uncounted_since(now: datetime) -> datetime | None:
     """Return since when attempts are missing from the history, if no maintenance adds them."""
     since = counters.unfolded_since()
-    is_late = since and since < now.timestamp() - _LATE_SECONDS
-    return datetime.fromtimestamp(since, UTC) if since and is_late else None
+    if since is None or since > now.timestamp() - _LATE_SECONDS:
+        return None
+    return datetime.fromtimestamp(since, UTC)
 
 
 def percentile(histogram: Mapping[str, int], percent: int) -> float | None:

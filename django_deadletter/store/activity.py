@@ -7,15 +7,16 @@ Only the fold of the counters writes it, so a job's own transaction does not.
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 import msgspec
 
 from ..models import TaskActivity
-from ..models.base import as_local
+from . import db
 
 OUTCOMES = ("succeeded", "skipped", "failed", "dead")
+_TABLE = TaskActivity._meta.db_table
+_KEY = {"seconds": "integer", "start": "bigint", "task": "text"}
 _HISTOGRAMS = {"task_wait_seconds": "waits", "run_seconds": "runs"}
 # PostgreSQL cannot index much more, and another system's message may name any task.
 _LONGEST_NAME = 500
@@ -39,7 +40,10 @@ class Span(NamedTuple):
 
 # Each length divides the next, so a shortest period lies within one of each other length.
 SPANS = {"hour": Span(120, 30), "day": Span(3600, 24), "week": Span(6 * 3600, 28)}
-SHORTEST = SPANS["hour"]
+SHORTEST, LONGEST = SPANS["hour"], SPANS["week"]
+# By a period's length. One more is kept than a chart shows, which tells a quiet time from a new
+# history.
+_KEPT_FOR = {span.seconds: (span.periods + 1) * span.seconds for span in SPANS.values()}
 
 
 @dataclass(slots=True)
@@ -94,38 +98,50 @@ COLUMNS = (*OUTCOMES, *_HISTOGRAMS.values())
 
 def add(counted: Iterable[tuple[int, Mapping[tuple[str, ...], float]]]) -> None:
     """Add counters, each with the start of its shortest period. Call it under the fold's lock."""
-    added: dict[tuple[Span, int], dict[str, Activity]] = defaultdict(lambda: defaultdict(Activity))
+    added: dict[tuple[int, int, str], Activity] = defaultdict(Activity)
     for moment, counts in counted:
-        periods = [added[span, span.start_of(moment)] for span in SPANS.values()]
+        periods = [(span.seconds, span.start_of(moment)) for span in SPANS.values()]
         for (name, *labels), amount in counts.items():
             if name == "attempts" or (name in _HISTOGRAMS and labels[-1] != "sum"):
                 task, *rest = labels
-                for by_task in periods:
-                    by_task[task[:_LONGEST_NAME]].add_series(name, rest, int(amount))
+                for period in periods:
+                    added[*period, task[:_LONGEST_NAME]].add_series(name, rest, int(amount))
+    if added:
+        _add_stored(added)
+        _store(added)
 
-    rows = []
-    for (span, start), by_task in added.items():
-        period = TaskActivity.objects.filter(seconds=span.seconds, start=start)
-        for task, *stored in period.filter(task__in=by_task).values_list("task", *COLUMNS):
-            by_task[task].add_row(*stored)
-        rows += [_row(span, start, task, activity) for task, activity in by_task.items()]
-    TaskActivity.objects.bulk_create(
-        rows,
-        update_conflicts=True,
-        unique_fields=["seconds", "start", "task"],
-        update_fields=COLUMNS,
+
+def _add_stored(added: Mapping[tuple[int, int, str], Activity]) -> None:
+    sql = db.dialect()
+    same = " AND ".join(sql.matches(f"old.{name}", f"v.{name}") for name in _KEY)
+    stored = db.query(
+        f"""SELECT v.seconds, v.start, v.task, {", ".join(COLUMNS)}
+            FROM {sql.rows(**_KEY)} CROSS JOIN {_TABLE} AS old WHERE {same}""",
+        rows=[dict(zip(_KEY, key, strict=True)) for key in added],
     )
+    for seconds, start, task, *row in stored:
+        added[seconds, start, task].add_row(*row)
 
 
-def _row(span: Span, start: int, task: str, activity: Activity) -> TaskActivity:
-    # One period more than a chart shows is kept, which tells a quiet time from a new history.
-    expires_at = datetime.fromtimestamp(start + (span.periods + 1) * span.seconds, UTC)
-    return TaskActivity(
-        seconds=span.seconds,
-        start=start,
-        task=task,
-        expires_at=as_local(expires_at),
-        **{name: getattr(activity, name) for name in OUTCOMES},
-        waits=msgspec.json.encode(activity.waits).decode(),
-        runs=msgspec.json.encode(activity.runs).decode(),
+def _store(activities: Mapping[tuple[int, int, str], Activity]) -> None:
+    sql = db.dialect()
+    types = _KEY | dict.fromkeys(OUTCOMES, "bigint") | {"waits": "text", "runs": "text"}
+    rows = [
+        {
+            **dict(zip(_KEY, (seconds, start, task), strict=True)),
+            **{name: getattr(activity, name) for name in OUTCOMES},
+            "waits": db.to_json(activity.waits),
+            "runs": db.to_json(activity.runs),
+            "expiry": start + _KEPT_FOR[seconds],
+        }
+        for (seconds, start, task), activity in activities.items()
+    ]
+    # Without the WHERE, SQLite would take ON for the start of a join.
+    db.query(
+        f"""INSERT INTO {_TABLE} ({", ".join(types)}, expires_at)
+            SELECT {", ".join(types)}, {sql.from_epoch("expiry")}
+            FROM {sql.rows(**types, expiry="bigint")} WHERE true
+            ON CONFLICT ({", ".join(_KEY)})
+            DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in COLUMNS)}""",
+        rows=rows,
     )

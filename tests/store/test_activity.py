@@ -51,6 +51,13 @@ def test_counts_belong_to_the_time_of_their_attempt_however_late_they_are_folded
     assert (done["hour"], done["day"], sum(done["week"])) == ([1], [2, 1], 4)
 
 
+def test_a_rate_is_not_spread_over_the_days_before_the_history_began(db):
+    ran("pay", ago=timedelta(days=1))
+    assert 24 <= history("week").seconds / 3600 <= 30.1
+    assert 23 <= history("day").seconds / 3600 <= 24
+    assert history("week").began_at() and not history("day").began_at()
+
+
 def test_history_is_pruned_once_no_chart_shows_it(db):
     for hours in 0, 3, 50, 24 * 8:
         ran(f"{hours} hours ago", ago=timedelta(hours=hours))
