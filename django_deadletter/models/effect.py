@@ -72,6 +72,12 @@ class Effect(Model):
             models.Index(
                 name="deadletter_effect_in_doubt", fields=["owner"], condition=Q(state="started")
             ),
+            # Those in doubt are few, and leaving them out saves each start a write.
+            models.Index(
+                name="deadletter_effect_key",
+                fields=["key"],
+                condition=Q(state="done") | Q(state="not_performed"),
+            ),
             # This index has every column that a preview reads.
             models.Index(
                 name="deadletter_effect_dead",
@@ -86,7 +92,7 @@ class Effect(Model):
 
 
 class EffectTag(Model):
-    """A tag of a pruned job. It hangs on the job's first effect, and a search finds all by it."""
+    """A tag or the key of a pruned job, by which a search finds the first of its effects."""
 
     # It has no constraint, so that the last release's workers can still prune effects.
     effect = models.ForeignKey(Effect, models.CASCADE, related_name="tags", db_constraint=False)

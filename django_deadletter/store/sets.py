@@ -6,14 +6,11 @@ from typing import Any
 import msgspec
 from django.core.exceptions import EmptyResultSet
 from django.db.models import (
-    BooleanField,
     F,
-    Func,
     Lookup,
     Model,
     Q,
     QuerySet,
-    Subquery,
     TextField,
     Value,
 )
@@ -51,15 +48,6 @@ def one_of(column: str, ids: Iterable[int]) -> Q:
     if db.dialect() is db.POSTGRES:
         return Q(_AnyOf(F(column), listed.params[0]))
     return Q((f"{column}__in", listed))
-
-
-def looked_up(column: str, ids: QuerySet[Any, Any]) -> Q:
-    """Return the condition that a column is one of `ids`, which forces an index lookup for each."""
-    if db.dialect() is db.POSTGRES:
-        array = Subquery(ids.order_by(), template="ANY(ARRAY(%(subquery)s))")
-        equals = {"template": "%(expressions)s", "arg_joiner": " = "}
-        return Q(Func(F(column), array, output_field=BooleanField(), **equals))
-    return Q((f"{column}__in", ids))
 
 
 class _AnyOf(Lookup):

@@ -48,11 +48,14 @@ def exists(names: Collection[str], job: str) -> Exists:
 
 
 def leave_to_effects(job_ids: Collection[int]) -> None:
-    """Copy the tags of jobs that are about to be pruned to their effects, which outlive them."""
+    """Copy the tags and keys of jobs that are about to be pruned to the effects that they leave."""
     jobs = Job.objects.filter(pk__in=id_set(job_ids), has_effects=True)
-    tags = list(jobs.filter(tags__isnull=False).values_list("pk", "key_digest", "tags__name"))
-    effects = Effect.objects.filter(owner__in={digest or f"job:{pk}" for pk, digest, _name in tags})
-    first = dict(effects.values_list("job_id").annotate(Min("pk")))
-    EffectTag.objects.bulk_create(
-        EffectTag(effect_id=first[pk], name=name) for pk, _digest, name in tags if pk in first
-    )
+    digests = dict(jobs.values_list("pk", "key_digest"))
+    owners = {digest or f"job:{pk}" for pk, digest in digests.items()}
+    effects = Effect.objects.filter(owner__in=owners).values_list("job_id", "idempotency_key")
+    left = [row for row in effects.annotate(Min("pk")) if row[0] in digests]
+    first = {job: effect for job, _key, effect in left}
+    tags = Tag.objects.filter(job__in=id_set(first)).values_list("job", "name")
+    names = {(effect, key) for _job, key, effect in left if key}
+    names |= {(first[job], name) for job, name in tags}
+    EffectTag.objects.bulk_create(EffectTag(effect_id=pk, name=name) for pk, name in sorted(names))

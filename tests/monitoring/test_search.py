@@ -3,6 +3,8 @@
 from datetime import timedelta
 
 import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from django_deadletter import effect
@@ -92,6 +94,75 @@ def test_a_tag_finds_the_effects_of_a_job_that_was_pruned(client, monkeypatch):
     for rule in retention.due():
         retention.prune_batch(rule)
     assert not EffectTag.objects.exists()
+
+
+def test_a_pruned_jobs_effects_are_found_by_its_key_its_id_and_the_provider_key(client):
+    job = succeed("700:instalment:300", "charge")
+    sent = Effect.objects.get().key
+    prune_jobs()
+    for query in "700", "order 700", "instalment 300", f"job:{job}", f" {sent.upper()}\n":
+        assert keys(client, query) == ["order:700:instalment:300"], query
+    assert page(client, "700").context["page"][0].tags == []
+
+
+@pytest.mark.parametrize("more", ["", "long " * 390], ids=["short", "long"])
+def test_a_job_is_found_by_whole_words_in_every_state(client, more):
+    job = Job.objects.filter(pk=tasks.keyed.enqueue(f"Inv8821-x заказ {more}").id)
+    for state in Job.State.values:
+        ends = state in ("succeeded", "skipped", "cancelled", "dead")
+        job.update(
+            state=state,
+            finished_at=timezone.now() if ends else None,
+            blocked_on=1 if state == "blocked" else None,
+            token=1,
+            worker="one",
+            reason="why " * 20,
+        )
+        for query in "8821", "ORDER inv8821-X", "заказ":
+            assert search.Search(query).jobs(job, 10) == [job.get().pk], (state, query)
+    assert keys(client, "882") == keys(client, "orde") == []
+
+
+def test_a_dead_letter_is_found_by_an_id_in_long_arguments_and_after_its_replay(client):
+    letter = dead(ids=list(range(7000, 7800)))
+    assert letters(client, "7799") == [letter]
+    Job.objects.update(state="succeeded", replays=1, reason="")
+    assert letters(client, "7799") == [letter]
+
+
+def test_a_tag_that_many_jobs_have_still_finds_every_dead_letter(client, monkeypatch):
+    monkeypatch.setattr(search, "LISTED", 1)
+    *tagged, _other = dead(), dead(), dead(), dead()
+    Tag.objects.bulk_create(Tag(job_id=letter.job_id, name="region:eu") for letter in tagged)
+    assert set(letters(client, "region")) == set(tagged)
+
+
+@pytest.mark.postgres
+def test_no_search_reads_every_job_tag_or_effect(client):
+    """It also shows that the queries' expressions are those of the indexes."""
+    dead(7700, task=tasks.keyed)
+    with CaptureQueriesContext(connection) as queries:
+        for query in "order 7700", "7700", "zebra", "5f0c1d52-8f0e-4c55-9a3b-6d1e7a20c9b4":
+            findings.Findings(person(query), query)
+    plans = ""
+    with connection.cursor() as cursor:
+        cursor.execute("SET LOCAL enable_seqscan = off; SET LOCAL enable_indexscan = off")
+        for sql in (each["sql"] for each in queries if each["sql"].startswith("SELECT")):
+            cursor.execute(f"EXPLAIN {sql}")
+            plans += "\n".join(line for (line,) in cursor.fetchall())
+    for name in "job_words", "tag_words", "effecttag_words", "effect_key", "job_request":
+        assert f"deadletter_{name}" in plans
+    for table in "job", "tag", "effect", "effecttag":
+        assert f"Seq Scan on django_deadletter_{table} " not in plans
+
+
+def test_a_request_id_finds_the_jobs_of_that_request(client):
+    letter, _other = dead(700, task=tasks.keyed), dead()
+    Job.objects.filter(pk=letter.job_id).update(request_id="4bf92f35-aB")
+    for query in "4bf92f35-aB", ' "4bf92f35-aB", ':
+        assert letters(client, query) == [letter]
+        assert page(client, query).context["page"][0].jobs == [letter.job]
+    assert keys(client, "4bf92f35") == []
 
 
 def test_a_task_is_found_by_its_short_name_or_its_whole_one(client):

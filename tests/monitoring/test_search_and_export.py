@@ -94,6 +94,8 @@ def test_one_search_finds_an_order_in_every_state(client, user):
     kept = Effect.objects.create(
         idempotency_key="order:8821", key="at-provider", job_id=10**9, token=1, can_settle_itself=0
     )
+    Effect.objects.update(state="done")
+    kept.tags.create(name=kept.idempotency_key)
     for query in ("8821", "ORDER 8821", "order:8821", "#8821"):
         assert found(client, query) == [[letter.pk], [waiting, letter.job_id], [kept.pk]]
     assert found(client, f"job:{letter.job_id}") == [[letter.pk], [letter.job_id], []]

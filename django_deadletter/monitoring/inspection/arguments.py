@@ -8,53 +8,70 @@ holds addresses in clear, and secrets too if they were stored before they were k
 import json
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from django.db.models import Q, QuerySet
 
-from ...models import Job
+from ...models import DeadLetter, Job
 from ...payloads.redaction import MASK
 from ...services import redacted
-from ...store.sets import one_of
+from ...store import words
+from ...store.sets import ids_of, one_of
 
 # Reading a job's arguments takes Python's time, so only this many of the newest are compared.
 MOST_COMPARED = 200
+_BATCH = 1000
 
 
 class ArgumentSearch:
     """A search for a whole value, or for a number with words of its name, as in "order 8821"."""
 
-    def __init__(self, query: str, words: Sequence[str]) -> None:
-        numbered = [word for word in words if re.search(r"[0-9]", word)]
-        self._query = query if len(words) > 1 else words[0]
+    def __init__(self, query: str, typed: Sequence[str]) -> None:
+        numbered = [word for word in typed if re.search(r"[0-9]", word)]
+        self._query = query if len(typed) > 1 else typed[0]
         self._part = numbered[0] if len(numbered) == 1 else self._query
-        self._names = [word.casefold() for word in words if word != self._part]
+        self._names = [word.casefold() for word in typed if word != self._part]
 
-    @property
-    def candidates(self) -> Q:
-        """The condition that a job has had a dead letter, and that its payload may match."""
-        if MASK.strip("[]") in self._query:
-            return Q(pk__in=[])
-        part = self._part
-        # Text is stored as JSON, and an address is searched for in its masked form.
-        pieces = json.dumps(part)[1:-1].split("***")
-        holds = Q(*(("payload__contains", piece) for piece in reversed(pieces)))
-        if part.isdecimal():
-            holds &= Q(payload__regex=f"[^0-9]{part}[^0-9]")
-        elif part == self._query:
-            # No colon follows, so that an argument's name is not taken for a value.
-            pattern = '[^"]*'.join(map(re.escape, pieces))
-            holds &= Q(payload__regex=f'[":,[]{pattern}("[^:]|[],}}])')
-        return (Q(state=Job.State.DEAD) | Q(replays__gt=0)) & holds
-
-    def among(self, ids: Sequence[int]) -> list[int]:
-        """Return those of the newest candidates that do match."""
-        newest = sorted(ids)[-MOST_COMPARED:]
-        jobs: QuerySet[Job] = (
-            Job.objects.filter(one_of("pk", newest)) if ids else Job.objects.none()
-        )
+    def among(self, letters: QuerySet[DeadLetter]) -> tuple[list[int], bool]:
+        """Return the ids of the dead letters that match, and whether some were not compared."""
+        ids = list(islice(self._candidates(letters), MOST_COMPARED + 1))
+        jobs = Job.objects.filter(one_of("pk", ids[:MOST_COMPARED]))
         read = jobs.only("task", *redacted.ARGUMENT_FIELDS).iterator(20)
-        return [job.pk for job in read if self._matches(job)]
+        found = [job.pk for job in read if self._matches(job)]
+        # Without a match nothing is said, because the number of candidates may depend on a secret.
+        is_cut = bool(found) and len(ids) > MOST_COMPARED
+        return ids_of(DeadLetter.objects.filter(job_id__in=found)), is_cut
+
+    def _candidates(self, letters: QuerySet[DeadLetter]) -> Iterator[int]:
+        """Yield the ids of the jobs whose payload may match, newest first."""
+        if MASK.strip("[]") in self._query:
+            return
+        # Text is stored as JSON, and an address is searched for in its masked form.
+        stored = json.dumps(self._part)[1:-1]
+        pieces = stored.split("***")
+        jobs = Job.objects.filter(
+            Q(state=Job.State.DEAD) | Q(replays__gt=0),
+            # What a mask leaves of a word is no whole word.
+            words.may_be_in_payload(re.sub(r"\w*\*\*\*", " ", stored)),
+            *(Q(payload__contains=piece) for piece in reversed(pieces)),
+        )
+        with words.through_indexes():
+            ids = sorted(ids_of(jobs, "id"), reverse=True)
+        for start in range(0, len(ids), _BATCH):
+            own = ids_of(letters.filter(one_of("job_id", ids[start : start + _BATCH])), "job_id")
+            batch = Job.objects.filter(one_of("pk", own), self._stands_alone(pieces))
+            yield from sorted(ids_of(batch, "id"), reverse=True)
+
+    def _stands_alone(self, pieces: list[str]) -> Q:
+        """Return the condition that a payload has a whole number, or a whole value."""
+        if self._part.isdecimal():
+            return Q(payload__regex=f"[^0-9]{self._part}[^0-9]")
+        if self._part != self._query:
+            return Q()
+        # No colon follows, so that an argument's name is not taken for a value.
+        pattern = '[^"]*'.join(map(re.escape, pieces))
+        return Q(payload__regex=f'[":,[]{pattern}("[^:]|[],}}])')
 
     def _matches(self, job: Job) -> bool:
         for name, text in _leaves(redacted.arguments_of(job, redacted.SHOWN)):

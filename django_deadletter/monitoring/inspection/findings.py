@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from django.db.models import Case, Q, QuerySet, When, Window
+from django.db.models import Case, OuterRef, Q, Subquery, When, Window
 from django.db.models.functions import RowNumber
+from django.db.models.lookups import IsNull
 
 from ...models import DeadLetter, Effect, EffectTag, Job, Tag
 from ...services import redacted, roles
@@ -50,11 +51,11 @@ class Findings:
         self.too_many = False
         self.job_ids = self._find_jobs() if self.sees_jobs else []
         effect_ids = self._find_effects() if self.sees_jobs else []
-        letter_ids = self._find_letters(visible(user, DeadLetter.objects.all()))
+        letter_ids = self._find_letters()
         self.ranked = sorted(self._group(letter_ids, effect_ids), key=self._rank)
 
     def _find_jobs(self) -> list[int]:
-        ids = self.search.jobs(self._jobs, search.MANY, with_arguments=True)
+        ids = self.search.jobs(self._jobs, search.MANY)
         self.too_many = len(ids) > search.MANY
         return self.search.exact_jobs(self._jobs) if self.too_many else ids
 
@@ -66,12 +67,17 @@ class Findings:
             self.too_many = True
         return self.search.exact_effects(self._effects)
 
-    def _find_letters(self, letters: QuerySet[DeadLetter]) -> list[int]:
-        ids = self.search.letter_ids(letters)
+    def _find_letters(self) -> list[int]:
+        letters = DeadLetter.objects.all()
+        if self.is_narrowed:
+            # `visible` would read every dead letter's tags first. This asks only about the matches.
+            job = self._jobs.filter(pk=OuterRef("job_id")).values("pk")[:1]
+            letters = letters.filter(IsNull(Subquery(job), False))
+        ids = self.search.letter_ids(letters, MOST_LETTERS)
         self.letter_count = len(ids)
         if len(ids) <= MOST_LETTERS:
             return ids
-        exact = ids_of(self.search.exact_letters(letters))
+        exact = self.search.exact_letters(letters)
         return [*sorted(ids)[-MOST_LETTERS:], *sorted(exact)[-MOST_LETTERS:]]
 
     def _group(self, letter_ids: list[int], effect_ids: list[int]) -> Iterable[Finding]:
@@ -131,11 +137,11 @@ class Findings:
             own = sorted(own[:MOST_EFFECTS_OF_A_KEY], key=lambda effect: effect.pk)
             each.effects = [(effect, effect.job_id in kept) for effect in own]
             ids = {*each.job_ids, *(x.job_id for x in each.letters), *(x.job_id for x in own)}
-            each.tags = sorted({name for pk in ids for name in tags.get(pk, ())})
+            each.tags = sorted({name for pk in ids for name in tags.get(pk, ())} - {each.key})
 
     def _effects_of(self, owners: list[str]) -> list[Effect]:
         # In a long list, the one that was asked for and those in doubt must not be cut.
-        matters = Q(key=self.search.query) | Q(state=Effect.State.STARTED)
+        matters = Q(key__in=self.search.spellings) | Q(state=Effect.State.STARTED)
         order: list[Any] = [Case(When(matters, then=0), default=1), "pk"]
         place = Window(RowNumber(), partition_by="owner", order_by=order)
         rows = self._effects.filter(owner__in=owners).defer("result").annotate(place=place)

@@ -1,5 +1,5 @@
 """
-Finds jobs, dead letters and effects by id, key, reason, tag or task.
+Finds jobs, dead letters and effects by id, key, reason, tag, task or argument.
 
 Only text that is redacted is compared, so no answer depends on a secret.
 The query is redacted too, which is how an address finds its masked form.
@@ -13,15 +13,17 @@ from typing import Any
 
 from django import forms
 from django.core.exceptions import ValidationError
-from django.db.models import Q, QuerySet
+from django.db.models import F, OuterRef, Q, QuerySet, Subquery
+from django.db.models.functions import Collate
+from django.db.models.lookups import IContains, IsNull
 
 from ...core.text import one_line
-from ...models import DeadLetter, Effect, EffectTag, FailureGroup, Job, Tag
+from ...models import DeadLetter, Effect, FailureGroup, Job, Tag
 from ...payloads.redaction import Redactor
+from ...policy import keys
 from ...policy.names import declared_tasks
-from ...store import counters, db
-from ...store.sets import can_be_id, ids_of, looked_up, one_of
-from . import arguments
+from ...store import counters, db, words
+from ...store.sets import can_be_id, ids_of, one_of
 from .arguments import ArgumentSearch
 
 # More jobs or effects than this are not worth counting and sorting: the query needs another word.
@@ -59,11 +61,15 @@ def read_id(text: str) -> int:
 class Search:
     def __init__(self, query: str) -> None:
         self.query = clean(query)
-        words = _words_of(self.query) or [self.query]
+        typed = _words_of(self.query) or [self.query]
         # Numbers go first, because they rule out the most rows and need no case folding.
-        self._words = sorted(dict.fromkeys(words), key=str.isdecimal, reverse=True)
+        self._words = sorted(dict.fromkeys(typed), key=str.isdecimal, reverse=True)
         # The ways in which a key or a tag that is exactly the query may be written.
-        joined = {self.query, *(between.join(words) for between in ":-_/ ")}
+        joined = {
+            self.query,
+            self.query.strip(_PUNCTUATION),
+            *(between.join(typed) for between in ":-_/ "),
+        }
         self.spellings = sorted(
             {case(text) for text in joined for case in (str, str.lower, str.upper)}
         )
@@ -71,13 +77,9 @@ class Search:
         self.ids: dict[str, int] = {}
         if match := _BY_ID.fullmatch(self.query.lower().rstrip(_PUNCTUATION)):
             self.ids = dict.fromkeys([match[1]] if match[1] else ["job", "letter"], int(match[2]))
-        self._arguments = ArgumentSearch(self.query, words)
+        self._arguments = ArgumentSearch(self.query, typed)
         # Whether more dead letters may have it as an argument than could be compared.
         self.skipped_arguments = False
-        # The jobs with a matching tag, and those with a payload that may match, once `jobs` has
-        # found them all. Each saves `letters` a scan.
-        self._tagged: list[int] | None = None
-        self._candidates: list[int] | None = None
 
     def is_exact(self, text: str) -> bool:
         """Return whether a key or a tag is the query, but for its case and punctuation."""
@@ -88,81 +90,87 @@ class Search:
         # Read the ids once, because a page counts, groups and lists what was found.
         return rows.filter(one_of("pk", self.letter_ids(rows)))
 
-    def letter_ids(self, rows: QuerySet[DeadLetter]) -> list[int]:
-        if (tagged := self._tagged) is None:
-            tags = Tag.objects.filter(self._has_words("name"))
-            tagged = ids_of(tags.filter(looked_up("job_id", rows.values("job_id"))), "job_id")
-        bridged = ids_of(Job.objects.filter(self._is_origin()), "id")
-        named = self._has_id(pk="letter", job_id="job") | one_of("job_id", bridged) | self._is_task
-        ids = ids_of(
-            rows.filter(one_of("job_id", tagged) | named | self._has_words(*_TEXT_COLUMNS))
-        )
-        return ids + self._by_argument(rows.exclude(one_of("pk", ids)))
+    def letter_ids(self, rows: QuerySet[DeadLetter], most: int | None = None) -> list[int]:
+        """Return the ids of the matching dead letters: all, or more than `most` of the newest."""
+        with words.through_indexes():
+            jobs = ids_of(Job.objects.filter(self._is_origin()), "id")
+            tagged = some(Tag.objects.filter(self._is_tag("name")), LISTED, "job_id")
+        conditions = [self._has_id(pk="letter", job_id="job") | one_of("job_id", jobs + tagged)]
+        if len(tagged) > LISTED:
+            # A subquery with a limit is asked row by row, so only dead letters' tags are read.
+            tags = Tag.objects.filter(self._has_words("name"), job=OuterRef("job_id"))
+            conditions.append(Q(IsNull(Subquery(tags.values("pk")[:1]), False)))
+        conditions.append(self._is_task | self._has_words(*_TEXT_COLUMNS, whole=False))
+        ids: set[int] = set()
+        for condition in conditions:
+            found = rows.filter(condition)
+            newest = found.order_by("-pk").values_list("pk", flat=True)
+            ids.update(ids_of(found) if most is None else newest[: most + 1])
+        if most is not None and len(ids) > most:
+            return list(ids)
+        more, self.skipped_arguments = self._arguments.among(rows.exclude(one_of("pk", ids)))
+        return [*ids, *more]
 
-    def _by_argument(self, letters: QuerySet[DeadLetter]) -> list[int]:
-        """Return the ids of the dead letters that have the query among their arguments."""
-        if (candidates := self._candidates) is None:
-            jobs = Job.objects.filter(looked_up("id", letters.values("job_id")))
-            ids = ids_of(jobs.filter(self._arguments.candidates), "id")
-        else:
-            ids = ids_of(letters.filter(job_id__in=candidates), "job_id")
-        found = self._arguments.among(ids)
-        # Without a match nothing is said, because the number of candidates may depend on a secret.
-        self.skipped_arguments = bool(found) and len(ids) > arguments.MOST_COMPARED
-        return ids_of(DeadLetter.objects.filter(job_id__in=found))
-
-    @db.for_large_joins()
-    def jobs(self, rows: QuerySet[Job], most: int, with_arguments: bool = False) -> list[int]:
-        """
-        Return the ids of the matching jobs. The search stops once it has more than `most`.
-
-        `with_arguments` has the same scan look for what `letters` will need.
-        """
-        has_tag = self._has_words("tags__name")
-        if rows.query.has_filters() and not re.search(r"[0-9]", self.query):
-            # This adds no match. The planner needs a case-sensitive test to estimate the rows.
-            has_tag |= Q(*(("tags__name__contains", word) for word in self._words))
-        tagged = _some_matching(rows, has_tag, most)
-        if len(tagged) > most:
-            return tagged
-        self._tagged = tagged
-        matches = self._has_id(pk="job") | self._has_words(*_TEXT_COLUMNS) | self._is_origin()
-        matches |= self._is_task
-        if with_arguments:
-            few = some(Job.objects.filter(matches | self._arguments.candidates), most)
-            if len(few) <= most:
-                found = Job.objects.filter(one_of("pk", few))
-                self._candidates = ids_of(found.filter(self._arguments.candidates), "id")
-                return list({*tagged, *some(rows.filter(one_of("pk", few), matches), most)})
-        return list({*tagged, *_some_matching(rows, matches, most)})
+    def jobs(self, rows: QuerySet[Job], most: int) -> list[int]:
+        """Return the ids of the matching jobs. The search stops once it has more than `most`."""
+        has_words = words.may_be_in_job(self.query) & self._has_words(*_TEXT_COLUMNS)
+        named = self._has_id(pk="job") | self._is_origin()
+        return self._gather(rows, most, named, has_words, self._is_tag("tags__name"))
 
     def effects(self, rows: QuerySet[Effect], most: int) -> list[int]:
-        """Return the ids of the matching effects. Like `jobs`, it stops after more than `most`."""
-        # The job that an id names may have been pruned.
-        named = self._has_id(job_id="job") | Q(key=self.query) | self._is_task
-        tagged = Q(pk__in=EffectTag.objects.filter(self._has_words("name")).values("effect"))
-        conditions = named | self._has_words("idempotency_key"), tagged
-        return list({pk for each in conditions for pk in _some_matching(rows, each, most)})
+        """Like `jobs`, return the ids of the effects that no matching job would lead to."""
+        # The states are listed because the index of provider keys leaves one of them out.
+        states = Q(*(("state", state) for state in Effect.State.values), _connector=Q.OR)
+        sent = Q(states, key__in=self.spellings)
+        return self._gather(rows, most, sent, self._owns_effects(), self._is_tag("tags__name"))
+
+    def _gather(self, rows: QuerySet[Any], most: int, *indexed: Q) -> list[int]:
+        ids: list[int] = []
+        with words.through_indexes():
+            for condition in filter(None, indexed):
+                if len(found := some(rows.filter(condition), most)) > most:
+                    return found
+                ids += found
+        if self._is_task:
+            ids += some(rows.filter(self._is_task), most)
+        return list(set(ids))
 
     def exact_jobs(self, rows: QuerySet[Job]) -> list[int]:
         """Return the ids of the jobs whose id, key or tag is the query itself."""
         conditions = [self._has_id(pk="job")]
         if len(self._words) > 1:
-            conditions += Q(idempotency_key__in=self.spellings), Q(tags__name__in=self.spellings)
+            has_key = self._is_key("key_digest") & Q(key_digest__gt="")
+            conditions += has_key, Q(tags__name__in=self.spellings)
         return _few_matching(rows, conditions)
 
-    def exact_letters(self, rows: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
-        exact = self._has_id(pk="letter", job_id="job")
-        if len(self._words) > 1:
-            exact |= Q(idempotency_key__in=self.spellings)
-            exact |= one_of("job_id", ids_of(Tag.objects.filter(name__in=self.spellings), "job_id"))
-        return rows.filter(exact) if exact else rows.none()
+    def exact_letters(self, rows: QuerySet[DeadLetter]) -> list[int]:
+        jobs = self.exact_jobs(Job.objects.filter(dead_letter__isnull=False))
+        return ids_of(rows.filter(self._has_id(pk="letter") | one_of("job_id", jobs)))
 
     def exact_effects(self, rows: QuerySet[Effect]) -> list[int]:
-        conditions = [self._has_id(job_id="job")]
+        conditions = [self._owns_effects()]
         if len(self._words) > 1:
-            conditions += Q(idempotency_key__in=self.spellings), Q(tags__name__in=self.spellings)
+            has_tag = Q(tags__name__in=self.spellings)
+            conditions.append(has_tag & words.may_be_in_tag("tags__name", self.query))
         return _few_matching(rows, conditions)
+
+    def _is_key(self, digest: str) -> Q:
+        """Match the exact key by its digest's index. Its shown form has to match too."""
+        digests = [keys.digest(spelling) for spelling in self.spellings]
+        return Q((f"{digest}__in", digests), idempotency_key__in=self.spellings)
+
+    def _owns_effects(self) -> Q:
+        """Match the effects of the exact key, and of the job with this id even if it is pruned."""
+        owns = self._is_key("owner")
+        if (job := self.ids.get("job")) is None:
+            return owns
+        # This needs a scan, so a bare number does not ask for it.
+        if "letter" not in self.ids and not Job.objects.filter(pk=job).exists():
+            return owns | Q(job_id=job)
+        return owns | Q(owner=f"job:{job}")
+
+    def _is_tag(self, column: str) -> Q:
+        return self._has_words(column) & words.may_be_in_tag(column, self.query)
 
     @cached_property
     def _is_task(self) -> Q:
@@ -174,56 +182,66 @@ class Search:
         failed = FailureGroup.objects.filter(task__endswith=name).values_list("task", flat=True)
         counted = (label for series in counters.totals() for label in series)
         known = {*declared_tasks(), *failed.distinct(), *counted}
-        names = [each for each in known if each.endswith(f".{name}")]
-        return Q(task__in=[name, *names])
+        names = [each for each in known if f".{each}".endswith(f".{name}")]
+        # Tasks have no index, so a word that names none must not be looked for.
+        return Q(task__in=[name, *names]) if names or "." in name else Q()
 
     def _has_id(self, **kinds: str) -> Q:
         ids = ((column, self.ids[kind]) for column, kind in kinds.items() if kind in self.ids)
         return Q(*ids, _connector=Q.OR)
 
     def _is_origin(self) -> Q:
-        """Match a bridged message's id, which may have a suffix that tells its uses apart."""
+        """Match the id of the request that enqueued a job, or of its bridged message."""
+        # A message's id may have a suffix that tells its uses apart.
         whole_id = Q(origin=self.query) | Q(origin__startswith=f"{self.query} ")
-        return Q(whole_id, origin__isnull=False)
+        # The range is for the index, which LIKE cannot use in most collations.
+        message = Q(whole_id, origin__range=(self.query, f"{self.query} zzzz"))
+        return message | Q(request_id__in=self.spellings)
 
-    def _has_words(self, *columns: str) -> Q:
+    def _has_words(self, *columns: str, whole: bool = True) -> Q:
         """Match if one column has every word, so that "order 8821" finds "order:8821" too."""
-        return reduce(or_, (reduce(and_, (_has_word(c, w) for w in self._words)) for c in columns))
+        each = ([_has_word(column, word, whole) for word in self._words] for column in columns)
+        return reduce(or_, (reduce(and_, conditions) for conditions in each))
 
 
 def _words_of(query: str) -> list[str]:
-    words: list[str] = []
+    found: list[str] = []
     for part in re.findall(r"[^\s:#]+", query):
         word = part.strip(_PUNCTUATION)
         numbered = _NUMBERED.fullmatch(word)
-        words += numbered.groups() if numbered else filter(None, [word])
-    return words
+        found += numbered.groups() if numbered else filter(None, [word])
+    return found
 
 
-def some(rows: QuerySet[Any], most: int) -> list[int]:
+def some(rows: QuerySet[Any], most: int, column: str = "pk") -> list[int]:
     """Return the ids of the rows, but no more than `most` + 1 of them."""
-    return list(rows.order_by().values_list("pk", flat=True)[: most + 1])
+    return list(rows.order_by().values_list(column, flat=True)[: most + 1])
 
 
 def _few_matching(rows: QuerySet[Any], conditions: list[Q]) -> list[int]:
     """Return the ids of the rows that any condition matches, unless that one matches too many."""
-    found = (_some_matching(rows, condition, MANY) for condition in conditions if condition)
+    with words.through_indexes():
+        found = [some(rows.filter(condition), MANY) for condition in conditions if condition]
     return list({pk for ids in found if len(ids) <= MANY for pk in ids})
 
 
-def _some_matching(rows: QuerySet[Any], condition: Q, most: int) -> list[int]:
-    # A filtered table cannot be scanned in parallel, so a few matches are filtered afterwards.
-    every = rows.model.objects
-    if rows.query.has_filters() and len(few := some(every.filter(condition), most)) <= most:
-        condition = one_of("pk", few)
-    return some(rows.filter(condition), most)
+def _has_word(column: str, word: str, whole: bool) -> Q:
+    """Match a word in any case. A number is always matched whole: order 8821 is not 88210."""
+    # Folding case is slow, so text is first ruled out by the word's digits.
+    digits = max(re.findall(r"\d+", word), key=len, default="")
+    has = Q((f"{column}__contains", digits)) if digits else Q()
+    if word != digits:
+        # It is several times as fast without a locale.
+        is_plain = word.isascii() and db.dialect() is db.POSTGRES
+        has &= Q(IContains(Collate(column, "C") if is_plain else F(column), word))
+    if not (whole or word.isdecimal()):
+        return has
+    pattern = f"{_edge(word[0], '^')}{re.escape(word)}{_edge(word[-1], '$')}"
+    return has & Q((f"{column}__iregex", pattern))
 
 
-def _has_word(column: str, word: str) -> Q:
-    if not word.isdecimal():
-        # Folding case is slow, so text is first ruled out by being empty or by the word's digits.
-        digits = max(re.findall(r"[0-9]+", word), key=len, default="")
-        cheap = (f"{column}__contains", digits) if digits else (f"{column}__gt", "")
-        return Q(cheap, (f"{column}__icontains", word))
-    # Order 8821 is not order 88210.
-    return Q((f"{column}__contains", word), (f"{column}__regex", f"(^|[^0-9]){word}([^0-9]|$)"))
+def _edge(character: str, end: str) -> str:
+    """Return a pattern for what may stand beside this character of a whole word."""
+    if not words.of(character):
+        return ""
+    return f"({end}|[^{'0-9' if character.isdecimal() else 'A-Za-z'}])"
