@@ -1,5 +1,8 @@
-"""The service that releases the jobs of unfinished replays, and halts or finishes the replays."""
+"""The service that drives unfinished replays, and carries out bulk decisions."""
 
+import math
+
+from ..services.bulk import decisions
 from ..services.replay import driver
 from .base import PolledService, RunResult
 
@@ -8,4 +11,5 @@ class Replayer(PolledService):
     name = "replayed"
 
     def run(self) -> RunResult:
-        return RunResult(driver.drive())
+        moved = driver.drive()
+        return RunResult(moved, 0 if moved and decisions.unfinished().exists() else math.inf)

@@ -2,6 +2,7 @@
 
 from .alert import AlertDelivery, Watch
 from .audit import AuditEvent, AuditSubject
+from .bulk import BulkDecision
 from .counter import CounterBatch, TaskActivity
 from .deadletter import DeadLetter, FailureGroup
 from .effect import Effect, EffectTag
@@ -16,6 +17,7 @@ __all__ = [
     "Attempt",
     "AuditEvent",
     "AuditSubject",
+    "BulkDecision",
     "CounterBatch",
     "DeadLetter",
     "Effect",

@@ -8,6 +8,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from .base import InstantField, M, Model, PrimaryManager, database
+from .bulk import BulkDecision
 from .replay import Replay
 
 
@@ -79,6 +80,9 @@ class AuditEvent(_AppendOnly):
         ERASE = "erase", _("Erased")
         PRUNE = "prune", _("Pruned while open")
 
+    # These take effect at once, even where the workers have yet to add their subjects.
+    IMMEDIATE = (Action.APPROVE, Action.PAUSE_REPLAY, Action.RESUME_REPLAY)
+
     at = InstantField(_("time"), db_default=Now(), db_index=True)
     actor = models.TextField(_("who"))
     # The user's id is kept too, because a name can be changed or given to someone else.
@@ -91,6 +95,8 @@ class AuditEvent(_AppendOnly):
 
     # For an entry that requested a replay: that replay, once `audit.with_replays` has read it.
     replay: Replay | None = None
+    # Likewise, for an entry that the workers carry out: how far they have come.
+    bulk: BulkDecision | None = None
 
     class Meta(Model.Meta):
         verbose_name = _("audit entry")
@@ -110,10 +116,22 @@ class AuditEvent(_AppendOnly):
         return self.get_action_display()
 
     @property
+    def caveat(self) -> str:
+        """Why not all that the label says has happened, or nothing if it has."""
+        standstill = self.replay.standstill if self.replay else ""
+        shortfall = self.bulk.shortfall if self.bulk and self.action not in self.IMMEDIATE else ""
+        return ", ".join(filter(None, (standstill, shortfall)))
+
+    @property
     def summary(self) -> str:
         text = _("%(action)s by %(actor)s") % {"action": self.label, "actor": self.actor}
-        standstill = self.replay and self.replay.standstill
-        return f"{text} ({standstill})" if standstill else text
+        return f"{text} ({self.caveat})" if self.caveat else text
+
+    @property
+    def tasks(self) -> dict[str, int]:
+        """How many dead letters of each task it has changed."""
+        counts: dict[str, int] = self.bulk.tasks if self.bulk else self.details.get("tasks", {})
+        return counts
 
 
 class AuditSubject(_AppendOnly):

@@ -17,6 +17,8 @@ class Replay(Model):
     """A person's decision to run dead letters again."""
 
     class State(models.TextChoices):
+        # The workers are still adding its items, and none is released until they have.
+        PREPARING = "preparing", _("Being prepared")
         AWAITING_APPROVAL = "awaiting_approval", _("Awaiting approval")
         # A replay is also running while it waits for `start_at`.
         RUNNING = "running", _("Running")

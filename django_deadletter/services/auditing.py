@@ -57,9 +57,11 @@ def record(
     )
 
 
-def receipt_for(action: AuditEvent.Action, plan: Plan, user: roles.User, reason: str) -> Receipt:
+def receipt_for(
+    action: AuditEvent.Action, plan: Plan, user: roles.User, reason: str, **details: Any
+) -> Receipt:
     """Audit what was just done to the plan's ready dead letters, and return the receipt."""
-    event = record(action, plan.ready, user, reason, {}) if plan.ready else None
+    event = record(action, plan.ready, user, reason, details) if plan.ready else None
     return Receipt(plan.ready, plan.blocked, event)
 
 

@@ -13,6 +13,7 @@ from ..payloads.redaction import MASK, Redactor
 from ..store import db
 from ..store.dead_letters import casework, replays
 from . import auditing, plans, redacted, roles, verdicts
+from .bulk import decisions
 from .exceptions import Refused
 from .plans import Plan, Receipt
 from .selection import Selection
@@ -39,15 +40,23 @@ def review_reopening(selection: Selection) -> Plan:
     return Plan(verdicts.for_reopening(replays.around(selection), selection))
 
 
-def reopen(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
+def reopen(selection: Selection, *, user: roles.User, reason: str, wait: bool = True) -> Receipt:
+    """Open closed dead letters again. Without `wait`, a large selection is left to the workers."""
     roles.require(user, roles.DISMISS, selection)
     reason = auditing.checked_reason(reason, selection)
+    if not wait and decisions.is_large(selection):
+        return decisions.store(AuditEvent.Action.REOPEN, selection, user, reason)
     with db.transaction():
-        casework.lock_closed(selection)
-        plan = review_reopening(selection)
-        for state in CLOSED:
-            replays.move(plan.selection, state, LetterState.OPEN)
-        return auditing.receipt_for(AuditEvent.Action.REOPEN, plan, user, reason)
+        return auditing.receipt_for(AuditEvent.Action.REOPEN, reopen_now(selection), user, reason)
+
+
+def reopen_now(selection: Selection) -> Plan:
+    """Reopen those that are still ready, in the caller's transaction."""
+    casework.lock_closed(selection)
+    plan = review_reopening(selection)
+    for state in CLOSED:
+        replays.move(plan.selection, state, LetterState.OPEN)
+    return plan
 
 
 def assign(letter: DeadLetter, owner: str, *, user: roles.User) -> AuditEvent:

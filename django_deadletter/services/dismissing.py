@@ -8,6 +8,7 @@ from ..store import db
 from ..store.dead_letters import letter_effects, replays
 from ..store.sets import one_of
 from . import auditing, plans, roles, verdicts
+from .bulk import decisions
 from .plans import Plan, Receipt
 from .selection import Selection
 from .verdicts import Letters
@@ -63,27 +64,31 @@ def _waiting_behind(plan: Plan, letters: Letters) -> int:
     ).count()
 
 
-def dismiss(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
-    """Close dead letters as dismissed. Their jobs stay dead."""
-    return _close(selection, LetterState.DISMISSED, AuditEvent.Action.DISMISS, user, reason)
+def dismiss(selection: Selection, *, user: roles.User, reason: str, wait: bool = True) -> Receipt:
+    """Close dead letters as dismissed. Without `wait`, a large selection is left to the workers."""
+    return _close(selection, AuditEvent.Action.DISMISS, user, reason, wait)
 
 
-def resolve(selection: Selection, *, user: roles.User, reason: str) -> Receipt:
+def resolve(selection: Selection, *, user: roles.User, reason: str, wait: bool = True) -> Receipt:
     """Close dead letters whose work was done some other way."""
-    return _close(selection, LetterState.RESOLVED, AuditEvent.Action.RESOLVE, user, reason)
+    return _close(selection, AuditEvent.Action.RESOLVE, user, reason, wait)
+
+
+def close_now(selection: Selection, action: str) -> Plan:
+    """Close those that are still ready, in the caller's transaction. Their jobs stay dead."""
+    state = LetterState.RESOLVED if action == AuditEvent.Action.RESOLVE else LetterState.DISMISSED
+    replays.lock_open(selection)
+    plan = review(selection)
+    replays.move(plan.selection, LetterState.OPEN, state)
+    return plan
 
 
 def _close(
-    selection: Selection,
-    state: LetterState,
-    action: AuditEvent.Action,
-    user: roles.User,
-    reason: str,
+    selection: Selection, action: AuditEvent.Action, user: roles.User, reason: str, wait: bool
 ) -> Receipt:
     roles.require(user, roles.DISMISS, selection)
     reason = auditing.checked_reason(reason, selection)
+    if not wait and decisions.is_large(selection):
+        return decisions.store(action, selection, user, reason)
     with db.transaction():
-        replays.lock_open(selection)
-        plan = review(selection)
-        replays.move(plan.selection, LetterState.OPEN, state)
-        return auditing.receipt_for(action, plan, user, reason)
+        return auditing.receipt_for(action, close_now(selection, action), user, reason)

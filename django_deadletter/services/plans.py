@@ -168,6 +168,11 @@ class Receipt:
     # Seconds until the replay starts.
     delay: float = 0.0
 
+    @property
+    def goes_on(self) -> bool:
+        """Whether it was left to the workers. Nothing has then been done or left out yet."""
+        return bool(self.event and self.event.bulk)
+
 
 def for_user(
     verdicts: list[Verdict], letters: Letters, user: roles.User | None, permission: str

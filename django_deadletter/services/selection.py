@@ -28,16 +28,29 @@ def sign(selection: Selection, action: str) -> str:
 
     The string is short however many are selected, because gaps between ids compress well.
     """
-    ids = sorted(selection)
-    gaps = list(map(sub, ids, [0, *ids]))
-    revisions = [selection[letter] for letter in ids]
-    return _signer(action).sign_object([gaps, revisions], _Json, compress=True)
+    return _signer(action).sign_object(_as_gaps(selection), _Json, compress=True)
 
 
 def unsign(signed: str, action: str) -> Selection:
     """Return the selection, or raise `BadSignature` if it was altered or is another action's."""
     gaps, revisions = _signer(action).unsign_object(signed, _Json)
     return dict(zip(accumulate(gaps), revisions, strict=True))
+
+
+def pack(selection: Selection) -> str:
+    """Return a selection as text to store. It is not signed, so it outlives a `SECRET_KEY`."""
+    return msgspec.json.encode(_as_gaps(selection)).decode()
+
+
+def unpack(packed: str, part: slice) -> Selection:
+    """Return a part of a packed selection, in the order of its ids."""
+    gaps, revisions = msgspec.json.decode(packed)
+    return dict(zip(list(accumulate(gaps))[part], revisions[part], strict=True))
+
+
+def _as_gaps(selection: Selection) -> list[list[int]]:
+    ids = sorted(selection)
+    return [list(map(sub, ids, [0, *ids])), [selection[letter] for letter in ids]]
 
 
 def _signer(action: str) -> signing.Signer:

@@ -46,6 +46,7 @@ class Cause(TextChoices):
     EDITED_AFTER_EFFECT = "edited_after_effect", _("It was edited after one of its effects began")
     OVERTAKEN = "overtaken", _("Later jobs with its ordering key have run")
     CHANGED = "changed", _("It has changed since the preview")
+    GONE = "gone", _("It no longer exists")
     NOT_OPEN = "not_open", _("It is not open")
     NOT_PERMITTED = "not_permitted", _("Your permission does not cover it")
     TASK_GONE = "task_gone", _("Its task cannot be loaded")

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from django.db.models import Exists, OuterRef, QuerySet, Subquery
+from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
 from django.db.models.lookups import IsNull
 
-from ..models import AuditEvent, AuditSubject, Job, Replay, ReplayItem
+from ..models import AuditEvent, AuditSubject, BulkDecision, Job, Replay, ReplayItem
 from ..models.base import M
 from . import roles
 from .verdicts import Verdict
@@ -43,4 +43,8 @@ def _wholly(user: Any, rows: QuerySet[M], parts: QuerySet[Any], of: str, job: st
     own = parts.filter(**{of: OuterRef("pk")})
     # A subquery with a limit is asked row by row, and stops at the first that is hidden.
     hidden = Subquery(roles.outside(user, roles.VIEW, own, job).values("pk")[:1])
-    return rows.filter(IsNull(hidden, True), Exists(own))
+    # Not all are known until the workers have been through them. Whoever chose them saw them all.
+    bulk = BulkDecision.objects.filter(**{f"{of}_id": OuterRef("pk")})
+    adding = bulk.filter(event__action=AuditEvent.Action.REPLAY) if of == "replay" else bulk
+    is_known = Q(Exists(own), ~Exists(adding.filter(reached__lt=F("total"))))
+    return rows.filter(IsNull(hidden, True), is_known | Q(Exists(bulk), actor_id=str(user.pk)))

@@ -8,7 +8,7 @@ from typing import Any, Self
 from django.db.models import QuerySet, Value
 
 from ..core.text import one_line
-from ..models import AuditEvent, AuditSubject, DeadLetter, Job
+from ..models import AuditEvent, AuditSubject, BulkDecision, DeadLetter, Job
 from . import submissions
 from .dead_letters import replays
 from .sets import grouped, id_set, insert, one_of
@@ -48,6 +48,18 @@ def record(
     """Write an entry about dead letters. Call it in the transaction that makes the change."""
     actor = Actor(actor, actor_id) if isinstance(actor, str) else actor
     event = _add(action, actor, reason, len(letter_ids), details)
+    add_subjects(event, letter_ids)
+    return event
+
+
+def record_ahead(
+    action: AuditEvent.Action, count: int, actor: Actor, reason: str, details: dict[str, Any]
+) -> AuditEvent:
+    """Write the entry of a `BulkDecision`. Each batch adds the subjects that it changes."""
+    return _add(action, actor, reason, count, {**details, "in_batches": True})
+
+
+def add_subjects(event: AuditEvent, letter_ids: Collection[int]) -> None:
     letters = DeadLetter.objects.filter(one_of("pk", letter_ids))
     insert(
         AuditSubject,
@@ -57,7 +69,6 @@ def record(
         job_id="job_id",
         task="task",
     )
-    return event
 
 
 def record_one(
@@ -121,8 +132,11 @@ def changes_to(letter_ids: Any) -> QuerySet[AuditSubject]:
 
 
 def with_replays(events: Iterable[AuditEvent]) -> list[AuditEvent]:
-    """Give each entry that requested a replay its `replay`, so that it says what came of that."""
+    """Give each entry its `replay` and its `bulk`, so that it says what came of it."""
     events = list(events)
+    if batched := {event.pk: event for event in events if event.details.get("in_batches")}:
+        for bulk in BulkDecision.objects.filter(pk__in=batched).defer("selection", "choices"):
+            batched[bulk.pk].bulk = bulk
     if requests := [event for event in events if event.action == AuditEvent.Action.REPLAY]:
         ids = {event.details.get("replay", 0) for event in requests}
         found = {replay.pk: replay for replay in replays.with_progress().filter(one_of("pk", ids))}

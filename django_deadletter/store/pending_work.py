@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ..models import AlertDelivery, CounterBatch, Replay
+from ..models import AlertDelivery, BulkDecision, CounterBatch, Replay
 from . import claims, db, gate, leases
 
 
@@ -23,6 +23,8 @@ def read(queues: Collection[str]) -> PendingWork:
             ({gate.next_check_sql()}),
             CASE WHEN EXISTS (
                 SELECT 1 FROM {Replay._meta.db_table} WHERE finished_at IS NULL
+            ) OR EXISTS (
+                SELECT 1 FROM {BulkDecision._meta.db_table} WHERE finished_at IS NULL
             ) THEN 0 END,
             (SELECT CASE WHEN count(*) > 1 OR count(added_at) > 0 THEN 0 END FROM (
                 SELECT added_at FROM {CounterBatch._meta.db_table} ORDER BY id LIMIT 2

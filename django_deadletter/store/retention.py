@@ -8,6 +8,7 @@ from ..core.conf import config
 from ..models import (
     AuditEvent,
     AuditSubject,
+    BulkDecision,
     Effect,
     EffectTag,
     FailureGroup,
@@ -24,6 +25,7 @@ from .db import ATTEMPT, JOB, KEY, LETTER
 BATCH = 500
 
 _EFFECT = Effect._meta.db_table
+_BULK = BulkDecision._meta.db_table
 _ITEM, _REPLAY = ReplayItem._meta.db_table, Replay._meta.db_table
 # A dead job counts while it is there, because even a closed dead letter can be reopened.
 _MAY_RUN = "(job.finished_at IS NULL OR job.state = 'dead')"
@@ -84,6 +86,7 @@ def _delete_effect_tags(ids: Sequence[int]) -> None:
 
 def _delete_subjects(ids: Sequence[int]) -> None:
     _delete(AuditSubject._meta.db_table, "event_id", ids)
+    _delete(_BULK, "event_id", ids)
 
 
 # No job holds the key or waits for it, and it is not paused. A pause's row is never deleted,
@@ -177,7 +180,8 @@ RULES = (
         "audit_entries",
         AuditEvent._meta.db_table,
         "at",
-        delete_first=_delete_subjects,
+        f"NOT EXISTS (SELECT 1 FROM {_BULK} WHERE event_id = old.id AND finished_at IS NULL)",
+        _delete_subjects,
     ),
     Rule("task_history", None, TaskActivity._meta.db_table, "expires_at"),
 )

@@ -93,7 +93,7 @@ def test_thousands_of_selected_rows_still_post(client):
     many_dead(2100)
     across = {"action": "replay", "select_across": 1, "_selected_action": [1], "index": 0}
     done = confirm(client, client.post(url("deadletter_changelist"), across, follow=True))
-    assert told(done) == ["Replaying 2100 dead letters."]
+    assert "0 of 2,100 are done" in done.text
 
 
 @pytest.mark.parametrize(("start", "released"), [("delayed", 0), ("now", 2)])

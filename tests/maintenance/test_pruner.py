@@ -19,6 +19,7 @@ from django_deadletter.models import (
     Attempt,
     AuditEvent,
     AuditSubject,
+    BulkDecision,
     DeadLetter,
     Effect,
     FailureGroup,
@@ -29,6 +30,7 @@ from django_deadletter.models import (
     Tag,
 )
 from django_deadletter.services import casework, dismissing
+from django_deadletter.services.bulk import decisions
 from django_deadletter.services.replay import driver
 from django_deadletter.store import db as store
 from django_deadletter.store import retention
@@ -234,3 +236,11 @@ def test_a_reopening_that_comes_too_late_does_nothing(admin_user):
     selection = casework.preview_reopening(DeadLetter.objects.all()).selection
     prune()
     assert casework.reopen(selection, user=admin_user, reason="needed after all").done == []
+
+
+def test_an_audit_entry_is_pruned_with_its_progress_but_not_while_that_is_unfinished():
+    decisions.store(AuditEvent.Action.DISMISS, {dead().pk: 0}, person(), "obsolete")
+    pass_days(1000)
+    assert "audit_entries" not in prune()
+    driver.drive()
+    assert (prune()["audit_entries"], BulkDecision.objects.count()) == (1, 0)

@@ -19,9 +19,18 @@ from django_deadletter.admin import register
 from django_deadletter.core.conf import config
 from django_deadletter.execution.run import Host, Run
 from django_deadletter.maintenance import alerter
-from django_deadletter.models import AlertDelivery, DeadLetter, FailureGroup, Job, Replay, Watch
+from django_deadletter.models import (
+    AlertDelivery,
+    AuditEvent,
+    DeadLetter,
+    FailureGroup,
+    Job,
+    Replay,
+    Watch,
+)
 from django_deadletter.monitoring.alerts import delivery, detectors, storing
 from django_deadletter.monitoring.alerts.alert import Alert, link
+from django_deadletter.services.bulk import decisions
 from django_deadletter.signals import alert_raised, job_dead
 from django_deadletter.store import alerts, claims, counters, outcomes
 from django_deadletter.store.dead_letters import replays
@@ -378,3 +387,11 @@ def test_a_replay_that_releases_nothing_for_long_alerts(new_alerts, state):
     assert "replay_idle" not in [alert.kind for alert in new_alerts()]
     Replay.objects.update(start_at=ago(hours=2), state_changed_at=ago(hours=2))
     assert [alert.kind for alert in new_alerts()] == ["replay_idle"]
+
+
+def test_a_bulk_action_that_stays_unfinished_alerts(new_alerts, settings):
+    decisions.store(AuditEvent.Action.DISMISS, {dead().pk: 0}, person(), "obsolete")
+    assert "bulk_unfinished" not in [alert.kind for alert in new_alerts()]
+    settings.DEADLETTER = {"ALERT_PAUSE_AGE": 0.000001}
+    (alert,) = new_alerts()
+    assert alert.summary == "A bulk action has not finished: Dismissed (0 of 1 so far)"

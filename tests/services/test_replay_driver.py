@@ -30,10 +30,10 @@ def advance(monkeypatch):
     return lambda seconds: now.__setitem__(0, now[0] + seconds)
 
 
-def test_with_nothing_to_do_a_pass_is_one_query(operator, django_assert_num_queries):
+def test_with_nothing_to_do_a_pass_is_two_queries(operator, django_assert_num_queries):
     dead()
     replay(operator)
-    with django_assert_num_queries(1):
+    with django_assert_num_queries(2):
         assert driver.drive() == 0
 
 

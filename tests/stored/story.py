@@ -12,11 +12,12 @@ from django_deadletter.bridges.streams import consume
 from django_deadletter.client import enqueuer
 from django_deadletter.core.records import SlotState
 from django_deadletter.maintenance.ticker import Ticker
-from django_deadletter.models import DeadLetter, Job, Key, Tag, Worker
+from django_deadletter.models import AuditEvent, DeadLetter, Job, Key, Tag, Worker
 from django_deadletter.monitoring.alerts.detectors import DETECTORS
 from django_deadletter.policy import sources
 from django_deadletter.policy.definitions import define_bridged
 from django_deadletter.services import casework, erasure, job_controls, pausing
+from django_deadletter.services.bulk import decisions
 from django_deadletter.services.edit import editing
 from django_deadletter.services.replay import driver
 from django_deadletter.services.settle import effects_in_doubt
@@ -100,6 +101,7 @@ def _dead(add, run, by):
     effects_in_doubt.settle(doubt.plan.selection, "charge", happened=True, result='"by hand"', **by)
 
     console.dismiss([run("dismissed", tasks.echo, 0, echo=ValueError()).pk], **by)
+    run("to_dismiss", tasks.echo, 0, echo=errors.InvalidInput(reason="obsolete"))
     letter = run("resolved", tasks.refund, refund=outage_for_good())
     replay = console.replay(console.preview([letter.pk], user=by["user"]), **by)
     console.approve(replay, user=person("bob", "supervisors"), reason="checked")
@@ -137,6 +139,8 @@ def _waiting(add, run, by):
     letters = DeadLetter.objects.filter(state="open", category="transient")
     console.replay(console.preview(letters, user=by["user"]), now=True, **by)
     driver.drive()
+    obsolete = dict(DeadLetter.objects.filter(reason="obsolete").values_list("pk", "revision"))
+    decisions.store(AuditEvent.Action.DISMISS, obsolete, **by)
     add("scheduled", tasks.echo.using(run_after=datetime(2100, 1, 1, tzinfo=UTC)), 0)
     add("queued", tasks.pay.using(priority=5), order=6, card="card-of-order-6")
     for _ in range(2):

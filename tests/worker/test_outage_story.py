@@ -33,7 +33,7 @@ def test_an_operator_clears_an_outage_in_a_few_clicks_and_too_early_the_canary_h
         expect(main).to_contain_text("worker_tasks.needs_the_provider")
         expect(main).to_contain_text("may repeat: sends an email")
         page.get_by_role("button", name=f"Yes, replay {count} dead letters").click()
-        expect(main).to_contain_text(f"0 of {count} succeeded")
+        expect(main).to_contain_text(f"0 of {count:,} are done")
         main.get_by_role("link", name="Stop refreshing this page").click()
 
     def too_early(page, main):
@@ -49,7 +49,8 @@ def test_an_operator_clears_an_outage_in_a_few_clicks_and_too_early_the_canary_h
     def when_it_is_back(page, main):
         page.goto(live_server.url + url("replay_change", halted.pk))
         page.get_by_role("button", name="Cancel the replay").click()
-        expect(main).to_contain_text("are open again")
+        expect(main).to_contain_text("0 of 4,990 are done")
+        workers.burst(policy=rules)
         replay_the_group(page, main, 4990)
         workers.burst(policy=rules)
         page.reload()

@@ -6,7 +6,7 @@ from django.contrib import messages
 from django.core.signing import BadSignature
 from django.http import HttpResponse, HttpResponseRedirect
 from django.utils.html import format_html
-from django.utils.translation import gettext, ngettext
+from django.utils.translation import gettext, gettext_lazy, ngettext
 
 from ...models import AuditEvent, DeadLetter, Job
 from ...monitoring.inspection import next_steps
@@ -18,12 +18,14 @@ from ...services.verdicts import Cause, Letters
 from ...services.visibility import hide_entries, visible
 from ...store.dead_letters import replays
 from ..job_details import shown_effects, shown_values
+from .base import ConsoleAction
 from .scope import ScopedAction
 
 # How many dead letters a preview shows for each verdict.
 EXAMPLES = 10
 # A long list of the ready ones would only push the form out of sight.
 _READY_EXAMPLES = 3
+LEFT_TO_WORKERS = gettext_lazy("Confirmed. There are many, so the workers carry it out.")
 
 
 class BulkAction(ScopedAction):
@@ -45,7 +47,7 @@ class BulkAction(ScopedAction):
 
     def url_after(self, event: AuditEvent) -> str:
         """Return the page on which the result can be followed, or "" to go back."""
-        return ""
+        return progress_url(self, event)
 
     def go_on(self, url: str = "") -> HttpResponse:
         """Redirect to `url`, with a link to the list, or else back to where the person was."""
@@ -56,6 +58,9 @@ class BulkAction(ScopedAction):
 
     def finish(self, chosen: Selection, receipt: Receipt, url: str = "") -> HttpResponse:
         """Say what was left out, and redirect to `url` or back to where the person came from."""
+        if receipt.event and receipt.goes_on:
+            self.tell(LEFT_TO_WORKERS)
+            return self.go_on(self.url_after(receipt.event))
         for warning in explain(Plan(receipt.left_out), self.user):
             self.tell(warning, messages.WARNING)
         if gone := len(chosen) - len(receipt.done) - len(receipt.left_out):
@@ -159,6 +164,12 @@ class PlanAction(BulkAction):
             if not verdict.is_blocked:
                 verdict.cause, verdict.other_job = Cause.CHANGED, None
         return Plan(plan.verdicts + kept)
+
+
+def progress_url(action: ConsoleAction, event: AuditEvent) -> str:
+    """Return the page that follows the workers through a decision, or "". The list does so too."""
+    may_follow = event.bulk and roles.may(action.user, "view_auditevent")
+    return action.admin.url("auditevent_change", event.pk) if may_follow else ""
 
 
 def explain(left_out: Plan, user: Any) -> list[str]:

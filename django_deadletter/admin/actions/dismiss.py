@@ -35,7 +35,7 @@ class DismissAction(PlanAction):
         return super().render_plan(plan, cautions=dismissing.consequences(plan), **context)
 
     def act(self, chosen: Selection) -> Receipt:
-        return dismissing.dismiss(chosen, user=self.user, reason=self.posted("reason"))
+        return dismissing.dismiss(chosen, user=self.user, reason=self.posted("reason"), wait=False)
 
 
 class ResolveAction(DismissAction):
@@ -48,7 +48,7 @@ class ResolveAction(DismissAction):
     )
 
     def act(self, chosen: Selection) -> Receipt:
-        return dismissing.resolve(chosen, user=self.user, reason=self.posted("reason"))
+        return dismissing.resolve(chosen, user=self.user, reason=self.posted("reason"), wait=False)
 
 
 class ReopenAction(PlanAction):
@@ -74,4 +74,4 @@ class ReopenAction(PlanAction):
         return casework.review_reopening(chosen)
 
     def act(self, chosen: Selection) -> Receipt:
-        return casework.reopen(chosen, user=self.user, reason=self.posted("reason"))
+        return casework.reopen(chosen, user=self.user, reason=self.posted("reason"), wait=False)

@@ -14,7 +14,7 @@ from ...services.settle import corrections, renames
 from ...store.dead_letters import replays
 from ..job_details import shown_effects
 from .base import LetterAction
-from .bulk import explain
+from .bulk import LEFT_TO_WORKERS, explain, progress_url
 
 _OFFERED = 50
 
@@ -86,8 +86,10 @@ class RenamedAction(LetterAction):
             raise Refused(gettext("Say which it is."))
         same_as, reason = answers[self.posted("answer")], self.posted("reason")
         receipt = renames.answer(
-            chosen, question.new, same_as=same_as, user=self.user, reason=reason
+            chosen, question.new, same_as=same_as, user=self.user, reason=reason, wait=False
         )
+        if receipt.event and receipt.goes_on:
+            return self.leave(LEFT_TO_WORKERS, url=progress_url(self, receipt.event))
         for warning in explain(Plan(receipt.left_out), self.user):
             self.tell(warning, messages.WARNING)
         text = ngettext(

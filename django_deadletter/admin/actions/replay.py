@@ -1,8 +1,10 @@
 """Replay dead letters: the preview, its dry run, and the second page that a bulk one needs."""
 
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
+import msgspec
 from django import forms
 from django.core import signing
 from django.core.exceptions import ValidationError
@@ -14,6 +16,7 @@ from django.utils.translation import gettext_lazy as _
 from ...core.conf import config
 from ...models import AuditEvent, Replay
 from ...services import roles
+from ...services.bulk import decisions
 from ...services.exceptions import Refused, StalePlan
 from ...services.plans import Plan, Receipt
 from ...services.replay import dry_run, starting
@@ -51,7 +54,10 @@ class ReplayAction(PlanAction):
         return starting.review(chosen)
 
     def act(self, chosen: Selection) -> Receipt:
-        return starting.replay(chosen, shown=self._agreed_to(), **self._choices())
+        choices, terms = self._choices(), self._terms
+        if terms and decisions.is_large(chosen):
+            return starting.replay_in_batches(chosen, terms, **choices)
+        return starting.replay(chosen, shown=terms.digest if terms else None, **choices)
 
     def confirm(self, chosen: Selection) -> HttpResponse:
         starting.require(self.user, chosen)
@@ -61,7 +67,7 @@ class ReplayAction(PlanAction):
             return self.render_plan(found.plan, dry_run=found, failures=failures)
         if "back" in self.request.POST:
             return self.render_plan(self.review(chosen))
-        if self._agreed_to() is None and (page := self._ask_again(chosen)):
+        if self._terms is None and (page := self._ask_again(chosen)):
             return page
         try:
             return self._report(chosen, self.act(chosen))
@@ -114,13 +120,14 @@ class ReplayAction(PlanAction):
             return None
         if not second.runs.verdicts:
             return self._report(chosen, Receipt([], second.left_out))
+        terms = msgspec.to_builtins(starting.Terms.of(second.runs, chosen))
         context = {
             "title": gettext("Confirm the replay"),
             "error": error,
             "plan": second.runs,
             "left_out": explain(Plan(second.left_out), self.user),
             "carried": [(name, Unlogged(self.posted(name))) for name in _CARRIED],
-            "confirmation": self._signer().sign(second.runs.digest),
+            "confirmation": self._signer().sign_object(terms, compress=True),
             "reason": Unlogged(second.reason),
             "at": choices["at"],
             "delay": round(second.delay),
@@ -128,10 +135,11 @@ class ReplayAction(PlanAction):
         }
         return self.render("confirm_replay_again.html", **context)
 
-    def _agreed_to(self) -> str | None:
-        """Return the digest of the plan that the second page showed this user for these choices."""
+    @cached_property
+    def _terms(self) -> starting.Terms | None:
+        """What the second page showed this user for these choices."""
         try:
-            return self._signer().unsign(self.posted("confirmation"))
+            return starting.Terms(**self._signer().unsign_object(self.posted("confirmation")))
         except signing.BadSignature:
             return None
 

@@ -10,6 +10,7 @@ from django.utils.translation import gettext_lazy as _
 from ...services import selection
 from ...services.exceptions import Refused
 from ...services.replay import controls
+from ...services.selection import Selection
 from .base import RowAction
 
 
@@ -29,8 +30,12 @@ class ReplayControlAction(RowAction):
         return self.leave(error, messages.ERROR) if error else HttpResponseRedirect(self.back_url)
 
     def post(self) -> HttpResponse:
-        controls.apply(self.row.pk, self.name, user=self.user, reason=self.posted("reason"))
+        self.apply()
         return self.leave(self.done)
+
+    def apply(self, retry: Selection | None = None) -> int:
+        how = {"user": self.user, "reason": self.posted("reason"), "retry": retry}
+        return controls.apply(self.row.pk, self.name, wait=False, **how)
 
 
 class ApproveReplayAction(ReplayControlAction):
@@ -52,8 +57,7 @@ class ResumeReplayAction(ReplayControlAction):
             retry = selection.unsign(signed, self.name) if (signed := self.posted("retry")) else {}
         except BadSignature:
             raise Refused(_("That form is not valid, so nothing was done.")) from None
-        reason = self.posted("reason")
-        taken = controls.apply(self.row.pk, self.name, user=self.user, reason=reason, retry=retry)
+        taken = self.apply(retry)
         if not retry:
             return self.leave(self.done)
         text = _("%(done)s Of the %(all)s that died in it, it has taken back %(taken)s.")
@@ -65,4 +69,4 @@ class ResumeReplayAction(ReplayControlAction):
 
 class CancelReplayAction(ReplayControlAction):
     name = "cancel"
-    done = _("Cancelled. The dead letters that had not been released are open again.")
+    done = _("Cancelled. The dead letters that had not been released are opened again.")

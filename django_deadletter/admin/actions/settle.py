@@ -56,6 +56,7 @@ class SettleAction(BulkAction):
                 result=self.posted("result"),
                 user=self.user,
                 reason=self.posted("reason"),
+                wait=False,
             )
         except Refused as error:
             return self._render([effects_in_doubt.review(chosen, name)], str(error))

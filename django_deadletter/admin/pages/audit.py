@@ -52,13 +52,12 @@ class AuditEventAdmin(ReadOnlyAdmin):
 
     @admin.display(description=_("action"), ordering="action")
     def what(self, event: AuditEvent) -> str:
-        standstill = event.replay and event.replay.standstill
-        return f"{event.label} ({standstill})" if standstill else event.label
+        return f"{event.label} ({event.caveat})" if event.caveat else event.label
 
     @admin.display(description=_("about"))
     def about(self, event: Any) -> str:
         details = event.details
-        tasks = [details["task"]] if details.get("task") else sorted(details.get("tasks", ()))
+        tasks = [details["task"]] if details.get("task") else sorted(event.tasks)
         if job_id := details.get("job"):
             named = gettext("Job %(id)s") % {"id": job_id}
         elif count := details.get("jobs"):
@@ -93,14 +92,18 @@ class AuditEventAdmin(ReadOnlyAdmin):
 
     def detail_context(self, request: HttpRequest, obj: AuditEvent) -> dict[str, Any]:
         subjects = AuditSubject.objects.filter(event=obj).order_by("letter_id", "job_id")
+        audit.with_replays([obj])
+        count = obj.bulk.done if obj.bulk else obj.count
         return {
             "event": obj,
-            "action": self.what(*audit.with_replays([obj])),
+            "action": self.what(obj),
+            "count": count,
+            "is_live": obj.bulk and not obj.bulk.finished_at,
             "changes": timeline.changes_of(obj),
             "answer": timeline.answer_of(obj),
             "until": (until := obj.details.get("until")) and moment(until),
             "subjects": subjects[:_SUBJECTS_SHOWN],
-            "more": max(0, obj.details.get("jobs", obj.count) - _SUBJECTS_SHOWN),
+            "more": max(0, obj.details.get("jobs", count) - _SUBJECTS_SHOWN),
         }
 
 

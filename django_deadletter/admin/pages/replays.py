@@ -15,6 +15,7 @@ from ...core.text import as_json
 from ...models import Replay, ReplayItem
 from ...monitoring.inspection import approval
 from ...services import roles, selection
+from ...services.bulk import decisions
 from ...services.plans import Plan
 from ...services.replay import controls, progress
 from ...services.verdicts import Cause
@@ -82,10 +83,13 @@ class ReplayAdmin(ReadOnlyAdmin):
         items = ReplayItem.objects.filter(replay=obj).order_by("pk")
         blocked = items.filter(state=ReplayItem.State.BLOCKED)[:_BLOCKED_SHOWN]
         counts, (phase, _label) = progress.outcomes(obj.pk), progress.phase(obj)
-        is_live = obj.state == Replay.State.RUNNING
+        is_running = obj.state in (Replay.State.PREPARING, Replay.State.RUNNING)
+        batched = decisions.of_replay(obj.pk)
+        # A page with a form to type in must not refresh itself.
+        is_live = is_running or (obj.state == Replay.State.CANCELLED and counts["waiting"] > 0)
         # An approver always sees the risk. A halt has to be seen at once, however large.
         is_asked = obj.state == Replay.State.AWAITING_APPROVAL
-        shows_risk = is_asked or (not is_live and 0 < counts["waiting"] <= _MOST_CHECKED)
+        shows_risk = is_asked or (not is_running and 0 < counts["waiting"] <= _MOST_CHECKED)
         offered = controls.offered(obj, user)
         failed = controls.failed(obj, user) if "resume" in offered else Plan([])
         return {
@@ -93,11 +97,12 @@ class ReplayAdmin(ReadOnlyAdmin):
             "status": self.status(obj),
             "phase": phase,
             "total": sum(counts.values()),
+            "batched": batched,
             "ended": progress.ended(counts),
             "counts": counts,
             "outcomes": [(state, counts[state.value]) for state in ReplayItem.State],
             "bar": _bar(counts),
-            "open_again": 0 if is_live else progress.open_again(obj),
+            "open_again": 0 if is_running else progress.open_again(obj),
             "retried": items.filter(state=ReplayItem.State.RELEASED, was_retried=True).count(),
             "blocked": [(item, Cause(item.cause).label) for item in blocked],
             "why_halted": progress.why_halted(obj),
@@ -113,7 +118,7 @@ class ReplayAdmin(ReadOnlyAdmin):
             "events": controls.audit_entries(obj),
             "canary": config().REPLAY_CANARY,
             "is_live": is_live,
-            "refreshes": is_live and "still" not in request.GET,
+            "is_running": is_running,
         }
 
 

@@ -11,6 +11,7 @@ from ...core.text import as_json
 from ...models import Replay, ReplayItem
 from ...monitoring.inspection import approval
 from ...services import roles
+from ...services.bulk import decisions
 from ...services.replay import controls, progress
 from ...store.dead_letters import replays
 from . import Exit, Report, _choosing, _terminal
@@ -89,7 +90,7 @@ def _list(state: str | None, limit: int) -> Report:
 def _wait(replay_id: int) -> None:
     progress.find(replay_id)
     with _terminal.progress(None, sum(progress.outcomes(replay_id).values()), "Replaying") as bar:
-        while progress.find(replay_id).state == Replay.State.RUNNING:
+        while progress.find(replay_id).state in (Replay.State.PREPARING, Replay.State.RUNNING):
             bar.update(progress.ended(progress.outcomes(replay_id)) - bar.n)
             time.sleep(1)
 
@@ -101,6 +102,7 @@ def _show(replay: Replay, options: Namespace) -> Report:
         f"Replay {replay.pk}: {label.lower()}, {progress.ended(counts):,} of {total:,} ended.",
         f"Confirmed by {replay.actor}, to start {_terminal.cell(replay.start_at)}: {replay.reason}",
     ]
+    lines += (f"{event.summary}." for event in decisions.of_replay(replay.pk))
     if replay.approver:
         lines.append(f"Approved by {replay.approver}.")
     if replay.state == Replay.State.HALTED:

@@ -20,9 +20,20 @@ from django.db.models.functions import Coalesce, Now
 from ...core.conf import config
 from ...core.timings import timings
 from ...errors import Category
-from ...models import DeadLetter, FailureGroup, Job, Key, Replay, ReplayItem, Schedule, Watch
+from ...models import (
+    BulkDecision,
+    DeadLetter,
+    FailureGroup,
+    Job,
+    Key,
+    Replay,
+    ReplayItem,
+    Schedule,
+    Watch,
+)
 from ...models.base import as_aware, as_local
 from ...policy.definitions import find_definition
+from ...services.bulk import decisions
 from ...services.pausing import name_of
 from ...store import alerts, counters, db, pauses
 from .. import health, trends, waits
@@ -145,6 +156,20 @@ def waiting_replays() -> int:
     # The subject includes the time, so a replay that is resumed and halts again alerts anew.
     problems = {f"{r.pk} {as_aware(r.state_changed_at)}": partial(describe, r) for r in waiting}
     return store_due("replay", problems, _DAY)
+
+
+@detector("bulk_unfinished", interval=Interval.FAST)
+def unfinished_decisions() -> int:
+    """Alert about each bulk action that the workers should long have finished."""
+
+    def describe(bulk: BulkDecision) -> Alert:
+        event, page = bulk.event, link("auditevent_change", bulk.pk)
+        summary = f"A bulk action has not finished: {event.label} ({bulk.shortfall})"
+        return Alert("bulk_unfinished", summary, bulk.total, as_aware(event.at), page)
+
+    late = decisions.unfinished().filter(event__at__lt=as_local(_ago(config().ALERT_PAUSE_AGE)))
+    problems = {str(b.pk): partial(describe, b) for b in late.defer("selection", "choices")}
+    return store_due("bulk", problems, _DAY)
 
 
 @detector("stalled_queue", interval=Interval.FAST)

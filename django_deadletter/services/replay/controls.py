@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
@@ -15,8 +16,9 @@ from ...store.audit import Actor
 from ...store.dead_letters import replays
 from ...store.sets import ids_of
 from .. import auditing, plans, roles, verdicts
+from ..bulk import decisions
 from ..exceptions import Refused
-from ..plans import Plan
+from ..plans import Plan, Receipt
 from ..selection import Selection
 from . import progress
 
@@ -43,7 +45,7 @@ CONTROLS = {
     "pause": ReplayControl((State.RUNNING,), State.PAUSED, AuditEvent.Action.PAUSE_REPLAY),
     "resume": ReplayControl(_STOPPED, State.RUNNING, AuditEvent.Action.RESUME_REPLAY),
     "cancel": ReplayControl(
-        (State.AWAITING_APPROVAL, State.RUNNING, *_STOPPED),
+        (State.PREPARING, State.AWAITING_APPROVAL, State.RUNNING, *_STOPPED),
         State.CANCELLED,
         AuditEvent.Action.CANCEL_REPLAY,
     ),
@@ -51,13 +53,20 @@ CONTROLS = {
 
 
 def apply(
-    replay_id: int, name: str, *, user: roles.User, reason: str = "", retry: Selection | None = None
+    replay_id: int,
+    name: str,
+    *,
+    user: roles.User,
+    reason: str = "",
+    retry: Selection | None = None,
+    wait: bool = True,
 ) -> int:
     """
     Apply the control with this name to a replay, and audit that.
 
     A resumption takes back the dead letters in `retry`, a selection from `failed`, unless they have
-    changed since. It returns how many it took back.
+    changed since. It returns how many it took back. The state changes at once, but without
+    `wait` the workers do the `follow_up` for the dead letters of a large replay.
     """
     control = CONTROLS[name]
     with db.transaction():
@@ -66,13 +75,15 @@ def apply(
         waiting = dict(replays.waiting(replay_id).values_list("letter", "task"))
         again = _still_failed(replay, retry) if retry and name == "resume" else {}
         concerned = waiting | again
-        roles.require(user, _permission(replay, name, user), concerned)
+        preparing = decisions.unfinished().filter(replay_id=replay_id, event__action="replay")
+        to_come = [letter for each in preparing for letter in decisions.remaining(each)]
+        roles.require(user, _permission(replay, name, user), [*concerned, *to_come])
         if name == "approve" and is_own(replay, user):
             raise PermissionDenied(_("Nobody approves their own replay."))
         if replay.state not in control.sources:
             state = replay.get_state_display()
             raise Refused(_("Nothing was done. The replay is: %(state)s.") % {"state": state})
-        if not waiting:
+        if not (waiting or to_come):
             raise Refused(_("Nothing was done. All its jobs have been released."))
         has_reason = reason.strip() or control.needs_reason
         reason = auditing.checked_reason(reason, concerned) if has_reason else ""
@@ -80,16 +91,30 @@ def apply(
         actor = Actor.of(user)
         approval = {"approver": actor.name} if name == "approve" else {}
         replays.set_state(replay_id, control.target, **approval)
-        if name == "cancel":
-            replays.cancel(replay_id, waiting)
-        details = {"replay": replay_id, "tasks": Counter(concerned.values())}
+        if to_come:
+            decisions.finish(decisions.unfinished().filter(pk__in=[each.pk for each in preparing]))
+        details: dict[str, Any] = {"replay": replay_id}
         if again:
             replays.take_back(replay_id, again)
             details["retried"] = len(again)
         if name == "cancel" and _would_decline(replay, user):
             details["declined"] = True
-        audit.record(control.action, concerned, actor=actor, reason=reason, details=details)
+        if not wait and decisions.is_large(concerned):
+            decisions.store(control.action, dict.fromkeys(concerned, 0), user, reason, details)
+        else:
+            if name == "cancel":
+                replays.cancel(replay_id, waiting)
+            details["tasks"] = Counter(concerned.values())
+            audit.record(control.action, concerned, actor=actor, reason=reason, details=details)
     return len(again)
+
+
+def follow_up(event: AuditEvent, batch: Selection) -> Receipt:
+    """Do a control's part for a batch of dead letters. Only a cancellation changes them."""
+    if event.action == AuditEvent.Action.CANCEL_REPLAY:
+        replays.cancel(event.details["replay"], batch)
+    rows = replays.letters(batch).values_list("pk", "job_id", "revision", "task")
+    return Receipt([verdicts.Verdict(*row) for row in rows], [])
 
 
 def failed(replay: Replay, user: roles.User | None = None) -> Plan:
@@ -122,7 +147,7 @@ def failed(replay: Replay, user: roles.User | None = None) -> Plan:
 def offered(replay: Replay, user: roles.User) -> list[str]:
     """Return the names of the controls that `apply` would accept from this user."""
     waiting = replays.waiting(replay.pk)
-    if not waiting.exists():
+    if replay.state != State.PREPARING and not waiting.exists():
         return []
 
     @cache

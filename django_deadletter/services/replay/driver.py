@@ -11,6 +11,7 @@ from ...policy.definitions import find_definition
 from ...store import db
 from ...store.dead_letters import replays
 from .. import verdicts
+from ..bulk import batches, decisions
 from . import canary
 
 # The most items of one task and one replay in one pass.
@@ -22,7 +23,11 @@ _IS_DUE = Q(state=Replay.State.RUNNING, start_at__lte=Now())
 
 
 def drive() -> int:
-    """Run one bounded pass. Return how many items it moved and replays it halted or finished."""
+    """
+    Run one bounded pass, with one batch of a bulk decision.
+
+    Return how many dead letters it moved and replays it halted or finished.
+    """
     moved = 0
     for replay_id, is_due, has_waiting, has_unended in _unfinished():
         if is_due and has_waiting:
@@ -30,11 +35,13 @@ def drive() -> int:
         elif not has_unended:
             with db.transaction():
                 moved += replays.finish(replay_id)
-    return moved
+    return moved + batches.advance()
 
 
 def has_work(queues: Collection[str]) -> bool:
     """Return whether `drive` has something to do for these queues. No queues means all."""
+    if decisions.unfinished().exists():
+        return True
     unfinished = _unfinished()
     if not all(has_unended for *_, has_unended in unfinished):
         return True
@@ -134,6 +141,7 @@ def _allowance(pace: ReplayPace, rate: float) -> tuple[float, int]:
 def _unfinished() -> list[tuple[int, bool, bool, bool]]:
     """Return each unfinished replay as (id, is due, has waiting items, has unended items)."""
     found: QuerySet[Replay] = Replay.objects.filter(finished_at=None).annotate(is_due=_IS_DUE)
+    found = found.exclude(state=Replay.State.PREPARING)
     columns = ("pk", "is_due", _has_items("waiting"), _has_items(*UNENDED))
     return list(found.order_by("pk").values_list(*columns))
 

@@ -1,19 +1,23 @@
 """Preview a replay, and confirm it. `driver` then releases the jobs of a bulk or delayed one."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from django.db.models.functions import Now
 from django.utils import timezone
 from django.utils.translation import gettext as _
+from msgspec import Struct
 
 from ...core.conf import config
-from ...models import AuditEvent, Replay
+from ...models import AuditEvent, BulkDecision, Replay
 from ...models.base import as_aware, as_local
+from ...policy.definitions import find_definition
 from ...store import db
 from ...store.audit import Actor
 from ...store.dead_letters import replays
 from .. import auditing, plans, roles, verdicts
+from ..bulk import decisions
 from ..exceptions import Refused, StalePlan
 from ..plans import Plan, Receipt
 from ..selection import Selection
@@ -33,6 +37,29 @@ class SecondConfirmation:
     reason: str
     # Seconds until the replay would start.
     delay: float
+
+
+class Terms(Struct):
+    """What a second confirmation showed, so that it can be accepted without checking all again."""
+
+    digest: str
+    # The selected dead letters that would not run.
+    left_out: list[int]
+    # How many need a choice, and by cause those whose risk is not just their error.
+    forced: int
+    risks: dict[str, list[int]]
+    # By task, the options that its risk and its approval follow from.
+    policies: dict[str, str]
+
+    @classmethod
+    def of(cls, runs: Plan, selection: Selection) -> "Terms":
+        risks: dict[str, list[int]] = {}
+        for verdict in runs.needs_choice:
+            if verdict.cause and verdict.cause is not Cause.NOT_RETRYABLE:
+                risks.setdefault(verdict.cause.value, []).append(verdict.letter)
+        left_out = sorted(selection.keys() - [verdict.letter for verdict in runs.verdicts])
+        policies = _policies(task.name for task in runs.tasks)
+        return cls(runs.digest, left_out, len(runs.needs_choice), risks, policies)
 
 
 def preview(letters: Letters, user: roles.User | None = None) -> Plan:
@@ -91,7 +118,7 @@ def replay(
     `force` includes those that need a choice. `now` skips the delay of a bulk replay. `shown` is
     the digest of the plan that the user agreed to: with it, either all of that plan runs or none.
     """
-    bulk, actor = _is_bulk(selection), Actor.of(user)
+    bulk = _is_bulk(selection)
     reason, delay = _checked(selection, user, reason, now, at)
     with db.transaction():
         replays.lock_open(selection)
@@ -100,26 +127,96 @@ def replay(
         if not (done := chosen.verdicts):
             return Receipt(done, left_out)
         if shown is not None and shown != chosen.digest:
-            raise StalePlan(
-                _("Nothing was replayed, because things have changed since you looked.")
-            )
-        ids = [verdict.letter for verdict in done]
-        after_delay = Now() + timedelta(seconds=delay) if delay else Now()
-        made = replays.create(
-            ids,
-            state=Replay.State.AWAITING_APPROVAL if chosen.needs_approval else Replay.State.RUNNING,
-            is_bulk=bulk,
-            actor=actor.name,
-            actor_id=actor.id,
-            reason=reason,
-            start_at=as_local(as_aware(at, timezone.get_current_timezone())) if at else after_delay,
-        )
-        replays.note_choice([v.letter for v in done if v.cause is Cause.OVERTAKEN], Cause.OVERTAKEN)
+            raise _stale()
+        made = _create(_first_state(chosen.needs_approval), bulk, user, reason, at, delay)
+        _add(made.pk, done)
         if not (bulk or delay or chosen.needs_approval):
-            replays.release(ids)
+            replays.release([verdict.letter for verdict in done])
         details = {"replay": made.pk, "forced": len(done) - len(plan.ready)}
         event = auditing.record(AuditEvent.Action.REPLAY, done, user, reason, details)
     return Receipt(done, left_out, event, made, delay)
+
+
+def replay_in_batches(
+    selection: Selection,
+    terms: Terms,
+    *,
+    user: roles.User,
+    reason: str,
+    force: bool = False,
+    now: bool = False,
+    at: datetime | None = None,
+) -> Receipt:
+    """Confirm a replay of a large selection. The workers then `prepare` it."""
+    reason, delay = _checked(selection, user, reason, now, at)
+    runs = dict(selection)
+    for letter in terms.left_out:
+        del runs[letter]
+    if _policies(terms.policies) != terms.policies or replays.have_changed(runs):
+        raise _stale()
+    needs_approval = any(find_definition(task).policy.needs_approval for task in terms.policies)
+    choices = {"force": force, "risks": terms.risks, "then": _first_state(needs_approval)}
+    with db.transaction():
+        made = _create(Replay.State.PREPARING, True, user, reason, at, delay)
+        details = {"replay": made.pk, "forced": terms.forced}
+        stored = decisions.store(AuditEvent.Action.REPLAY, runs, user, reason, details, choices)
+    return Receipt([], [], stored.event, made, delay)
+
+
+def prepare(decision: BulkDecision, batch: Selection) -> Receipt | None:
+    """
+    Add a batch to a replay, and let the replay go on after the last. None if it was cancelled.
+
+    A dead letter is left out if it has changed, is blocked, or has a risk that nobody accepted.
+    """
+    preparing = Replay.objects.filter(pk=decision.replay_id or 0, state=Replay.State.PREPARING)
+    if (made := preparing.select_for_update(no_key=True).first()) is None:
+        return None
+    replays.lock_open(batch)
+    risks = {cause: set(ids) for cause, ids in decision.choices["risks"].items()}
+    accepted = (None, Cause.NOT_RETRYABLE) if decision.choices["force"] else (None,)
+    receipt = Receipt([], [])
+    for verdict in review(batch).verdicts:
+        is_accepted = verdict.cause in accepted or verdict.letter in risks.get(verdict.cause, ())
+        (receipt.done if is_accepted else receipt.left_out).append(verdict)
+    _add(made.pk, receipt.done)
+    if decision.reached + len(batch) == decision.total:
+        replays.set_state(made.pk, decision.choices["then"])
+    return receipt
+
+
+def _create(
+    state: str, bulk: bool, user: roles.User, reason: str, at: datetime | None, delay: float
+) -> Replay:
+    actor, after_delay = Actor.of(user), Now() + timedelta(seconds=delay) if delay else Now()
+    made = Replay.objects.create(
+        state=state,
+        is_bulk=bulk,
+        actor=actor.name,
+        actor_id=actor.id,
+        reason=reason,
+        start_at=as_local(as_aware(at, timezone.get_current_timezone())) if at else after_delay,
+    )
+    made.refresh_from_db()
+    return made
+
+
+def _add(replay_id: int, done: list[Verdict]) -> None:
+    replays.add_items(replay_id, [verdict.letter for verdict in done])
+    replays.note_choice([v.letter for v in done if v.cause is Cause.OVERTAKEN], Cause.OVERTAKEN)
+
+
+def _first_state(needs_approval: bool) -> str:
+    return Replay.State.AWAITING_APPROVAL if needs_approval else Replay.State.RUNNING
+
+
+def _policies(tasks: Iterable[str]) -> dict[str, str]:
+    found = {task: find_definition(task).policy for task in tasks}
+    return {task: repr((p.side_effects, p.needs_approval)) for task, p in found.items()}
+
+
+def _stale() -> StalePlan:
+    return StalePlan(_("Nothing was replayed, because things have changed since you looked."))
 
 
 def _is_bulk(selection: Selection) -> bool:

@@ -18,6 +18,7 @@ from ...store.audit import Actor
 from ...store.dead_letters import letter_effects, replays
 from ...store.sets import id_set
 from .. import auditing, plans, roles, verdicts
+from ..bulk import decisions
 from ..exceptions import Refused
 from ..plans import Plan, Receipt
 from ..selection import Selection
@@ -86,32 +87,36 @@ def settle(
     user: roles.User,
     reason: str,
     result: str = "",
+    wait: bool = True,
 ) -> Receipt:
     """
     Record whether an effect happened. This replays nothing.
 
-    `result` is the JSON text of what `effect()` will return.
+    `result` is the JSON text of what `effect()` will return. Without `wait`, a large selection is
+    left to the workers.
     """
     roles.require(user, roles.SETTLE, selection)
     jobs = replays.letters(selection).values_list("job_id", flat=True)
     result = checked_answer(happened, result, list(jobs[:2]))
     reason = auditing.checked_reason(reason, selection)
+    # The result itself stays out, because the log is kept for years and cannot be corrected.
+    details = {"effect": name, "happened": happened, "with_result": bool(result)}
+    if not (wait or result) and decisions.is_large(selection):
+        return decisions.store(AuditEvent.Action.SETTLE, selection, user, reason, details)
     with db.transaction():
-        replays.lock_open(selection)
-        letter_effects.lock(replays.letters(selection), name)
-        plan = review(selection, name).plan
-        if not (ready := plan.ready):
-            return Receipt([], plan.blocked)
-        letter_effects.settle(
-            {effect.id for verdict in ready for effect in verdict.effects},
-            Effect.State.DONE if happened else Effect.State.NOT_PERFORMED,
-            result,
-            f"settled by {Actor.of(user).name}",
-        )
-        # The result itself stays out, because the log is kept for years and cannot be corrected.
-        details = {"effect": name, "happened": happened, "with_result": bool(result)}
-        event = auditing.record(AuditEvent.Action.SETTLE, ready, user, reason, details)
-    return Receipt(ready, plan.blocked, event)
+        plan = settle_now(selection, name, bool(happened), Actor.of(user).name, result)
+        return auditing.receipt_for(AuditEvent.Action.SETTLE, plan, user, reason, **details)
+
+
+def settle_now(selection: Selection, name: str, happened: bool, by: str, result: str = "") -> Plan:
+    """Store the answer for those that are still ready, in the caller's transaction."""
+    replays.lock_open(selection)
+    letter_effects.lock(replays.letters(selection), name)
+    plan = review(selection, name).plan
+    if effects := {effect.id for verdict in plan.ready for effect in verdict.effects}:
+        state = Effect.State.DONE if happened else Effect.State.NOT_PERFORMED
+        letter_effects.settle(effects, state, result, f"settled by {by}")
+    return plan
 
 
 def checked_answer(happened: bool | None, result: str, job_ids: Sequence[int]) -> str:

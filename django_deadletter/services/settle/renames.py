@@ -13,6 +13,7 @@ from ...store import db
 from ...store.dead_letters import letter_effects, replays
 from ...store.sets import id_set
 from .. import auditing, plans, roles, verdicts
+from ..bulk import decisions
 from ..exceptions import Refused
 from ..plans import Plan, Receipt
 from ..selection import Selection
@@ -50,38 +51,55 @@ def same_in_group(question: Question, letter: DeadLetter, user: roles.User) -> l
 
 
 def answer(
-    selection: Selection, new: str, *, same_as: str | None, user: roles.User, reason: str
+    selection: Selection,
+    new: str,
+    *,
+    same_as: str | None,
+    user: roles.User,
+    reason: str,
+    wait: bool = True,
 ) -> Receipt:
-    """Record that `new` is the earlier effect `same_as`, or with None that none was renamed."""
+    """
+    Record that `new` is the earlier effect `same_as`, or with None that none was renamed.
+
+    Without `wait`, a large selection is left to the workers.
+    """
     roles.require(user, roles.SETTLE, selection)
     reason = auditing.checked_reason(reason, selection)
+    details = {"effect": new, "same_as": same_as}
+    if not wait and decisions.is_large(selection):
+        return decisions.store(AuditEvent.Action.SETTLE, selection, user, reason, details)
     with db.transaction():
-        replays.lock_open(selection)
-        lost = verdicts.unanswered_renames(letters := replays.letters(selection))
-        current = verdicts.for_settle(letters)
-        for verdict in current:
-            gone = lost.get(verdict.letter, [])
-            is_asked = gone and _successor(gone[0]).name == new
-            if not is_asked or verdict.revision != selection[verdict.letter]:
-                verdict.cause = verdict.cause or verdicts.Cause.CHANGED
-            elif same_as is not None and same_as not in [effect.name for effect in gone]:
-                raise Refused(_("No effect %(name)r is gone from the code.") % {"name": same_as})
-        plan = Plan(current)
-        if not plan.ready:
-            return Receipt([], plan.blocked)
-        gone = [effect for verdict in plan.ready for effect in lost[verdict.letter]]
-        rows = Effect.objects.filter(pk__in=id_set(effect.pk for effect in gone))
-        if same_as is None:
-            rows.update(named_by="")
-        else:
-            for effect in gone:
-                if effect.name == same_as:
-                    letter_effects.rename(effect, **msgspec.structs.asdict(_successor(effect)))
-        rows.update(successor="")
-        replays.letters(plan.selection).update(revision=F("revision") + 1)
-        details = {"effect": new, "same_as": same_as}
-        event = auditing.record(AuditEvent.Action.SETTLE, plan.ready, user, reason, details)
-    return Receipt(plan.ready, plan.blocked, event)
+        plan = answer_now(selection, new, same_as)
+        return auditing.receipt_for(AuditEvent.Action.SETTLE, plan, user, reason, **details)
+
+
+def answer_now(selection: Selection, new: str, same_as: str | None) -> Plan:
+    """Store the answer for those that are still ready, in the caller's transaction."""
+    replays.lock_open(selection)
+    lost = verdicts.unanswered_renames(letters := replays.letters(selection))
+    current = verdicts.for_settle(letters)
+    for verdict in current:
+        gone = lost.get(verdict.letter, [])
+        is_asked = gone and _successor(gone[0]).name == new
+        if not is_asked or verdict.revision != selection[verdict.letter]:
+            verdict.cause = verdict.cause or verdicts.Cause.CHANGED
+        elif same_as is not None and same_as not in [effect.name for effect in gone]:
+            raise Refused(_("No effect %(name)r is gone from the code.") % {"name": same_as})
+    plan = Plan(current)
+    if not plan.ready:
+        return plan
+    gone = [effect for verdict in plan.ready for effect in lost[verdict.letter]]
+    rows = Effect.objects.filter(pk__in=id_set(effect.pk for effect in gone))
+    if same_as is None:
+        rows.update(named_by="")
+    else:
+        for effect in gone:
+            if effect.name == same_as:
+                letter_effects.rename(effect, **msgspec.structs.asdict(_successor(effect)))
+    rows.update(successor="")
+    replays.letters(plan.selection).update(revision=F("revision") + 1)
+    return plan
 
 
 def _successor(effect: Effect) -> NewEffect:

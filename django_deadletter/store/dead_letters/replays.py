@@ -1,7 +1,7 @@
 """The writes behind a replay or a dismissal. All of them run in the caller's transaction."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Value
@@ -10,7 +10,7 @@ from django.db.models.functions import Now
 from ...models import DeadLetter, Replay, ReplayItem
 from ...models.deadletter import CLOSED, LetterState
 from .. import counters, gate, transitions, wakeups
-from ..sets import id_set, ids_of, in_state, insert, one_of
+from ..sets import grouped, id_set, ids_of, in_state, insert, one_of
 from .opening import end_items
 
 HAS_STARTED = Q(start_at__lte=Now())
@@ -50,14 +50,18 @@ def move(letter_ids: Collection[int], source: LetterState, target: LetterState) 
         gate.check_soon(ids_of(letters(letter_ids), "job_id"))
 
 
-def create(letter_ids: Collection[int], **fields: Any) -> Replay:
-    """Create a replay whose items all wait. Their jobs stay dead until they are released."""
-    replay = Replay.objects.create(**fields)
+def have_changed(revisions: Mapping[int, int]) -> bool:
+    """Return whether any of these dead letters is gone, or has another revision."""
+    found = grouped(around(revisions).values("id", "revision"), by=["revision"], numbers=["id"])
+    same = sum(list(map(revisions.get, ids)).count(revision) for revision, ids in found)
+    return same < len(revisions)
+
+
+def add_items(replay_id: int, letter_ids: Collection[int]) -> None:
+    """Let open dead letters wait in a replay. Their jobs stay dead until they are released."""
     move(letter_ids, LetterState.OPEN, LetterState.REPLAYING)
-    shared = {"replay_id": Value(replay.pk), "state": Value("waiting")}
+    shared = {"replay_id": Value(replay_id), "state": Value("waiting")}
     insert(ReplayItem, letters(letter_ids), letter_id="id", task="task", **shared)
-    replay.refresh_from_db()
-    return replay
 
 
 def note_choice(letter_ids: Collection[int], cause: str) -> None:
@@ -90,8 +94,9 @@ def set_state(replay_id: int, state: Replay.State, **fields: Any) -> None:
 
 
 def cancel(replay_id: int, letter_ids: Collection[int]) -> None:
-    """End the waiting items, and give their dead letters back to people."""
-    end_items(waiting(replay_id), ReplayItem.State.CANCELLED)
+    """End these waiting items, and give their dead letters back to people."""
+    items = ReplayItem.objects.filter(one_of("letter_id", letter_ids), replay=replay_id)
+    end_items(in_state(items, ReplayItem.State.WAITING), ReplayItem.State.CANCELLED)
     move(letter_ids, LetterState.REPLAYING, LetterState.OPEN)
 
 
