@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
+from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
 from django.utils.translation import gettext as _
 
-from .models import DeadLetter
+from .models import DeadLetter, Replay
 from .payloads import encoding
-from .services import casework, dismissing, roles
+from .services import casework, dismissing, roles, visibility
 from .services.edit import editing
 from .services.exceptions import Refused
 from .services.plans import Plan, Receipt
@@ -170,7 +171,10 @@ def status(replay_id: int, *, user: roles.User) -> dict[str, Any]:
     """Return a replay's `state`, and how many of its dead letters have each outcome."""
     roles.require(user, "view_replay")
     found = progress.find(replay_id)
-    roles.require(user, roles.VIEW, found.items.values_list("letter", flat=True))
+    roles.require(user, roles.VIEW)
+    if not visibility.visible(user, Replay.objects.filter(pk=found.pk)).exists():
+        text = _("%(name)s may not see replay %(id)s.")
+        raise PermissionDenied(text % {"name": user.get_username(), "id": found.pk})
     return {"state": found.state, **progress.outcomes(found.pk)}
 
 
@@ -207,4 +211,4 @@ def _visible(letters: _Letters, user: roles.User) -> QuerySet[DeadLetter]:
     elif isinstance(letters, QuerySet | str):
         raise TypeError("Give a queryset of DeadLetter, or a list of their ids.")
     ids = {int(pk) for pk in letters}  # type: ignore[arg-type]
-    return roles.within(user, roles.VIEW, replays.letters([*filter(can_be_id, ids)]))
+    return visibility.visible(user, replays.letters([*filter(can_be_id, ids)]))

@@ -17,6 +17,7 @@ from django.utils.translation import gettext as _
 from ..client.results import moment
 from ..models import DeadLetter, Job, Key
 from ..services import pausing, roles
+from ..services.visibility import visible
 from ..store import pauses
 from ..store.sets import id_set, in_state
 
@@ -103,7 +104,7 @@ def holds(user: Any = None) -> list[Hold]:
     """
     if not (in_force := InForce()).holds:
         return []
-    _count(in_force, _jobs_of(user))
+    _count(in_force, visible(user, Job.objects.all()))
     labels = pauses.concurrency_keys(in_force.keys)
     tasks = None if user is None else roles.whole_tasks(user, roles.VIEW)
     shown = []
@@ -116,11 +117,6 @@ def holds(user: Any = None) -> list[Hold]:
         if is_theirs or is_queue or hold.waiting or hold.scheduled:
             shown.append(hold)
     return shown
-
-
-def _jobs_of(user: Any) -> QuerySet[Job]:
-    jobs = Job.objects.all()
-    return jobs if user is None else roles.within(user, roles.VIEW, jobs, "pk")
 
 
 def _count(in_force: InForce, jobs: QuerySet[Job]) -> None:
@@ -184,13 +180,11 @@ def stopping_letters() -> QuerySet[DeadLetter]:
 
 def stopped_keys(user: Any, most: int) -> tuple[list[StoppedKey], int]:
     """Return the ordering keys that stopped first, of those a user may see, and how many have."""
-    letters = stopping_letters()
-    if user is not None:
-        letters = roles.within(user, roles.VIEW, letters)
+    letters = visible(user, stopping_letters())
     keyed = letters.annotate(key=F("job__ordering_key"), digest=F("job__order_digest"))
     if not (first := list(keyed.order_by("died_at", "pk")[:most])):
         return [], 0
-    waiting = _jobs_of(user) & _with_ordering_keys([letter.digest for letter in first])
+    waiting = visible(user, _with_ordering_keys([letter.digest for letter in first]))
     counts = dict(waiting.values_list("order_digest").annotate(Count("pk")))
     stopped = [StoppedKey(letter.key, letter, counts.get(letter.digest, 0)) for letter in first]
     return stopped, letters.count()

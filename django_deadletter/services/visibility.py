@@ -1,4 +1,4 @@
-"""Filter the console's lists to the rows that the project's ACCESS hook leaves to a viewer."""
+"""What the project's ACCESS hook leaves to a viewer. Pages, commands and Python all ask here."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +13,9 @@ from .verdicts import Verdict
 
 
 def visible(user: Any, rows: QuerySet[M]) -> QuerySet[M]:
+    """Return the rows that a user may see. A command that names no user passes None, for all."""
+    if user is None:
+        return rows
     if rows.model is Replay:
         return _wholly(user, rows, ReplayItem.objects.all(), "replay", "letter__job_id")
     if rows.model is AuditEvent:

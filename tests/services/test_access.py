@@ -1,16 +1,18 @@
 """The ACCESS hook gives the same answer in the admin, on the command line and in Python."""
 
 import re
+from datetime import timedelta
 
 import pytest
 from django.core.exceptions import PermissionDenied
+from django.utils import timezone
 
 from django_deadletter import console, enqueue_many
 from django_deadletter.models import DeadLetter, Key, Tag
 from django_deadletter.services import pausing, selection
 from django_deadletter.store import db as store
 from tests.support import doubts
-from tests.support.letters import dead, for_all, person, states, url
+from tests.support.letters import dead, for_all, person, replay, states, url
 from tests.testapp import tasks
 
 pytestmark = pytest.mark.usefixtures("script")
@@ -113,3 +115,35 @@ def test_no_page_shows_an_audit_entry_that_the_log_hides(client, user, narrow, d
         client.post(url("deadletter_dismiss"), stale, follow=True).text,
     ]
     assert [page for page in pages if re.search("another tenant|by kim|by kai", page)] == []
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"{verb} --all" for verb in ("replay", "dismiss", "settle", "list", "groups", "export")),
+        "show {letter}",
+        "jobs --state=all",
+        "jobs show {job}",
+        "cancel {job}",
+        "run-now {job}",
+        "erase {dead_job}",
+        "replays",
+        "replays show {replay}",
+        "pause",
+        "resume --task={task}",
+    ],
+)
+def test_no_command_shows_its_user_what_the_pages_hide(user, narrow, deadletter, command):
+    mine, hidden, kim = dead(), doubts.in_doubt(1, task=tasks.keyed), person("kim")
+    made = replay(kim, dead(2, task=tasks.keyed), now=False, at=tomorrow(), reason="keyed").replay
+    waiting = tasks.keyed.using(run_after=tomorrow()).enqueue(3)
+    pausing.pause(Key.Kind.TASK_PAUSE, hidden.task, user=kim, reason="a migration")
+    ids = {"letter": hidden.pk, "dead_job": hidden.job_id, "job": waiting.id, "replay": made.pk}
+    arguments = command.format(**ids, task=hidden.task).split()
+    assert "keyed" in deadletter(*arguments, "--as=sam")[1]
+    narrow(sees_mine, mine)
+    assert "keyed" not in deadletter(*arguments, "--as=sam")[1]
+
+
+def tomorrow():
+    return timezone.now() + timedelta(days=1)

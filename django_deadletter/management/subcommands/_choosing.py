@@ -5,9 +5,11 @@ from datetime import datetime
 from typing import Any
 
 from django.core.management import CommandError
+from django.db.models import QuerySet
 
 from ...models import DeadLetter
-from ...services import roles
+from ...models.base import M
+from ...services import roles, visibility
 from ...services.verdicts import Letters
 from . import Exit, _filters
 
@@ -49,12 +51,19 @@ def who_and_why(options: Namespace) -> dict[str, Any]:
 
 def user(options: Namespace) -> roles.User | None:
     """Return the user that `--as` names, if it was given. A preview needs none."""
-    return roles.find_user(options.username) if options.username else None
+    return roles.find_user(options.username) if options.username is not None else None
+
+
+def visible(options: Namespace, rows: QuerySet[M], permission: str = "") -> QuerySet[M]:
+    """Return the rows that the user of `--as` may see, who needs `permission` if one is given."""
+    if (viewer := user(options)) and permission:
+        roles.require(viewer, permission)
+    return visibility.visible(viewer, rows)
 
 
 def chosen(options: Namespace) -> Letters:
     _filters.require_explicit(options, "dead letter")
-    return _filters.letters(options, DeadLetter.objects.all())
+    return _filters.letters(options, visible(options, DeadLetter.objects.all()))
 
 
 def counted(count: int) -> str:

@@ -38,11 +38,16 @@ def previewed(data: dict[str, Any], lines: list[str]) -> Report:
     return Report({**data, "done": False}, [*lines, hint])
 
 
+def named_job(options: Namespace) -> Job:
+    if (job := _choosing.visible(options, Job.objects.filter(pk=options.id)).first()) is None:
+        raise CommandError(f"There is no job {options.id}.")
+    return job
+
+
 def on_job(
     options: Namespace, preview: Callable[[Job], list[str]], act: Callable[..., Job]
 ) -> Report:
-    if (job := Job.objects.filter(pk=options.id).first()) is None:
-        raise CommandError(f"There is no job {options.id}.")
+    job = named_job(options)
     if options.yes:
         job = act(job, **_choosing.who_and_why(options))
     data = {"job": job.pk, "task": job.task, "state": job.state}

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from ...models import DeadLetter
 from ...services import roles
 from ...services.verdicts import Letters
-from . import _filters
+from . import _choosing, _filters
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,10 +20,7 @@ def add_viewer(parser: ArgumentParser) -> None:
 
 
 def viewable(options: Namespace) -> Letters:
-    if options.username is None:
-        return DeadLetter.objects.all()
-    roles.require(user := roles.find_user(options.username), roles.VIEW)
-    return roles.within(user, roles.VIEW, DeadLetter.objects.all())
+    return _choosing.visible(options, DeadLetter.objects.all(), roles.VIEW)
 
 
 def matching(options: Namespace) -> Letters:

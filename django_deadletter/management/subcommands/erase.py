@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> Report:
     if options.yes:
         _choosing.require_who_and_why(options)
-    plan = erasure.preview(options.id)
+    plan = erasure.preview(_controlling.named_job(options).pk)
     lines = [
         f"Job {plan.job}, {plan.task}, {plan.state}.",
         "It loses its arguments, metadata, checkpoint, result and the labels of its keys, and:",

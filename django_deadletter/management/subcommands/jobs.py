@@ -49,11 +49,7 @@ def run(options: Namespace) -> Report:
 
 
 def _matching(options: Namespace) -> QuerySet[Job]:
-    jobs = Job.objects.all()
-    if user := _choosing.user(options):
-        roles.require(user, "view_job")
-        jobs = roles.within(user, roles.VIEW, jobs, "pk")
-    return _filters.jobs(options, jobs)
+    return _filters.jobs(options, _choosing.visible(options, Job.objects.all(), "view_job"))
 
 
 def _list(options: Namespace) -> Report:

@@ -29,7 +29,7 @@ def run(options: Namespace) -> Report:
         return _list(options)
     kind, name = _controlling.target(options)
     until = moment(end) if (end := pausing.checked_until(options.until)) else None
-    queued = waits.queued(kind, name, Job.objects.all()).count()
+    queued = waits.queued(kind, name, _choosing.visible(options, Job.objects.all())).count()
     data = {"kind": kind.removesuffix("_pause"), "name": name, "until": until, "queued": queued}
     span = f"until {cell(until) if until else 'it is resumed'}"
     if not options.yes:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from django.core.management import CommandError
+from django.db.models import QuerySet
 
 from ...core.text import as_json
 from ...models import Replay, ReplayItem
@@ -38,7 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--as",
         dest="username",
         type=str.strip,
-        help="who decides, for the permission and the audit log",
+        help="who decides or looks, for the permission and the audit log",
     )
     add("--reason", default="", help="why, for the audit log; resume and approve need one")
 
@@ -49,23 +50,26 @@ def run(options: Namespace) -> Report:
         raise CommandError(problem, returncode=Exit.USAGE)
     if options.retry_failed and options.verb != "resume":
         raise CommandError("--retry-failed goes with resume.", returncode=Exit.USAGE)
+    if options.verb in controls.CONTROLS and not options.username:
+        raise CommandError(f"{options.verb} needs --as USERNAME.", returncode=Exit.USAGE)
+    needed = "" if options.verb in controls.CONTROLS else "view_replay"
+    among = _choosing.visible(options, replays.with_progress(), needed)
     if options.verb == "list":
-        return _list(options.state, options.limit)
+        return _list(among, options.state, options.limit)
+    replay = progress.find(options.id, among)
     if options.verb in controls.CONTROLS:
-        if not options.username:
-            raise CommandError(f"{options.verb} needs --as USERNAME.", returncode=Exit.USAGE)
         user = roles.find_user(options.username)
         retry = None
         if options.retry_failed:
-            retry = controls.failed(progress.find(options.id), user).selection
+            retry = controls.failed(replay, user).selection
         controls.apply(options.id, options.verb, user=user, reason=options.reason, retry=retry)
     if options.wait:
         _wait(options.id)
     return _show(progress.find(options.id), options)
 
 
-def _list(state: str | None, limit: int) -> Report:
-    found = replays.with_progress().filter(**{"state": state} if state else {}).order_by("-pk")
+def _list(among: QuerySet[Replay], state: str | None, limit: int) -> Report:
+    found = among.filter(**{"state": state} if state else {}).order_by("-pk")
     latest = list(found[: min(limit + 1, 2**63 - 1)])
     rows = [_data(replay) for replay in latest[:limit]]
     lines = _terminal.table(
@@ -88,7 +92,6 @@ def _list(state: str | None, limit: int) -> Report:
 
 
 def _wait(replay_id: int) -> None:
-    progress.find(replay_id)
     with _terminal.progress(None, sum(progress.outcomes(replay_id).values()), "Replaying") as bar:
         while progress.find(replay_id).state in (Replay.State.PREPARING, Replay.State.RUNNING):
             bar.update(progress.ended(progress.outcomes(replay_id)) - bar.n)

@@ -6,7 +6,7 @@ from django.core.management import CommandError
 
 from ...monitoring import waits
 from ...monitoring.inspection import next_steps
-from ...services import pausing
+from ...services import pausing, roles
 from . import Report, _choosing, _controlling
 
 
@@ -26,7 +26,7 @@ def run(options: Namespace) -> Report:
 
 
 def _find(options: Namespace) -> waits.Hold:
-    holds = waits.holds()
+    holds = waits.holds(_choosing.user(options))
     if options.breaker is not None:
         found = [h for h in holds if (h.kind, h.key.pk) == ("breaker", options.breaker)]
         problem = f"There is no tripped breaker {options.breaker}."
@@ -34,6 +34,8 @@ def _find(options: Namespace) -> waits.Hold:
         kind, name = _controlling.target(options)
         found = [h for h in holds if (h.key.kind, h.name) == (kind, name)]
         problem = f"Nobody has paused {name}."
+    if (user := _choosing.user(options)) and roles.whole_tasks(user, roles.VIEW) is not None:
+        problem = "No such pause or breaker holds a job that you may see."
     if not found:
         raise CommandError(f"{problem} `deadletter pause` lists the pauses and breakers.")
     return found[0]

@@ -188,7 +188,7 @@ def stalled_queues() -> int:
 def tripped_breakers() -> int:
     """Alert once for all of a task's new trips, because each tenant may have its own breaker."""
     trips = defaultdict(list)
-    tripped = Key.objects.filter(kind=Key.Kind.LIMIT, paused_at__isnull=False)
+    tripped = pauses.in_force().filter(kind=Key.Kind.LIMIT)
     for task, at in tripped.values_list("task", "paused_at"):
         # A watch's mark is an integer, so the times are in microseconds.
         trips[task].append(int((at or 0) * 1e6))

@@ -60,7 +60,7 @@ def of(job: Job, user: Any = None) -> list[TimelineEntry]:
         # A moved database may give out an id again, so entries from before this job are left out.
         events = AuditEvent.objects.filter(subjects__job_id=job.pk, at__gte=job.enqueued_at)
         for audited in events.order_by("pk"), _pauses_during(job):
-            shown = audited if user is None else visible(user, audited)
+            shown = visible(user, audited)
             entries += _first_and_last(shown, lambda event: _audited_action(event, items))
     return sorted(entries, key=attrgetter("at"))
 
