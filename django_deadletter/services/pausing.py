@@ -186,9 +186,18 @@ def resume(key: Key, *, user: roles.User, reason: str, seen: str | None = None) 
                     "Look at it again, and confirm if you still want to."
                 )
             )
+        # Each tenant may have a breaker of its own. It is read while its jobs are still blocked.
+        label = pauses.concurrency_keys(keys).get(key.pk)
         if not pauses.resume([each.digest for each in keys]):
             raise Refused(_("%(name)s is no longer paused.") % {"name": name})
-        return _record(_RESUMED[kind], kind, name, user, reason)
+        return _record(
+            _RESUMED[kind], kind, name, user, reason, **({"key": label} if label else {})
+        )
+
+
+def may_pause_anything(user: Any) -> bool:
+    # Tags alone leave a user no whole task to pause.
+    return roles.may(user, roles.CONTROL) and roles.whole_tasks(user, roles.CONTROL) != set()
 
 
 def require(user: roles.User, kind: Kind, name: str) -> None:

@@ -122,6 +122,17 @@ def test_each_tenants_breaker_has_its_name_and_its_count(given, by, admin_client
     assert queries() == for_one
 
 
+def test_the_audit_entry_of_a_reset_names_its_tenant(given, by, admin_client):
+    given(breaker=1, concurrency_key="{key}")
+    trip("acme"), trip("globex")
+    entries = [pausing.resume(hold.key, **by) for hold in waits.holds()]
+    for entry, tenant in zip(entries, ["acme", "globex"], strict=True):
+        assert f"<code>{tenant}</code>" in admin_client.get(url("auditevent_change", entry.pk)).text
+        found = admin_client.get(url("auditevent_changelist"), {"q": tenant})
+        assert list(found.context["cl"].result_list) == [entry]
+        assert f"{tenant}<br>" in found.text
+
+
 def test_a_breaker_with_no_job_left_ends_and_trips_again_at_no_cost(given, by):
     given(breaker=1, concurrency_key="{key}")
     trip("acme"), job_controls.cancel(trip("globex"), **by)
@@ -163,6 +174,8 @@ def test_a_narrowed_user_sees_the_hold_on_their_job_but_not_its_reason(by, clien
     client.force_login(user := person())
     page = client.get(PAUSES).text
     assert "Nothing is paused" not in page and url("pause_new") not in page
+    refused = client.get(url("pause_new"))
+    assert (refused.status_code, "does not cover this" in refused.text) == (403, True)
 
     Tag.objects.create(job_id=ours, name="ours")
 

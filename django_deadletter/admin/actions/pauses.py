@@ -31,6 +31,12 @@ class PauseAction(ConsoleAction):
     permission = roles.CONTROL
     routes = ("{name}/",)
 
+    def check_permission(self) -> None:
+        super().check_permission()
+        if not pausing.may_pause_anything(self.user):
+            text = gettext("Your permission covers single jobs, and no whole task or queue.")
+            raise roles.NotAllowed(text, self.permission, pausing.may_pause_anything)
+
     def get(self, error: str = "") -> HttpResponse:
         what = self.posted("what") if error else self.request.GET.get("what", "")
         chosen_word, _colon, chosen_name = what.partition(":")

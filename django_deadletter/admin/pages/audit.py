@@ -62,6 +62,8 @@ class AuditEventAdmin(ReadOnlyAdmin):
             named = gettext("Job %(id)s") % {"id": job_id}
         elif count := details.get("jobs"):
             named = gettext("%(count)s jobs") % {"count": number(count)}
+        elif details.get("key"):
+            named = details["key"]
         elif subject := event.only_subject:
             named = gettext("Dead letter %(id)s") % {"id": subject.letter_id}
             tasks = [subject.task]
@@ -113,4 +115,9 @@ def _mentions(word: str) -> Q:
     if word.isdecimal():
         return own
     of_task = AuditSubject.objects.filter(task__icontains=word).values("event")
-    return own | Q(details__queue__icontains=word) | Q(pk__in=of_task)
+    return (
+        own
+        | Q(details__queue__icontains=word)
+        | Q(details__key__icontains=word)
+        | Q(pk__in=of_task)
+    )

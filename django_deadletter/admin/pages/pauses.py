@@ -46,11 +46,9 @@ class PauseAdmin(ReadOnlyAdmin):
         return [page, *self.action_urls()]
 
     def pauses(self, request: HttpRequest) -> HttpResponse:
-        may_pause = PauseAction.is_allowed(request.user)
         context = {
             **listed(request, request.GET.get("page")),
             "now": trends.now(),
-            # Tags alone leave a user no whole task to pause.
-            "may_pause": may_pause and roles.whole_tasks(request.user, roles.CONTROL) != set(),
+            "may_pause": pausing.may_pause_anything(request.user),
         }
         return self.page(request, "flow/pauses.html", _("Pauses"), context)
