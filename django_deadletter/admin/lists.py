@@ -40,6 +40,9 @@ class ClampingPaginator(Paginator):  # type: ignore[type-arg]
 
 class ConsoleChangeList(ChangeList):
     model_admin: Any
+    is_parallel = False
+    # Whether more rows match than are listed.
+    is_cut_short = False
 
     def __init__(self, request: HttpRequest, *args: Any) -> None:
         # Django would drop a search that holds a NUL, and a preview would then match everything.
@@ -120,7 +123,7 @@ class ConsoleChangeList(ChangeList):
         # A preview or an export takes all of `queryset`, and would count it for nothing.
         if getattr(request, "wants_all_matches", False):
             return
-        with db.for_large_joins():
+        with db.for_large_joins(self.is_parallel):
             super().get_results(request)
             if ORDER_VAR in self.params:
                 len(self.result_list)  # Read now, because a sort goes through every row too.

@@ -28,6 +28,8 @@ class JobState(models.TextChoices):
 TERMINAL = ("succeeded", "skipped", "cancelled", "dead")
 # Finished jobs that never had a dead letter. SQLite needs these very words to use their index.
 FINISHED_SQL = "replays = 0 AND state IN ('succeeded', 'skipped', 'cancelled')"
+# It has a condition for each state, because each state has a small index of its own.
+UNFINISHED = Q(*(("state", s) for s in JobState.values if s not in TERMINAL), _connector=Q.OR)
 # The source of jobs that were enqueued here.
 OWN_SOURCE = "tasks"
 # The worker of a claim that a person makes to cancel a waiting job.

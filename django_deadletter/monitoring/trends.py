@@ -58,7 +58,8 @@ def by_group(letters: QuerySet[DeadLetter], edges: list[datetime]) -> dict[str, 
 
 
 def _by_period(letters: QuerySet[DeadLetter], edges: list[datetime], *columns: str) -> Any:
-    first, *ends = map(as_local, edges)
-    period = Case(*(When(died_at__lt=end, then=index) for index, end in enumerate(ends)))
-    recent = letters.filter(died_at__gte=first, died_at__lt=ends[-1])
+    *starts, end = map(as_local, edges)
+    # The latest period is tried first, because in an outage most dead letters are in it.
+    period = Case(*(When(died_at__gte=at, then=index) for index, at in [*enumerate(starts)][::-1]))
+    recent = letters.filter(died_at__gte=starts[0], died_at__lt=end)
     return recent.values(*columns, period=period).annotate(total=Count("*"))

@@ -6,7 +6,7 @@ from ..models import AuditEvent, Job, Key
 from ..models.deadletter import LetterState
 from ..store import db
 from ..store.dead_letters import letter_effects, replays
-from ..store.sets import one_of
+from ..store.sets import ids_of, looked_up, one_of
 from . import auditing, plans, roles, verdicts
 from .bulk import decisions
 from .plans import Plan, Receipt
@@ -23,11 +23,11 @@ def review(selection: Selection) -> Plan:
     return Plan(verdicts.for_dismissal(replays.around(selection), selection))
 
 
-@db.for_large_joins()
+@db.for_large_joins(parallel=False)
 def consequences(plan: Plan) -> list[str]:
     """Return, in sentences, what closing the ready dead letters leaves unsettled or releases."""
-    told, letters = [], replays.letters(plan.selection)
-    if count := letter_effects.in_doubt(letters).count():
+    told, ready = [], plan.selection
+    if count := len(ready.keys() & ids_of(letter_effects.in_doubt(replays.around(ready)))):
         text = ngettext(
             "%(count)s dead letter has an effect in doubt, and closing it does not settle that. "
             "Nobody will know whether the effect happened, and a later job with the same key "
@@ -38,7 +38,7 @@ def consequences(plan: Plan) -> list[str]:
             count,
         )
         told.append(text % {"count": count})
-    if count := _waiting_behind(plan, letters):
+    if count := _waiting_behind(plan):
         text = ngettext(
             "%(count)s later job with the same ordering key waits behind this work, and will now "
             "go on without it.",
@@ -50,18 +50,17 @@ def consequences(plan: Plan) -> list[str]:
     return told
 
 
-def _waiting_behind(plan: Plan, letters: Letters) -> int:
+def _waiting_behind(plan: Plan) -> int:
     """Return how many unfinished jobs have an ordering key that one of these dead jobs holds."""
-    ordered = letters.filter(job__order_digest__gt="").values("job__order_digest")
-    keys = Key.objects.filter(kind=Key.Kind.ORDERING, digest__in=ordered)
+    # These have an index, whereas the dead letters' jobs would have to be read one by one.
+    waiting = Job.objects.filter(order_digest__gt="", finished_at=None)
+    keys = Key.objects.filter(looked_up("digest", waiting.values("order_digest").distinct()))
     jobs = {verdict.job for verdict in plan.ready}
     held = [pk for pk, holders in keys.values_list("pk", "holders") if jobs.intersection(holders)]
     if not held:
         return 0
     digests = Key.objects.filter(one_of("pk", held)).values("digest")
-    return Job.objects.filter(
-        order_digest__in=digests, order_digest__gt="", finished_at=None
-    ).count()
+    return waiting.filter(order_digest__in=digests).count()
 
 
 def dismiss(selection: Selection, *, user: roles.User, reason: str, wait: bool = True) -> Receipt:

@@ -10,6 +10,7 @@ from django.utils.translation import gettext as _
 from ..core.text import one_line
 from ..execution import cancelling
 from ..models import AuditEvent, Effect, Job
+from ..models.job import UNFINISHED
 from ..policy.definitions import find_definition
 from ..store import audit, db, effects, leases
 from ..store.audit import Actor
@@ -50,9 +51,11 @@ class Cancellation:
 
     def by_consequence(self) -> dict[tuple[str, ...], list[Job]]:
         """Group a preview's jobs by what would happen to them, in sentences."""
-        groups = defaultdict(list)
-        for job in self.jobs:
-            groups[tuple(preview_cancel(job))].append(job)
+        groups, owners = defaultdict(list), [effects.owner_of(job) for job in self.jobs]
+        begun = Effect.objects.filter(owner__in=owners, state=Effect.State.STARTED)
+        in_doubt = set(begun.values_list("owner", flat=True))
+        for job, owner in zip(self.jobs, owners, strict=True):
+            groups[tuple(preview_cancel(job, count_effects=owner in in_doubt))].append(job)
         return dict(groups)
 
 
@@ -62,12 +65,14 @@ def in_cancelling_order(jobs: QuerySet[Job]) -> QuerySet[Job]:
     return jobs.order_by(stage, "-pk")
 
 
+@db.for_large_joins()
 def preview_cancellation(jobs: QuerySet[Job], user: roles.User | None) -> Cancellation:
     """Return what cancelling would take of these jobs: at most `MOST_AT_ONCE`. It only reads."""
     beyond = unlisted = 0
     if (matched := jobs.count()) > MOST_AT_ONCE:
-        jobs = jobs.filter(finished_at=None, cancel="")
-        jobs = roles.within(user, roles.CONTROL, jobs, "pk") if user else jobs
+        jobs = jobs.filter(UNFINISHED, cancel="")
+        if user and not roles.covers_all_in_view(user, roles.CONTROL):
+            jobs = roles.within(user, roles.CONTROL, jobs, "pk")
         possible = jobs.count()
         beyond, unlisted = max(0, possible - MOST_AT_ONCE), max(0, matched - possible)
     rows = _rows([*in_cancelling_order(jobs).values_list("pk", flat=True)[:MOST_AT_ONCE]])
@@ -111,7 +116,7 @@ def cancel(job: Job, *, user: roles.User, reason: str) -> Job:
     return done.jobs[0]
 
 
-def preview_cancel(job: Job) -> list[str]:
+def preview_cancel(job: Job, count_effects: bool = True) -> list[str]:
     """Return what would happen, in sentences, or raise `Refused` if it cannot be done."""
     if obstacle := _obstacle(job):
         raise Refused(obstacle)
@@ -135,12 +140,16 @@ def preview_cancel(job: Job) -> list[str]:
                 "a dead letter, until a person records whether the effect happened."
             )
         )
-        begun = effects.of_job(job, find_definition(job.task).names)
-        if count := begun.filter(state=Effect.State.STARTED).count():
+        if count := count_effects and _unfinished_effects(job):
             told.append(_("Effects that are unfinished now: %(count)s.") % {"count": count})
     if job.replays:
         told.append(_("It is being replayed, so its dead letter is opened again."))
     return told
+
+
+def _unfinished_effects(job: Job) -> int:
+    begun = effects.of_job(job, find_definition(job.task).names)
+    return begun.filter(state=Effect.State.STARTED).count()
 
 
 def how_it_stops(job: Job) -> list[str]:

@@ -177,10 +177,11 @@ class Receipt:
 def for_user(
     verdicts: list[Verdict], letters: Letters, user: roles.User | None, permission: str
 ) -> Plan:
-    """Return a plan in which whatever the ACCESS hook keeps from this user is blocked."""
+    """Return a plan of dead letters that this user may see. Those they may only see are blocked."""
     if user and config().ACCESS:
         visibility.hide_entries(user, verdicts)
-        with db.for_large_joins():
+    if user and not roles.covers_all_in_view(user, permission):
+        with db.for_large_joins(parallel=False):
             outside = set(ids_of(roles.outside(user, permission, letters)))
         for verdict in verdicts:
             if verdict.letter in outside and verdict.cause in UNBLOCKED:

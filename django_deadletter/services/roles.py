@@ -175,6 +175,11 @@ def outside(user: Any, permission: str, rows: QuerySet[M], job: str = "job_id") 
     return rows.filter(reduce(or_, left_out)) if left_out else rows.none()
 
 
+def covers_all_in_view(user: Any, permission: str) -> bool:
+    """Return whether the ACCESS hook narrows a permission no further than it narrows viewing."""
+    return _narrowings(user, permission) == _narrowings(user, VIEW)
+
+
 def whole_tasks(user: Any, permission: str) -> set[str] | None:
     """Return the tasks all of whose jobs the ACCESS hook leaves to this user, or None for all."""
     each = [set(tasks) for tasks, _names in _narrowings(user, permission)]

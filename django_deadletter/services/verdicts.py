@@ -5,9 +5,9 @@ The number of queries does not grow with the number of dead letters.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import cache, reduce
+from functools import cache
 from itertools import repeat
-from operator import attrgetter, or_
+from operator import attrgetter
 from typing import Any
 
 from django.db.models import (
@@ -31,7 +31,7 @@ from ..errors import RETRYABLE, Category, UnknownTask
 from ..execution import renames
 from ..models import AuditEvent, DeadLetter, Effect, Job, Key
 from ..models.deadletter import CLOSED, LetterState
-from ..models.job import TERMINAL, JobState
+from ..models.job import UNFINISHED, JobState
 from ..policy.definitions import find_definition, load_definition
 from ..store import audit, db
 from ..store.dead_letters import letter_effects, replays
@@ -150,8 +150,7 @@ def unfinished_with_key(letters: Letters, *conditions: Q) -> Iterable[tuple[int,
     """Return (dead letter id, job id) where an unfinished job has the same idempotency key."""
     unfinished = Job.objects.filter(
         *conditions,
-        # One condition for each state, because each state has a small index of its own.
-        reduce(or_, (Q(state=state) for state in JobState.values if state not in TERMINAL)),
+        UNFINISHED,
         _in_scope("task", OuterRef("key_scope")) | _in_scope(OuterRef("task"), "key_scope"),
         key_digest=OuterRef("key_digest"),
         key_digest__gt="",
@@ -228,7 +227,7 @@ BLOCKS: dict[Cause, Check] = {
 }
 
 
-@db.for_large_joins()
+@db.for_large_joins(parallel=False)
 def for_replay(
     letters: Letters, revisions: Revisions | None = None, state: LetterState = LetterState.OPEN
 ) -> list[Verdict]:
@@ -273,7 +272,7 @@ def for_dismissal(letters: Letters, revisions: Revisions | None = None) -> list[
     return _read(letters, revisions, [LetterState.OPEN], Cause.NOT_OPEN)
 
 
-@db.for_large_joins()
+@db.for_large_joins(parallel=False)
 def for_reopening(letters: Letters, revisions: Revisions | None = None) -> list[Verdict]:
     verdicts = _read(letters, revisions, CLOSED, Cause.NOT_CLOSED)
     gone = letters.filter(~Q(job__state=JobState.DEAD) | Q(job__erased_at__isnull=False))
@@ -288,7 +287,7 @@ def for_reopening(letters: Letters, revisions: Revisions | None = None) -> list[
     return verdicts
 
 
-@db.for_large_joins()
+@db.for_large_joins(parallel=False)
 def for_settle(letters: Letters) -> list[Verdict]:
     """Return whether a person may change each dead letter's effects now."""
     verdicts, recorded = for_dismissal(letters), letter_effects.read(letters)

@@ -208,17 +208,20 @@ def lock_name(name: str) -> None:
 
 
 @contextmanager
-def for_large_joins() -> Iterator[None]:
+def for_large_joins(parallel: bool = True) -> Iterator[None]:
     """
     Raise `work_mem` and switch off the JIT compiler, until the transaction ends.
 
     PostgreSQL's defaults would join 100,000 rows on disk, and compile a query that is used once.
+    Work on dead letters is not `parallel`, because its many short queries would each start helper
+    processes and copy long lists of ids to them.
     """
     if dialect() is not POSTGRES:
         yield
         return
     with atomic(using=connection().alias, savepoint=False):
-        query("SELECT set_config('work_mem', '64MB', true), set_config('jit', 'off', true)")
+        alone = "" if parallel else ", set_config('max_parallel_workers_per_gather', '0', true)"
+        query(f"SELECT set_config('work_mem', '64MB', true), set_config('jit', 'off', true){alone}")
         yield
 
 

@@ -21,7 +21,7 @@ from django.db.models.lookups import Exact
 from ..models.base import M
 from . import db
 
-_LONG_LIST = 20_000
+_LONG_LIST = 10_000
 
 
 def can_be_id(number: int) -> bool:

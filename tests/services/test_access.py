@@ -8,10 +8,12 @@ from django.core.exceptions import PermissionDenied
 from django.utils import timezone
 
 from django_deadletter import console, enqueue_many
+from django_deadletter.admin.pages import jobs
 from django_deadletter.models import DeadLetter, Key, Tag
 from django_deadletter.services import pausing, selection
 from django_deadletter.store import db as store
 from tests.support import doubts
+from tests.support.forms import told
 from tests.support.letters import dead, for_all, person, replay, states, url
 from tests.testapp import tasks
 
@@ -147,3 +149,25 @@ def test_no_command_shows_its_user_what_the_pages_hide(user, narrow, deadletter,
 
 def tomorrow():
     return timezone.now() + timedelta(days=1)
+
+
+@pytest.mark.parametrize("by", ["ACCESS", "a filter"])
+def test_a_long_list_that_depends_on_tags_says_which_jobs_it_has(
+    client, user, settings, monkeypatch, by
+):
+    def listed(query=""):
+        page = client.get(f"{url('job_changelist')}?{narrowing}{query}")
+        return [job.pk for job in page.context["cl"].result_list], told(page)
+
+    *mine, _other = map(int, enqueue_many(tasks.echo, [{}] * 4))
+    Tag.objects.bulk_create(Tag(job_id=job, name="mine") for job in mine)
+    narrowing = "" if by == "ACCESS" else "tag=mine"
+    settings.DEADLETTER = {} if narrowing else {"ACCESS": f"{__name__}.sees_mine"}
+    monkeypatch.setattr(jobs, "MOST_LISTED", 3)
+    assert listed() == (mine[::-1], "")
+
+    monkeypatch.setattr(jobs, "MOST_LISTED", 2)
+    (newest, warning), (oldest, other_warning) = listed(), listed("&o=7")
+    assert (newest, set(oldest)) == (mine[:0:-1], set(mine[:2]))
+    assert "newest 2 are listed" in warning and "oldest 2 are listed" in other_warning
+    assert client.get(f"{url('job_cancel')}?scope=list&{narrowing}").context["plan"].matched == 3

@@ -1,7 +1,6 @@
 """The list of jobs, and the page of one job."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any
 
 from django.contrib import admin, messages
@@ -16,28 +15,51 @@ from ...models.job import TERMINAL
 from ...monitoring import waits
 from ...monitoring.inspection import next_steps, search
 from ...services import pausing, redacted, roles
-from ...store import tags
+from ...store import db, tags
 from ...store.sets import one_of
 from .. import filters, lists
 from ..actions.jobs import CancelJobsAction, RunNowAction
 from ..base import ReadOnlyAdmin, badge, task_name, time_cell
 from ..job_details import job_context
 
+# The most jobs in a list that depends on tags. To count and sort all, it would join whole tables.
+MOST_LISTED = 10_000
+_ONLY_OLDEST = _("More jobs match. Only the oldest %(count)s are listed and sorted. Add a filter.")
+_ONLY_NEWEST = _("More jobs match. Only the newest %(count)s are listed and sorted. Add a filter.")
+
 
 class _JobChangeList(lists.ConsoleChangeList):
+    is_parallel = True
+
     @property
     def only_ended(self) -> bool:
         (states,) = (s.values for s in self.filter_specs if isinstance(s, filters.ChoiceFilter))
         return bool(states) and set(states) <= set(TERMINAL)
 
     def get_results(self, request: HttpRequest) -> None:
+        # A preview takes every match, listed or not.
+        if getattr(request, "wants_all_matches", False):
+            return
+        tasks = roles.whole_tasks(request.user, roles.VIEW)
+        if tasks is not None or "tag" in self.params:
+            # A viewer with tags alone has no OR, and a join in bulk would read everyone's jobs.
+            with tags.joined_in_bulk() if tasks else db.for_large_joins():
+                self._keep_to_the_first(request)
         # A million whole rows would be slow to sort.
         listed = ("task", "state", "queue", "attempts", "reason", "enqueued_at")
         self.queryset = self.queryset.only(*listed)
-        # A viewer with tags alone has no OR, and a join in bulk would read everyone's jobs.
-        has_tasks = roles.whole_tasks(request.user, roles.VIEW)
-        with tags.joined_in_bulk() if has_tasks else nullcontext():
-            super().get_results(request)
+        super().get_results(request)
+
+    def _keep_to_the_first(self, request: HttpRequest) -> None:
+        """List only the newest matches, or the oldest if the order asks for those."""
+        order = self.queryset.query.order_by
+        is_oldest = order[0] in ("pk", "enqueued_at")
+        matches = self.queryset.order_by("pk" if is_oldest else "-pk").values_list("pk", flat=True)
+        if len(ids := list(matches[: MOST_LISTED + 1])) > MOST_LISTED:
+            self.is_cut_short = True
+            text = (_ONLY_OLDEST if is_oldest else _ONLY_NEWEST) % {"count": number(MOST_LISTED)}
+            self.model_admin.message_user(request, text, messages.WARNING)
+        self.queryset = Job.objects.filter(one_of("pk", ids[:MOST_LISTED])).order_by(*order)
 
 
 class JobAdmin(ReadOnlyAdmin):

@@ -48,7 +48,7 @@ class OverviewAdmin(ReadOnlyAdmin):
             path("<fingerprint>/", group, name="django_deadletter_deadletter_group"),
         ]
 
-    @db.for_large_joins()
+    @db.for_large_joins(parallel=False)
     def overview(self, request: HttpRequest) -> HttpResponse:
         letters, now = visible(request.user, DeadLetter.objects.all()), trends.now()
         jobs = visible(request.user, Job.objects.all())

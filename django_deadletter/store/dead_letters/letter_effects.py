@@ -20,6 +20,8 @@ _OWNER = Coalesce(
     NullIf("key_digest", Value("")), Concat(Value("job:"), Cast("job_id", CharField()))
 )
 _BY_AGE = attrgetter("id")
+# A preview compares with this for every effect, and an enum's member is slow to look up.
+_STARTED = Effect.State.STARTED.value
 
 
 class Recorded(Struct, gc=False):
@@ -34,11 +36,11 @@ class Recorded(Struct, gc=False):
 
     @property
     def in_doubt(self) -> bool:
-        return self.state == Effect.State.STARTED
+        return self.state == _STARTED
 
     @property
     def needs_person(self) -> bool:
-        return self.in_doubt and not self.settles_itself
+        return self.state == _STARTED and not self.settles_itself
 
 
 def read(letters: QuerySet[DeadLetter]) -> dict[int, tuple[Recorded, ...]]:
