@@ -26,7 +26,13 @@ _JOBS = """
             ELSE json_build_object('order_id', n, 'card_token', 'tok_visa') END) AS payload) AS job;
 
     INSERT INTO django_deadletter_tag (job_id, name)
-    SELECT id, 'customer:' || id % 50000 FROM django_deadletter_job;
+    SELECT id, 'customer:' || id % 50000 FROM django_deadletter_job
+    UNION ALL SELECT id, 'team:growth' FROM django_deadletter_job WHERE id % 3 = 0
+    UNION ALL SELECT id, 'region:eu' FROM django_deadletter_job WHERE id / 7 % 3 = 0;
+
+    INSERT INTO django_deadletter_schedule (task, aliases, cron, zone, every, version, replaced,
+        seen_at, next_at, last_at, job_id, skips)
+    VALUES ('shop.tasks.pay_order', '[]', '', '', 60, '', '[]', 1, 1, 1, 201, 0);
 
     INSERT INTO django_deadletter_key (digest, task, holders, starts, failures, succeeded_by)
     SELECT key_digest, task, '[]', '[]', (state = 'dead')::int,
@@ -86,9 +92,12 @@ _HISTORY = """
 def fill(jobs: int) -> None:
     from django.utils import timezone
 
-    from django_deadletter.models import AuditEvent, Replay
-    from django_deadletter.store import activity, counters
+    from django_deadletter.models import AuditEvent, Key, Replay
+    from django_deadletter.store import activity, counters, db, pauses
 
+    with db.transaction():
+        pauses.pause(Key.Kind.TASK_PAUSE, ["shop.tasks.pay_order"], None, "an outage")
+        pauses.pause(Key.Kind.QUEUE_PAUSE, ["default"], None, "an outage")
     decision = {"actor": "operator", "reason": "the provider is back"}
     replay = Replay.objects.create(**decision, finished_at=timezone.now())
     event = AuditEvent.objects.create(
