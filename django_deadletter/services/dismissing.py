@@ -6,7 +6,7 @@ from ..models import AuditEvent, Job, Key
 from ..models.deadletter import LetterState
 from ..store import db
 from ..store.dead_letters import letter_effects, replays
-from ..store.sets import ids_of, looked_up, one_of
+from ..store.sets import ids_of, one_of
 from . import auditing, plans, roles, verdicts
 from .bulk import decisions
 from .plans import Plan, Receipt
@@ -54,7 +54,7 @@ def _waiting_behind(plan: Plan) -> int:
     """Return how many unfinished jobs have an ordering key that one of these dead jobs holds."""
     # These have an index, whereas the dead letters' jobs would have to be read one by one.
     waiting = Job.objects.filter(order_digest__gt="", finished_at=None)
-    keys = Key.objects.filter(looked_up("digest", waiting.values("order_digest").distinct()))
+    keys = Key.objects.filter(digest__in=waiting.values("order_digest"))
     jobs = {verdict.job for verdict in plan.ready}
     held = [pk for pk, holders in keys.values_list("pk", "holders") if jobs.intersection(holders)]
     if not held:

@@ -8,7 +8,7 @@ import django_deadletter.models.base
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("django_deadletter", "0008_task_activity"),
+        ("django_deadletter", "0009_search_indexes"),
     ]
 
     operations = [
