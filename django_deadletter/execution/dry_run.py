@@ -52,6 +52,7 @@ class DryRun(Pipeline):
     claim: Claim | None = None
     seconds = 0.0
     is_atomic = False
+    has_log = False
 
     def __init__(self, row: Job) -> None:
         self._row, self.task = row, row.task
@@ -83,9 +84,6 @@ class DryRun(Pipeline):
         if self.returned is False:
             raise InvalidInput("The task's precheck returned False.", reason="precheck_failed")
         return AttemptReport(Ending.SUCCEED)
-
-    def open_log(self) -> None:
-        """Keep no log, because a dry run is no attempt of the job."""
 
     def store_checkpoint(self, text: str) -> None:
         """Drop the checkpoint, because a dry run keeps no write."""

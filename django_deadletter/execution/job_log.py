@@ -6,7 +6,6 @@ The supervisor does not know a job's secrets, so those are masked as each line i
 looks secret is masked when a log is stored, which spares a success that work.
 """
 
-import os
 import threading
 from collections.abc import Callable
 
@@ -63,7 +62,7 @@ class Ring:
 class JobLog:
     """Takes lines from any of an attempt's threads, until it is closed."""
 
-    # These are made for the first line, because most jobs log nothing.
+    # These are made for the first line, under the lock.
     ring: Ring | None = None
     _redactor: Redactor | None = None
     _count = 0
@@ -73,11 +72,8 @@ class JobLog:
         self._sources = new_ring, new_redactor
         # It is re-entrant, because a signal handler or a finalizer may log at any point.
         self._lock = threading.RLock()
-        self._pid = os.getpid()
 
     def add(self, created: float, level: str, logger: str, message: str) -> None:
-        if os.getpid() != self._pid:  # A copy that the handler forked may outlive the attempt.
-            return
         with self._lock:
             if not self._sources:
                 return

@@ -71,7 +71,7 @@ class Journal:
         # How many starts this attempt has tried to write, less the effects that it has finished.
         self._unfinished = 0
         self._needs_key_use = True
-        self._pid = os.getpid()
+        self.pid = os.getpid()
 
     def __enter__(self) -> None:
         threads.carry_jobs()
@@ -144,7 +144,7 @@ class Journal:
 
     def _admit(self, call: EffectCall, digests: list[str]) -> str:
         """Refuse a call that cannot be recorded. Return the name as people may see it."""
-        if os.getpid() != self._pid:
+        if os.getpid() != self.pid:
             raise RuntimeError("An effect cannot run in a process that its handler has forked.")
         if self._definition.policy.atomic or db.in_transaction():
             problem = (

@@ -57,8 +57,11 @@ class Pipeline(ABC):
     journal: Journal | None = None
     # Whether the project's middleware runs around the handler.
     uses_middleware = True
-    # What the attempt has logged. `call` sets it.
-    log: JobLog | None = None
+    # Whether what the handler logs is captured.
+    has_log = True
+    # It is made for the first line, because most jobs log nothing.
+    _log: JobLog | None = None
+    _has_returned = False
     # What the handler returned.
     returned: Any = None
     # The success of an atomic job, once it has committed with the handler's writes.
@@ -89,7 +92,8 @@ class Pipeline(ABC):
 
     def call(self, handler: HandlerCall) -> AttemptReport:
         """Call the handler as the current job, inside the middleware and its own transaction."""
-        self.log = log = self.open_log()
+        if self.has_log:
+            capture_logs()
         job = self._current_job(handler)
         work = partial(self._call_atomically if self.is_atomic else self._call, handler)
         try:
@@ -97,8 +101,9 @@ class Pipeline(ABC):
                 self.on_start(job)
                 return middleware.wrap(job, work) if self.uses_middleware else work()
         finally:
-            if log:
-                log.close()
+            self._has_returned = True
+            if self._log:
+                self._log.close()
 
     def report_error(self, error: BaseException, known: JobError | None = None) -> AttemptReport:
         """Classify and describe what an earlier stage raised. `known` overrules its category."""
@@ -141,13 +146,6 @@ class Pipeline(ABC):
     @property
     def is_atomic(self) -> bool:
         return self.definition.policy.atomic
-
-    def open_log(self) -> JobLog | None:
-        assert self.journal
-        capture_logs()
-        log = JobLog(self.new_ring, self.redactor)
-        self.journal.on_new_secrets = log.mask_new_secrets
-        return log
 
     def new_ring(self) -> Ring:
         """Return empty memory for the attempt's log."""
@@ -193,7 +191,7 @@ class Pipeline(ABC):
             _journal=self.journal,
             _is_final=self._is_final,
             _redactor=self.redactor,
-            _log=self.log.add if self.log else None,
+            _log=self._add_line if self.has_log else None,
         )
 
     def _call(self, handler: HandlerCall) -> AttemptReport:
@@ -211,12 +209,24 @@ class Pipeline(ABC):
         self.keep_result(report)
         return self._with_log(report)
 
+    def _add_line(self, created: float, level: str, logger: str, message: str) -> None:
+        assert self.journal
+        if os.getpid() != self.journal.pid:  # A forked copy may outlive the attempt.
+            return
+        if not (log := self._log):
+            # Of several threads, the first one's log is used.
+            log = vars(self).setdefault("_log", JobLog(self.new_ring, self.redactor))
+            self.journal.on_new_secrets = log.mask_new_secrets
+        # This is read last, so `call` either finds the log and closes it, or has ended before.
+        if not self._has_returned:
+            log.add(created, level, logger, message)
+
     def _with_log(self, report: AttemptReport) -> AttemptReport:
         """Add the log to a report, if it may be stored. An effect in doubt can fail any attempt."""
-        if self.log and self.log.ring:
+        if self._log and self._log.ring:
             may_have_doubt = self.claim and self.claim.has_effects and not report.has_no_doubt
             if report.failure or may_have_doubt or self.definition.policy.keep_log:
-                report.log = self.log.ring.to_store(self.redactor())
+                report.log = self._log.ring.to_store(self.redactor())
         return report
 
     def _call_atomically(self, handler: HandlerCall) -> AttemptReport:

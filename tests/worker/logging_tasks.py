@@ -31,6 +31,10 @@ def ends(how, phrase):
 
     logger.warning("Sending %s with password=hunter2", phrase)
     effect("ask", ask)
+    if not (copy := os.fork()):
+        logger.info("From a forked copy")
+        os._exit(0)
+    os.waitpid(copy, 0)
     if how == "crash":
         os.kill(os.getpid(), signal.SIGKILL)
     logger.info("%s", NeverFormatted())
