@@ -4,7 +4,7 @@ import time
 from datetime import UTC, datetime
 from decimal import Decimal
 
-from django.test import RequestFactory
+from django.test import RequestFactory, override_settings
 
 from django_deadletter import console, errors
 from django_deadletter.bridges.delivery import Delivery, Message
@@ -62,7 +62,8 @@ def _pruned(add, run, by):
     Tag.objects.create(job=job.get(), name="invoice:9")
     inline.run_once()
     job.update(finished_at=datetime(2001, 1, 1, tzinfo=UTC))
-    retention.prune_batch(retention.RULES[0])
+    with override_settings(DEADLETTER=tasks.SETTINGS["DEADLETTER"] | {"RETENTION": {}}):
+        retention.prune_batch(retention.RULES[0])
 
 
 def _finished(add, run, by):
