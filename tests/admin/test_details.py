@@ -2,6 +2,7 @@
 
 import html
 import re
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -10,6 +11,7 @@ from django.utils import timezone
 from django_deadletter import effect, errors
 from django_deadletter.admin import job_details
 from django_deadletter.models import Attempt, FailureGroup
+from django_deadletter.services import erasure
 from django_deadletter.testing import run_jobs
 from tests.support.letters import dead, url
 from tests.testapp import tasks
@@ -46,6 +48,30 @@ def test_every_effect_of_a_job_can_be_reached(client, script, monkeypatch):
     run_jobs()
     text = every_page(client, url("job_change", job.id), "effects")
     assert re.findall(r'<th scope="row">mail-(\d)', text) == list("01234")
+
+
+def test_a_job_that_cannot_run_again_is_not_described_as_if_it_could(client, lead):
+    def refused(key):
+        raise errors.NotFound(performed=False)
+
+    def give_up(*_):
+        with suppress(errors.NotFound):
+            effect("charge", refused)
+
+    tasks.script[:] = [give_up]
+    succeeded, duplicate = tasks.keyed.enqueue(1).id, tasks.keyed.enqueue(1).id
+    run_jobs()
+    for job in succeeded, duplicate:
+        text = client.get(url("job_change", job)).text
+        assert "Not performed" in text
+        assert "a replay" not in text and "runs again" not in text
+    assert f"Skipped as a duplicate of job {succeeded}" in text
+
+    letter = dead()
+    erasure.erase(letter.job_id, user=lead, reason="asked")
+    text = client.get(url("deadletter_change", letter.pk)).text
+    assert "can never run again" in text
+    assert [word for word in ("Reveal", "Reopen", "Traceback", "runs again") if word in text] == []
 
 
 def test_a_regressions_row_says_when_it_came_back(client):

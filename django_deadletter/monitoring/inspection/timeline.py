@@ -52,6 +52,9 @@ def of(job: Job, user: Any = None) -> list[TimelineEntry]:
     # An attempt that has not failed has no row of its own.
     if job.attempted_at and job.attempts and not history.filter(number=job.attempts).exists():
         entries.append(_current_attempt(job, job.finished_at or job.attempted_at))
+    if job.duplicate_of and job.finished_at:
+        title = _("Skipped as a duplicate of job %(id)s") % {"id": job.duplicate_of}
+        entries.append(TimelineEntry(job.finished_at, "skipped", title))
     if user is None or roles.may(user, "view_auditevent"):
         items = {item.replay_id: item for item in ReplayItem.objects.filter(letter__job=job)}
         made = replays.with_progress().in_bulk(items)
