@@ -11,6 +11,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from hashlib import md5
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -26,6 +27,8 @@ from .support import backlog, databases, flags, report
 from .support.site import ROOT
 
 LIMIT = 1.0
+SEARCH_LIMIT = 0.2
+# A page that takes less than this share of its limit is asked only once.
 QUICK = 0.6
 # Seconds after which a query is stopped, so that one bad plan cannot hold up the run.
 GIVE_UP = 10
@@ -33,6 +36,17 @@ CONSOLE = "/admin/django_deadletter/"
 REPLAY = f"{CONSOLE}deadletter/replay/?scope=list"
 TWO_TAGS = "tag=region:eu&tag=team:growth"
 OUTAGE = "0" * 16
+# Each of these names a few jobs, or none, and has to answer within `SEARCH_LIMIT`.
+SEARCHES = [
+    "q=order 30030",
+    "q=30030",
+    "q=customer:30030",
+    "q=request-30030",
+    # A provider key, and a dead letter's argument.
+    f"q={md5(b'30030').hexdigest()}",
+    "q=send 30060",
+    "q=zebra",
+]
 # Besides every address as it is: the ones that do the most work with a query.
 QUERIES = {
     "deadletter_changelist": [
@@ -46,8 +60,8 @@ QUERIES = {
     "auditevent_changelist": ["q=pay_order", "q=zebra"],
     "deadletter_export": ["format=csv"],
     "deadletter_replay": [f"fingerprint={OUTAGE}"],
-    # One order, one customer, every dead letter, a word in every job's tag, and nothing.
-    "deadletter_search": ["q=order 8830", "q=customer:8830", "q=http_503", "q=customer", "q=zebra"],
+    # Every dead letter, a word in every job's tag, and an address that half of them have, masked.
+    "deadletter_search": [*SEARCHES, "q=http_503", "q=customer", "q=reader30060@example.com"],
     "job_cancel": ["tag=region:eu"],
     "job_changelist": [
         "state__exact=scheduled&attempts__gt=0",
@@ -114,6 +128,10 @@ def pages() -> Iterator[str]:
                 yield from (f"{path}?{query}" for query in QUERIES.get(name, []))
 
 
+def limit_of(page: str) -> float:
+    return SEARCH_LIMIT if page.partition("/search/?")[2] in SEARCHES else LIMIT
+
+
 def measure(
     client: Client, page: str, rounds: int, status: int = 200, **posted: str
 ) -> Figures | None:
@@ -123,7 +141,7 @@ def measure(
     What a form changes is rolled back. A page that is far below the limit is asked only once.
     """
     times: list[float] = []
-    while len(times) < rounds and (not times or times[0] > QUICK):
+    while len(times) < rounds and (not times or times[0] > QUICK * limit_of(page)):
         with CaptureQueriesContext(connection) as queries, undone() if posted else nullcontext():
             start = time.perf_counter()
             try:
@@ -297,7 +315,7 @@ def main() -> None:
     for page, by_viewer in runs[1].items():
         name, fewer = page.removeprefix(CONSOLE), runs[0][page]
         for viewer, (seconds, queries) in by_viewer.items():
-            if seconds >= LIMIT or (viewer in fewer and queries > fewer[viewer].queries):
+            if seconds >= limit_of(page) or (viewer in fewer and queries > fewer[viewer].queries):
                 missed.append(f"{name} ({viewer})")
         shown = [fewer.get("all"), *map(by_viewer.get, VIEWERS)]
         cells = [f"{each.seconds * 1000:,.0f} ({each.queries})" if each else "" for each in shown]
@@ -308,7 +326,7 @@ def main() -> None:
         rows,
     )
     if missed:
-        sys.exit(f"Over {LIMIT:.0f} s, or with queries that grow: {', '.join(missed)}")
+        sys.exit(f"Over their limit, or with queries that grow: {', '.join(missed)}")
 
 
 if __name__ == "__main__":

@@ -10,10 +10,11 @@ TASKS = 500
 # Every tenth job is dead. Half of those died in one outage, within the last hour.
 _JOBS = """
     INSERT INTO django_deadletter_job (id, task, state, reason, attempts, enqueued_at, scheduled_at,
-        finished_at, idempotency_key, key_digest, key_scope, has_effects, payload)
+        finished_at, idempotency_key, key_digest, key_scope, has_effects, payload, request_id)
     SELECT n, task, state, CASE WHEN state = 'dead' THEN 'http_503' ELSE '' END, 1, at, at,
         CASE WHEN state IN ('dead', 'succeeded') THEN at + interval '5 minutes' END,
-        key, encode(sha256(key::bytea), 'hex'), task, true, payload
+        key, encode(sha256(key::bytea), 'hex'), task, true, payload,
+        CASE WHEN n % 3 = 0 THEN 'request-' || n END
     FROM generate_series(1, {jobs}) AS n, LATERAL (SELECT
         CASE WHEN n % 10 = 0 THEN 'dead' WHEN n % 100 = 1 THEN 'queued'
             WHEN n % 100 = 2 THEN 'scheduled' ELSE 'succeeded' END AS state,

@@ -237,7 +237,9 @@ def _has_word(column: str, word: str, whole: bool) -> Q:
     if not (whole or word.isdecimal()):
         return has
     pattern = f"{_edge(word[0], '^')}{re.escape(word)}{_edge(word[-1], '$')}"
-    return has & Q((f"{column}__iregex", pattern))
+    has &= Q((f"{column}__iregex", pattern))
+    # The word that most rows share is the one before the colon, and needs no slow pattern.
+    return has if digits else Q((f"{column}__startswith", f"{word}:")) | has
 
 
 def _edge(character: str, end: str) -> str:
