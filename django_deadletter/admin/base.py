@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
 import django
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
 from django.db import DatabaseError
 from django.db.models import QuerySet
@@ -38,6 +38,8 @@ else:
 
 # The parameter in which Django's list hands its filters to the pages that it links to.
 KEPT = "_changelist_filters"
+# The same, for the filters of the dead letters' list on a page that belongs to another list.
+KEPT_LETTERS = "_letter_filters"
 
 
 class Unlogged(str):
@@ -249,7 +251,10 @@ class ReadOnlyAdmin(_ModelAdmin):
         parents: Sequence[tuple[Any, str]] = (),
     ) -> HttpResponse:
         """Render a page. `parents` are the breadcrumbs between the list and this page."""
+        # A refresh would take a warning off the page before it has been read.
+        is_warned = any(told.level >= messages.WARNING for told in messages.get_messages(request))
         shared = {
+            "is_still": is_warned or "still" in request.GET,
             **self.admin_site.each_context(request),
             **self._frame(request, title, parents),
             "posted": {name: Unlogged(text) for name, text in request.POST.items()},
@@ -264,13 +269,14 @@ class ReadOnlyAdmin(_ModelAdmin):
         request.current_app = site = self.admin_site.name
         app = reverse("admin:app_list", args=[self.opts.app_label], current_app=site)
         changelist = self.url(f"{self.opts.model_name}_changelist")
+        filtered = f"{changelist}?{query}" if (query := list_filters(request)) else ""
+        way_back = filtered
+        if query := QueryDict(request.GET.get(KEPT_LETTERS, "")).urlencode():
+            way_back = f"{self.url('deadletter_changelist')}?{query}"
         breadcrumbs = [
             (_("Home"), reverse("admin:index", current_app=site)),
             (self.opts.app_config.verbose_name, app),
-            (
-                capfirst(self.opts.verbose_name_plural),
-                f"{changelist}?{list_filters(request)}".removesuffix("?"),
-            ),
+            (capfirst(self.opts.verbose_name_plural), filtered or changelist),
             *parents,
         ]
         return {
@@ -278,6 +284,7 @@ class ReadOnlyAdmin(_ModelAdmin):
             "opts": self.opts,
             "navigation": self._navigation(request),
             "kept": kept_filters(request),
+            "way_back": way_back,
             "breadcrumbs": breadcrumbs,
             "breadcrumbs_are_a_list": django.VERSION >= (6, 1),
         }

@@ -170,3 +170,14 @@ def test_the_list_hands_its_filters_to_the_actions_of_a_dead_letter(client):
     page = client.get(address).text
     for name in "replay", "dismiss", "edit", "note":
         assert f'href="{url(f"deadletter_{name}", letter.pk)}{kept}"' in page
+
+
+def test_a_page_with_a_warning_does_not_refresh_until_it_is_asked_to(client):
+    _first, _second, taken = dead(), dead(), dead()
+    address = for_all("replay")
+    form = opened(client, address)
+    replay(person("kim"), taken)
+    page = form_on(form.send(client), address).send(client)
+    assert "1 dead letter was left out" in told(page) and "Keep this page up to date" in page.text
+    refresh = 'http-equiv="refresh"'
+    assert (refresh in page.text, refresh in client.get(address_of(page)).text) == (False, True)

@@ -244,7 +244,9 @@ def test_a_choice_in_the_list_keeps_its_scope_and_leads_back_to_the_list(
     answer = last_form(client, name, page).send(client)
 
     assert acted_on(name) == rows[: 1 if chosen == "ticked" else 2]
-    assert address_of(answer) == filtered or html.escape(filtered) in told(answer)
+    if address_of(answer) != filtered:
+        # A page that follows the workers reloads itself.
+        assert f'href="{html.escape(filtered)}">Back to' in client.get(address_of(answer)).text
 
 
 @pytest.mark.parametrize("name", BULK)
@@ -260,7 +262,7 @@ def test_an_action_on_one_row_keeps_the_way_back_to_the_filtered_list(client, le
     kept = "?" + urlencode({"_changelist_filters": "task=x&p=2"})
     answer = ready(client, name, kept).send(client)
     filtered = list_of(name) + "?task=x&amp;p=2"
-    assert f'href="{filtered}"' in answer.text
+    assert f'href="{filtered}">Back to the list' in answer.text
 
 
 @every_action

@@ -1,11 +1,11 @@
 """Actions on any number of dead letters: a preview first, and then its confirmation."""
 
 from typing import Any, ClassVar
+from urllib.parse import urlencode
 
 from django.contrib import messages
 from django.core.signing import BadSignature
 from django.http import HttpResponse, HttpResponseRedirect
-from django.utils.html import format_html
 from django.utils.translation import gettext, gettext_lazy, ngettext
 
 from ...models import AuditEvent, DeadLetter, Job
@@ -17,6 +17,7 @@ from ...services.selection import Selection
 from ...services.verdicts import Cause, Letters
 from ...services.visibility import hide_entries, visible
 from ...store.dead_letters import replays
+from ..base import KEPT_LETTERS
 from ..job_details import shown_effects, shown_values
 from .base import ConsoleAction
 from .scope import ScopedAction
@@ -50,10 +51,9 @@ class BulkAction(ScopedAction):
         return progress_url(self, event)
 
     def go_on(self, url: str = "") -> HttpResponse:
-        """Redirect to `url`, with a link to the list, or else back to where the person was."""
-        if url and "?" in self.list_url:
-            label = gettext("Back to the filtered list")
-            self.tell(format_html('<a href="{}">{}</a>', self.list_url, label), messages.INFO)
+        """Redirect to `url`, which then links to the list, or else back to where the person was."""
+        if url and (filters := self.list_url.partition("?")[2]):
+            url += f"?{urlencode({KEPT_LETTERS: filters})}"
         return HttpResponseRedirect(url or self.back_url)
 
     def finish(self, chosen: Selection, receipt: Receipt, url: str = "") -> HttpResponse:
