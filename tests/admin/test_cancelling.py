@@ -33,6 +33,7 @@ def test_the_preview_says_what_happens_to_each_job_and_one_entry_names_them_all(
     for part in (
         *("10 jobs match", "To cancel (7)", "… and 2 more", "It is running.", "Cancel 9 jobs"),
         *("its dead letter is opened again", f"Job {ended.job_id} has already ended."),
+        f"7 \N{MULTIPLICATION SIGN} {tasks.flows.module_path}",
     ):
         assert part in page.text
     later = tasks.echo.enqueue()

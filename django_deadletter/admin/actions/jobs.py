@@ -1,5 +1,6 @@
 """Cancel jobs, or run one before its time."""
 
+from collections import Counter
 from collections.abc import Sized
 from typing import Any
 
@@ -78,6 +79,7 @@ class CancelJobsAction(ScopedAction):
             error=error,
             parents=parents,
             plan=plan,
+            tasks=Counter(job.task for job in plan.jobs).most_common(),
             groups=groups,
             causes=list(plan.left_out.values())[:_EXAMPLES],
             more_causes=_more(plan.left_out),
