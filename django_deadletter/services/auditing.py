@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
+from django.utils.text import Truncator
 from django.utils.translation import gettext as _
 
 from ..core.text import storable
 from ..models import AuditEvent, DeadLetter, Job
-from ..payloads.redaction import Redactor
+from ..payloads.redaction import MASK, Redactor
 from ..store import audit
 from ..store.audit import Actor
 from . import redacted, roles
@@ -38,6 +39,17 @@ def checked_reason(reason: str, letter_ids: Collection[int] = ()) -> str:
             reason = redacted.opened(job)[1].text(reason)
     # Escapes can only lengthen the text.
     return storable(Redactor().text(reason), 8 * REASON_LIMIT)
+
+
+def masking(typed: str, stored: str) -> str:
+    """Return what to tell a person if part of their text was masked, or else ""."""
+    if stored.count(MASK) <= typed.count(MASK):
+        return ""
+    start = max(0, stored.index(MASK) - 80)
+    text = ("…" if start else "") + Truncator(stored[start:]).chars(300)
+    return _("Part of what you wrote looked like a secret, so it reads: “%(text)s”") % {
+        "text": text
+    }
 
 
 def record(

@@ -181,3 +181,9 @@ def test_a_page_with_a_warning_does_not_refresh_until_it_is_asked_to(client):
     assert "1 dead letter was left out" in told(page) and "Keep this page up to date" in page.text
     refresh = 'http-equiv="refresh"'
     assert (refresh in page.text, refresh in client.get(address_of(page)).text) == (False, True)
+
+
+def test_a_command_too_says_when_it_has_masked_part_of_the_reason(deadletter):
+    for reason, is_masked in ("Password: reset by IT", True), ("it is obsolete", False):
+        code, text = deadletter("dismiss", dead().pk, "--yes", "--as=lead", "--reason", reason)
+        assert (code, "so it reads: “Password: [redacted]" in text) == (0, is_masked)

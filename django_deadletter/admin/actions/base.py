@@ -11,12 +11,10 @@ from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, path
 from django.utils.crypto import salted_hmac
-from django.utils.text import Truncator
 from django.utils.translation import gettext
 
 from ...models import AuditEvent, DeadLetter
-from ...payloads.redaction import MASK
-from ...services import roles
+from ...services import auditing, roles
 from ...services.exceptions import Refused
 from ...store import audit, db, submissions
 from ...store.dead_letters import replays
@@ -216,9 +214,8 @@ class ConsoleAction:
         return salted_hmac("django_deadletter.form", ascii(sent), algorithm="sha256").hexdigest()
 
     def _tell_if_masked(self, event: AuditEvent | None) -> None:
-        if event and event.reason.count(MASK) > self.posted(self.reason_field).count(MASK):
-            text = gettext("Part of what you wrote looked like a secret, so it reads: “%(text)s”")
-            self.tell(text % {"text": _around_mask(event.reason)}, messages.WARNING)
+        if event and (warning := auditing.masking(self.posted(self.reason_field), event.reason)):
+            self.tell(warning, messages.WARNING)
 
     def _offer_to_try_again(self) -> HttpResponse:
         """Show a button that sends the very same form again. This page reads nothing."""
@@ -274,9 +271,3 @@ class LetterAction(RowAction):
         return self.admin.denied(
             self.request, error, back_url=self.back_url, letter=self.letter, may=may
         )
-
-
-def _around_mask(text: str) -> str:
-    """Return the part of a long text in which its first mask stands."""
-    start = max(0, text.index(MASK) - 80)
-    return ("…" if start else "") + Truncator(text[start:]).chars(300)

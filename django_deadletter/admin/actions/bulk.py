@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 from django.contrib import messages
 from django.core.signing import BadSignature
 from django.http import HttpResponse, HttpResponseRedirect
-from django.utils.translation import gettext, gettext_lazy, ngettext
+from django.utils.translation import gettext_lazy, ngettext
 
 from ...models import AuditEvent, DeadLetter, Job
 from ...monitoring.inspection import next_steps

@@ -9,7 +9,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ...core.text import as_json, one_line
 from ...models import AuditEvent
-from ...services import casework, roles
+from ...services import auditing, casework, roles
 from ..base import Unlogged
 from .base import LetterAction
 
@@ -31,9 +31,8 @@ class AssignAction(LetterAction):
     def post(self) -> HttpResponse:
         owner = self.user.get_username() if self.posted("to_me") else self.posted("owner")
         (change,) = casework.assign(self.letter, str(owner), user=self.user).details["changes"]
-        if change["new"] != str(owner).strip():
-            text = gettext("Part of what you wrote looked like a secret, so it reads: “%(text)s”")
-            self.tell(text % {"text": change["new"]}, messages.WARNING)
+        if warning := auditing.masking(str(owner), change["new"]):
+            self.tell(warning, messages.WARNING)
         return self.leave(gettext("The owner was saved."))
 
 

@@ -3,6 +3,7 @@
 import os
 from argparse import SUPPRESS, Namespace
 from collections.abc import Iterable
+from datetime import timedelta
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
@@ -15,7 +16,9 @@ from ...core.text import one_line
 from ...monitoring import checks
 from ...monitoring.inspection.export import strict_json
 from ...policy.recognise import recognise
+from ...services import auditing
 from ...services.exceptions import Refused
+from ...store import submissions
 from .. import subcommands
 from ..subcommands import Exit, Report
 
@@ -49,7 +52,7 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         try:
-            report = SUBCOMMANDS[options["subcommand"]].run(Namespace(**options))
+            report = self._run(Namespace(**options))
         except (Refused, CommandError, PermissionDenied) as error:
             code = Exit(getattr(error, "returncode", Exit.REFUSED))
             report = Report({"error": str(error)}, [], code, str(error))
@@ -69,6 +72,16 @@ class Command(BaseCommand):
             self._write(f"{one_line(line, 500)}\n" for line in report.lines)
         if report.exit:
             raise CommandError(one_line(report.problem, 500), returncode=int(report.exit))
+
+    def _run(self, options: Namespace) -> Report:
+        """Run the subcommand, and warn if the audit log has masked part of its reason."""
+        with submissions.carrying_out(submission := submissions.Submission("", timedelta())):
+            report: Report = SUBCOMMANDS[options.subcommand].run(options)
+        typed = getattr(options, "reason", "")
+        stored = submission.event.reason if submission.event else ""
+        if typed and (warning := auditing.masking(typed, stored)):
+            self.stderr.write(one_line(warning, 500))
+        return report
 
     def _write(self, stream: Iterable[str]) -> None:
         try:
