@@ -222,7 +222,7 @@ def measure_in_turn(client: Client, rounds: int) -> Measured:
     carry_out("cancelling it")
 
     sql("UPDATE django_deadletter_effect SET state = 'started' WHERE has_dead_job")
-    sql("ANALYZE django_deadletter_effect")
+    sql("VACUUM ANALYZE django_deadletter_effect")
     page = f"{CONSOLE}deadletter/settle/?state=open"
     yield "the preview of settling, with all in doubt", measure(client, page, rounds)
     yield from measure_confirming(client, rounds, "settle")

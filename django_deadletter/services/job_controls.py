@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from django.db.models import Case, QuerySet, When
+from django.db.models import Case, Count, Q, QuerySet, When
 from django.utils.translation import gettext as _
 
 from ..core.text import one_line
@@ -15,7 +15,7 @@ from ..policy.definitions import find_definition
 from ..store import audit, db, effects, leases
 from ..store.audit import Actor
 from ..store.sets import id_set, ids_of
-from . import auditing, redacted, roles
+from . import auditing, redacted, roles, visibility
 from .exceptions import Refused
 from .selection import Selection
 
@@ -36,6 +36,7 @@ class Cancellation:
     # Where too many match: how many more could be cancelled, and how many more could not.
     beyond: int = 0
     unlisted: int = 0
+    omits_ended: bool = False
 
     @property
     def left_out_count(self) -> int:
@@ -65,17 +66,22 @@ def in_cancelling_order(jobs: QuerySet[Job]) -> QuerySet[Job]:
     return jobs.order_by(stage, "-pk")
 
 
-@db.for_large_joins()
 def preview_cancellation(jobs: QuerySet[Job], user: roles.User | None) -> Cancellation:
     """Return what cancelling would take of these jobs: at most `MOST_AT_ONCE`. It only reads."""
     beyond = unlisted = 0
-    if (matched := jobs.count()) > MOST_AT_ONCE:
-        jobs = jobs.filter(UNFINISHED, cancel="")
-        if user and not roles.covers_all_in_view(user, roles.CONTROL):
-            jobs = roles.within(user, roles.CONTROL, jobs, "pk")
-        possible = jobs.count()
-        beyond, unlisted = max(0, possible - MOST_AT_ONCE), max(0, matched - possible)
-    rows = _rows([*in_cancelling_order(jobs).values_list("pk", flat=True)[:MOST_AT_ONCE]])
+    with visibility.reading_all_jobs(user):
+        ids = list(jobs.order_by().values_list("pk", flat=True)[: MOST_AT_ONCE + 1])
+        if is_many := len(ids) > MOST_AT_ONCE:
+            # Those that have ended are not counted, because there may be millions.
+            jobs = jobs.filter(UNFINISHED)
+            counts = jobs.aggregate(all=Count("*"), stopping=Count("pk", ~Q(cancel="")))
+            possible, jobs = counts["all"] - counts["stopping"], jobs.filter(cancel="")
+            if user and not roles.covers_all_in_view(user, roles.CONTROL):
+                jobs = roles.within(user, roles.CONTROL, jobs, "pk")
+                possible = jobs.count()
+            beyond, unlisted = max(0, possible - MOST_AT_ONCE), max(0, counts["all"] - possible)
+            ids = list(in_cancelling_order(jobs).values_list("pk", flat=True)[:MOST_AT_ONCE])
+    rows = _rows(ids)
     outside = set(ids_of(roles.outside(user, roles.CONTROL, rows, "pk"))) if user else set()
     ready, left_out = [], {}
     for job in in_cancelling_order(rows):
@@ -86,7 +92,7 @@ def preview_cancellation(jobs: QuerySet[Job], user: roles.User | None) -> Cancel
             left_out[job.pk] = text % {"name": user.get_username(), "id": job.pk}
         else:
             ready.append(job)
-    return Cancellation(ready, left_out, beyond, unlisted)
+    return Cancellation(ready, left_out, beyond, unlisted, is_many)
 
 
 def review_cancellation(chosen: Selection, user: roles.User) -> Cancellation:

@@ -22,7 +22,7 @@ from django.db.models import (
     Value,
 )
 from django.db.models.functions import Concat, StrIndex
-from django.db.models.lookups import GreaterThan
+from django.db.models.lookups import GreaterThan, IsNull
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 from msgspec import Struct
@@ -182,7 +182,7 @@ def _overtaken(letters: Letters) -> dict[int, int]:
     """Return, by dead letter, the latest job with its ordering key, if that came after its own."""
     ordering = Key.objects.filter(kind=Key.Kind.ORDERING, last_job__isnull=False)
     # A dead job stops its ordering key, so only one that was closed and reopened can be overtaken.
-    revised = letters.filter(revision__gt=0, job__order_digest__gt="")
+    revised = letters.filter(revision__gte=2, job__order_digest__gt="")
     later = ordering.filter(digest=OuterRef("job__order_digest"), last_job__gt=OuterRef("job_id"))
     return dict(
         revised.filter(Exists(later)).values_list("pk", Subquery(later.values("last_job")[:1]))
@@ -275,15 +275,14 @@ def for_dismissal(letters: Letters, revisions: Revisions | None = None) -> list[
 @db.for_large_joins(parallel=False)
 def for_reopening(letters: Letters, revisions: Revisions | None = None) -> list[Verdict]:
     verdicts = _read(letters, revisions, CLOSED, Cause.NOT_CLOSED)
-    gone = letters.filter(~Q(job__state=JobState.DEAD) | Q(job__erased_at__isnull=False))
-    rows = gone.filter(state__in=CLOSED).values("id", job_state=F("job__state"))
-    causes = {
-        letter: Cause.ERASED if job_state == JobState.DEAD else Cause.JOB_NOT_DEAD
-        for job_state, ids in grouped(rows, by=["job_state"], numbers=["id"])
-        for letter in ids
-    }
+    # The dead jobs are read, because the others may be millions.
+    dead = letters.filter(state__in=CLOSED, job__state=JobState.DEAD)
+    rows = dead.values("id", is_erased=IsNull(F("job__erased_at"), False))
+    causes: dict[int, Cause | None] = {}
+    for is_erased, ids in grouped(rows, by=["is_erased"], numbers=["id"]):
+        causes |= dict.fromkeys(ids, Cause.ERASED if is_erased else None)
     for verdict in verdicts:
-        verdict.cause = verdict.cause or causes.get(verdict.letter)
+        verdict.cause = verdict.cause or causes.get(verdict.letter, Cause.JOB_NOT_DEAD)
     return verdicts
 
 

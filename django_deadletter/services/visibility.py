@@ -1,6 +1,7 @@
 """What the project's ACCESS hook leaves to a viewer. Pages, commands and Python all ask here."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
@@ -8,6 +9,7 @@ from django.db.models.lookups import IsNull
 
 from ..models import AuditEvent, AuditSubject, BulkDecision, Job, Replay, ReplayItem
 from ..models.base import M
+from ..store import db, tags
 from . import roles
 from .verdicts import Verdict
 
@@ -21,6 +23,13 @@ def visible(user: Any, rows: QuerySet[M]) -> QuerySet[M]:
     if rows.model is AuditEvent:
         return _wholly(user, rows, AuditSubject.objects.all(), "event", "job_id")
     return roles.within(user, roles.VIEW, rows, "pk" if rows.model is Job else "job_id")
+
+
+def reading_all_jobs(user: Any) -> AbstractContextManager[None]:
+    """Tune the database for queries that may go through all the jobs that a user sees."""
+    # A viewer with tags alone has no OR, and a join in bulk would read everyone's jobs.
+    has_tasks = user is not None and roles.whole_tasks(user, roles.VIEW)
+    return tags.joined_in_bulk() if has_tasks else db.for_large_joins()
 
 
 def hide_entries(user: Any, verdicts: Sequence[Verdict]) -> None:

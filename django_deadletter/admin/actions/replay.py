@@ -51,6 +51,7 @@ class ReplayAction(PlanAction):
         return starting.preview(letters, self.user)
 
     def review(self, chosen: Selection) -> Plan:
+        starting.require(self.user, chosen)
         return starting.review(chosen)
 
     def act(self, chosen: Selection) -> Receipt:
@@ -60,8 +61,8 @@ class ReplayAction(PlanAction):
         return starting.replay(chosen, shown=terms.digest if terms else None, **choices)
 
     def confirm(self, chosen: Selection) -> HttpResponse:
-        starting.require(self.user, chosen)
         if "dry_run" in self.request.POST:
+            starting.require(self.user, chosen)
             found = dry_run.sample(chosen, self.user)
             failures = list(found.failures.items())[:EXAMPLES]
             return self.render_plan(found.plan, dry_run=found, failures=failures)

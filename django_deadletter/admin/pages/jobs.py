@@ -14,8 +14,7 @@ from ...models import DeadLetter, Job, Key
 from ...models.job import TERMINAL
 from ...monitoring import waits
 from ...monitoring.inspection import next_steps, search
-from ...services import pausing, redacted, roles
-from ...store import db, tags
+from ...services import pausing, redacted, roles, visibility
 from ...store.sets import one_of
 from .. import filters, lists
 from ..actions.jobs import CancelJobsAction, RunNowAction
@@ -40,10 +39,8 @@ class _JobChangeList(lists.ConsoleChangeList):
         # A preview takes every match, listed or not.
         if getattr(request, "wants_all_matches", False):
             return
-        tasks = roles.whole_tasks(request.user, roles.VIEW)
-        if tasks is not None or "tag" in self.params:
-            # A viewer with tags alone has no OR, and a join in bulk would read everyone's jobs.
-            with tags.joined_in_bulk() if tasks else db.for_large_joins():
+        if roles.whole_tasks(request.user, roles.VIEW) is not None or "tag" in self.params:
+            with visibility.reading_all_jobs(request.user):
                 self._keep_to_the_first(request)
         # A million whole rows would be slow to sort.
         listed = ("task", "state", "queue", "attempts", "reason", "enqueued_at")

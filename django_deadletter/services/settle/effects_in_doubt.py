@@ -44,10 +44,15 @@ class EffectPlan:
 def preview(letters: Letters, user: roles.User | None = None) -> list[EffectPlan]:
     """Return a plan for each name of an effect in doubt, the commonest first."""
     by_name = defaultdict(list)
-    letters = letter_effects.in_doubt(letters)
     for verdict in plans.for_user(
         verdicts.for_settle(letters), letters, user, roles.SETTLE
     ).verdicts:
+        if len(verdict.effects) == 1:
+            # Most have one effect, and then the verdict needs no copy.
+            if (only := verdict.effects[0]).in_doubt:
+                verdict.revision = only.starts
+                by_name[only.name].append(verdict)
+            continue
         for name in dict.fromkeys(effect.name for effect in verdict.effects if effect.in_doubt):
             by_name[name].append(_for_effect(name, verdict))
     found = (EffectPlan(name, Plan(group)) for name, group in by_name.items())
