@@ -82,7 +82,11 @@ def test_of_too_many_the_page_takes_the_newest_and_the_command_all(client, deadl
     dead()
     enqueue_many(tasks.echo, [{}] * 5)
     page = client.get(EVERY_JOB)
-    for part in "5 jobs match, not counting any that have ended", "To cancel: 2", "Not this time: 3":
+    for part in (
+        "5 jobs match, not counting any that have ended",
+        "To cancel: 2",
+        "Not this time: 3",
+    ):
         assert part in page.text
     form(page).send(client)
     assert states(Job) == ["dead", *["queued"] * 3, *["cancelled"] * 2]

@@ -12,8 +12,9 @@ from django.utils import timezone
 
 from django_deadletter import effect, enqueue_many, errors
 from django_deadletter.maintenance.breaker_closer import BreakerCloser
-from django_deadletter.models import Attempt, Job, Key, Tag
+from django_deadletter.models import AlertDelivery, Attempt, Job, Key, Tag
 from django_deadletter.monitoring import waits
+from django_deadletter.monitoring.alerts import detectors
 from django_deadletter.monitoring.inspection import next_steps, timeline
 from django_deadletter.services import erasure, job_controls, pausing
 from django_deadletter.services.replay import driver
@@ -98,6 +99,24 @@ def test_a_delayed_job_runs_by_itself_only_if_nothing_holds_it(by, admin_client)
     text = admin_client.get(page).text
     assert "by itself" not in text and "See the pauses" in text
     assert f"its task is resumed (at {end:%Y-%m-%d %H:%M} UTC at the latest)" in text
+
+
+def test_a_dead_letter_and_its_replay_name_the_pause_that_holds_them(
+    by, admin_client, deadletter, settings
+):
+    letter, *_others = (dead(task=flows) for _ in range(3))
+    pausing.pause(TASK, FLOWS, **by)
+    told = "A replay would have to wait. It runs only when its task is resumed."
+    assert told in admin_client.get(url("deadletter_change", letter.pk)).text
+    assert told in deadletter("show", letter.pk, "--json")[1]["next_steps"]
+
+    settings.DEADLETTER = {"REPLAY_CANARY": 1, "ALERT_PAUSE_AGE": 0.000001}
+    made = replay(by["user"]).replay
+    driver.drive(), inline.claim(), detectors.waiting_replays()
+    told = f"Jobs that it has released are held: Paused task {FLOWS}"
+    assert told in admin_client.get(url("replay_change", made.pk)).text
+    assert told in deadletter("replays", "show", made.pk)[1]
+    assert AlertDelivery.objects.filter(body__contains=told).exists()
 
 
 def test_the_overview_counts_blocked_jobs(by, admin_client):

@@ -13,7 +13,7 @@ from django.utils.translation import gettext_lazy as _
 from ...core.conf import config
 from ...core.text import as_json
 from ...models import Replay, ReplayItem
-from ...monitoring.inspection import approval
+from ...monitoring.inspection import approval, next_steps
 from ...services import roles, selection
 from ...services.bulk import decisions
 from ...services.plans import Plan
@@ -105,6 +105,7 @@ class ReplayAdmin(ReadOnlyAdmin):
             "open_again": 0 if is_running else progress.open_again(obj),
             "retried": items.filter(state=ReplayItem.State.RELEASED, was_retried=True).count(),
             "blocked": [(item, Cause(item.cause).label) for item in blocked],
+            "held": next_steps.for_replay(obj),
             "why_halted": progress.why_halted(obj),
             "failures": progress.latest_failures(obj, _FAILURES_SHOWN)
             if roles.may(user, roles.VIEW)

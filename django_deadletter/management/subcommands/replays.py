@@ -10,7 +10,7 @@ from django.db.models import QuerySet
 
 from ...core.text import as_json
 from ...models import Replay, ReplayItem
-from ...monitoring.inspection import approval
+from ...monitoring.inspection import approval, next_steps
 from ...services import roles
 from ...services.bulk import decisions
 from ...services.replay import controls, progress
@@ -106,6 +106,8 @@ def _show(replay: Replay, options: Namespace) -> Report:
         f"Confirmed by {replay.actor}, to start {_terminal.cell(replay.start_at)}: {replay.reason}",
     ]
     lines += (f"{event.summary}." for event in decisions.of_replay(replay.pk))
+    if held := next_steps.for_replay(replay):
+        lines.append(held)
     if replay.approver:
         lines.append(f"Approved by {replay.approver}.")
     if replay.state == Replay.State.HALTED:

@@ -37,6 +37,7 @@ from ...services.bulk import decisions
 from ...services.pausing import name_of
 from ...store import alerts, counters, db, pauses
 from .. import health, trends, waits
+from ..inspection import next_steps
 from .alert import Alert, link
 from .storing import MOST_PER_CALL, store_due, store_once
 
@@ -139,6 +140,8 @@ def waiting_replays() -> int:
         letters = DeadLetter.objects.filter(replay_items__replay=replay)
         example = _example_fields(letters.order_by("-died_at", "-pk"), "task", "owner")
         summary, since = f"Replay {replay.pk} {words}", as_aware(replay.state_changed_at)
+        if replay.state == Replay.State.RUNNING and (held := next_steps.for_replay(replay)):
+            summary += f". {held.removesuffix('.')}"
         page = link("replay_change", replay.pk)
         return Alert(kind, summary, replay.items.count(), since, page, **example)
 

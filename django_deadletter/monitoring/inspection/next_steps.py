@@ -13,7 +13,7 @@ from django.utils.translation import gettext_lazy as _
 from ...core.figures import age, number
 from ...errors import Category, ResultMissing
 from ...execution.conflicts import Difference, KeyCheck
-from ...models import DeadLetter, Job, Key, Worker
+from ...models import DeadLetter, Job, Key, Replay, ReplayItem, Worker
 from ...models.base import as_aware
 from ...policy.definitions import find_definition
 from ...services import job_controls, redacted
@@ -111,6 +111,8 @@ def for_letter(letter: DeadLetter, verdict: Verdict) -> list[str]:
     else:
         choice = _("Its error does not pass by itself, so a replay asks for an explicit choice.")
         steps = [ADVICE[Category(letter.category)], verdict.cause and choice]
+    if not verdict.is_blocked and (holds := waits.InForce().on(letter.task, letter.queue)):
+        steps.append(f"{gettext('A replay would have to wait.')} {for_holds(holds)}")
     return [str(step) for step in (*steps, _about_order(letter)) if step]
 
 
@@ -222,6 +224,23 @@ def for_holds(holds: Sequence[waits.Hold]) -> str:
     return runs
 
 
+def for_replay(replay: Replay) -> str:
+    """Return what holds the jobs that a replay has released, and so the replay, or ""."""
+    if replay.finished_at or not (in_force := waits.InForce()).holds:
+        return ""
+    items = ReplayItem.objects.filter(replay=replay, state=ReplayItem.State.RELEASED)
+    jobs = Job.objects.filter(dead_letter__in=items.values("letter")).exclude(state="running")
+    subjects = jobs.values_list("task", "queue", "limit_digest").distinct()
+    if not (holds := list({hold: None for each in subjects for hold in in_force.on(*each)})):
+        return ""
+    return gettext("Jobs that it has released are held: %(holds)s.") % {"holds": _named(holds)}
+
+
+def _named(holds: Sequence[waits.Hold]) -> str:
+    names = [f"{hold.kind_label} {hold.title}" for hold in holds[:_OTHERS_SHOWN]]
+    return ", ".join(names + (["…"] if len(holds) > _OTHERS_SHOWN else []))
+
+
 def for_resuming(hold: waits.Hold) -> list[str]:
     """Return what ending a hold does to its jobs, in sentences."""
     steps = []
@@ -240,9 +259,7 @@ def for_resuming(hold: waits.Hold) -> list[str]:
         )
         steps.append(text % {"count": number(kept)})
     if hold.others:
-        names = [f"{other.kind_label} {other.title}" for other in hold.others[:_OTHERS_SHOWN]]
-        names += ["…"] if len(hold.others) > _OTHERS_SHOWN else []
-        steps.append(gettext("Also in force: %(holds)s.") % {"holds": ", ".join(names)})
+        steps.append(gettext("Also in force: %(holds)s.") % {"holds": _named(hold.others)})
     if hold.scheduled:
         text = ngettext(
             "%(count)s job is not due yet.", "%(count)s jobs are not due yet.", hold.scheduled
