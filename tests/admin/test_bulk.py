@@ -1,8 +1,11 @@
 """A large selection is confirmed at once, and the workers carry it out in batches."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
+from django.db import connection
 from django.db.models import F
 
 from django_deadletter import console
@@ -109,6 +112,20 @@ def test_a_crash_within_a_batch_loses_nothing_and_repeats_nothing(client, monkey
     assert (states(DeadLetter).count("dismissed"), subjects("dismiss")) == (2, ids()[:2])
     to_the_end()
     assert (states(DeadLetter), subjects("dismiss")) == (["dismissed"] * 5, ids())
+
+
+def test_workers_that_race_do_each_batch_once(transactional_db, client):
+    def work(_number):
+        with closing(connection):
+            while decisions.unfinished().exists():
+                driver.drive()
+
+    many_dead(21)
+    form_for(client, "replay").send(client)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, range(3)))
+    assert (subjects("replay"), Replay.objects.get().items.count()) == (ids(), 21)
+    assert states(Replay) == ["running"]
 
 
 def test_a_burst_worker_finishes_a_decision(workers, client):
