@@ -1,16 +1,16 @@
 """Cancelling a job, or ending its wait, because a person asked for it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from django.db.models import OuterRef, Subquery, TextField, Value
 from django.db.models.functions import Coalesce
 
 from ..core.records import Claim, Outcome
-from ..models import Attempt, Job
+from ..models import Attempt, DeadLetter, Effect, Job
 from ..models.job import A_PERSON
 from ..policy.definitions import find_definition
-from ..store import db, outcomes, transitions, wakeups
-from ..store.sets import id_set
+from ..store import db, effects, outcomes, transitions, wakeups
+from ..store.sets import id_set, ids_of
 from . import endings
 
 
@@ -37,9 +37,25 @@ def cancel_all(job_ids: Collection[int], reason: str) -> int:
         if count := jobs.update(cancel=reason):
             # A waiting job is claimed first, so that it ends by the same path as every other job.
             claims = [claim for job_id in job_ids for claim in transitions.claim_by_id(job_id)]
-            outcomes.record([before_start(claim) for claim in claims])
+            outcomes.record(_before_starts(claims))
             _restore_last_starts([claim.id for claim in claims])
         return count
+
+
+def _before_starts(claims: Sequence[Claim]) -> list[Outcome]:
+    """Return `before_start` of each claim. Most need no query of their own, and locks are held."""
+    owners = [effects.owner_of(claim) for claim in claims]
+    begun = Effect.objects.filter(owner__in=owners, state=Effect.State.STARTED)
+    letters = DeadLetter.objects.filter(job_id__in=id_set(claim.id for claim in claims))
+    may_die = {*ids_of(begun, "job_id"), *ids_of(letters, "job_id")}
+    return [
+        before_start(claim)
+        if claim.id in may_die
+        else endings.plain_cancellation(
+            endings.cancellation(claim.cancel, has_started=False), claim
+        )
+        for claim in claims
+    ]
 
 
 def _restore_last_starts(job_ids: Collection[int]) -> None:

@@ -123,6 +123,13 @@ def cancellation(reason: str, *, has_started: bool, seconds: float = 0.0) -> Att
     return AttemptReport(Ending.CANCEL, seconds, reason, is_lost=has_started)
 
 
+def plain_cancellation(report: AttemptReport, claim: Claim) -> Outcome:
+    """Return a cancelled job's outcome, before its effects and its dead letter are looked at."""
+    reason = f"cancelled: {report.reason}"
+    ending = Ending.CANCEL if report.is_lost else Ending.CANCEL_UNSTARTED
+    return replace(report.as_outcome(claim), ending=ending, reason=reason, is_cancelled=True)
+
+
 def in_doubt(name: str) -> EffectInDoubt:
     message = f"The effect {name!r} began, and nobody knows whether it happened."
     return EffectInDoubt(message, reason=f"effect {name!r} in doubt")
@@ -158,13 +165,10 @@ def _after_failure(
 
 
 def _after_cancellation(report: AttemptReport, claim: Claim, definition: Definition) -> Outcome:
-    reason = f"cancelled: {report.reason}"
-    failure = describe_loss(claim.task, Cancelled(reason, reason="cancelled"))
-    outcome = replace(report.as_outcome(claim), reason=reason, is_cancelled=True)
+    outcome = plain_cancellation(report, claim)
+    failure = describe_loss(claim.task, Cancelled(outcome.reason, reason="cancelled"))
     if report.is_lost:
         outcome.failure = failure
-    else:
-        outcome.ending = Ending.CANCEL_UNSTARTED
     outcome = _after_doubt(outcome, claim, definition)
     # Only a success or a skip closes a dead letter. It opens again, with the diagnosis it had.
     letter = DeadLetter.objects.filter(job_id=claim.id)
