@@ -63,6 +63,12 @@ def kept_filters(request: HttpRequest) -> str:
     return f"?{urlencode({KEPT: query})}" if (query := list_filters(request)) else ""
 
 
+def _is_still(request: HttpRequest) -> bool:
+    """Return whether a page must not refresh itself: it was told so, or has a warning to show."""
+    levels = (told.level for told in messages.get_messages(request))
+    return "still" in request.GET or any(level >= messages.WARNING for level in levels)
+
+
 def badge(state: str, label: str) -> str:
     return format_html('<span class="dl-badge dl-{}">{}</span>', state, label)
 
@@ -251,10 +257,9 @@ class ReadOnlyAdmin(_ModelAdmin):
         parents: Sequence[tuple[Any, str]] = (),
     ) -> HttpResponse:
         """Render a page. `parents` are the breadcrumbs between the list and this page."""
-        # A refresh would take a warning off the page before it has been read.
-        is_warned = any(told.level >= messages.WARNING for told in messages.get_messages(request))
         shared = {
-            "is_still": is_warned or "still" in request.GET,
+            # Only a page that asks reads the messages, because reading uses them up.
+            "is_still": lambda: _is_still(request),
             **self.admin_site.each_context(request),
             **self._frame(request, title, parents),
             "posted": {name: Unlogged(text) for name, text in request.POST.items()},
