@@ -23,7 +23,7 @@ import demo
 from provider import Provider
 
 WIDTH = 1100
-WALK_WIDTH = 900
+WALK_WIDTH = 960
 
 
 @contextmanager
