@@ -1,6 +1,7 @@
 """What the search finds, and in which order."""
 
 from datetime import timedelta
+from importlib import import_module
 
 import pytest
 from django.db import connection
@@ -10,7 +11,7 @@ from django.utils import timezone
 from django_deadletter import effect
 from django_deadletter.models import Effect, EffectTag, Job, Key, Tag
 from django_deadletter.monitoring.inspection import arguments, findings, search
-from django_deadletter.store import retention
+from django_deadletter.store import db, retention
 from django_deadletter.testing import run_jobs
 from tests.support.letters import dead, person, url
 from tests.testapp import tasks
@@ -103,6 +104,13 @@ def test_a_pruned_jobs_effects_are_found_by_its_key_its_id_and_the_provider_key(
     for query in "700", "order 700", "instalment 300", f"job:{job}", f" {sent.upper()}\n":
         assert keys(client, query) == ["order:700:instalment:300"], query
     assert page(client, "700").context["page"][0].tags == []
+
+    # Release 0.1.0 pruned without leaving the key, and its migration may be run twice.
+    EffectTag.objects.all().delete()
+    migration = import_module("django_deadletter.migrations.0009_search_indexes")
+    for _ in range(2):
+        db.query(migration.KEYS_OF_PRUNED_JOBS)
+    assert (keys(client, "700"), EffectTag.objects.count()) == (["order:700:instalment:300"], 1)
 
 
 @pytest.mark.parametrize("more", ["", "long " * 390], ids=["short", "long"])
