@@ -133,6 +133,8 @@ def test_a_list_offers_only_what_can_be_done_in_its_state(client, user):
 
     found = [offered(state) for state in ("open", "replaying", "dismissed")]
     assert found == [["Replay", "Dismiss"], [], ["Reopen"]]
+    everything = client.get(url("deadletter_changelist"), {"state": "all"}).text
+    assert "Replay all 1…" in everything and "Dismiss all 1…" in everything
 
 
 def test_a_finished_replay_leads_to_the_dead_letters_that_are_open_again(client, user, script):

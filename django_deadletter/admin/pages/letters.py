@@ -1,6 +1,6 @@
 """The list of dead letters, and the page of one dead letter."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from django.contrib import admin, messages
@@ -35,9 +35,12 @@ from .search import search_page
 
 
 class _LetterChangeList(lists.ConsoleChangeList):
-    @property
-    def only_replaying(self) -> bool:
-        return self._has_only(DeadLetter.State.REPLAYING)
+    @cached_property
+    def open_count(self) -> int:
+        """How many of the listed dead letters can be replayed or dismissed."""
+        if self._has_only(DeadLetter.State.OPEN):
+            return self.result_count
+        return self.queryset.filter(state=DeadLetter.State.OPEN).count()
 
     @property
     def only_closed(self) -> bool:
