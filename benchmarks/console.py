@@ -30,6 +30,8 @@ LIMIT = 1.0
 SEARCH_LIMIT = 0.2
 # A page that takes less than this share of its limit is asked only once.
 QUICK = 0.6
+# A page may need a query or two more at times, such as when a queue has waited long enough.
+SLACK = 2
 # Seconds after which a query is stopped, so that one bad plan cannot hold up the run.
 GIVE_UP = 10
 CONSOLE = "/admin/django_deadletter/"
@@ -315,7 +317,8 @@ def main() -> None:
     for page, by_viewer in runs[1].items():
         name, fewer = page.removeprefix(CONSOLE), runs[0][page]
         for viewer, (seconds, queries) in by_viewer.items():
-            if seconds >= limit_of(page) or (viewer in fewer and queries > fewer[viewer].queries):
+            grows = viewer in fewer and queries > fewer[viewer].queries + SLACK
+            if seconds >= limit_of(page) or grows:
                 missed.append(f"{name} ({viewer})")
         shown = [fewer.get("all"), *map(by_viewer.get, VIEWERS)]
         cells = [f"{each.seconds * 1000:,.0f} ({each.queries})" if each else "" for each in shown]

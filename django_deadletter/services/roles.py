@@ -16,9 +16,10 @@ from django.utils.translation import gettext as _
 
 from ..core import values
 from ..core.conf import config
-from ..models import Job
-from ..store import tags
+from ..models import DeadLetter, Job
+from ..store import db, tags
 from ..store.dead_letters import replays
+from ..store.sets import ids_of
 
 VIEW = "view_deadletter"
 REPLAY = "replay_deadletter"
@@ -110,13 +111,23 @@ def require(user: User, permission: str, letter_ids: Collection[int] = ()) -> No
             permission,
             allows,
         )
-    if letter_ids and (other := outside(user, permission, replays.letters(letter_ids)).first()):
+    if other := _first_outside(user, permission, letter_ids):
         raise NotAllowed(
             _("%(name)s may not do that to dead letter %(id)s of %(task)s.")
             % {"name": user.get_username(), "id": other.pk, "task": other.task},
             permission,
             allows,
         )
+
+
+def _first_outside(user: User, permission: str, letter_ids: Collection[int]) -> DeadLetter | None:
+    if not letter_ids or whole_tasks(user, permission) is None:
+        return None
+    # All are read, because asking for the first has the database look up their tags one by one.
+    with db.for_large_joins(parallel=False):
+        found = ids_of(outside(user, permission, replays.around(letter_ids)))
+    others = set(found).intersection(letter_ids)
+    return replays.letters([min(others)]).first() if others else None
 
 
 def require_for_job(user: User, permission: str, job_id: int) -> None:

@@ -19,7 +19,7 @@ def any_of(rows: QuerySet[Any], names: Collection[str], job: str) -> Q:
         return Q(exists(names, job))
     # A page reads the dead letters many times, and should look up their tags only once.
     tagged = Tag.objects.filter(name__in=names, job__in=rows.values(job))
-    with db.for_large_joins(parallel=False):
+    with db.for_large_joins():
         return one_of(job, ids_of(tagged, "job_id"))
 
 

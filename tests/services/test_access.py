@@ -10,7 +10,7 @@ from django.utils import timezone
 from django_deadletter import console, enqueue_many
 from django_deadletter.admin.pages import jobs
 from django_deadletter.models import DeadLetter, Key, Tag
-from django_deadletter.services import pausing, selection
+from django_deadletter.services import pausing, roles, selection
 from django_deadletter.store import db as store
 from tests.support import doubts
 from tests.support.forms import told
@@ -171,3 +171,11 @@ def test_a_long_list_that_depends_on_tags_says_which_jobs_it_has(
     assert (newest, set(oldest)) == (mine[:0:-1], set(mine[:2]))
     assert "newest 2 are listed" in warning and "oldest 2 are listed" in other_warning
     assert client.get(f"{url('job_cancel')}?scope=list&{narrowing}").context["plan"].matched == 3
+
+
+def test_only_the_selected_dead_letters_need_to_be_covered(user, narrow):
+    first, between, last = dead(), dead(), dead()
+    narrow(acts_on_mine, first), narrow(acts_on_mine, last)
+    roles.require(user, roles.DISMISS, [first.pk, last.pk])
+    with pytest.raises(PermissionDenied, match=f"dead letter {between.pk} of"):
+        roles.require(user, roles.DISMISS, [first.pk, between.pk, last.pk])

@@ -60,7 +60,7 @@ class BulkAction(ScopedAction):
         """Say what was left out, and redirect to `url` or back to where the person came from."""
         if receipt.event and receipt.goes_on:
             self.tell(LEFT_TO_WORKERS)
-            return self.go_on(self.url_after(receipt.event))
+            return self.go_on(url or self.url_after(receipt.event))
         for warning in explain(Plan(receipt.left_out), self.user):
             self.tell(warning, messages.WARNING)
         if gone := len(chosen) - len(receipt.done) - len(receipt.left_out):
