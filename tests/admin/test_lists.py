@@ -124,8 +124,8 @@ def test_confirming_what_has_been_pruned_says_so(client, user, action):
 
 def test_a_list_offers_only_what_can_be_done_in_its_state(client, user):
     console.dismiss([dead().pk], user=user, reason="old")
-    replay(user, dead())
-    dead()
+    _, second = dead(), dead()
+    replay(user, second)
 
     def offered(state):
         page = client.get(url("deadletter_changelist"), {"state": state}).text

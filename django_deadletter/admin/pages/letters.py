@@ -39,8 +39,8 @@ class _LetterChangeList(lists.ConsoleChangeList):
     def open_count(self) -> int:
         """How many of the listed dead letters can be replayed or dismissed."""
         if self._has_only(DeadLetter.State.OPEN):
-            return self.result_count
-        return self.queryset.filter(state=DeadLetter.State.OPEN).count()
+            return int(self.result_count)
+        return int(self.queryset.filter(state=DeadLetter.State.OPEN).count())
 
     @property
     def only_closed(self) -> bool:
