@@ -59,14 +59,14 @@ def trade_for_an_hour(provider: Provider) -> None:
     from django_deadletter.testing import run_jobs
 
     provider.service.switch("flaky", only="@flaky.example")
-    chance = random.Random(1)
+    chance, now = random.Random(1), timezone.now()
     for minutes in range(58, 0, -2):
         for _ in range(chance.randint(10, 22)):
             domain = "flaky.example" if chance.random() < 0.04 else "example.com"
             services.sign_up("reader@example.com")
             services.place_order(f"buyer@{domain}", "tok_visa")
         run_jobs()
-        then = timezone.now() - timedelta(minutes=minutes)
+        then = now - timedelta(minutes=minutes)
         CounterBatch.objects.exclude(added_at=None).update(added_at=then)
         counters.fold()
 
@@ -97,9 +97,9 @@ def photograph_pages(site: str, folder: Path) -> None:
     typo = DeadLetter.objects.get(reason="invalid_recipient")
     # Each with the height at which it is cut off.
     pages = {
-        "overview": ("overview/", 1020),
-        "tasks": ("taskactivity/", 910),
-        "preview": (f"deadletter/replay/?fingerprint={payment.fingerprint}", 1120),
+        "overview": ("overview/", 988),
+        "tasks": ("taskactivity/", 925),
+        "preview": (f"deadletter/replay/?fingerprint={payment.fingerprint}", 1195),
         "dead-letter": (f"deadletter/{typo.pk}/change/", 785),
     }
     with logged_in(site, "supervisor") as page:
