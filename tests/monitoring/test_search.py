@@ -209,6 +209,15 @@ def test_it_is_said_when_not_every_argument_was_compared(client, deadletter, mon
     assert deadletter("list", "--search=7700")[0] == 1
 
 
+def test_a_match_behind_the_same_number_under_another_name_is_not_denied(client, monkeypatch):
+    monkeypatch.setattr(arguments, "MOST_COMPARED", 1)
+    dead(order_id=7700), dead(cents=7700)
+    assert "were compared" in page(client, "order 7700").text
+    keyed = dead(7700, task=tasks.keyed)
+    assert letters(client, "order 7700") == [keyed]
+    assert "were compared" not in page(client, "order 7700").text
+
+
 def test_no_word_of_a_long_query_is_dropped(client):
     dead("a:b:c:d:e:f:g:h:i:j:k", task=tasks.keyed)
     assert letters(client, "a b c d e f g h i j k")

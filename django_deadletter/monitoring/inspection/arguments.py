@@ -38,9 +38,14 @@ class ArgumentSearch:
         ids = list(islice(self._candidates(letters), MOST_COMPARED + 1))
         jobs = Job.objects.filter(one_of("pk", ids[:MOST_COMPARED]))
         read = jobs.only("task", *redacted.ARGUMENT_FIELDS).iterator(20)
-        found = [job.pk for job in read if self._matches(job)]
-        # Without a match nothing is said, because the number of candidates may depend on a secret.
-        is_cut = bool(found) and len(ids) > MOST_COMPARED
+        found, is_shown = [], False
+        for job in read:
+            leaves = list(_leaves(redacted.arguments_of(job, redacted.SHOWN)))
+            is_shown = is_shown or any(self._is_in(text) for _name, text in leaves)
+            if any(self._matches(name, text) for name, text in leaves):
+                found.append(job.pk)
+        # Nothing is said unless a page shows the value, as the candidates may depend on a secret.
+        is_cut = bool(found or is_shown) and len(ids) > MOST_COMPARED
         return ids_of(DeadLetter.objects.filter(job_id__in=found)), is_cut
 
     def _candidates(self, letters: QuerySet[DeadLetter]) -> Iterator[int]:
@@ -73,13 +78,12 @@ class ArgumentSearch:
         pattern = '[^"]*'.join(map(re.escape, pieces))
         return Q(payload__regex=f'[":,[]{pattern}("[^:]|[],}}])')
 
-    def _matches(self, job: Job) -> bool:
-        for name, text in _leaves(redacted.arguments_of(job, redacted.SHOWN)):
-            is_in = re.search(rf"(?<![^\W_]){re.escape(self._part)}(?![^\W_])", text)
-            is_named = all(word in f"{name} {text}".casefold() for word in self._names)
-            if text == self._query or (is_in and is_named):
-                return True
-        return False
+    def _is_in(self, text: str) -> bool:
+        return bool(re.search(rf"(?<![^\W_]){re.escape(self._part)}(?![^\W_])", text))
+
+    def _matches(self, name: str, text: str) -> bool:
+        is_named = all(word in f"{name} {text}".casefold() for word in self._names)
+        return text == self._query or (is_named and self._is_in(text))
 
 
 def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, str]]:

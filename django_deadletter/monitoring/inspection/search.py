@@ -108,7 +108,9 @@ class Search:
             ids.update(ids_of(found) if most is None else newest[: most + 1])
         if most is not None and len(ids) > most:
             return list(ids)
-        more, self.skipped_arguments = self._arguments.among(rows.exclude(one_of("pk", ids)))
+        more, is_cut = self._arguments.among(rows.exclude(one_of("pk", ids)))
+        # "order 100" is answered by its key or tag, however many others have an amount of 100.
+        self.skipped_arguments = is_cut and bool(more or not ids)
         return [*ids, *more]
 
     def jobs(self, rows: QuerySet[Job], most: int) -> list[int]:
