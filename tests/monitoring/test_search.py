@@ -62,6 +62,15 @@ def test_the_exact_key_comes_first_however_it_is_typed(client, monkeypatch, many
         assert others[0].key == "order:702:instalment:300"
 
 
+def test_exact_matches_that_are_left_out_are_not_said_to_be_there(client, monkeypatch):
+    monkeypatch.setattr(search, "MANY", 1)
+    for order in 700, 701:
+        Tag.objects.create(job_id=succeed(order), name="customer:17")
+    answer = page(client, "customer:17")
+    assert not answer.context["page"]
+    assert "this page leaves them out" in answer.text and "Open the jobs as a list" in answer.text
+
+
 def test_a_key_has_all_its_effects_and_further_keys_are_on_further_pages(client, monkeypatch):
     names = ["charge", *(f"mail {n}" for n in range(30))]
     succeed(800, *names)
