@@ -104,17 +104,21 @@ def require(user: User, permission: str, letter_ids: Collection[int] = ()) -> No
     def allows(other: Any) -> bool:
         return not letter_ids or covers(other, permission, replays.letters(letter_ids))
 
-    if not may(user, permission):
-        raise NotAllowed(
-            _("%(name)s is not an active user with the permission %(permission)s.")
-            % {"name": user.get_username(), "permission": f"django_deadletter.{permission}"},
-            permission,
-            allows,
-        )
+    _require_permission(user, permission, allows)
     if other := _first_outside(user, permission, letter_ids):
         raise NotAllowed(
             _("%(name)s may not do that to dead letter %(id)s of %(task)s.")
             % {"name": user.get_username(), "id": other.pk, "task": other.task},
+            permission,
+            allows,
+        )
+
+
+def _require_permission(user: User, permission: str, allows: Callable[[Any], bool]) -> None:
+    if not may(user, permission):
+        raise NotAllowed(
+            _("%(name)s is not an active user with the permission %(permission)s.")
+            % {"name": user.get_username(), "permission": f"django_deadletter.{permission}"},
             permission,
             allows,
         )
@@ -134,7 +138,7 @@ def require_for_job(user: User, permission: str, job_id: int) -> None:
     def allows(other: Any) -> bool:
         return covers(other, permission, Job.objects.filter(pk=job_id), "pk")
 
-    require(user, permission)
+    _require_permission(user, permission, allows)
     if not allows(user):
         text = _("%(name)s may not do that to job %(id)s.")
         raise NotAllowed(text % {"name": user.get_username(), "id": job_id}, permission, allows)

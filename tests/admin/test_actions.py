@@ -77,6 +77,21 @@ def test_an_operator_is_told_who_may_edit_and_can_assign_it_to_them(client, sett
     assert DeadLetter.objects.get().owner == "lead"
 
 
+def sam_has_another_tenant(user, action):
+    return {"tags": ["tenant:2"]} if user.username == "sam" else None
+
+
+def test_a_refusal_names_nobody_from_whom_access_keeps_that_row(client, settings):
+    settings.DEADLETTER = {"ACCESS": f"{__name__}.sam_has_another_tenant"}
+    letter, job = dead(), tasks.echo.enqueue()
+    person("sam", "supervisors")
+    client.force_login(person("viewer", "viewers"))
+    addresses = [url(f"deadletter_{name}", letter.pk) for name in ("replay", "dismiss", "settle")]
+    for address in *addresses, url("job_cancel", job.id), url("job_run_now", job.id):
+        page = client.get(address)
+        assert (page.status_code, page.context["people"]) == (403, ["lead"]), address
+
+
 def test_a_page_that_is_closed_says_why_and_names_nobody_to_an_outsider(client, lead, policy):
     policy(needs_approval=True)
     made = replay(lead, dead()).replay

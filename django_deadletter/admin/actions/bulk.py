@@ -36,6 +36,13 @@ class BulkAction(ScopedAction):
     def is_offered(cls, user: Any, row: DeadLetter) -> bool:
         return roles.covers(user, cls.permission, replays.letters([row.pk]))
 
+    def check_permission(self) -> None:
+        if self.object_id and not self.is_allowed(self.user):
+            # The refusal then names only people whom ACCESS allows this dead letter.
+            letter = self.admin.find(self.request, self.object_id)
+            roles.require(self.user, self.permission, [letter.pk])
+        super().check_permission()
+
     def repeated(self, event: AuditEvent) -> HttpResponse:
         if count := len(self.chosen) - event.count:
             text = ngettext(

@@ -34,10 +34,10 @@ class CancelJobsAction(ScopedAction):
         return _may_control(user, row)
 
     def check_permission(self) -> None:
-        super().check_permission()
         if self.object_id:
             job = self.admin.find(self.request, self.object_id)
             roles.require_for_job(self.user, self.permission, job.pk)
+        super().check_permission()
 
     def preview(self, rows: QuerySet[Job]) -> HttpResponse:
         return self._render(job_controls.preview_cancellation(rows, self.user))
@@ -130,7 +130,6 @@ class RunNowAction(RowAction):
         return _may_control(user, row)
 
     def check_permission(self) -> None:
-        super().check_permission()
         roles.require_for_job(self.user, self.permission, self.row.pk)
 
     def get(self, error: str = "") -> HttpResponse:
