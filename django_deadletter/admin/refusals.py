@@ -1,5 +1,6 @@
 """What a person is told in place of a bare 403: who may do it."""
 
+from functools import partial
 from typing import Any
 
 from django.core.exceptions import PermissionDenied
@@ -22,7 +23,8 @@ def denial(user: Any, error: PermissionDenied) -> dict[str, Any]:
     }
     # Someone with no part in the console is told no names.
     if roles.may(user, roles.VIEW):
-        context["people"] = roles.people_who(error.permission, error.allows)
+        allows = error.allows or partial(roles.may_be_named_to, user)
+        context["people"] = roles.people_who(error.permission, allows)
         context["groups"] = roles.groups_with(error.permission)
     return context
 

@@ -50,10 +50,14 @@ _PEOPLE_ASKED = 25
 
 
 class NotAllowed(PermissionDenied):
-    """A user lacks a permission, or the ACCESS hook narrows it. `allows` tells who may instead."""
+    """
+    A user lacks a permission, or the ACCESS hook narrows it.
+
+    `allows` tells who may instead. It is None if the refusal is about no rows in particular.
+    """
 
     def __init__(
-        self, message: str, permission: str, allows: Callable[[Any], bool] = lambda user: True
+        self, message: str, permission: str, allows: Callable[[Any], bool] | None = None
     ) -> None:
         super().__init__(message)
         self.permission, self.allows = permission, allows
@@ -102,9 +106,9 @@ def require(user: User, permission: str, letter_ids: Collection[int] = ()) -> No
     """Raise `PermissionDenied` unless the user has the permission for all these dead letters."""
 
     def allows(other: Any) -> bool:
-        return not letter_ids or covers(other, permission, replays.letters(letter_ids))
+        return covers(other, permission, replays.letters(letter_ids))
 
-    _require_permission(user, permission, allows)
+    _require_permission(user, permission, allows if letter_ids else None)
     if other := _first_outside(user, permission, letter_ids):
         raise NotAllowed(
             _("%(name)s may not do that to dead letter %(id)s of %(task)s.")
@@ -114,7 +118,7 @@ def require(user: User, permission: str, letter_ids: Collection[int] = ()) -> No
         )
 
 
-def _require_permission(user: User, permission: str, allows: Callable[[Any], bool]) -> None:
+def _require_permission(user: User, permission: str, allows: Callable[[Any], bool] | None) -> None:
     if not may(user, permission):
         raise NotAllowed(
             _("%(name)s is not an active user with the permission %(permission)s.")
@@ -157,6 +161,12 @@ def people_who(permission: str, allows: Callable[[Any], bool]) -> list[str]:
     staff = (user for user in found.values() if getattr(user, "is_staff", False))
     able = (user for user in staff if may(user, VIEW) and allows(user))
     return [str(user.get_username()) for user in islice(able, _PEOPLE_NAMED)]
+
+
+def may_be_named_to(user: Any, other: Any) -> bool:
+    """Return False if the ACCESS hook narrows two users differently, as for two tenants."""
+    own, others = _narrowings(user, VIEW), _narrowings(other, VIEW)
+    return not own or not others or own == others
 
 
 def groups_with(permission: str) -> list[str]:

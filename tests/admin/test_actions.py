@@ -92,6 +92,18 @@ def test_a_refusal_names_nobody_from_whom_access_keeps_that_row(client, settings
         assert (page.status_code, page.context["people"]) == (403, ["lead"]), address
 
 
+def tenant_by_name(user, action):
+    return None if user.username == "lead" else {"tags": [f"tenant:{user.username[-1]}"]}
+
+
+def test_a_refusal_for_a_whole_list_names_nobody_of_another_tenant(client, settings):
+    settings.DEADLETTER = {"ACCESS": f"{__name__}.tenant_by_name"}
+    person("operator1", "operators"), person("operator2", "operators")
+    client.force_login(person("viewer1", "viewers"))
+    page = client.get(url("deadletter_dismiss"), {"scope": "list"})
+    assert (page.status_code, sorted(page.context["people"])) == (403, ["lead", "operator1"])
+
+
 def test_a_page_that_is_closed_says_why_and_names_nobody_to_an_outsider(client, lead, policy):
     policy(needs_approval=True)
     made = replay(lead, dead()).replay
