@@ -1,6 +1,7 @@
 """What only a real browser shows of the actions: its redirects, its double click and its keys."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from django.contrib.sessions.models import Session
@@ -8,7 +9,9 @@ from django.db import connections
 from playwright.sync_api import expect
 
 from django_deadletter import enqueue_many
-from django_deadletter.models import AuditEvent, DeadLetter, Job
+from django_deadletter.models import AuditEvent, DeadLetter, Job, Key
+from django_deadletter.services import pausing
+from django_deadletter.services.bulk import decisions
 from django_deadletter.store import submissions
 from tests.support.letters import dead, person, states, url
 from tests.testapp import tasks
@@ -21,14 +24,17 @@ pytestmark = [
 ]
 
 
-def expire_the_login():
-    def delete():
-        Session.objects.all().delete()
-        connections.close_all()
+def elsewhere(function):
+    """Call a function in another thread: Django refuses queries in that of Playwright's loop."""
 
-    # Django refuses queries in the thread of Playwright's event loop.
-    (thread := threading.Thread(target=delete)).start()
-    thread.join()
+    def call():
+        try:
+            function()
+        finally:
+            connections.close_all()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(call).result()
 
 
 def test_an_expired_login_comes_back_to_the_same_dead_letters_and_then_to_the_list(live_server):
@@ -38,7 +44,7 @@ def test_an_expired_login_comes_back_to_the_same_dead_letters_and_then_to_the_li
 
     def dismiss_one_through_a_login(page, main):
         page.get_by_label("Reason").fill("Obsolete.")
-        expire_the_login()
+        elsewhere(Session.objects.all().delete)
         page.get_by_role("button", name="Confirm the dismissal").click()
         page.get_by_label("Username").fill("operator")
         page.locator("[name=password]").fill("password")
@@ -123,3 +129,65 @@ def test_ticked_jobs_and_then_a_filters_matches_are_cancelled_by_keyboard(live_s
 
     in_browser(live_server, steps)
     assert states(Job) == ["queued", *["cancelled"] * 4]
+
+
+def test_a_large_dismissal_returns_at_once_and_its_page_follows_a_worker(
+    live_server, workers, monkeypatch
+):
+    person()
+    dead(), dead(), dead()
+    monkeypatch.setattr(decisions, "BATCH", 2)
+
+    def steps(page, main):
+        page.goto(f"{live_server.url}{url('deadletter_dismiss')}?scope=list")
+        page.get_by_label("Reason").fill("Obsolete.")
+        page.get_by_role("button", name="Confirm the dismissal").click()
+        expect(main).to_contain_text("0 of 3 are done.")
+        expect(main).to_contain_text("No worker is running")
+        elsewhere(workers.start)
+        expect(main).to_contain_text("3 of 3 are done.", timeout=60_000)
+
+    in_browser(live_server, steps)
+    assert states(DeadLetter) == ["dismissed"] * 3
+
+
+def test_a_form_that_was_left_open_does_not_end_a_newer_pause(live_server):
+    person()
+    lead = person("lead", "supervisors")
+
+    def pause(reason):
+        pausing.pause(Key.Kind.QUEUE_PAUSE, "default", user=lead, reason=reason)
+
+    def pause_anew():
+        pausing.resume(Key.objects.get(), user=lead, reason="It is over.")
+        pause("The provider is down.")
+
+    def steps(page, main):
+        page.goto(live_server.url + url("pause_changelist"))
+        main.get_by_role("link", name="Resume…").click()
+        expect(main).to_contain_text("A migration.")
+        page.get_by_label("Reason").fill("The migration is done.")
+        elsewhere(pause_anew)
+        main.get_by_role("button", name="Resume").click()
+        expect(main).to_contain_text("This pause has changed since you opened the form")
+        expect(main).to_contain_text("The provider is down.")
+        expect(page.get_by_label("Reason")).to_have_value("The migration is done.")
+
+    pause("A migration.")
+    in_browser(live_server, steps)
+    assert not AuditEvent.objects.filter(actor="operator").exists()
+
+
+def test_someone_who_may_not_edit_is_told_who_may_and_hands_the_dead_letter_over(live_server):
+    person(), person("lead", "supervisors")
+    letter = dead()
+
+    def steps(page, main):
+        assert page.goto(live_server.url + url("deadletter_edit", letter.pk)).status == 403
+        expect(main).to_contain_text("Ask someone who may: lead.")
+        main.get_by_role("link", name="Assign to lead…").click()
+        main.locator("form[method=post] button.default").click()
+        expect(page.locator(".messagelist li")).to_have_class(["success"])
+
+    in_browser(live_server, steps)
+    assert DeadLetter.objects.get().owner == "lead"
