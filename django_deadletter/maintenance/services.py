@@ -8,6 +8,7 @@ from ..store import db, gate
 from ..store.status import stalls
 from . import outbox, reaper
 from .admitter import Admitter
+from .backlog_sampler import BacklogSampler
 from .base import Service
 from .breaker_closer import BreakerCloser
 from .counter_folder import CounterFolder
@@ -35,6 +36,7 @@ def job_services(worker: str | None = None) -> list[Service]:
         Replayer(),
         *senders,
         CounterFolder(),
+        BacklogSampler(),
         Pruner(),
         # The ticker is last, because a module may kill the process as the ticker imports it.
         Ticker(),

@@ -3,7 +3,7 @@
 from .alert import AlertDelivery, Watch
 from .audit import AuditEvent, AuditSubject
 from .bulk import BulkDecision
-from .counter import CounterBatch, TaskActivity
+from .counter import BacklogPeak, CounterBatch, TaskActivity
 from .deadletter import DeadLetter, FailureGroup
 from .effect import Effect, EffectTag
 from .job import Attempt, Job, Tag
@@ -17,6 +17,7 @@ __all__ = [
     "Attempt",
     "AuditEvent",
     "AuditSubject",
+    "BacklogPeak",
     "BulkDecision",
     "CounterBatch",
     "DeadLetter",

@@ -1,4 +1,4 @@
-"""The rows behind the metrics' counters, and their history."""
+"""The rows behind the metrics' counters, and the history of each task."""
 
 from django.db import models
 from django.db.models.functions import Now
@@ -53,3 +53,22 @@ class TaskActivity(Model):
 
     def __str__(self) -> str:
         return self.task
+
+
+class BacklogPeak(Model):
+    """The largest sample of each task's backlog in one period. No row means no sample."""
+
+    # As in `TaskActivity`.
+    seconds = models.IntegerField()
+    start = models.BigIntegerField()
+    expires_at = InstantField()
+    # For each task that had a backlog: its size, and how many of those jobs were blocked.
+    by_task = models.JSONField(default=dict)
+
+    class Meta(Model.Meta):
+        constraints = [
+            models.UniqueConstraint(name="deadletter_backlog_period", fields=["seconds", "start"])
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.start}+{self.seconds}"

@@ -11,7 +11,7 @@ from typing import Any
 
 from django.db.models import Count, Min, Q, QuerySet, Sum
 
-from ..models import DeadLetter, Job, TaskActivity
+from ..models import BacklogPeak, DeadLetter, Job, TaskActivity
 from ..models.base import as_aware
 from ..services import roles
 from ..store import counters, db
@@ -62,6 +62,15 @@ class History:
             whole.add_row(*row)
             periods[start].add_row(*row)
         return whole, list(periods.values())
+
+    def backlog_peaks(self, task: str, now: "Backlog") -> list[tuple[int, int] | None]:
+        """Return each period's largest backlog and its blocked jobs, or None with no sample."""
+        rows = BacklogPeak.objects.filter(seconds=self.span.seconds, start__gte=self.starts[0])
+        peaks = {row.start: tuple(row.by_task.get(task, (0, 0))) for row in rows}
+        # The period under way may have no sample yet, or a smaller one than the page shows.
+        latest = now.due, now.jobs[Job.State.BLOCKED]
+        peaks[self.starts[-1]] = max(latest, peaks.get(self.starts[-1], latest))
+        return [peaks.get(start) for start in self.starts]
 
     def by_task(self) -> dict[str, Activity]:
         """Return each task's counts and times over the whole span."""

@@ -37,13 +37,16 @@ class Span(NamedTuple):
         end = self.start_of(now) + self.seconds
         return range(end - self.periods * self.seconds, end, self.seconds)
 
+    @property
+    def kept_for(self) -> int:
+        """One period more than a chart shows, which tells a quiet time from a new history."""
+        return (self.periods + 1) * self.seconds
+
 
 # Each length divides the next, so a shortest period lies within one of each other length.
 SPANS = {"hour": Span(120, 30), "day": Span(3600, 24), "week": Span(6 * 3600, 28)}
 SHORTEST, LONGEST = SPANS["hour"], SPANS["week"]
-# By a period's length. One more is kept than a chart shows, which tells a quiet time from a new
-# history.
-_KEPT_FOR = {span.seconds: (span.periods + 1) * span.seconds for span in SPANS.values()}
+_KEPT_FOR = {span.seconds: span.kept_for for span in SPANS.values()}
 
 
 @dataclass(slots=True)

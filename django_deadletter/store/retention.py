@@ -8,6 +8,7 @@ from ..core.conf import config
 from ..models import (
     AuditEvent,
     AuditSubject,
+    BacklogPeak,
     BulkDecision,
     Effect,
     EffectTag,
@@ -184,6 +185,7 @@ RULES = (
         _delete_subjects,
     ),
     Rule("task_history", None, TaskActivity._meta.db_table, "expires_at"),
+    Rule("backlog_history", None, BacklogPeak._meta.db_table, "expires_at"),
 )
 
 

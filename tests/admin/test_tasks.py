@@ -13,9 +13,10 @@ from django.utils import timezone
 from django.utils.html import strip_tags
 
 from django_deadletter.core import figures
-from django_deadletter.models import Job, Key
+from django_deadletter.models import BacklogPeak, Job, Key
 from django_deadletter.services import pausing
 from django_deadletter.store import counters
+from django_deadletter.store.activity import SHORTEST
 from tests.support import inline
 from tests.support.activity import ran
 from tests.support.letters import dead, person, url
@@ -86,6 +87,21 @@ def test_the_backlog_is_what_is_due_and_every_count_links_to_as_many_rows(client
     assert [int(count) for _, count in links] == [2, 1, 1, 1, 1, 0, 1]
     for address, count in links:
         assert client.get(unescape(address)).context["cl"].result_count == int(count)
+
+
+def test_the_backlogs_chart_has_the_present_and_tells_no_sample_from_no_backlog(client):
+    def chart():
+        page = page_of(client, ECHO)
+        return page.context["charts"][-1], page.text.count(">?</text>")
+
+    tasks.echo.enqueue(), tasks.echo.enqueue()
+    shown, marks = chart()
+    assert (shown["bars"][-1]["total"], marks) == (2, 29) and "no worker ran" in shown["summary"]
+
+    for start in SHORTEST.starts(timezone.now().timestamp()):
+        BacklogPeak.objects.create(seconds=120, start=start, expires_at=timezone.now())
+    shown, marks = chart()
+    assert (shown["bars"][-1]["total"], marks, shown["summary"]) == (2, 0, "Sampled")
 
 
 def test_tasks_are_filtered_sorted_and_paged_in_the_same_few_queries(client):

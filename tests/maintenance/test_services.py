@@ -58,7 +58,8 @@ def test_every_state_that_is_not_terminal_has_a_way_out(settings, script, state)
 
 
 def test_reap_prints_a_count_under_the_name_of_each_service(db, deadletter):
-    moving = ["reaped", "promoted", "admitted", "closed", "replayed", "folded", "pruned", "ticked"]
+    moving = ["reaped", "promoted", "admitted", "closed", "replayed"]
+    others = ["folded", "sampled", "pruned", "ticked", "alerted", "delivered"]
     code, counts = deadletter("reap", "--json")[:2]
     assert code == 0
-    assert [name for name in counts if name != "sent"] == [*moving, "alerted", "delivered"]
+    assert [name for name in counts if name != "sent"] == moving + others

@@ -21,7 +21,7 @@ from django_deadletter.services.bulk import decisions
 from django_deadletter.services.edit import editing
 from django_deadletter.services.replay import driver
 from django_deadletter.services.settle import effects_in_doubt
-from django_deadletter.store import counters, db, leases, retention
+from django_deadletter.store import backlog, counters, db, leases, retention
 from tests.support import inline
 from tests.support.letters import person
 
@@ -54,6 +54,7 @@ def tell():
     for detector in DETECTORS:
         detector.detect()
     counters.fold()
+    backlog.sample()
     return jobs
 
 

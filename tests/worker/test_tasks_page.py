@@ -53,7 +53,8 @@ def test_a_workers_attempts_reach_the_tasks_page_which_fits_a_phone(
         main.get_by_role("link", name="Last 7 days").press("Enter")
         row.get_by_role("link", name="fails").press("Enter")
         expect(main.get_by_role("heading", name="Last 7 days")).to_be_visible()
-        for chart, says in {"Attempts": r"\d done, \d failed", "Run time": "p50 .* p95"}.items():
+        charts = {"Attempts": r"\d done, \d failed", "Run time": "p50 .* p95", "Backlog": "up to"}
+        for chart, says in charts.items():
             bars = main.get_by_role("group", name=chart, exact=True).get_by_role("img")
             expect(bars.first).to_have_accessible_name(re.compile(says))
         main.get_by_text("The charts as a table").press("Enter")

@@ -37,6 +37,8 @@ class Bar(NamedTuple):
     # All that the bar says, for a tooltip and a screen reader.
     description: str
     url: str = ""
+    # Nothing was measured, which must not look like a total of zero.
+    is_unknown: bool = False
 
 
 def deaths(letters: Letters, now: datetime, link: Link) -> list[Chart]:
@@ -102,6 +104,18 @@ def times(title: str, history: History, histograms: list[Any]) -> Chart:
         bars.append(Bar(p95, p50, estimate(p95), description))
     chart = _chart(title, bars, _axis(history), "p50", "p95")
     return chart | {"summary": _("Estimated"), "is_neutral": True}
+
+
+def backlog(history: History, peaks: list[tuple[int, int] | None]) -> Chart:
+    text = _("%(time)s: up to %(due)s jobs, %(blocked)s of them blocked")
+    bars = []
+    for time, peak in zip(period_names(history), peaks, strict=True):
+        due, blocked = peak or (0, 0)
+        description = text % {"time": time, "due": number(due), "blocked": number(blocked)}
+        bars.append(Bar(due, blocked, number(due), description, is_unknown=peak is None))
+    chart = _chart(_("Backlog"), bars, _axis(history), _("Blocked"), _("Queued"))
+    summary = _("Sampled. “?” is a time when no worker ran") if None in peaks else _("Sampled")
+    return chart | {"summary": summary, "empty": _("No sample found one"), "is_neutral": True}
 
 
 def period_names(history: History) -> list[str]:

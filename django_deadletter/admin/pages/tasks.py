@@ -116,7 +116,7 @@ class TaskAdmin(ReadOnlyAdmin):
         definition, backlog = find_definition(name), backlog or Backlog()
         whole, periods = history.of_task(name)
         holds = _Holds(history).task(name, backlog, declared)
-        names = charts.period_names(history)
+        names, peaks = charts.period_names(history), history.backlog_peaks(name, backlog)
         context |= {
             "row": Row(name, whole, backlog, holds, history.seconds),
             "charts": [
@@ -124,11 +124,12 @@ class TaskAdmin(ReadOnlyAdmin):
                 charts.failure_share(history, periods),
                 charts.times(gettext("Wait"), history, [period.waits for period in periods]),
                 charts.times(gettext("Run time"), history, [period.runs for period in periods]),
+                charts.backlog(history, peaks),
             ],
             "periods": [
-                (time, period, _times(period))
-                for time, period in zip(names, periods, strict=True)
-                if period.waits
+                (time, period, _times(period), peak)
+                for time, period, peak in zip(names, periods, peaks, strict=True)
+                if period.waits or any(peak or ())
             ],
             # Plain values only, because a template calls any function that it looks at.
             "is_loaded": definition.function is not None,
