@@ -159,6 +159,7 @@ class Delivery(Pipeline):
             report = AttemptReport(Ending.SUCCEED, self.seconds)
             if success := self._success:
                 report.key_use, report.log = success.key_use, success.log
+                report.done_effects = success.done_effects
             self._end(report)
 
     def fail(

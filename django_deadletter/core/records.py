@@ -129,6 +129,8 @@ class Outcome(Struct, array_like=True, gc=False):
     original: int | None = None
     # What the attempt logged, scrubbed, if it has a failure or its task has `keep_log`.
     log: str = ""
+    # For a success or a skip, the ids of the effects that the attempt has recorded as done.
+    done_effects: tuple[int, ...] = ()
 
 
 class SlotState(Struct, gc=False):

@@ -53,6 +53,7 @@ class AttemptReport(Struct, omit_defaults=True, gc=False):
     original: int | None = None
     result: str = ""
     log: str = ""
+    done_effects: tuple[int, ...] = ()
 
     @classmethod
     def of_loss(
@@ -93,6 +94,9 @@ def decide(
     outcome = _outcome(report, claim, definition, before_queries)
     if report.log and (outcome.failure or (definition and definition.policy.keep_log)):
         outcome.log = report.log
+    # Any other job can run again, where a doubt is better than a done effect with no result.
+    if report.done_effects and outcome.ending in (Ending.SUCCEED, Ending.SKIP):
+        outcome.done_effects = report.done_effects
     return outcome
 
 

@@ -68,8 +68,9 @@ class Journal:
         self._earlier: list[Effect] = []
         # Whether the job is only assumed to have had none. Each start then checks that.
         self._is_unread = False
-        # How many starts this attempt has tried to write, less the effects that it has finished.
-        self._unfinished = 0
+        # How many starts this attempt has tried to write, and the ids of those that are done.
+        self._starts = 0
+        self.done: list[int] = []
         self._needs_key_use = True
         self.pid = os.getpid()
 
@@ -102,7 +103,7 @@ class Journal:
     @property
     def has_no_doubt(self) -> bool:
         """Whether every effect of the job is known to be done, without asking the database."""
-        return self._is_unread and not self._unfinished
+        return self._is_unread and self._starts == len(self.done)
 
     def run_effect(self, call: EffectCall) -> Any:
         """Return the effect's stored result, or settle its doubt, or perform it and record it."""
@@ -236,7 +237,7 @@ class Journal:
             self._check_for_rename(effect, call)
         self._fallbacks.begin(effect, call.handling)
         with _changed:
-            self._unfinished += 1
+            self._starts += 1
         if began := effects.begin(self._get_claim(), effect, self.key_use(), is_unread):
             self._needs_key_use = False
         return began
@@ -301,8 +302,7 @@ class Journal:
         note = "; ".join(filter(None, [note, problem]))
         note = note and short_reason(note, self._redactor)
         shared.patiently(partial(effects.finish, effect, self.protect(text), note, is_suspect))
-        with _changed:
-            self._unfinished -= 1
+        self.done.append(effect.pk)
         return self._value(effect, text, note)
 
     def _value(self, effect: Effect, result: str, note: str) -> Any:

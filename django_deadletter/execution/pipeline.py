@@ -115,9 +115,9 @@ class Pipeline(ABC):
         known = known or classify(error, self.definition.policy)
         if isinstance(known, Skip):
             reason = short_reason(known.reason, self.redactor())
-            return self._with_log(AttemptReport(Ending.SKIP, self.seconds, reason))
+            return self._completed(AttemptReport(Ending.SKIP, self.seconds, reason))
         failure = describe(self.task, error, known, self.redactor())
-        return self._with_log(AttemptReport(Ending.RETRY, self.seconds, failure=failure))
+        return self._completed(AttemptReport(Ending.RETRY, self.seconds, failure=failure))
 
     def decide(self, report: AttemptReport) -> Outcome:
         """Turn a report into the job's next state."""
@@ -207,7 +207,7 @@ class Pipeline(ABC):
         if self.claim:
             report.key_use = self.journal.key_use()
         self.keep_result(report)
-        return self._with_log(report)
+        return self._completed(report)
 
     def _add_line(self, created: float, level: str, logger: str, message: str) -> None:
         assert self.journal
@@ -221,9 +221,12 @@ class Pipeline(ABC):
         if not self._has_returned:
             log.add(created, level, logger, message)
 
-    def _with_log(self, report: AttemptReport) -> AttemptReport:
-        """Add the log to a report, if it may be stored. An effect in doubt can fail any attempt."""
+    def _completed(self, report: AttemptReport) -> AttemptReport:
+        """Add to a report the effects that are done, and the log if it may be stored."""
+        if self.journal and self.journal.done:
+            report.done_effects = tuple(self.journal.done)
         if self._log and self._log.ring:
+            # An effect in doubt can fail any attempt.
             may_have_doubt = self.claim and self.claim.has_effects and not report.has_no_doubt
             if report.failure or may_have_doubt or self.definition.policy.keep_log:
                 report.log = self._log.ring.to_store(self.redactor())

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from ..core.records import Claim
 from ..models import Effect, Job
-from ..payloads import encryption
+from ..payloads import encoding, encryption
 from . import db, jobs, key_uses
 from .connections import shared
 from .connections.group_commit import GroupCommit
@@ -287,7 +287,7 @@ def _update_finished(rows: Sequence[dict[str, Any]]) -> list[None]:
 @cache
 def _finish_statement(sql: db.Dialect, commits_alone: bool) -> str:
     # The commit does not wait for the disk. It survives this process, and the next durable commit
-    # flushes it. If the server crashes first, the effect is in doubt, which is safe.
+    # flushes it. If the server crashes first, the effect is in doubt until `restore_done`.
     no_wait = _NO_WAIT_FOR_DISK if sql is db.POSTGRES and commits_alone else "1"
     return f"""
         UPDATE {_EFFECT} SET state = 'done', result = v.result, note = v.note,
@@ -299,6 +299,24 @@ def _finish_statement(sql: db.Dialect, commits_alone: bool) -> str:
 
 
 _finishes = GroupCommit(_update_finished)
+
+
+def restore_done(effect_ids: Sequence[int]) -> None:
+    """
+    Mark effects as done again, if a crash of the server has undone their `finish`.
+
+    Call it as their job ends without a dead letter, because nobody would settle such a doubt.
+    """
+    if effect_ids:
+        sql = db.dialect()
+        db.query(
+            f"""UPDATE {_EFFECT} SET state = 'done', note = %(note)s, state_changed_at = {sql.now}
+                FROM {sql.rows(id="bigint")}
+                WHERE {db.by_id(_EFFECT)} AND state || '' = 'started'""",
+            {"note": f"{encoding.NOT_KEPT}: the database crashed"},
+            [{"id": pk} for pk in effect_ids],
+            Prepare.IF_DEDICATED,
+        )
 
 
 @shared.borrow()

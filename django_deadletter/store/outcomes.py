@@ -68,6 +68,7 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
 
         gate.release(recorded, jobs)
         given_up = moved[Ending.SKIP] + moved[Ending.CANCEL] + moved[Ending.CANCEL_UNSTARTED]
+        effects.restore_done([pk for outcome in recorded for pk in outcome.done_effects])
         effects.erase_secrets(moved[Ending.SUCCEED], given_up)
         opening.join_stored_groups(by_ending[Ending.DIE], jobs)
         opening.add_history(recorded)

@@ -471,3 +471,29 @@ def test_a_job_that_a_restored_backup_brings_back_sends_the_same_provider_key(sc
     tasks.scripted.enqueue()
     run_jobs()
     assert charge.keys[0] == charge.keys[1] != charge.keys[2]
+
+
+@pytest.mark.parametrize("ending", ["succeeded", "skipped", "dead"])
+def test_a_done_that_a_server_crash_undoes_is_restored_unless_a_person_gets_the_job(
+    transactional_db, script, ending
+):
+    def handler():
+        effect("charge", Provider("ch_1"))
+        effect("receipt", Provider("sent"))
+        with suppress(errors.InvalidInput):
+            effect("gift", Provider(errors.InvalidInput(performed=False)))
+        if ending != "succeeded":
+            raise errors.Skip("enough") if ending == "skipped" else errors.InvalidInput()
+
+    script.append(handler)
+    tasks.scripted.enqueue()
+    outcome = Run(inline.claim()[0], Host()).execute()
+    Effect.objects.exclude(name="receipt").update(state="started", result="")
+
+    outcomes.record([outcome])
+
+    assert Job.objects.get().state == ending
+    charge, receipt, gift = Effect.objects.order_by("pk")
+    assert (receipt.state, receipt.result, receipt.note) == ("done", '"sent"', "")
+    assert (charge.state, gift.state) == ("started" if ending == "dead" else "done", "started")
+    assert ("database crashed" in charge.note) is (ending != "dead")
