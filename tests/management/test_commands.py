@@ -6,7 +6,7 @@ from django.core.management import call_command
 from django.utils import timezone
 
 from django_deadletter import errors
-from django_deadletter.models import AuditEvent, DeadLetter, Job, Replay
+from django_deadletter.models import AuditEvent, BacklogPeak, DeadLetter, Job, Replay
 from django_deadletter.services.replay import driver
 from tests.support import inline
 from tests.support.letters import dead, many_dead, person, states
@@ -124,8 +124,12 @@ def test_reap_runs_one_pass_of_maintenance(deadletter):
     tasks.echo.using(run_after=timezone.now() + timedelta(hours=1)).enqueue()
     inline.skip_waits()
     code, counts = deadletter("reap", "--json")
-    assert (code, sum(counts.values()), states(Job)) == (0, 1, ["queued"])
-    assert deadletter("reap")[1].splitlines() == [f"{step}: 0" for step in counts]
+    done = {step: count for step, count in counts.items() if count}
+    assert (code, done, states(Job)) == (0, {"promoted": 1, "sampled": 1}, ["queued"])
+    # The backlog is sampled once in each period, and the next may have begun.
+    BacklogPeak.objects.all().delete()
+    again = [f"{step}: {int(step == 'sampled')}" for step in counts]
+    assert deadletter("reap")[1].splitlines() == again
 
 
 @pytest.mark.parametrize("arguments", [["list"], ["list", "--json"], ["export"]])
