@@ -100,6 +100,8 @@ class Config:
     SECRET_PATTERNS: tuple[re.Pattern[str], ...] = option((), _patterns)
     CHILD_MAX_JOBS: int = option(100_000, values.count)
     CHILD_MAX_GROWTH_MIB: int = option(512, values.count)
+    # A cap on each child's memory, so that a job fails before its whole container is killed.
+    CHILD_MAX_MEMORY_MIB: int | None = option(None, values.optional(values.count))
     # Without a token, the metrics are served only if the project opens them to everyone.
     METRICS_PUBLIC: bool = option(False, values.flag)
     METRICS_TOKEN: str = option("", values.token)
@@ -125,6 +127,7 @@ class Config:
     ALERT_OPEN_AGE: float = option(3 * 24 * 3600.0, values.positive_seconds)
     # The default is longer than most deploys and migrations.
     ALERT_PAUSE_AGE: float = option(3600.0, values.positive_seconds)
+    ALERT_DUE_AGE: float = option(3600.0, values.positive_seconds)
     ALERT_SKIPPED: int = option(100, values.count)
     # The default equals that of `max_attempts`. Without a limit, django-q2 redelivers for ever.
     Q2_MAX_DELIVERIES: int = option(5, values.count)

@@ -51,6 +51,9 @@ DATABASE = {
     "lock_timeout": r"55P03",
     "statement_timeout": r"57014",
     "database_locked": r"database (table |schema )?is locked",
+    "database_full": r"53100|database or disk is full",
+    # After a failover, a kept connection may lead to a server that is now a replica.
+    "database_read_only": r"25006",
     "database_unavailable": r"08\w{3}$|25P0[34]|53300|57P0[1235]|server closed the connection"
     r"|(the )?connection (is|already) closed"
     # psycopg's words when both the server and a pooler report a loss during a COMMIT.

@@ -22,7 +22,7 @@ from django_deadletter.bridges.streams import aconsume, consume, positions
 from django_deadletter.execution.dry_run import dry_run
 from django_deadletter.maintenance import reaper
 from django_deadletter.models import DeadLetter, Job, Key
-from django_deadletter.monitoring.alerts.detectors import stopped_ordering_keys
+from django_deadletter.monitoring.alerts.detectors.holds import stopped_ordering_keys
 from django_deadletter.services import pausing, redacted
 from django_deadletter.services.edit import editing
 from django_deadletter.services.edit.drafts import BadEdit

@@ -12,7 +12,7 @@ from django_deadletter import errors
 from django_deadletter.maintenance import services
 from django_deadletter.maintenance.ticker import Ticker
 from django_deadletter.models import AlertDelivery, DeadLetter, Job, Key, Schedule
-from django_deadletter.monitoring.alerts.detectors import overdue_ticks
+from django_deadletter.monitoring.alerts.detectors.workers import overdue_ticks
 from django_deadletter.policy.schedules import timetable
 from django_deadletter.services import pausing
 from django_deadletter.store import counters, db

@@ -112,7 +112,7 @@ def test_a_dead_letter_and_its_replay_name_the_pause_that_holds_them(
 
     settings.DEADLETTER = {"REPLAY_CANARY": 1, "ALERT_PAUSE_AGE": 0.000001}
     made = replay(by["user"]).replay
-    driver.drive(), inline.claim(), detectors.waiting_replays()
+    driver.drive(), inline.claim(), detectors.replays.waiting_replays()
     told = f"Jobs that it has released are held: Paused task {FLOWS}"
     assert told in admin_client.get(url("replay_change", made.pk)).text
     assert told in deadletter("replays", "show", made.pk)[1]
