@@ -39,7 +39,7 @@ def metrics(request: HttpRequest) -> HttpResponse:
 @require_safe
 def health(request: HttpRequest) -> HttpResponse:
     """
-    Answer 503 if a queue is stalled or the database is down, and 200 otherwise.
+    Answer 503 if a queue is stalled or the database is down, full or read-only, and 200 otherwise.
 
     Only a request with the metrics token is told why. Public metrics do not change that, because
     a project that blocks them at its proxy still lets an uptime monitor reach this view.

@@ -27,7 +27,9 @@ def log(what: str, error: Exception, handled: BaseException | None) -> None:
     while link.__context__ and link.__context__ is not handled:
         link = link.__context__
     link.__context__ = None
-    if isinstance(error, Error) and db.is_outage(error):
+    if refusal := db.refusal_in(error):
+        logger.warning("%s. %s", what, refusal.explanation)
+    elif isinstance(error, Error) and db.is_outage(error):
         logger.warning("%s, because the database is down (%s).", what, brief(error))
     elif isinstance(error, OperationalError | ProgrammingError):
         logger.error("%s. Has `migrate` been run? (%s)", what, brief(error))
@@ -39,7 +41,8 @@ def twice(work: Callable[[], None]) -> None:
     """
     Call `work`, and if it fails call it once more on a new connection.
 
-    A dead connection only shows itself by failing, and a soft time limit may strike anywhere.
+    A connection that is dead, or read-only after a failover, only shows itself by failing. A soft
+    time limit may also strike anywhere.
     """
     try:
         work()

@@ -110,6 +110,7 @@ class Journal:
         digests = [keys.digest(name) for name in (call.name, *call.aliases)]
         with self._counted(), _own_connection():
             name = self._admit(call, digests)
+            shared.patiently(self._get_claim, only_if_refused=True)
             while True:
                 is_unread = self._skips_reading()
                 found = self._find(digests) or self._find_from_before_hints(call.name)
@@ -238,7 +239,8 @@ class Journal:
         self._fallbacks.begin(effect, call.handling)
         with _changed:
             self._starts += 1
-        if began := effects.begin(self._get_claim(), effect, self.key_use(), is_unread):
+        begin = partial(effects.begin, self._get_claim(), effect, self.key_use(), is_unread)
+        if began := shared.patiently(begin, only_if_refused=True):
             self._needs_key_use = False
         return began
 

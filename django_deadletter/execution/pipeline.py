@@ -11,7 +11,6 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
@@ -22,13 +21,13 @@ from msgspec.structs import replace
 
 from ..client import context, middleware
 from ..core.records import Claim, Ending, Outcome
-from ..errors import ClaimLost, JobError, Skip
+from ..errors import Category, ClaimLost, JobError, Skip
 from ..payloads import encoding
 from ..payloads.arguments import Arguments
 from ..payloads.redaction import Redactor
-from ..policy.classification import classify
+from ..policy.classification import cause_chain, classify
 from ..policy.definitions import Definition, find_definition
-from ..store import db, gate, jobs
+from ..store import db, gate, jobs, writable
 from ..store.connections import shared
 from . import endings
 from .atomic import run_atomically
@@ -116,6 +115,8 @@ class Pipeline(ABC):
         if isinstance(known, Skip):
             reason = short_reason(known.reason, self.redactor())
             return self._completed(AttemptReport(Ending.SKIP, self.seconds, reason))
+        if refusal := self._outage_behind(error, known):
+            return AttemptReport(Ending.HAND_BACK, self.seconds, refusal.value)
         failure = describe(self.task, error, known, self.redactor())
         return self._completed(AttemptReport(Ending.RETRY, self.seconds, failure=failure))
 
@@ -159,10 +160,12 @@ class Pipeline(ABC):
 
     def store_checkpoint(self, text: str) -> None:
         assert self.journal
-        claim, stored = self.held(), self.journal.protect(text)
-        # Inside the handler's transaction, the checkpoint commits with the handler's writes.
-        with nullcontext() if db.in_transaction() else shared.borrow():
-            jobs.update_held(claim, checkpoint=stored)
+        claim = shared.patiently(self.held, only_if_refused=True)
+        store = partial(jobs.update_held, claim, checkpoint=self.journal.protect(text))
+        if db.in_transaction():  # The checkpoint commits with the handler's writes.
+            store()
+        else:
+            shared.patiently(shared.borrow()(store), only_if_refused=True)
 
     def stored_arguments(self) -> list[Arguments]:
         """Return the arguments as they were stored, because the handler may change its own."""
@@ -175,6 +178,19 @@ class Pipeline(ABC):
         of_effects = Redactor(self.journal.secrets if self.journal else ())
         of_arguments = map(self.definition.redactor, self.stored_arguments())
         return Redactor.joined([*of_arguments, of_effects])
+
+    def _outage_behind(self, error: BaseException, known: JobError) -> db.Refusal | None:
+        """Return the refusal, if the attempt failed only because the database took no writes."""
+        # A broker counts its own attempts, and a project may have given the error a category.
+        is_brokered = self.claim.is_brokered if self.claim else not self.uses_middleware
+        if is_brokered or known.category not in (Category.TRANSIENT, Category.UNEXPECTED):
+            return None
+        # One member that a retry cannot help would have given the group its category.
+        while isinstance(error, BaseExceptionGroup) and known.category == Category.TRANSIENT:
+            error = error.exceptions[0]
+        chain = list(cause_chain(error))
+        refusal = next(filter(None, map(db.refusal_in, chain)), None)
+        return refusal if refusal and writable.is_to_blame(chain) else None
 
     # The parts of `call`
 

@@ -16,6 +16,8 @@ from ..core.records import SlotState
 from ..core.timings import timings
 from ..models import Worker
 from ..policy.definitions import from_settings_alone
+from ..store import db, writable
+from ..store.connections import discard
 from ..store.status import stalls
 
 
@@ -57,6 +59,8 @@ def stalled_queues() -> list[Stall]:
 def summary() -> dict[str, Any]:
     """Return the health check's answer. It omits a database's error, which may name hosts."""
     try:
+        if refusal := _refusal():
+            return {"status": refusal.value, "stalled": [], "explanation": refusal.explanation}
         found = stalled_queues()
     except Error:
         return {"status": "database_down", "stalled": []}
@@ -65,6 +69,15 @@ def summary() -> dict[str, Any]:
         for stall in found
     ]
     return {"status": "stalled" if stalled else "ok", "stalled": stalled}
+
+
+def _refusal() -> db.Refusal | None:
+    refusal = writable.refusal()
+    if refusal is db.Refusal.READ_ONLY and not db.connection().in_atomic_block:
+        # After a failover, a connection that the site has kept may lead to the old primary.
+        discard(db.connection())
+        return writable.refusal()
+    return refusal
 
 
 def slots_of(worker: Worker) -> list[SlotState]:

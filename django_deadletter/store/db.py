@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any
 
 import msgspec
@@ -253,7 +254,28 @@ def in_transaction() -> bool:
     return db.connection is not None and not db.get_autocommit()
 
 
-def is_outage(error: Exception) -> bool:
-    """Return whether an error is a lost connection or a busy database, not a wrong statement."""
+class Refusal(StrEnum):
+    """Why a database that can be reached takes no writes. The values are failures' reasons."""
+
+    FULL = "database_full"
+    READ_ONLY = "database_read_only"
+
+    @property
+    def explanation(self) -> str:
+        is_full = self is Refusal.FULL
+        return "The database's disk is full." if is_full else "The database is read-only."
+
+
+def refusal_in(error: BaseException) -> Refusal | None:
+    """Return the refusal that an error stands for, if any. Its write was certainly not made."""
+    # On a full disk, SQLite cannot even open a database that is in WAL mode.
+    if getattr(error.__cause__, "sqlite_errorname", None) == "SQLITE_IOERR_SHMSIZE":
+        return Refusal.FULL
     known = recognise(error)
-    return known is not None and known.category == Category.TRANSIENT
+    return next((each for each in Refusal if known and known.reason == each), None)
+
+
+def is_outage(error: Exception) -> bool:
+    """Return whether the database is down, busy, full or read-only, and no statement is wrong."""
+    known = recognise(error)
+    return (known is not None and known.category == Category.TRANSIENT) or bool(refusal_in(error))

@@ -117,6 +117,15 @@ class Children:
                     states.append(state)
         return states
 
+    def hold_waiting(self, is_held: bool, now: float) -> set[int]:
+        """Keep jobs that wait for the database from going on, or let them. Return those held."""
+        for child in self._all.values():
+            child.table.is_held = is_held
+        if not is_held:
+            return set()
+        loops = (loop for child in self._all.values() for loop in child.table.loops(now))
+        return {loop.assignment for loop in loops if loop.paused_for is not None}
+
     def poll(self) -> tuple[set[int], list[ChildReport]]:
         """Return the assignments that slots have announced, and the new reports."""
         announced: set[int] = set()

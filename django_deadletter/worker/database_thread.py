@@ -10,7 +10,7 @@ from ..core.records import Claim, Ending, Outcome, SlotState
 from ..core.timings import timings
 from ..execution.logs import brief, log_outcome, logger
 from ..services.replay import driver
-from ..store import claims, db, gate, leases
+from ..store import claims, db, gate, leases, writable
 from ..store.connections import cut, discard, limits
 from ..store.wakeups import Listener
 from .options import Options
@@ -19,6 +19,7 @@ from .writing import EndedAttempt, OutcomeWriter, hand_back
 
 # A job's id and the token of its claim.
 ClaimId = tuple[int, int]
+_REFUSALS = frozenset(db.Refusal)
 
 
 class Heartbeat(NamedTuple):
@@ -70,6 +71,8 @@ class DatabaseReply(NamedTuple):
 
     request: DatabaseRequest
     failed: bool = False
+    # The database can be reached, but it is full or read-only.
+    is_refused: bool = False
     # When the lease was renewed, on the monotonic clock.
     renewed_at: float | None = None
     revoked: RevokedJobs | None = None
@@ -133,11 +136,18 @@ class RequestHandler:
         self._writer = OutcomeWriter()
         self._is_cut_off = False
         self._has_started = False
+        # Why writes are refused, if this outage is of that kind.
+        self._refusal: db.Refusal | None = None
+        # Whether a job or this thread has met a refusal since writes were last shown to work.
+        self._doubts_writes = False
+        # Whether only a claim can show that the outage is over.
+        self._has_refused_claim = False
 
     def handle(self, request: DatabaseRequest) -> DatabaseReply:
         self.connection = db.connection()
         self._writer.add(request.ended)
-        renewed_at = revoked = suspicion = None
+        self._note_jobs_refusals(request.ended)
+        renewed_at = revoked = suspicion = refusal = None
         claimed, notifications, out_of_work = ClaimedJobs(), Notifications(), False
         # Maintenance starts after the first reply, and even a burst with no jobs must let it run.
         may_run_out = request.check_for_work and self._has_started
@@ -147,17 +157,20 @@ class RequestHandler:
             if request.heartbeat:
                 renewed_at = self._renew_lease(request.heartbeat)
                 revoked = self._compare_claims(request.heartbeat.in_flight)
-            if request.claim:
+            if request.claim and not self._doubts_writes:
                 in_turn = self._writer.pass_turns(self._worker, self._queues, request.claim)
                 claimed = ClaimedJobs(in_turn, len(in_turn))
             self._writer.write_pending()
-            self._note_ready()
+            if self._doubts_writes and not request.sign_off:
+                self._check_writes()
 
             heard_before_claim = listener.take()
             # Turns are passed on only while nothing is queued, so no claim follows them.
             suspicion, claim = (0, None) if claimed.total else self._peek(request)
             if claim:
                 claimed = self._claim(claim)
+            if not self._doubts_writes and (request.claim or not self._has_refused_claim):
+                self._note_ready()
             if may_run_out and not claimed.total:
                 out_of_work = not self._has_work()
             # A sign-off that fails is tried again, for as long as the grace period allows.
@@ -168,13 +181,16 @@ class RequestHandler:
             notifications = Notifications(listener.fileno(), heard_before_claim or missed, missed)
         except Exception as error:
             failed = True
-            self._note_cut_off(error)
+            refusal = error.refusal if isinstance(error, writable.Refused) else db.refusal_in(error)
+            self._note_cut_off(error, refusal)
+            self._has_refused_claim |= bool(refusal and request.claim)
         self.connection.queries_log.clear()
         if request.sign_off and not failed:
             discard(self.connection)
         return DatabaseReply(
             request,
             failed=failed,
+            is_refused=refusal is not None,
             renewed_at=renewed_at,
             revoked=revoked,
             unrecorded=self._writer.unrecorded,
@@ -207,11 +223,31 @@ class RequestHandler:
             if warning := self._options.budget.warning(self._options.threads, limit):
                 logger.warning("%s", warning)
         self._is_cut_off, self._has_started = False, True
+        self._refusal, self._has_refused_claim = None, False
 
-    def _note_cut_off(self, error: Exception) -> None:
+    def _note_jobs_refusals(self, ended: Sequence[EndedAttempt]) -> None:
+        """Claim nothing more until writes are checked, if a job was handed back for a refusal."""
+        if any(each.ending is Ending.HAND_BACK and each.reason in _REFUSALS for _, each in ended):
+            self._doubts_writes = True
+            # A new connection leads to where the children's do.
+            self._disconnect()
+
+    def _check_writes(self) -> None:
+        if refusal := writable.refusal():
+            raise writable.Refused(refusal)
+        self._doubts_writes = False
+
+    def _disconnect(self) -> None:
         self._listener = None
         discard(self.connection)
-        if not self._is_cut_off:
+
+    def _note_cut_off(self, error: Exception, refusal: db.Refusal | None) -> None:
+        self._disconnect()
+        if refusal:
+            if refusal is not self._refusal:
+                logger.warning("Waiting for the database. %s", refusal.explanation)
+            self._refusal, self._doubts_writes = refusal, True
+        elif not self._is_cut_off:
             hint = "" if self._has_started or db.is_outage(error) else " Has `migrate` been run?"
             logger.warning("Waiting for the database (%s).%s", brief(error), hint)
         self._is_cut_off = True

@@ -1,6 +1,7 @@
-"""An attempt's time-out, which stands still while any of its threads waits for a connection."""
+"""An attempt's time-out, which stands still while any of its threads waits for the database."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,6 +27,8 @@ class JobClock:
         try:
             yield
         finally:
+            while self._table.is_held:
+                time.sleep(0.05)
             with _lock:
                 if self._waits == 1 and not self.has_ended:
                     self._table.resume(self._slot)

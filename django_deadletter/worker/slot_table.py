@@ -24,7 +24,7 @@ DUMP_STACK = signal.SIGUSR2
 # Each slot has these cells. `_LOGGED` is the assignment whose lines its log has.
 _ASSIGNMENT, _ALLOWED, _DEADLINE, _LOOPED, _PAUSED, _LOGGED, _FIELDS = range(7)
 # These end the table, and are about the whole child.
-_CHILD_FIELDS = _CHILDREN, _PULSE, _RETIRING = range(-3, 0)
+_CHILD_FIELDS = _CHILDREN, _PULSE, _RETIRING, _HELD = range(-4, 0)
 _STARVED_SECONDS = 0.5
 _STACK_BYTES = 16 * 1024
 
@@ -95,6 +95,15 @@ class SlotTable:
     def children(self, count: int) -> None:
         self._cells[_CHILDREN] = float(count)
 
+    @property
+    def is_held(self) -> bool:
+        """Whether jobs that wait for the database must go on waiting, as the lease has ended."""
+        return bool(self._cells[_HELD])
+
+    @is_held.setter
+    def is_held(self, value: bool) -> None:
+        self._cells[_HELD] = float(value)
+
     def pulse(self) -> None:
         """Note the time. The calling thread does nothing else, so only a held GIL stops it."""
         self._cells[_PULSE] = time.monotonic()
@@ -119,7 +128,7 @@ class SlotTable:
         self._cells[slot * _FIELDS + _DEADLINE] = time.monotonic() + seconds
 
     def pause(self, slot: int) -> None:
-        """Stop a busy slot's clock, because its job waits for a database connection."""
+        """Stop a busy slot's clock, because its job waits for the database."""
         self._cells[slot * _FIELDS + _PAUSED] = time.monotonic()
 
     def resume(self, slot: int) -> None:

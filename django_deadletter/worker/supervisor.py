@@ -184,9 +184,11 @@ class Supervisor:
         names = ["maintenance"] if maintains else []
         children.keep(self._run_maintenance_child, names, scheduler.THREADS, now)
         children.enforce_deadlines(self._in_flight.cancelled, now)
-        if self._can_be_cut_off and self._lease_ends is not None and now >= self._lease_ends:
-            # Another worker may have these keys by now.
-            children.stop_running(self._in_flight.keyed())
+        has_lapsed = self._can_be_cut_off and now >= (self._lease_ends or math.inf)
+        # A job whose write is refused may have the only copy of an effect's result.
+        held = children.hold_waiting(has_lapsed and self._last_reply.is_refused, now)
+        if has_lapsed:  # Another worker may have these keys by now.
+            children.stop_running(self._in_flight.keyed() - held)
         if now >= self._stop_at:
             children.kill_all()
         if stopping and not children:

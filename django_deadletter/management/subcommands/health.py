@@ -1,4 +1,4 @@
-"""Say whether any queue is stalled, and why. It exits with 1 if one is."""
+"""Say whether a queue is stalled or the database takes no writes. It exits with 1 if so."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -16,7 +16,9 @@ def run(options: Namespace) -> Report:
     if data["status"] == "ok":
         return Report(data, ["No queue is stalled."])
     if not (stalls := data["stalled"]):
-        return Report(data, [], Exit.REFUSED, "The database cannot be read.")
+        return Report(
+            data, [], Exit.REFUSED, data.get("explanation", "The database cannot be read.")
+        )
     rows = [(s["queue"], s["jobs"], s["seconds"], s["explanation"]) for s in stalls]
     lines = table(["queue", "jobs", "seconds", "cause"], rows, widest=100)
     return Report(data, lines, Exit.REFUSED, f"Stalled: {', '.join(row[0] for row in rows)}.")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from django.db import Error
 from django.utils.functional import cached_property
 
-from . import session_changes
+from . import read_only, session_changes
 from .lifecycle import cut_if_silent
 
 # These attributes describe the open connection and its transaction, so an old value would be false.
@@ -75,6 +75,10 @@ class ConnectionState:
         self._usual_scope = ("", "")
         self._cursor_class: Any = None
         self._changed_scope = False
+        # Whether a job had changed where the open connection leads.
+        self._is_redirected = False
+        # Whether its server has refused a write, because it is read-only.
+        self.was_refused = False
 
         db._deadletter_state = self
         db.connect = self._connect_and_watch
@@ -194,8 +198,8 @@ class ConnectionState:
         if not self._cursor_class or not is_unused or self._destination_changed():
             return False
         db.connection, self._usual_scope, self._cursor_class = session
-        db.errors_occurred = False
-        self._cursor_class.report = staticmethod(self._inspect_statement)
+        db.errors_occurred = self._is_redirected = self.was_refused = False
+        self._cursor_class.state = self
         self._session_changed, self._left_usual_path = False, self._has_tenants
         self._driver_options = _options_of(db.connection)
         return True
@@ -212,7 +216,8 @@ class ConnectionState:
         """Connect, and keep whatever the project sets up while connecting, even during a job."""
         db = self.db
         attributes, wrappers = vars(db).copy(), db.execute_wrappers.copy()
-        destination_changed = self._destination_changed()
+        destination_changed = self._is_redirected = self._destination_changed()
+        self.was_refused = False
         try:
             type(db).connect(db)
         finally:
@@ -231,7 +236,7 @@ class ConnectionState:
         if db.vendor == "postgresql":
             self._usual_scope = self._execute(_READ_SCOPE)
             usual = db.connection.cursor_factory or db.Database.extensions.cursor
-            self._cursor_class = _reporting_cursor(usual, self._inspect_statement)
+            self._cursor_class = _reporting_cursor(usual, self)
             db.connection.cursor_factory = self._cursor_class
 
     def _inspect_statement(self, sql: str) -> None:
@@ -250,6 +255,19 @@ class ConnectionState:
                 elif self._is_volatile[name]:
                     self._session_changed = True
 
+    def _inspect_error(self, error: Exception) -> None:
+        """Note that a read-only server has refused a write, even if the job catches the error."""
+        if (getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)) != "25006":
+            return
+        driver = self.db.connection
+        if driver is None or not read_only.is_read_only(driver):
+            return
+        # A job may have made its own session read-only, or pointed it at a replica.
+        may_be_jobs_doing = self.session_changed and not read_only.is_on_standby(driver)
+        if not may_be_jobs_doing and not self._is_redirected:
+            read_only.blame_server(error, self.db.alias)
+        self.was_refused = True
+
     def _open_sqlite(self, parameters: dict[str, Any]) -> Any:
         """Open a connection and watch it at once, so that a project's own authorizer wins."""
         driver = self._open(parameters)
@@ -266,24 +284,30 @@ class ConnectionState:
         return sqlite3.SQLITE_OK
 
 
-def _reporting_cursor(base: Any, inspect: Callable[[str], None]) -> Any:
-    """Return a subclass of a psycopg or psycopg2 cursor that reports each statement's text."""
+def _reporting_cursor(base: Any, owner: ConnectionState) -> Any:
+    """Return a subclass of a psycopg or psycopg2 cursor that reports each statement and error."""
 
     class Reporting(base):  # type: ignore[misc]
         # A thread that adopts the connection puts its own here.
-        report: Any = staticmethod(inspect)
+        state = owner
 
         def execute(self, query: Any, *args: Any, **kwargs: Any) -> Any:
-            self.report(_text_of(query, self))
-            return super().execute(query, *args, **kwargs)
+            return self._report(_text_of(query, self), super().execute, query, *args, **kwargs)
 
         def executemany(self, query: Any, *args: Any, **kwargs: Any) -> Any:
-            self.report(_text_of(query, self))
-            return super().executemany(query, *args, **kwargs)
+            return self._report(_text_of(query, self), super().executemany, query, *args, **kwargs)
 
         def callproc(self, name: Any, *args: Any, **kwargs: Any) -> Any:
-            self.report(f"SELECT {_text_of(name, self)}()")
-            return super().callproc(name, *args, **kwargs)
+            sql = f"SELECT {_text_of(name, self)}()"
+            return self._report(sql, super().callproc, name, *args, **kwargs)
+
+        def _report(self, sql: str, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            self.state._inspect_statement(sql)
+            try:
+                return run(*args, **kwargs)
+            except Exception as error:
+                self.state._inspect_error(error)
+                raise
 
     return Reporting
 

@@ -6,8 +6,10 @@ from typing import Any
 from django.db import connections
 
 from ...core.processes import readable
+from ...models.base import database
 from .baseline import ConnectionState
 from .lifecycle import cut_if_silent, discard
+from .read_only import is_read_only
 
 _PING_EVERY = 1.0
 
@@ -31,7 +33,7 @@ class ConnectionCleaner:
         self._pinged_at = time.monotonic()
 
     def replace_dead(self) -> None:
-        """Discard the connections that died while idle, so that they cost no job an attempt."""
+        """Discard the connections that died or were demoted while idle, before a job meets them."""
         if stale := time.monotonic() - self._pinged_at > _PING_EVERY:
             self._pinged_at = time.monotonic()
         for state in self._states.values():
@@ -39,7 +41,7 @@ class ConnectionCleaner:
             with state.lock:
                 if connection.connection is not None and (stale or has_unread_input(connection)):
                     with cut_if_silent(connection):
-                        if not connection.is_usable():
+                        if not connection.is_usable() or _is_demoted(connection):
                             discard(connection)
 
     def __enter__(self) -> None:
@@ -69,7 +71,7 @@ class ConnectionCleaner:
                 if is_in_transaction(connection):
                     left_open = left_open or connection.alias
                     discard(connection)
-                elif not connection.autocommit or not _restore_session(state):
+                elif not _may_keep(state):
                     discard(connection)
                 elif connection.errors_occurred:
                     connection.errors_occurred = False
@@ -81,6 +83,17 @@ class ConnectionCleaner:
         for connection in connections.all(initialized_only=True):
             if connection.alias not in self._states:
                 self._states[connection.alias] = ConnectionState.of(connection)
+
+
+def _may_keep(state: ConnectionState) -> bool:
+    is_clean = state.db.autocommit and _restore_session(state)
+    return is_clean and not state.was_refused and not _is_demoted(state.db)
+
+
+def _is_demoted(connection: Any) -> bool:
+    """Return whether the queue's own connection is read-only. Any other may be a replica's."""
+    is_postgres = connection.vendor == "postgresql"
+    return is_postgres and is_read_only(connection.connection) and connection.alias == database()
 
 
 def _restore_session(state: ConnectionState) -> bool:

@@ -18,6 +18,7 @@ from django.db import Error, connections
 from ...core.processes import readable
 from ...core.timings import timings
 from .. import db
+from . import read_only
 from .bound import ConnectionBound
 from .lifecycle import cut_if_silent, discard
 from .limits import refusal_in
@@ -80,6 +81,8 @@ class _SharedConnection:
 
 
 _shared: _SharedConnection | None = None
+# In a worker's child, this returns the job of the calling thread.
+_find_job: Callable[[], Job | None] | None = None
 
 
 def enable(bound: ConnectionBound) -> None:
@@ -88,7 +91,8 @@ def enable(bound: ConnectionBound) -> None:
 
     Call it before the handlers' bound is installed, so that it does not count against that.
     """
-    global _shared
+    global _shared, _find_job
+    _find_job = bound.child.job_here
     if db.dialect() is db.POSTGRES:
         _shared = _SharedConnection(db.connection().alias, bound)
 
@@ -131,7 +135,9 @@ def borrow() -> Iterator[None]:
         try:
             _shared.make_ready()
             yield
-        except Error:
+        except Error as error:
+            if db.refusal_in(error) is db.Refusal.READ_ONLY:
+                read_only.blame_server(error, own.alias)
             # The next use connects again, which also finds the new primary after a failover.
             discard(wrapper)
             raise
@@ -141,20 +147,29 @@ def borrow() -> Iterator[None]:
             _shared.used_at = time.monotonic()
 
 
-def patiently(work: Callable[[], T]) -> T:
+def patiently(work: Callable[[], T], only_if_refused: bool = False) -> T:
     """
-    Call `work`, and again for as long as the database is down or busy.
+    Call `work`, and again for as long as the database is down, busy, full or read-only.
 
-    It is for a write that must not be given up. Only the caller's own time-out ends the wait.
+    It is for a write that must not be given up. The job's time-out ends the wait, but stands still
+    while writes are refused. `only_if_refused` is for a write that must not be made twice, because
+    after any other error it may have been made.
     """
-    delay = 0.05
-    while True:
-        try:
-            return work()
-        except Error as error:
-            if not db.is_outage(error) or db.connection().in_atomic_block:
-                raise
-            if not is_enabled():
-                db.connection().close()
-        time.sleep(delay)
-        delay = min(delay * 2, 2)
+    delay, is_waiting = 0.05, False
+    with ExitStack() as waits:
+        while True:
+            try:
+                return work()
+            except Error as error:
+                is_refused = db.refusal_in(error) is not None
+                if not (is_refused or (db.is_outage(error) and not only_if_refused)):
+                    raise
+                if db.connection().in_atomic_block:
+                    raise
+                if not is_enabled():
+                    db.connection().close()
+            if is_refused and not is_waiting and _find_job and (job := _find_job()):
+                waits.enter_context(job.waiting())
+                is_waiting = True
+            time.sleep(delay)
+            delay = min(delay * 2, 2)
