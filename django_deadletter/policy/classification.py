@@ -4,21 +4,17 @@ from collections.abc import Iterator
 
 from ..errors import RETRYABLE, JobError, Transient
 from .options import Policy
-from .recognise import recognise
+from .recognise import cause_of, recognise
 
 
 def cause_chain(error: BaseException) -> Iterator[BaseException]:
-    """
-    Yield `error`, and then each error that it was raised `from`.
-
-    `__context__` is not followed, because a bug in an `except` block is a failure of its own.
-    """
+    """Yield `error`, and then each error that it was raised `from` or that a library replaced."""
     seen = set()
     link: BaseException | None = error
     while link is not None and id(link) not in seen:
         seen.add(id(link))
         yield link
-        link = link.__cause__
+        link = cause_of(link)
 
 
 def classify(error: BaseException, policy: Policy) -> JobError:

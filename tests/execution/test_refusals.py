@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import redis
 import requests
+import urllib3
 from django.core.cache import cache
 from django.db import connections
 
@@ -146,6 +147,17 @@ def test_a_refusal_that_was_not_seen_proves_nothing(accepting, refusing, in_anot
     second = refusing if is_up else SimpleNamespace(url=f"http://127.0.0.1:{free_port()}")
     state = state_after(lambda: in_another_thread(lambda: (post(accepting), post(second))))
     assert (state, accepting.requests) == ("started", 1)
+
+
+def test_a_clients_own_error_is_not_taken_for_a_mocks(accepting, in_another_thread):
+    """It has no errno, and its client has sent a request that was not seen."""
+    with urllib3.HTTPConnectionPool("127.0.0.1", accepting.port, block=True) as pool:
+
+        def post_twice():
+            return [pool.urlopen("POST", "/", preload_content=False, pool_timeout=0) for _ in "12"]
+
+        assert state_after(lambda: in_another_thread(post_twice)) == "started"
+    assert accepting.requests == 1
 
 
 def test_work_that_outlives_the_function_leaves_doubt():

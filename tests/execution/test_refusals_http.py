@@ -25,6 +25,7 @@ from googleapiclient.model import JsonModel
 from django_deadletter import aeffect, effect, task
 from django_deadletter.models import DeadLetter, Effect, Job
 from tests.support import inline
+from tests.support.effects import run
 from tests.support.failures import state_after
 from tests.support.ports import free_port
 from tests.support.stand_ins import HANG_UP, WebServer, write_certificate
@@ -208,6 +209,45 @@ def test_hidden_retries_that_are_all_refused_are_not_performed(post):
     with WebServer(429) as server:
         assert state_after(lambda: post(server.url)) == "not_performed"
     assert server.requests > 1
+
+
+def with_an_upload(url):
+    """It sends from a pool of threads, and replaces botocore's error without `from`."""
+    config = Config(proxies={}, retries={"total_max_attempts": 1})
+    boto3.client("s3", endpoint_url=url, config=config, **AWS).upload_file(__file__, "code", "1")
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "states"),
+    [
+        (400, "Throttling", ("not_performed", "scheduled")),
+        (400, "RequestTimeout", ("started", "dead")),
+        (503, "SlowDown", ("started", "dead")),
+    ],
+)
+def test_of_aws_passing_errors_only_a_throttle_with_a_4xx_is_not_performed(status, code, states):
+    with WebServer((status, {}, f"<Error><Code>{code}</Code></Error>".encode())) as server:
+        assert (state_after(lambda: with_an_upload(server.url)), Job.objects.get().state) == states
+
+
+def test_an_upload_that_cannot_connect_is_not_performed(closed):
+    assert state_after(lambda: with_an_upload(closed)) == "not_performed"
+
+
+def test_a_key_that_is_in_use_is_sent_again_while_the_provider_remembers_it():
+    def charge(key):
+        keys.append(key)
+        with_stripe(server.url, lambda: stripe.Charge.create(max_network_retries=0))
+
+    keys, in_use = [], (409, {}, b'{"error": {"code": "idempotency_key_in_use"}}')
+    with WebServer(in_use, (200, {}, b"{}")) as server:
+        job = run(lambda: effect("charge", charge, repeat_within=3600))
+    assert (job.state, keys) == ("succeeded", [keys[0]] * 2)
+
+
+def test_a_missing_stripe_key_is_not_performed(closed, monkeypatch):
+    monkeypatch.setattr(stripe, "api_base", closed)
+    assert state_after(stripe.Charge.create) == "not_performed"
 
 
 def test_a_key_that_stripe_has_seen_with_other_parameters_leaves_doubt():

@@ -2,7 +2,10 @@
 
 import json
 import smtplib
+import socket
+import struct
 from functools import partial
+from types import SimpleNamespace
 
 import django
 import pytest
@@ -11,7 +14,7 @@ from django.core import mail
 from django.core.mail.backends import smtp
 
 from django_deadletter.models import DeadLetter, Effect, Job
-from tests.support.failures import state_after
+from tests.support.failures import serving, state_after
 from tests.support.stand_ins import HANG_UP, MailServer, WebServer, write_certificate
 
 pytestmark = pytest.mark.usefixtures("policy", "script")
@@ -44,6 +47,29 @@ def test_a_refusal_at_any_step_of_the_only_mail_is_not_performed(step):
 def test_hanging_up_leaves_doubt_only_once_the_message_has_left(step, state):
     with MailServer({step: HANG_UP}) as server:
         assert state_after(lambda: send(over_smtp(server), [ANN])) == state
+
+
+def hang_up(sock, *args):
+    sock.shutdown(socket.SHUT_RDWR)
+
+
+def reset(sock, *args):
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    sock.close()
+
+
+def stay_silent(sock, *args):
+    while sock.recv(4096):
+        pass
+
+
+@pytest.mark.parametrize("use_ssl", [False, True])
+@pytest.mark.parametrize("handler", [hang_up, reset, stay_silent])
+def test_a_server_that_never_greets_is_not_performed_and_is_retried(handler, use_ssl):
+    with serving(handler) as port:
+        connection = over_smtp(SimpleNamespace(port=port), use_ssl=use_ssl, timeout=0.1)
+        assert state_after(lambda: send(connection, [ANN])) == "not_performed"
+    assert Job.objects.get().state == "scheduled"
 
 
 @pytest.mark.parametrize("step", ["mail", "rcpt", "."])

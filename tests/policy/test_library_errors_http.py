@@ -88,6 +88,8 @@ def answer(status, *headers, length=0):
         (408, "transient", None),
         (409, "invalid_input", None),
         (410, "not_found", False),
+        (413, "invalid_input", False),
+        (425, "transient", False),
         (429, "throttled", False),
         (500, "transient", None),
         (504, "transient", None),
@@ -105,6 +107,53 @@ def test_retry_after_is_read_from_a_429_and_a_503(post, provider, mode, category
     requests.post(f"{provider.url}/mode", json={"mode": mode, "retry_after": 7}).raise_for_status()
     known = recognise(raised(post, f"{provider.url}/v1/charges"))
     assert (known.category, known.retry_after) == (category, 7)
+
+
+NOW = "Date: Sun, 09 Sep 2001 01:46:40 GMT"  # 1,000,000,000 in Unix time
+USED_UP = "X-RateLimit-Remaining: 0"
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "expected"),
+    [
+        (403, ["Retry-After: 7"], ("throttled", 7, False)),
+        (403, [USED_UP, "X-RateLimit-Reset: 1000000600", NOW], ("throttled", 600, False)),
+        (429, [USED_UP, "X-RateLimit-Reset: 1000000600", NOW], ("throttled", 600, False)),
+        (403, [USED_UP, "X-RateLimit-Reset: 1000000600000", NOW], ("throttled", None, False)),
+        (403, ["X-RateLimit-Remaining: 59"], ("unauthorized", None, False)),
+        (413, ["Retry-After: 7"], ("throttled", 7, False)),
+        (409, ["Retry-After: 7"], ("transient", 7, None)),
+        (401, ["Retry-After: 7", USED_UP], ("unauthorized", None, False)),
+    ],
+    ids=str,
+)
+def test_headers_tell_a_limit_from_a_final_refusal(post, status, headers, expected):
+    with answering(answer(status, *headers)) as url:
+        known = recognise(raised(post, url))
+    assert (known.category, known.retry_after, known.performed) == expected
+
+
+@pytest.mark.parametrize("post", [with_requests, with_httpx])
+@pytest.mark.parametrize(
+    ("status", "body", "category", "performed"),
+    [
+        (403, '{"message": "You have exceeded a secondary rate limit."}', "throttled", False),
+        (403, '{"error": {"errors": [{"reason": "rateLimitExceeded"}]}}', "throttled", False),
+        (429, '{"error": {"code": "insufficient_quota"}}', "unauthorized", False),
+        (409, '{"error": {"code": "idempotency_key_in_use"}}', "transient", None),
+        (400, '{"message": "No such plan", "plan": "throttling"}', "invalid_input", False),
+    ],
+)
+def test_a_body_can_overrule_the_status(post, status, body, category, performed):
+    with answering(answer(status, length=len(body)) + body) as url:
+        assert verdict(raised(post, url)) == (category, f"http_{status}", performed)
+
+
+def test_the_body_of_a_streamed_answer_is_left_unread():
+    with answering(answer(403, length=10) + "rate limit") as url:
+        response = requests.post(url, stream=True)
+        assert recognise(raised(response.raise_for_status)).category == "unauthorized"
+        assert response.raw.read() == b"rate limit"
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from provider import API_KEY, Provider
 
 from tests.support.failures import raised, verdict
 from tests.support.ports import free_port
+from tests.support.stand_ins import WebServer
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +49,11 @@ def test_a_key_that_stripe_has_seen_with_other_parameters_leaves_doubt(provider)
     charge(provider.url, idempotency_key="one")
     error = raised(charge, provider.url, idempotency_key="one", source="tok_other")
     assert verdict(error) == ("invalid_input", "http_400", None)
+
+
+def test_a_key_that_is_in_use_is_retried_and_leaves_doubt():
+    with WebServer((409, {}, b'{"error": {"type": "idempotency_error"}}')) as server:
+        assert verdict(raised(charge, server.url)) == ("transient", "http_409", None)
 
 
 def test_a_missing_stripe_key_performed_nothing():

@@ -13,7 +13,14 @@ from weakref import WeakSet
 from ... import errors
 from ...policy.classification import cause_chain, classify, stated_by_project
 from ...policy.options import Policy
-from ...policy.recognise import read_response, recognise, recognise_status, unwrap
+from ...policy.recognise import (
+    cause_of,
+    is_raised_by_its_library,
+    read_response,
+    recognise,
+    recognise_status,
+    unwrap,
+)
 
 # Seconds for which tasks and futures that outlive a failed function may still finish.
 _WAIT_FOR_WORK = 0.5
@@ -217,6 +224,8 @@ class Traffic:
                 return False
             if known.reason.startswith("http_"):
                 return known.reason in self._answers
+            if isinstance(known, errors.Transient) and is_raised_by_its_library(link):
+                return self._saw_network  # It is no mock's, although it may have no errno.
             return self._saw_network or self._was_made_by_code(chain[: depth + 1])
         # The project's code read a refusal, and raised an error of its own for it.
         is_ours = isinstance(chain[-1], errors.Transient | errors.Skip)
@@ -254,7 +263,7 @@ def _explanations(error: BaseException) -> list[BaseException]:
     while link is not None and all(link is not earlier for earlier in chain):
         chain.append(link)
         handled = link.__context__ if isinstance(link, errors.JobError) else None
-        link = link.__cause__ or handled
+        link = cause_of(link) or handled
     return chain
 
 
