@@ -1,8 +1,16 @@
 """The Django app, which registers the system checks and creates the default groups."""
 
+import sys
+
 from django.apps import AppConfig, apps
 from django.db.models.signals import post_migrate
 from django.utils.translation import gettext_lazy as _
+
+from .core.process_one import exit_on_sigterm
+
+# This is the first of our code to run, and loading the project's models and checks may take long.
+if sys.argv[1:2] == ["runworker"] or sys.argv[1:3] == ["deadletter", "worker"]:
+    exit_on_sigterm()
 
 
 class DeadLetterConfig(AppConfig):

@@ -9,8 +9,10 @@ The stages of an attempt. All of a task's own code runs from here.
 
 import os
 import sys
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
@@ -20,19 +22,19 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..client import context, middleware
-from ..core.records import Claim, Ending, Outcome
-from ..errors import Category, ClaimLost, JobError, Skip
+from ..core.records import Claim, Ending, Failure, Outcome
+from ..errors import Category, ClaimLost, JobError, Skip, WorkerLost
 from ..payloads import encoding
 from ..payloads.arguments import Arguments
 from ..payloads.redaction import Redactor
-from ..policy.classification import cause_chain, classify
+from ..policy.classification import cause_chain, classify, stated_by_project
 from ..policy.definitions import Definition, find_definition
 from ..store import db, gate, jobs, writable
 from ..store.connections import shared
 from . import endings
 from .atomic import run_atomically
 from .endings import AttemptReport
-from .failures import describe, short_reason
+from .failures import describe, describe_without_text, is_out_of_memory, short_reason
 from .job_log import JobLog, Ring
 from .journal import Journal
 from .log_capture import capture_logs
@@ -110,14 +112,14 @@ class Pipeline(ABC):
             return AttemptReport(Ending.HAND_BACK, self.seconds)
         if self.committed:
             reason = f"after its commit: {type(error).__name__}: {error}"
-            return replace(self.committed, reason=short_reason(reason, self.redactor()))
-        known = known or classify(error, self.definition.policy)
+            return replace(self.committed, reason=self._scrubbed(reason))
+        known = known or self._classify(error)
         if isinstance(known, Skip):
-            reason = short_reason(known.reason, self.redactor())
+            reason = self._scrubbed(known.reason)
             return self._completed(AttemptReport(Ending.SKIP, self.seconds, reason))
         if refusal := self._outage_behind(error, known):
             return AttemptReport(Ending.HAND_BACK, self.seconds, refusal.value)
-        failure = describe(self.task, error, known, self.redactor())
+        failure = self._describe(error, known)
         return self._completed(AttemptReport(Ending.RETRY, self.seconds, failure=failure))
 
     def decide(self, report: AttemptReport) -> Outcome:
@@ -179,6 +181,29 @@ class Pipeline(ABC):
         of_arguments = map(self.definition.redactor, self.stored_arguments())
         return Redactor.joined([*of_arguments, of_effects])
 
+    # The parts of `report_error`
+
+    def _classify(self, error: BaseException) -> JobError:
+        policy = self.definition.policy
+        if not is_out_of_memory(error):
+            return classify(error, policy)
+        for link in cause_chain(error):  # Their variables hold what filled the memory.
+            traceback.clear_frames(link.__traceback__)
+        # It counts as if the system had killed the process, because a new one may have room.
+        return stated_by_project(error, policy) or WorkerLost()
+
+    def _describe(self, error: BaseException, known: JobError) -> Failure:
+        if not is_out_of_memory(error):
+            with suppress(MemoryError):
+                return describe(self.task, error, known, self.redactor())
+        return describe_without_text(self.task, error, known)
+
+    def _scrubbed(self, reason: str) -> str:
+        try:
+            return short_reason(reason, self.redactor())
+        except MemoryError:
+            return "reason not kept: memory ran out"
+
     def _outage_behind(self, error: BaseException, known: JobError) -> db.Refusal | None:
         """Return the refusal, if the attempt failed only because the database took no writes."""
         # A broker counts its own attempts, and a project may have given the error a category.
@@ -222,7 +247,10 @@ class Pipeline(ABC):
         report = AttemptReport(Ending.SUCCEED, self.seconds, has_no_doubt=self.journal.has_no_doubt)
         if self.claim:
             report.key_use = self.journal.key_use()
-        self.keep_result(report)
+        try:
+            self.keep_result(report)
+        except MemoryError:  # The work is done, so it must not fail for its result.
+            report.reason = f"{encoding.NOT_KEPT}: memory ran out"
         return self._completed(report)
 
     def _add_line(self, created: float, level: str, logger: str, message: str) -> None:
@@ -245,7 +273,10 @@ class Pipeline(ABC):
             # An effect in doubt can fail any attempt.
             may_have_doubt = self.claim and self.claim.has_effects and not report.has_no_doubt
             if report.failure or may_have_doubt or self.definition.policy.keep_log:
-                report.log = self._log.ring.to_store(self.redactor())
+                try:
+                    report.log = self._log.ring.to_store(self.redactor())
+                except MemoryError:  # The job's secrets were masked as each line was added.
+                    report.log = self._log.ring.to_store(Redactor())
         return report
 
     def _call_atomically(self, handler: HandlerCall) -> AttemptReport:

@@ -43,6 +43,11 @@ def scrubbed(
     return redactor.text(text, limit)
 
 
+def without_message(error: BaseException, frames: TracebackType | None) -> str:
+    lines = "".join(traceback.format_tb(frames))
+    return f"Traceback (most recent call last):\n{lines}{type(error).__qualname__}\n"
+
+
 def message_of(error: BaseException) -> str:
     try:
         # Django's own text for this error is the `repr` of a list or a dictionary.

@@ -19,6 +19,9 @@ from django.urls import set_script_prefix
 from ..client.context import SLOTS_VARIABLE, running, started_by
 from ..core.conf import MIB, config
 from ..core.processes import readable
+from ..core.records import Claim, Outcome
+from ..execution.endings import AttemptReport, decide
+from ..execution.failures import OUT_OF_MEMORY
 from ..execution.job_log import Ring
 from ..execution.logs import log_error, logger
 from ..execution.run import Host, Run
@@ -26,6 +29,7 @@ from ..execution.traffic import watched
 from ..policy.definitions import find_definition
 from ..store import db, outcomes
 from ..store.connections import ConnectionCleaner, bound, cut_if_silent, shared
+from . import memory
 from .channels import Assignment, AssignmentChannel, ChildReport, ReportWriter
 from .job_clock import JobClock
 from .options import Options
@@ -66,6 +70,7 @@ class HandlerChild:
         self._next_memory_check = 0.0
         self._peak_mib = _peak_mib()
         self._grown_mib = 0.0
+        self._is_capped = threading.Event()
         self.bound = bound.ConnectionBound(options.budget, self)
         # The clocks of the attempts that are running, by their jobs' ids.
         self.clocks: dict[int, JobClock] = {}
@@ -81,8 +86,8 @@ class HandlerChild:
         if self._threads > 1:
             threading.Thread(target=self._pulse, daemon=True).start()
         others = [threading.Thread(target=self._work, args=[n]) for n in range(1, self._threads)]
-        for thread in others:
-            thread.start()
+        memory.start_and_cap(others)
+        self._is_capped.set()
         # One slot is the main thread, where handlers may set signal handlers.
         self._work(0)
         for thread in others:
@@ -90,6 +95,7 @@ class HandlerChild:
 
     def _work(self, index: int) -> None:
         try:
+            self._is_capped.wait()
             HandlerSlot(self, index).work()
         except BaseException as error:
             # Otherwise the slot would be gone, and its job held until its time-out.
@@ -216,6 +222,8 @@ class HandlerSlot(Host):
             else run.execute()
         )
         self.allow(_OVERHEAD_SECONDS)
+        if not assignment.loss and outcome.failure and outcome.failure.reason == OUT_OF_MEMORY:
+            outcome = self._after_running_out_of_memory(assignment.claim, outcome)
         has_news = run.has_news(outcome)
         if has_news and not outcome.is_recorded:
             # Receivers expect to find the job finished. In an outage, the supervisor takes over.
@@ -229,3 +237,12 @@ class HandlerSlot(Host):
             except Exception as error:
                 log_error("task_finished was not sent", error)
             self._connections.tidy()
+
+    def _after_running_out_of_memory(self, claim: Claim, outcome: Outcome) -> Outcome:
+        """Retire this child. If it runs other jobs too, any of them may have taken the memory."""
+        self._child.table.retire()
+        if len(self._child.clocks) == 1 or not outcome.failure:
+            return outcome
+        report = AttemptReport.of_loss(outcome.failure, outcome.seconds, is_shared=True)
+        report.log = outcome.log
+        return decide(report, claim, None)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from ..core.processes import readable
 from ..maintenance import scheduler
+from . import memory
 from .channels import ChildReport, ReportWriter
 from .options import Options
 from .slot_table import SlotTable
@@ -20,6 +21,7 @@ class MaintenanceChild:
         self._options = options
 
     def run(self) -> None:
+        memory.start_and_cap()
         self._table.record_stacks()
         options = self._options
         scheduler.Scheduler(self, options.name, options.queues, options.burst).run()

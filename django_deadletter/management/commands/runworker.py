@@ -10,6 +10,7 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError
 
 from ...client.context import job_here
+from ...core.process_one import exit_on_sigterm
 from ...monitoring import checks
 from ...store import db
 from ...store.connections.limits import DEFAULT_BOUND
@@ -56,15 +57,18 @@ class Command(BaseCommand):
         add("--reload", action="store_true", help="Restart when code changes. For development.")
 
     def handle(self, *args: Any, **options: Any) -> None:
+        exit_on_sigterm()  # A script may have used `call_command`.
         _refuse_what_cannot_work()
         _check_alive_file(options["alive_file"])
         if (options["connections"] or options["processes"]) < options["processes"]:
             raise CommandError("--connections cannot be less than --processes: each needs one.")
         # These need a POSIX system even to be imported.
-        from ...worker import reload
+        from ...worker import memory, reload
         from ...worker.options import Options
         from ...worker.supervisor import Supervisor
 
+        if problem := memory.problem_with_cap():
+            raise CommandError(problem)
         queues = tuple(filter(None, map(str.strip, options["queues"].split(","))))
         for warning in checks.unknown_queues(queues):
             self.stderr.write(warning)
