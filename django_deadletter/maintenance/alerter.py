@@ -20,22 +20,26 @@ from .idle_poll import IdlePoll
 
 # How long a process that is about to exit goes on with alerts. It fits the default grace period.
 LAST_PASS_SECONDS = 20.0
+# How long a detector that may have more to raise leaves the thread to the sender.
+_SENDING_SECONDS = 1.0
 
 
 class AlertRaiser(Service):
     """Runs one detector, which stores an alert for each problem that it finds."""
 
-    def __init__(self, detector: Detector) -> None:
+    def __init__(self, detector: Detector, sender: "AlertSender") -> None:
         self.name = detector.detect.__name__
-        self._detector = detector
+        self._detector, self._sender = detector, sender
 
     @property
     def interval(self) -> float:
         return self._detector.interval.seconds
 
     def run(self) -> RunResult:
-        raised = self._detector.detect()
-        return RunResult(raised, again_in=0.0) if raised else RunResult(0)
+        if not (raised := self._detector.detect()):
+            return RunResult(0)
+        self._sender.wake()
+        return RunResult(raised, again_in=_SENDING_SECONDS)
 
 
 class AlertSender(Service):
@@ -45,28 +49,35 @@ class AlertSender(Service):
 
     def __init__(self, idle_poll: IdlePoll | None) -> None:
         self._idle_poll = idle_poll
+        self._expects_work = False
 
     @property
     def interval(self) -> float:
         return timings().service_interval
 
+    def wake(self) -> None:
+        """Run next, without waiting for the idle poll to see a new alert."""
+        self.due_at, self._expects_work = 0.0, True
+
     def run(self) -> RunResult:
-        if self._idle_poll and not self._idle_poll.may_have_deliveries():
-            return RunResult(0)
-        return RunResult(1, again_in=0.0) if delivery.send_next() else RunResult(0)
+        if self._expects_work or not self._idle_poll or self._idle_poll.may_have_deliveries():
+            self._expects_work = delivery.send_next()
+        return RunResult(1, again_in=0.0) if self._expects_work else RunResult(0)
 
 
 def alert_services(idle_poll: IdlePoll | None = None) -> list[Service]:
-    raisers = [AlertRaiser(detector) for detector in DETECTORS]
-    return [*raisers, AlertSender(idle_poll)]
+    sender = AlertSender(idle_poll)
+    return [*(AlertRaiser(detector, sender) for detector in DETECTORS), sender]
 
 
 def last_pass(run: Callable[[Service], RunResult]) -> None:
     """Pass each alert service to `run` until it has nothing left to do or the time is up."""
     deadline = time.monotonic() + LAST_PASS_SECONDS
     for service in alert_services():
+        # A detector does not repeat in the second half, which is kept for sending.
+        repeats_until = deadline - isinstance(service, AlertRaiser) * LAST_PASS_SECONDS / 2
         while time.monotonic() < deadline:
-            if run(service).again_in:
+            if not run(service).done or time.monotonic() > repeats_until:
                 break
 
 

@@ -2,19 +2,19 @@
 
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 from django.db import Error, connections
 
 from ..core.timings import timings
-from ..execution.logs import brief, log_error, logger
 from ..monitoring.alerts import delivery
 from ..store import db
 from ..store.connections import ConnectionCleaner, cut_if_silent, discard
 from . import alerter, reaper
 from .base import RunResult, Service
+from .failures import StepFailures
 from .idle_poll import IdlePoll
 from .loading import without_hanging
 from .outbox import OutboxSender
@@ -65,7 +65,9 @@ class Scheduler:
             discard(db.connection())
 
         in_first_pass = set(self._services)
-        for service in self._as_they_fall_due([*self._services, self._idle_poll]):
+        services = [*self._services, self._idle_poll]
+        runner.put_off_unfinished(services, 0.0)
+        for service in self._as_they_fall_due(services):
             with cut_if_silent(db.connection()):
                 result = runner.run(service)
             interval = _BURST_INTERVAL if self._burst else service.interval
@@ -82,9 +84,14 @@ class Scheduler:
 
     def _run_alert_services(self) -> None:
         runner = _ServiceRunner(self._process, _ALERT_THREAD, delivery.TRY_SECONDS)
-        for service in self._as_they_fall_due(alerter.alert_services(self._idle_poll)):
+        services = alerter.alert_services(self._idle_poll)
+        # A detector that hung waits, so that the alert about it is sent before it hangs again.
+        raisers = [service for service in services if isinstance(service, alerter.AlertRaiser)]
+        runner.put_off_unfinished(raisers, timings().lease)
+        for service in self._as_they_fall_due(services):
             started_at = time.monotonic()
-            service.due_at = started_at + min(service.interval, runner.run(service).again_in)
+            again_in = runner.run(service).again_in
+            service.due_at = min(started_at + service.interval, time.monotonic() + again_in)
         alerter.last_pass(runner.run)
         connections.close_all()
 
@@ -102,26 +109,35 @@ class _ServiceRunner:
     def __init__(self, process: SupervisedProcess, thread: int, timeout: float) -> None:
         self._process, self._thread, self._timeout = process, thread, timeout
         self._connections = ConnectionCleaner()
-        self._failing: set[str] = set()
+        self._failures = StepFailures(thread)
+
+    def put_off_unfinished(self, services: Iterable[Service], seconds: float) -> None:
+        """Count the step in which the previous process ended as failed, and let others go first."""
+        for service in services:
+            if service.name == self._failures.unfinished:
+                with self._time_limit():
+                    self._failures.count(service.name, "it hung, or its process ended")
+                service.due_at = time.monotonic() + seconds
 
     def run(self, service: Service) -> RunResult:
-        with self._process.time_limit(self._thread, self._timeout):
+        failure = None
+        with self._time_limit(), self._failures.running(service.name):
             try:
                 result = service.run()
-                self._failing.discard(service.name)
             except Exception as error:
-                result = RunResult(0)
+                # Even a rare step is soon tried again, which shows whether it keeps failing.
+                result, failure = RunResult(0, again_in=timings().lease), error
+                was_connected = db.connection().connection is not None
                 discard(db.connection())
-                self._log_failure(service, error)
             self._connections.tidy()
             if result.done:  # A project's code may have found one of its own connections dead.
                 self._connections.replace_dead()
+        with self._time_limit():
+            if failure is None:
+                self._failures.note_success(service.name)
+            else:
+                self._failures.note_error(service.name, failure, was_connected)
         return result
 
-    def _log_failure(self, service: Service, error: Exception) -> None:
-        """Log a service's failure once, until the service works again."""
-        if db.is_outage(error):  # The supervisor reports outages.
-            logger.debug("Maintenance is waiting for the database (%s).", brief(error))
-        elif service.name not in self._failing:
-            log_error(f"The maintenance step {service.name!r} failed", error)
-            self._failing.add(service.name)
+    def _time_limit(self) -> AbstractContextManager[None]:
+        return self._process.time_limit(self._thread, self._timeout)

@@ -2,16 +2,21 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 
 from django.db.models import Exists, OuterRef, QuerySet
 from django.db.models.functions import Now
 
 from ..models import AlertDelivery, FailureGroup, Watch
 from ..models.alert import JOB_DEAD
+from ..models.base import as_local
 from . import db
 
 _WATCH = Watch._meta.db_table
 _DELIVERY = AlertDelivery._meta.db_table
+_FAILING = "failing"
+_FAILURES_KEPT = 3600
+_LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
 
 
 def move_watch(
@@ -37,22 +42,75 @@ def move_watch(
     return bool(moved)
 
 
-def count_up(topic: str, subject: str, period: float = 0.0) -> int:
-    """Add one to a subject's mark and return the mark. With a period, each period counts from 1."""
+def move_watches(topic: str, marks: Iterable[tuple[str, int, int]], quiet_for: float) -> int:
+    """Move many watches urgently, each given as subject, seen and mark. Return how many moved."""
+    sql = db.dialect()
+    # They are sorted, so that two workers lock them in the same order.
+    rows = [{"subject": name, "seen": seen, "mark": mark} for name, seen, mark in sorted(marks)]
+    moved = db.query(
+        f"""INSERT INTO {_WATCH} (topic, subject, mark, gain, moved_at, quiet_until)
+            SELECT %(topic)s, subject, mark, mark - seen, {sql.now}, {sql.after("%(quiet)s")}
+            FROM {sql.rows(subject="text", seen="bigint", mark="bigint")} WHERE true
+            ON CONFLICT (topic, subject) DO UPDATE SET mark = excluded.mark, gain = excluded.gain,
+                moved_at = excluded.moved_at, quiet_until = excluded.quiet_until
+            WHERE {_WATCH}.mark = excluded.mark - excluded.gain
+            RETURNING id""",
+        {"topic": topic, "quiet": quiet_for},
+        rows,
+    )
+    return len(moved)
+
+
+def count_up(topic: str, subject: str, period: float = 0.0, by: int = 1) -> int:
+    """Add to a subject's mark and return the mark. With a period, each period counts anew."""
     sql = db.dialect()
     is_over = f"{_WATCH}.quiet_until <= {sql.now}" if period else "false"
     counted = db.query(
         f"""INSERT INTO {_WATCH} (topic, subject, mark, gain, moved_at, quiet_until)
-            VALUES (%(topic)s, %(subject)s, 1, 0, {sql.now}, {sql.after("%(period)s")})
+            VALUES (%(topic)s, %(subject)s, %(by)s, 0, {sql.now}, {sql.after("%(period)s")})
             ON CONFLICT (topic, subject) DO UPDATE SET
-                mark = CASE WHEN {is_over} THEN 1 ELSE {_WATCH}.mark + 1 END,
+                mark = CASE WHEN {is_over} THEN 0 ELSE {_WATCH}.mark END + excluded.mark,
                 moved_at = CASE WHEN {_WATCH}.mark = 0 THEN {sql.now} ELSE {_WATCH}.moved_at END,
                 quiet_until = CASE WHEN {is_over}
                     THEN excluded.quiet_until ELSE {_WATCH}.quiet_until END
             RETURNING mark""",
-        {"topic": topic, "subject": subject, "period": period},
+        {"topic": topic, "subject": subject, "period": period, "by": by},
     )
     return int(counted[0][0])
+
+
+def count_failure(step: str) -> tuple[int, float]:
+    """Count a maintenance step's failure. Return how many in a row, and for how many seconds."""
+    sql = db.dialect()
+    # A count that nothing has added to for long was left by a worker that has since stopped.
+    is_stale = f"{_WATCH}.quiet_until <= {sql.now}"
+    with db.transaction():
+        [(count, seconds)] = db.query(
+            f"""INSERT INTO {_WATCH} (topic, subject, mark, gain, moved_at, quiet_until)
+                VALUES ('{_FAILING}', %(step)s, 1, 0, {sql.now}, {sql.after("%(kept)s")})
+                ON CONFLICT (topic, subject) DO UPDATE SET
+                    mark = CASE WHEN {is_stale} THEN 1 ELSE {_WATCH}.mark + 1 END,
+                    moved_at = CASE WHEN {is_stale} THEN {sql.now} ELSE {_WATCH}.moved_at END,
+                    quiet_until = excluded.quiet_until
+                RETURNING mark, {sql.age("moved_at")}""",
+            {"step": step, "kept": _FAILURES_KEPT},
+        )
+    return count, seconds
+
+
+def failed_steps() -> list[tuple[str, int, float]]:
+    """Return each step whose last run failed, its failures in a row, and the seconds they span."""
+    sql = db.dialect()
+    span = f"{sql.epoch('quiet_until')} - {_FAILURES_KEPT} - {sql.epoch('moved_at')}"
+    return db.query(
+        f"""SELECT subject, mark, {span} FROM {_WATCH}
+            WHERE topic = '{_FAILING}' AND quiet_until > {sql.now} ORDER BY subject"""
+    )
+
+
+def forget_failures(step: str) -> None:
+    with db.transaction():
+        Watch.objects.filter(topic=_FAILING, subject=step).delete()
 
 
 def forget_spent_watches(topic: str) -> None:
@@ -72,9 +130,11 @@ def forget_pruned_groups() -> None:
             stale.delete()
 
 
-def add_alert(body: str, channels: Iterable[str]) -> None:
+def add_alert(body: str, channels: Iterable[str], goes_first: bool) -> None:
+    # Deliveries are sent in the order in which they fell due.
+    due = {"due_at": as_local(_LONG_AGO)} if goes_first else {}
     AlertDelivery.objects.bulk_create(
-        AlertDelivery(channel=channel, body=body) for channel in channels
+        AlertDelivery(channel=channel, body=body, **due) for channel in channels
     )
 
 

@@ -2,16 +2,21 @@
 
 import logging
 import threading
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 
 import pytest
+from django.db import connections
 
+from django_deadletter.core.timings import timings
 from django_deadletter.maintenance import alerter, scheduler
 from django_deadletter.maintenance.base import RunResult, Service
+from django_deadletter.models import AlertDelivery, FailureGroup, Watch
+from django_deadletter.monitoring.alerts import detectors
+from django_deadletter.store import db
 
 
 class Scripted(Service):
-    """Returns or raises each item in turn."""
+    """Returns, raises or queries each item in turn."""
 
     interval = 3600.0
 
@@ -21,6 +26,8 @@ class Scripted(Service):
     def run(self):
         if isinstance(item := self.script.pop(0), Exception):
             raise item
+        if isinstance(item, str):
+            db.query(item)
         return item
 
 
@@ -64,3 +71,99 @@ def test_a_service_that_fails_is_logged_by_name_and_stops_no_other(run, caplog):
     assert run(Scripted("broken", ValueError()), Scripted("sound", RunResult(1))) == [True]
     [logged] = [record for record in caplog.records if record.levelno >= logging.ERROR]
     assert "The maintenance step 'broken' failed" in logged.getMessage()
+
+
+@pytest.fixture
+def at_once(monkeypatch):
+    """Try a failed step again at once, and let failures count however little time they span."""
+    monkeypatch.setattr(timings(), "lease", 0.0)
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+
+
+def alerts_about_steps():
+    detectors.workers.failing_steps()
+    return list(AlertDelivery.objects.filter(channel="log").values_list("body", flat=True))
+
+
+def run_in_turn(*services):
+    """Run each service through its script, as one thread of a maintenance process would."""
+    runner = scheduler._ServiceRunner(Process(), 0, 30)
+    for service in services:
+        while service.script:
+            with scheduler.cut_if_silent(db.connection()):
+                runner.run(service)
+
+
+@pytest.mark.usefixtures("transactional_db", "at_once")
+def test_steps_that_fail_on_every_pass_warn_once_each_and_make_one_alert(caplog):
+    run_in_turn(*(Scripted(name, *[ValueError("private")] * 4) for name in ("one", "two")))
+    assert [line.partition(" in a row")[0] for line in warnings(caplog)] == [
+        f"The maintenance step {name!r} has failed 3 times" for name in ("one", "two")
+    ]
+    (alert,) = alerts_about_steps()
+    assert ("keep failing: one, two." in alert, "private" in alert) == (True, False)
+
+    run_in_turn(Scripted("one", RunResult(0)), Scripted("two", RunResult(0)))
+    Watch.objects.filter(topic="steps").delete()
+    assert alerts_about_steps() == [alert]
+
+
+@pytest.mark.usefixtures("transactional_db")
+def test_a_short_or_broken_run_of_failures_is_no_alert(caplog, monkeypatch):
+    run_in_turn(Scripted("short", *[ValueError()] * 5))
+    assert alerts_about_steps() == []
+    monkeypatch.setattr(timings(), "lease", 0.0)
+    run_in_turn(Scripted("short", *[RunResult(0), ValueError(), ValueError()] * 2))
+    assert (warnings(caplog), alerts_about_steps()) == ([], [])
+
+
+def test_a_rare_step_that_failed_does_not_wait_for_its_interval(run, at_once):
+    assert run(Scripted("hourly", ValueError(), RunResult(1))) == [True]
+
+
+@pytest.mark.postgres
+@pytest.mark.usefixtures("transactional_db", "at_once")
+@pytest.mark.parametrize("limit", ["statement_timeout", "lock_timeout", "silence"])
+def test_a_step_that_times_out_on_every_pass_warns_and_alerts(limit, caplog, monkeypatch):
+    statement = "SELECT pg_advisory_xact_lock(1)"
+    if limit == "silence":
+        monkeypatch.setattr(timings(), "connection_timeout", 0.3)
+    else:
+        statement = f"SET {limit} = 1; {statement}"
+    with closing(connections.create_connection("default")) as other:
+        other.cursor().execute("SELECT pg_advisory_lock(1)")
+        run_in_turn(Scripted("slow", *[statement] * 3))
+    assert (len(warnings(caplog)), len(alerts_about_steps())) == (1, 1)
+
+
+@pytest.mark.postgres
+@pytest.mark.usefixtures("transactional_db", "at_once")
+def test_an_outage_is_held_against_no_step(cluster, caplog):
+    db.query("SELECT 1")
+    cluster.stop()
+    try:
+        run_in_turn(*(Scripted(name, *["SELECT 1"] * 4) for name in ("one", "two")))
+    finally:
+        cluster.start()
+    assert (warnings(caplog), alerts_about_steps()) == ([], [])
+
+
+def test_the_sender_keeps_up_with_a_detector_that_has_more_to_raise(transactional_db, monkeypatch):
+    unsent = []
+
+    class Watching(Process):
+        def wait_for_stop(self, seconds):
+            unsent.append(AlertDelivery.objects.count())
+            return Watch.objects.filter(topic="group").count() == 6 or threading.Event().wait(
+                seconds
+            )
+
+    monkeypatch.setattr(alerter, "_SENDING_SECONDS", 0.5)
+    monkeypatch.setattr(detectors.failures, "MOST_PER_CALL", 3)
+    monkeypatch.setattr(alerter, "last_pass", lambda run: None)
+    FailureGroup.objects.bulk_create(FailureGroup(str(n), deaths=1) for n in range(6))
+    scheduler.Scheduler(Watching(), "worker", (), burst=False)._run_alert_services()
+    assert max(unsent) == 3

@@ -1,6 +1,7 @@
 import json
 import re
 import threading
+from contextlib import ExitStack, closing
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -9,7 +10,7 @@ from types import ModuleType
 import pytest
 from django.contrib import admin
 from django.core.exceptions import ImproperlyConfigured
-from django.db import transaction
+from django.db import connection, connections, transaction
 from django.urls import path
 from django.utils import timezone
 from django.views.debug import SafeExceptionReporterFilter
@@ -17,6 +18,7 @@ from django.views.debug import SafeExceptionReporterFilter
 from django_deadletter import enqueue_many, errors
 from django_deadletter.admin import register
 from django_deadletter.core.conf import config
+from django_deadletter.core.records import SlotState
 from django_deadletter.execution.run import Host, Run
 from django_deadletter.maintenance import alerter
 from django_deadletter.models import (
@@ -25,15 +27,28 @@ from django_deadletter.models import (
     DeadLetter,
     FailureGroup,
     Job,
+    Key,
     Replay,
     Watch,
+    Worker,
 )
+from django_deadletter.monitoring import doctor
 from django_deadletter.monitoring.alerts import delivery, detectors, storing
 from django_deadletter.monitoring.alerts.alert import Alert, link
 from django_deadletter.services.bulk import decisions
 from django_deadletter.signals import alert_raised, job_dead
-from django_deadletter.store import alerts, claims, counters, outcomes
+from django_deadletter.store import (
+    alerts,
+    claims,
+    counters,
+    db,
+    leases,
+    outcomes,
+    pauses,
+    transitions,
+)
 from django_deadletter.store.dead_letters import replays
+from django_deadletter.store.status import server
 from django_deadletter.testing import run_jobs
 from tests.support import doubts, inline
 from tests.support.letters import dead, many_dead, outage, person, replay
@@ -104,6 +119,11 @@ def kinds(alerts):
     return [(alert.kind, alert.count) for alert in alerts]
 
 
+def break_tasks(numbers, **fields):
+    fields = {"category": "unexpected", "deaths": 1, **fields}
+    FailureGroup.objects.bulk_create(FailureGroup(f"{n:016}", f"t{n}", **fields) for n in numbers)
+
+
 def test_the_docs_list_exactly_the_declared_kinds():
     page = (Path(__file__).parents[2] / "docs/operate/alerts.md").read_text()
     table = page.partition("| `kind` |")[2].partition("\n\n")[0]
@@ -139,12 +159,6 @@ def test_an_alert_names_the_job_and_holds_no_payload(
 def test_a_bad_deploy_makes_ten_messages_and_a_count_of_the_rest(
     new_alerts, settings, webhook, mailoutbox
 ):
-    def break_tasks(numbers, **fields):
-        fields = {"category": "unexpected", "deaths": 1, **fields}
-        FailureGroup.objects.bulk_create(
-            FailureGroup(f"{n:016}", f"t{n}", **fields) for n in numbers
-        )
-
     def sent_to_people():
         sent = [(post["alert"]["kind"], post["alert"]["count"]) for post in webhook.posts]
         assert len(mailoutbox) == len(sent)
@@ -166,6 +180,49 @@ def test_a_bad_deploy_makes_ten_messages_and_a_count_of_the_rest(
     new_alerts(quiet_is_over=True)
     assert sent_to_people() == [("new_group", 1), ("held_back", 2)]
     assert new_alerts(quiet_is_over=True) == []
+
+
+def test_a_flood_is_one_summary_and_hides_no_doubt_and_no_other_owner(new_alerts, webhook, caplog):
+    break_tasks(range(250))
+    break_tasks([250], owner="payments")
+    doubts.in_doubt()
+    told = [("effect_in_doubt", 1), ("new_group", 1), ("held_back", 250)]
+    assert kinds(new_alerts()) == told
+    assert [(post["alert"]["kind"], post["alert"]["count"]) for post in webhook.posts] == told
+    assert caplog.text.count("Alert: ") == 3
+
+    break_tasks(range(300, 450))
+    assert new_alerts() == []
+    FailureGroup.objects.filter(pk__lt=f"{120:016}", category="unexpected").update(deaths=2)
+    found = sorted(kinds(new_alerts(quiet_is_over=True)))
+    assert found == [("held_back", 120), ("held_back", 150)]
+    assert new_alerts(quiet_is_over=True) == []
+
+
+def test_a_flood_does_not_wait_behind_a_count_of_a_few(new_alerts, webhook):
+    break_tasks(range(11))
+    assert kinds(new_alerts())[-1] == ("held_back", 1)
+    break_tasks(range(20, 170))
+    assert kinds(new_alerts()) == [("held_back", 150)]
+
+
+def test_a_slow_flood_is_capped_in_the_log_and_the_signal_too(new_alerts):
+    break_tasks(range(90))
+    new_alerts()
+    break_tasks(range(90, 120))
+    assert kinds(new_alerts()) == [("new_group", 1)] * 10 + [("held_back", 20)]
+
+
+def test_of_two_workers_that_saw_a_flood_only_one_counts_it():
+    for marks in [("a", 0, 1), ("b", 0, 2)], [("a", 1, 3), ("b", 2, 3)]:
+        assert [storing.hold_back("new_group", "", "t", marks, 60) for _ in "ab"] == [2, 0]
+
+
+def test_a_doubt_is_sent_before_the_alerts_that_were_waiting(new_alerts):
+    break_tasks(range(3))
+    detectors.failures.failure_groups()
+    doubts.in_doubt()
+    assert [alert.kind for alert in new_alerts()] == ["effect_in_doubt", *["new_group"] * 3]
 
 
 def test_a_group_that_comes_back_alerts_at_once(new_alerts):
@@ -395,3 +452,147 @@ def test_a_bulk_action_that_stays_unfinished_alerts(new_alerts, settings):
     settings.DEADLETTER = {"ALERT_PAUSE_AGE": 0.000001}
     (alert,) = new_alerts()
     assert alert.summary == "A bulk action has not finished: Dismissed (0 of 1 so far)"
+
+
+@pytest.fixture
+def starved():
+    """A job that has been queued for two hours, behind urgent ones that keep a worker busy."""
+    waiting = tasks.echo.using(priority=-5).enqueue()
+    Job.objects.update(state_changed_at=ago(hours=2))
+    urgent = enqueue_many(tasks.scripted.using(priority=5), [{}] * 300)
+    leases.renew("busy", (), [SlotState("handler-1.0", 0.0, job_id=int(urgent[0]))], False)
+    return Job.objects.get(pk=waiting.id)
+
+
+def test_a_job_that_starves_behind_urgent_ones_alerts(starved, new_alerts, settings, admin_client):
+    settings.DEADLETTER = {"ALERT_DUE_AGE": 3 * 3600}
+    assert new_alerts() == []
+    settings.DEADLETTER = {}
+    (alert,) = new_alerts()
+    assert (alert.kind, alert.count, alert.queue) == ("overdue_job", 1, "default")
+    assert (alert.task, "priority -5" in alert.summary) == (starved.task, True)
+    assert admin_client.get(alert.link).context["cl"].result_count == 301
+    assert new_alerts() == []
+
+
+@pytest.mark.parametrize("kind", [Key.Kind.TASK_PAUSE, Key.Kind.QUEUE_PAUSE])
+@pytest.mark.parametrize("ends_by", ["hand", "time"])
+def test_time_in_a_pause_does_not_make_a_job_overdue(starved, new_alerts, kind, ends_by):
+    with db.transaction():
+        name = starved.task if kind == Key.Kind.TASK_PAUSE else starved.queue
+        pauses.pause(kind, [name], None, "")
+    Key.objects.update(used_at=ago(hours=2))
+    assert new_alerts() == []
+    if ends_by == "hand":
+        with db.transaction():
+            pauses.resume([Key.objects.get().digest])
+    else:
+        Key.objects.update(paused_until=db.now() - 1)
+    assert new_alerts() == []
+    Key.objects.update(used_at=ago(hours=2), paused_at=None, paused_until=None)
+    assert kinds(new_alerts()) == [("overdue_job", 1)]
+
+
+def test_time_at_the_gate_does_not_make_a_job_overdue(starved, new_alerts):
+    Job.objects.filter(pk=starved.pk).update(state="blocked", blocked_on=1, run_at=ago(hours=2))
+    assert new_alerts() == []
+    transitions.apply_to_ids(transitions.UNBLOCK, [starved.pk])
+    assert new_alerts() == []
+
+
+def test_a_stalled_queue_is_not_also_overdue_while_it_catches_up(starved, new_alerts):
+    worker = Worker.objects.get()
+    Worker.objects.all().delete()
+    assert [alert.kind for alert in new_alerts()] == ["stalled_queue"]
+    worker.save()
+    assert new_alerts() == []
+
+
+@pytest.fixture
+def session(transactional_db, monkeypatch):
+    """A function that runs SQL in a new session, which stays open. Three jobs count as many."""
+    monkeypatch.setattr(detectors.server, "_MANY_JOBS", 3)
+
+    def run(statement, **options):
+        other = stack.enter_context(closing(connections.create_connection("default")))
+        other.settings_dict = {**other.settings_dict, **options}
+        other.cursor().execute(statement)
+        return other
+
+    with ExitStack() as stack:
+        yield run
+
+
+def finish_jobs(count, minutes_ago=0):
+    for _ in range(count):
+        result = tasks.echo.enqueue()
+        run_jobs()
+        Job.objects.filter(pk=result.id).update(finished_at=ago(minutes=minutes_ago))
+
+
+SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 'hunter2'"
+
+
+@pytest.mark.postgres
+def test_an_old_snapshot_is_named_once_many_jobs_have_passed_it(session, new_alerts, monkeypatch):
+    finish_jobs(3)
+    reader = session(SNAPSHOT, OPTIONS={"application_name": "reports"})
+    finish_jobs(2)
+    monkeypatch.setattr(detectors.server, "_OLD_LEASES", 0)
+    assert new_alerts() == []
+    finish_jobs(1)
+    monkeypatch.setattr(detectors.server, "_OLD_LEASES", 2)
+    assert new_alerts() == []
+    monkeypatch.setattr(detectors.server, "_OLD_LEASES", 0)
+    (alert,) = new_alerts()
+    pid = reader.connection.info.backend_pid
+    assert f" s by process {pid} (user postgres, application reports, " in alert.summary
+    assert (alert.kind, "hunter2" in str(alert)) == ("old_snapshot", False)
+    assert new_alerts() == []
+    reader.cursor().execute("COMMIT")
+    assert new_alerts(quiet_is_over=True) == []
+
+
+@pytest.mark.postgres
+def test_in_another_database_only_a_writer_holds_vacuum_back(session):
+    session(SNAPSHOT, NAME="template1")
+    finish_jobs(3)
+    assert server.snapshot_holders(0, 3) == []
+    writer = session("BEGIN; SELECT pg_current_xact_id()", NAME="template1")
+    finish_jobs(3)
+    session(SNAPSHOT)  # It reaches back to the writer, through no fault of its own.
+    (holder,) = server.snapshot_holders(0, 3)
+    assert holder.name == f"process {writer.connection.info.backend_pid}"
+    with connection.cursor() as cursor:
+        cursor.execute(f"VACUUM {db.JOB}")
+        cursor.execute(f"SELECT pg_stat_get_dead_tuples('{db.JOB}'::regclass)")
+        assert cursor.fetchone()[0] >= 6
+
+
+@pytest.mark.postgres
+def test_another_roles_snapshot_is_dated_by_the_jobs_behind_it(session):
+    pid = session(SNAPSHOT).connection.info.backend_pid
+
+    def found_by_a_plain_role():
+        with transaction.atomic():
+            db.query(f"CREATE ROLE plain; GRANT SELECT ON {db.JOB} TO plain; SET LOCAL ROLE plain")
+            found = list(doctor.database.long_transactions(doctor.Context()))
+            transaction.set_rollback(True)
+        return [(finding.subject, "for over 600 s" in finding.problem) for finding in found]
+
+    finish_jobs(1, minutes_ago=9)
+    assert found_by_a_plain_role() == []
+    finish_jobs(1, minutes_ago=11)
+    assert found_by_a_plain_role() == [(f"process {pid}", True)]
+
+
+@pytest.mark.postgres
+def test_a_prepared_transaction_is_named(session, cluster):
+    session("ALTER SYSTEM SET max_prepared_transactions = 1")
+    connection.close(), cluster.stop(), cluster.start()
+    session("BEGIN; SELECT pg_current_xact_id(); PREPARE TRANSACTION 'pay'")
+    try:
+        finish_jobs(3)
+        assert [held.name for held in server.snapshot_holders(0, 3)] == ["prepared transaction pay"]
+    finally:
+        session("ROLLBACK PREPARED 'pay'")

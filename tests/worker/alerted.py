@@ -24,6 +24,22 @@ class Hangs(BaseEmailBackend):
         threading.Event().wait()
 
 
+def hang(step):
+    """Make a job service or a detector hang on every pass, and have that noticed soon."""
+    from django_deadletter.core.timings import timings
+    from django_deadletter.maintenance.alerter import AlertRaiser
+    from django_deadletter.maintenance.reaper import Reaper
+    from django_deadletter.worker import children
+
+    def hanging(run):
+        return lambda self: threading.Event().wait() if self.name == step else run(self)
+
+    timings().maintenance_timeout = 0.5
+    children._RESPAWN_SECONDS = 0
+    for service in Reaper, AlertRaiser:
+        service.run = hanging(service.run)
+
+
 class Alerted(AppConfig):
     name = __name__
     path = os.path.dirname(__file__)
@@ -35,5 +51,7 @@ class Alerted(AppConfig):
 
         loading.HANGS_AFTER = float(os.environ.get("TEST_HANGS_AFTER", loading.HANGS_AFTER))
         delivery.TRY_SECONDS = float(os.environ.get("TEST_TRY_SECONDS", delivery.TRY_SECONDS))
+        if step := os.environ.get("TEST_HUNG_STEP"):
+            hang(step)
         job_dead.connect(on_death)
         alert_raised.connect(on_alert)

@@ -75,3 +75,12 @@ def test_a_module_that_hangs_on_import_holds_up_no_alert_and_no_replay(workers, 
     assert ReplayItem.objects.get(letter=stuck).cause == "task_gone"
     assert DeadLetter.objects.get(pk=stuck.pk).state == "open"
     assert Job.objects.get(pk=healthy.job_id).replays == 1
+
+
+@pytest.mark.parametrize("step", ["reaped", "doubts"])
+def test_a_step_that_hangs_on_every_pass_is_named(workers, step):
+    env = {"TEST_HUNG_STEP": step, "TEST_TRY_SECONDS": "0.5"}
+    worker = workers.start("--processes", 1, INSTALLED_APPS=APPS, lease=1, env=env)
+    wait_until(lambda: {"kind": "maintenance_failing"} in workers.marks("alerts"))
+    wait_until(lambda: f"step {step!r} has failed" in worker.log)
+    assert "times in a row: it hung" in worker.log

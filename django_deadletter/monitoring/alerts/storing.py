@@ -1,6 +1,6 @@
 """Stores each alert once, however many workers detect the same problem."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import UTC
 
@@ -17,6 +17,8 @@ from .alert import Alert
 MOST_PER_CALL = 100
 # The most alerts of one kind that one owner gets by email or webhook in a digest interval.
 _MOST_FOR_PEOPLE = 10
+# The same for the log and the signal. More than this are a flood.
+FLOOD = 100
 
 
 def store_due(topic: str, problems: Mapping[str, Callable[[], Alert]], repeat_after: float) -> int:
@@ -58,21 +60,40 @@ def store_once(
     wanted = channels.wanted_for(alert)
     with db.transaction():
         if is_first := alerts.move_watch(topic, subject, quiet_for, seen, mark, urgent):
-            alerts.add_alert(msgspec.json.encode(alert).decode(), _apply_cap(alert, wanted))
+            body, is_doubt = msgspec.json.encode(alert).decode(), alert.kind == "effect_in_doubt"
+            alerts.add_alert(body, _apply_cap(alert, wanted), goes_first=is_doubt)
     return is_first
+
+
+def hold_back(
+    kind: str, owner: str, topic: str, marks: Iterable[tuple[str, int, int]], quiet_for: float
+) -> int:
+    """
+    Count a flood of alerts for the `held_back` summary, without building any. Return how many.
+
+    Each item of `marks` has the `subject`, `seen` and `mark` of `store_once`.
+    """
+    with db.transaction():
+        if count := alerts.move_watches(topic, marks, quiet_for):
+            alerts.count_up("held", f"{kind} {owner}", by=count)
+    return count
 
 
 def _apply_cap(alert: Alert, wanted: list[str]) -> list[str]:
     """
-    Return the channels that get an alert, without those for people once it is past the cap.
+    Return the channels that get an alert: past one cap not people's, and past another none.
 
-    The cap is by kind and owner, so that a flood hides neither another problem nor another team's.
+    Caps are by kind and owner, so that a flood hides neither another problem nor another team's.
     """
-    for_programs = [channel for channel in wanted if channel not in channels.FOR_PEOPLE]
-    if for_programs == wanted or alert.kind == "held_back":
+    if alert.kind == "held_back":
         return wanted
     subject = f"{alert.kind} {alert.owner}"
-    if alerts.count_up("sent", subject, config().ALERT_DIGEST_INTERVAL) <= _MOST_FOR_PEOPLE:
-        return wanted
-    alerts.count_up("held", subject)
-    return for_programs
+    count = alerts.count_up("sent", subject, config().ALERT_DIGEST_INTERVAL)
+    left = [
+        channel
+        for channel in wanted
+        if count <= (_MOST_FOR_PEOPLE if channel in channels.FOR_PEOPLE else FLOOD)
+    ]
+    if left != wanted:
+        alerts.count_up("held", subject)
+    return left

@@ -63,15 +63,15 @@ def bloat(context: Context) -> Iterator[Finding]:
 
 
 def long_transactions(context: Context) -> Iterator[Finding]:
-    if db.dialect() is not db.POSTGRES:
-        return
-    for pid, state, age in server.long_transactions(_LONG_TRANSACTION):
+    for name, details, seconds in server.snapshot_holders(_LONG_TRANSACTION):
+        age = f"over {duration(_LONG_TRANSACTION)}" if seconds is None else duration(seconds)
         yield Finding(
             "warning",
             "long_transaction",
-            f"process {pid}",
-            f"Its transaction has been open for {duration(age)} ({state}). Until it ends, vacuum "
-            "cannot remove the rows that jobs leave behind, and claims get slower.",
-            f"Find it in pg_stat_activity. End it, if need be with pg_terminate_backend({pid}), "
-            "and set idle_in_transaction_session_timeout.",
+            name,
+            f"It has held a snapshot for {age} ({details}). Until it ends, vacuum cannot remove "
+            "the rows that jobs leave behind, and claims get slower.",
+            "End a process with pg_terminate_backend, and set idle_in_transaction_session_timeout. "
+            "Commit or roll back a prepared transaction. Drop a slot that nothing uses. For a "
+            "standby, end its long query.",
         )

@@ -1,6 +1,22 @@
 """What the database says about itself: SQLite's journal, and PostgreSQL's need of vacuum."""
 
+from typing import NamedTuple
+
+from ...core.text import one_line
+from ...models.job import FINISHED_SQL
 from .. import db
+from ..db import JOB
+
+
+class SnapshotHolder(NamedTuple):
+    """Something that keeps vacuum from removing the rows that jobs leave behind."""
+
+    # Such as "process 12", "prepared transaction pay" or "replication slot standby".
+    name: str
+    # Whose it is. It never has a query's text.
+    details: str
+    # Its age. A slot and a standby have none, and PostgreSQL hides that of another role's session.
+    seconds: float | None
 
 
 def journal_mode() -> str:
@@ -15,14 +31,52 @@ def row_counts() -> list[tuple[str, int, int]]:
     )
 
 
-def long_transactions(seconds: float) -> list[tuple[int, str, float]]:
-    """Return the process id, state and age of the transactions that hold back vacuum."""
-    age = db.POSTGRES.age("xact_start")
-    return db.query(
-        f"""SELECT pid, state, {age} FROM pg_stat_activity
-            WHERE datname = current_database() AND backend_type = 'client backend'
-                AND pid <> pg_backend_pid() AND COALESCE(backend_xmin, backend_xid) IS NOT NULL
-                AND query !~* '^ *vacuum' AND {age} > %(seconds)s
-            ORDER BY xact_start LIMIT 10""",
+def snapshot_holders(seconds: float, jobs: int = 0) -> list[SnapshotHolder]:
+    """Return what has held back vacuum for this long and this many finished jobs, oldest first."""
+    sql = db.dialect()
+    if sql is not db.POSTGRES:
+        return []
+    # A job's row has the id of the transaction that finished it, which dates a snapshot.
+    finished = f"SELECT finished_at FROM {JOB} WHERE {FINISHED_SQL}"
+    long_ago = f"{finished} AND finished_at < {sql.after('-%(seconds)s')}"
+
+    def predates(times: str, offset: int) -> str:
+        return f"""xids >= (
+            SELECT age(xmin) FROM {JOB} WHERE {FINISHED_SQL}
+                AND finished_at = ({times} ORDER BY finished_at DESC OFFSET {offset} LIMIT 1)
+            LIMIT 1
+        )"""
+
+    # A snapshot counts only in this database, or from a standby, whose session has no database.
+    # A transaction that has written counts in any, because every later snapshot reaches back to it.
+    holders = """
+        SELECT 'process ' || pid AS name,
+            concat_ws(', ', CASE WHEN datname IS NULL THEN 'a standby' END, 'user ' || usename,
+                'application ' || nullif(application_name, ''), 'database ' || datname, state
+            ) AS details,
+            xact_start AS since, xids, xids = age(backend_xid) AS is_writer
+        FROM pg_stat_activity, greatest(age(backend_xid), CASE
+            WHEN datname IS NULL OR datname = current_database() THEN age(backend_xmin)
+        END) AS xids
+        WHERE pid <> pg_backend_pid() AND pid NOT IN (SELECT pid FROM pg_stat_progress_vacuum)
+        UNION ALL
+        SELECT 'prepared transaction ' || gid, 'user ' || owner || ', database ' || database,
+            prepared, age(transaction), true
+        FROM pg_prepared_xacts
+        UNION ALL
+        SELECT 'replication slot ' || slot_name, CASE WHEN active THEN 'in use' ELSE 'unused' END,
+            NULL, age(xmin), false
+        FROM pg_replication_slots"""
+    # Of those that reach back equally far, the writer is the cause.
+    rows = db.query(
+        f"""SELECT name, details, seconds FROM (
+                SELECT DISTINCT ON (xids) name, details, {sql.age("since")} AS seconds, xids
+                FROM ({holders}) AS holders WHERE xids IS NOT NULL
+                ORDER BY xids, is_writer IS NOT TRUE, since
+            ) AS causes
+            WHERE CASE WHEN coalesce(seconds > %(seconds)s, {predates(long_ago, 0)})
+                THEN {predates(finished, jobs - 1) if jobs else "true"} END
+            ORDER BY xids DESC LIMIT 10""",
         {"seconds": seconds},
     )
+    return [SnapshotHolder(one_line(name), one_line(details), age) for name, details, age in rows]

@@ -1,7 +1,10 @@
 """What the health check reads. Each query follows a state's index, and none takes a lock."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection
+from functools import cache
+from typing import NamedTuple
 
 from django.db.models import BooleanField
 from django.db.models.expressions import RawSQL
@@ -10,9 +13,22 @@ from django.db.models.functions import Now
 from ...core.conf import config
 from ...models import Job, Key, Watch, Worker
 from ...models.job import FINISHED_SQL
+from ...policy import keys
 from .. import alerts, db, pauses, transitions
 from ..brokered import outbox
-from ..db import JOB, QUEUED_INDEX, WORKER
+from ..db import JOB, KEY, QUEUED_INDEX, WORKER
+
+# How many jobs `long_waits` reads at the head of each priority of each queue.
+_HEAD = 200
+
+
+class LongWait(NamedTuple):
+    """Queued jobs of one task and priority, and the longest that one has waited."""
+
+    task: str
+    priority: int
+    jobs: int
+    seconds: float
 
 
 def live_workers() -> list[Worker]:
@@ -49,6 +65,63 @@ def waiting(queue: str) -> tuple[int, float, float]:
     )[0]
     # A job may be enqueued for a time that is long past.
     return (count, min(due, enqueued), untouched) if count else (0, 0.0, 0.0)
+
+
+def long_waits(longer_than: float) -> dict[str, list[LongWait]]:
+    """
+    Return by queue the jobs that have been queued for this long, and were not paused meanwhile.
+
+    It reads only the head of each priority, which is claimed first and so has the longest waits.
+    """
+    sql = db.dialect()
+    queued = f"""FROM {JOB} {sql.indexed_by(QUEUED_INDEX)}
+        WHERE state = 'queued' AND is_brokered = false AND queue = name"""
+    highest = "ORDER BY priority DESC LIMIT 1"
+    # With `priority = level`, the planner might walk the whole table in the order of its ids.
+    head = f"""SELECT id {queued} AND priority <= level
+        AND task NOT IN {pauses.names_sql(Key.Kind.TASK_PAUSE)}
+        ORDER BY priority DESC, id LIMIT {_HEAD}"""
+    # Each step of `levels` finds a queue's next priority, without reading the jobs in between.
+    statement = f"""WITH RECURSIVE {transitions.queues_table(sql, every_queue=True)},
+        levels(name, level) AS (
+            SELECT name, (SELECT priority {queued} {highest}) FROM queues
+            WHERE name NOT IN {pauses.names_sql(Key.Kind.QUEUE_PAUSE)}
+            UNION ALL
+            SELECT name, (SELECT priority {queued} AND priority < level {highest}) FROM levels
+            WHERE level IS NOT NULL
+        )
+        SELECT name, job.task, level, count(*), {sql.age("min(job.state_changed_at)")}
+        FROM levels CROSS JOIN {JOB} AS job
+        WHERE job.id {sql.among(head)} AND job.priority BETWEEN level AND level
+            AND job.state_changed_at < {sql.after(f"{-longer_than}")}
+        GROUP BY name, job.task, level"""
+    # PostgreSQL expects thousands of levels, and would spend a second on compiling the query.
+    with db.for_large_joins(parallel=False):
+        rows = db.query(statement)
+    found, since_pause = defaultdict(list), cache(_since_pause)
+    for queue, task, priority, jobs, queued_for in rows:
+        if (seconds := min(queued_for, since_pause(queue, task))) > longer_than:
+            found[queue].append(LongWait(task, priority, jobs, seconds))
+    return found
+
+
+def _since_pause(queue: str, task: str) -> float:
+    """
+    Return the seconds since a pause of this queue or task last ended, or infinity.
+
+    A job that no worker claimed during the pause was never blocked, so its own times do not tell.
+    """
+    sql = db.dialect()
+    # A pause ends at `paused_until`, or with the last write of its row.
+    rows = db.query(
+        f"""SELECT {sql.age("used_at")}, {sql.epoch(sql.now)} - paused_until FROM {KEY}
+            WHERE digest IN (%(queue)s, %(task)s)""",
+        {
+            "queue": keys.flow_digest(Key.Kind.QUEUE_PAUSE, queue, ""),
+            "task": keys.flow_digest(Key.Kind.TASK_PAUSE, task, ""),
+        },
+    )
+    return min((float(age) for row in rows for age in row if age is not None), default=math.inf)
 
 
 def overdue(longer_than: float) -> list[tuple[str, int, float]]:

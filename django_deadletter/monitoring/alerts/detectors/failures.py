@@ -1,10 +1,11 @@
 """Alerts about dead letters and skipped jobs."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from datetime import datetime
 from functools import partial
+from typing import Any
 
-from django.db.models import Count, F, Min, OuterRef, Q, Subquery
+from django.db.models import Case, Count, Min, OuterRef, Q, Subquery, Value, When
 from django.db.models.functions import Coalesce, Now
 
 from ....core.conf import config
@@ -19,43 +20,70 @@ from ....policy.definitions import find_definition
 from ....store import alerts, counters, db
 from ... import trends
 from ..alert import Alert, link
-from ..storing import MOST_PER_CALL, store_due, store_once
+from ..storing import FLOOD, MOST_PER_CALL, hold_back, store_due, store_once
 from .base import DAY, OPEN, Interval, ago, detector, example_fields
 
+_IN_DOUBT = Q(category=Category.EFFECT_IN_DOUBT)
+# The most groups that one run reads. It counts a flood of this size in a few seconds.
+_MOST_GROUPS = 100_000
+_WORDS = {
+    "effect_in_doubt": "An effect is in doubt",
+    "new_group": "A new failure",
+    "regression": "A failure is back",
+    "growing_group": "A failure goes on",
+}
 
-@detector("new_group", "regression", "growing_group", "effect_in_doubt", interval=Interval.FASTEST)
+
+@detector("effect_in_doubt", interval=Interval.FASTEST)
+def doubts() -> int:
+    """Alert about doubts first and apart from other groups, so that no flood delays them."""
+    return _alert_about(FailureGroup.objects.filter(_IN_DOUBT))
+
+
+@detector("new_group", "regression", "growing_group", interval=Interval.FASTEST)
 def failure_groups() -> int:
-    """Alert about each failure group that has had deaths since its last alert."""
     alerts.forget_pruned_groups()
+    return _alert_about(FailureGroup.objects.exclude(_IN_DOUBT))
+
+
+def _alert_about(groups: Any) -> int:
+    """Alert about each of these failure groups that has had deaths since its last alert."""
     watch = Watch.objects.filter(topic="group", subject=OuterRef("pk"))
-    grown = FailureGroup.objects.annotate(
+    news = Case(
+        When(mark=OuterRef("deaths"), then=Value("")),
+        When(moved_at__lt=OuterRef("regressed_at"), then=Value("regression")),
+        When(quiet_until__lte=Now(), then=Value("growing_group")),
+        default=Value(""),
+    )
+    due = groups.annotate(
+        news=Coalesce(Subquery(watch.values(news=news)), Value("new_group")),
         reported=Coalesce(Subquery(watch.values("mark")), 0, output_field=Watch.mark.field),
-        reported_at=Subquery(watch.values("moved_at")),
-    ).alias(quiet_until=Subquery(watch.values("quiet_until")))
-    due = Q(reported=0) | Q(regressed_at__gt=F("reported_at")) | Q(quiet_until__lte=Now())
-    interval, raised = config().ALERT_DIGEST_INTERVAL, 0
-    for group in grown.filter(due).exclude(deaths=F("reported"))[:MOST_PER_CALL]:
-        alert = _group_alert(group, group.reported, group.reported_at)
-        raised += store_once(
-            alert, "group", group.pk, interval, group.reported, group.deaths, urgent=True
-        )
+    ).exclude(news="")
+    found = defaultdict(list)
+    rows = due.values_list("category", "news", "owner", "pk", "reported", "deaths")
+    for category, kind, owner, pk, reported, deaths in rows[:_MOST_GROUPS]:
+        is_doubt = category == Category.EFFECT_IN_DOUBT
+        found["effect_in_doubt" if is_doubt else kind, owner].append((pk, reported, deaths))
+
+    interval, raised, singly = config().ALERT_DIGEST_INTERVAL, 0, []
+    for (kind, owner), marks in found.items():
+        if len(marks) > FLOOD:
+            raised += bool(hold_back(kind, owner, "group", marks, interval))
+        else:
+            singly += [(kind, pk, reported) for pk, reported, _ in marks]
+    for kind, pk, reported in singly[:MOST_PER_CALL]:
+        if group := groups.filter(pk=pk).first():
+            alert = _group_alert(kind, group, reported)
+            raised += store_once(alert, "group", pk, interval, reported, group.deaths, urgent=True)
     return raised
 
 
-def _group_alert(group: FailureGroup, reported: int, reported_at: datetime | None) -> Alert:
-    if group.category == Category.EFFECT_IN_DOUBT:
-        kind, words = "effect_in_doubt", "An effect is in doubt"
-    elif reported_at is None:
-        kind, words = "new_group", "A new failure"
-    elif group.regressed_at and group.regressed_at > reported_at:
-        kind, words = "regression", "A failure is back"
-    else:
-        kind, words = "growing_group", "A failure goes on"
+def _group_alert(kind: str, group: FailureGroup, reported: int) -> Alert:
     letters, count = DeadLetter.objects.filter(fingerprint=group.pk), group.deaths - reported
     numbers = f"{count} {'more ' if reported else ''}dead, {letters.filter(OPEN).count()} open"
     return Alert(
         kind,
-        f"{words} in {group.task}: {group.error_type} ({numbers})",
+        f"{_WORDS[kind]} in {group.task}: {group.error_type} ({numbers})",
         count,
         as_aware(group.first_seen_at),
         link("deadletter_group", group.pk),

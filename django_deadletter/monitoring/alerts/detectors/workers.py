@@ -4,12 +4,18 @@ from datetime import UTC, datetime
 from functools import partial
 
 from django.db.models import F
+from django.db.models.functions import Now
 
 from ....core.conf import config
+from ....core.timings import timings
 from ....models import (
     Schedule,
+    Watch,
 )
+from ....store import alerts
+from ....store.status import stalls
 from ... import health
+from ...doctor.context import duration
 from ..alert import Alert, link
 from ..storing import store_due
 from .base import DAY, Interval, ago, detector
@@ -25,6 +31,47 @@ def stalled_queues() -> int:
 
     problems = {stall.queue: partial(describe, stall) for stall in health.stalled_queues()}
     return store_due("stall", problems, config().ALERT_DIGEST_INTERVAL)
+
+
+@detector("overdue_job", interval=Interval.MEDIUM)
+def overdue_jobs() -> int:
+    """Alert about each queue where a job has waited too long for a worker, even a busy one."""
+
+    def describe(queue: str, waits: list[stalls.LongWait]) -> Alert:
+        longest, count = max(waits, key=lambda wait: wait.seconds), sum(w.jobs for w in waits)
+        summary = (
+            f"Jobs of the queue {queue} are overdue (at least {count}). One with priority "
+            f"{longest.priority} has waited {duration(longest.seconds)} for a worker"
+        )
+        page = link("job_changelist", queue=queue, state__exact="queued")
+        since, task = ago(longest.seconds), longest.task
+        return Alert("overdue_job", summary, count, since, page, task=task, queue=queue)
+
+    if not (found := stalls.long_waits(config().ALERT_DUE_AGE)):
+        return 0
+    # A queue whose stall has been told, or is about to be, needs no second alert.
+    told = Watch.objects.filter(topic="stall", quiet_until__gt=Now())
+    stalled = {*told.values_list("subject", flat=True), *(s.queue for s in health.stalled_queues())}
+    problems = {queue: partial(describe, queue, found[queue]) for queue in found.keys() - stalled}
+    return store_due("overdue", problems, config().ALERT_DIGEST_INTERVAL)
+
+
+def keeps_failing(failures: int, seconds: float) -> bool:
+    """Return whether a maintenance step's failures in a row are more than a passing hitch."""
+    return failures >= 3 and seconds >= timings().lease
+
+
+@detector("maintenance_failing", interval=Interval.FAST)
+def failing_steps() -> int:
+    """Alert once for all the steps that keep failing, because one locked table may stop many."""
+    failing = {step: span for step, n, span in alerts.failed_steps() if keeps_failing(n, span)}
+
+    def describe() -> Alert:
+        summary = f"Maintenance steps keep failing: {', '.join(failing)}. The workers' log says why"
+        since, page = ago(max(failing.values())), link("worker_changelist")
+        return Alert("maintenance_failing", summary, len(failing), since, page)
+
+    return store_due("steps", {"": describe} if failing else {}, config().ALERT_DIGEST_INTERVAL)
 
 
 @detector("overdue_tick", interval=Interval.SLOW)
