@@ -63,12 +63,15 @@ def main():
     os.environ.update(DJANGO_SETTINGS_MODULE="tests.settings", TEST_DATABASE="postgres")
     sys.path.append(str(Path(__file__).parents[2] / "example_project"))
     django.setup()
+    from tests.support.disks import can_make_disks
     from tests.support.network import find_pgbouncer
 
     from .run import Run
 
     if only != "direct" and not find_pgbouncer():
         sys.exit("PgBouncer is not installed. Install it, or pass --route direct.")
+    if not can_make_disks():
+        print("No disk is filled, because `unshare` cannot make a user namespace here.")
     failed = False
     for route in [only] if only else _ROUTES:
         print(f"{options['jobs']:,} jobs with seed {options['seed']}, {_ROUTES[route]}", flush=True)

@@ -1,5 +1,6 @@
 """The workers of a run, and a service manager that starts each one again when it ends."""
 
+import re
 import signal
 import threading
 from contextlib import contextmanager
@@ -65,6 +66,9 @@ class Crew:
             for worker in self._fleet.started
             if worker.process.poll() not in (None, 0, -signal.SIGKILL) or "Traceback" in worker.log
         ]
+
+    def count_in_logs(self, pattern):
+        return sum(len(re.findall(pattern, worker.log)) for worker in self._fleet.started)
 
     def kill(self):
         for worker in self._fleet.started:

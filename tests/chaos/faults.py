@@ -8,6 +8,9 @@ from contextlib import suppress
 
 import psycopg
 
+from tests.support.disks import can_make_disks
+from tests.support.workers import wait_until
+
 DECK = [
     *["kill_child"] * 3,
     "kill_worker",
@@ -17,7 +20,10 @@ DECK = [
     "lose_commit_answer",
     "cut_off_worker",
     "skew_clock",
+    "fail_over",
+    *["fill_disk"] * can_make_disks(),
 ]
+_NO_ROOM = "No space left on device"
 
 
 def _signal(pids, number):
@@ -33,6 +39,7 @@ def _signal(pids, number):
 class Faults:
     def __init__(self, cluster, crew, relay, lease):
         self._cluster, self._crew, self._relay, self._lease = cluster, crew, relay, lease
+        # Only one fault at a time has the server itself.
         self._restarting = threading.Lock()
         # For each child that was killed: its supervisor, and the times just before and after.
         self.killed = []
@@ -86,12 +93,35 @@ class Faults:
 
     def restart_postgres(self, dice):
         with self._restarting:
-            began = time.time()
-            self._cluster.stop("immediate")
-            self.crashes.append((began, time.time()))
+            self._crash()
             time.sleep(dice.choice([0, 0, self._lease / 2]))
             self._cluster.start()
         return True
+
+    def fail_over(self, dice):
+        """The address moves to the replica before its promotion, so it is read-only at first."""
+        cluster = self._cluster
+        with self._restarting, cluster.replica() as replica:
+            self._wait_until_synchronous()
+            time.sleep(self._lease / 4)
+            self._crash()
+            cluster.move_address_to(replica)
+            was_refused = self._soon(lambda: cluster.count_in_log("in a read-only transaction"))
+            time.sleep(dice.choice([0, self._lease / 2, self._lease * 1.2]))
+            cluster.promote()
+        return was_refused
+
+    def fill_disk(self, dice):
+        cluster = self._cluster
+        with self._restarting:
+            before = cluster.count_in_log(_NO_ROOM)
+            cluster.disk.fill()
+            try:
+                was_refused = self._soon(lambda: cluster.count_in_log(_NO_ROOM) > before)
+                time.sleep(dice.choice([self._lease / 2, self._lease * 1.2]))
+            finally:
+                cluster.disk.free()
+        return was_refused
 
     def drop_connections(self, dice):
         ended = self._ask(
@@ -117,6 +147,24 @@ class Faults:
                 post.has_old_release = False
                 self._soon(lambda post=post: self._has_lease(post.worker))
                 self._replace_worker(post)
+
+    def _crash(self):
+        began = time.time()
+        self._cluster.stop("immediate")
+        self.crashes.append((began, time.time()))
+
+    def _wait_until_synchronous(self):
+        """Until every commit waits for the replica, and that has all the earlier ones."""
+
+        def is_synchronous():
+            self._ask("ALTER SYSTEM SET synchronous_standby_names = '*'")
+            self._ask("SELECT pg_reload_conf()")
+            return self._ask("SELECT sync_state FROM pg_stat_replication") == ["sync"]
+
+        wait_until(is_synchronous)
+        (written,) = wait_until(lambda: self._ask("SELECT pg_current_wal_flush_lsn()::text"))
+        caught_up = "SELECT 1 FROM pg_stat_replication WHERE flush_lsn >= %s::pg_lsn"
+        wait_until(lambda: self._ask(caught_up, written))
 
     def _replace_worker(self, post):
         old = post.worker
@@ -175,7 +223,7 @@ class Faults:
         return is_true
 
     def _ask(self, statement, *params):
-        where = {"host": "127.0.0.1", "port": self._cluster.port, "user": "postgres"}
-        with suppress(psycopg.OperationalError), psycopg.connect(**where, autocommit=True) as db:
-            return [value for (value,) in db.execute(statement, params)]
+        with suppress(psycopg.OperationalError), self._cluster.connect() as db:
+            cursor = db.execute(statement, params)
+            return [value for (value,) in cursor] if cursor.description else []
         return None

@@ -15,13 +15,13 @@ from provider import Provider
 
 from django_deadletter.models import DeadLetter, Job, Key, Replay, Worker
 from tests.support.network import Relay, pgbouncer
-from tests.support.postgres import Cluster
 from tests.support.workers import Fleet, wait_until
 
 from . import checker, people, plan, record
 from .books import Books
 from .crew import Crew
 from .faults import DECK, Faults
+from .server import Server
 
 _BATCH_SECONDS = 0.1
 _DECK_SECONDS = 15
@@ -50,6 +50,11 @@ _SEEN = {
     "duplicates skipped": "job WHERE duplicate_of IS NOT NULL",
     "jobs replayed": "job WHERE replays > 0",
 }
+_LOGGED = {
+    "workers that waited for a full disk": "The database's disk is full.",
+    "workers that waited for a read-only database": "The database is read-only.",
+    "jobs handed back for either": "handed back: .*reason='database_",
+}
 
 
 @dataclass
@@ -70,7 +75,7 @@ class Run:
         self._is_over = threading.Event()
 
     def carry_out(self):
-        with Cluster(durable=True) as cluster:
+        with Server(disk_mib=64 + len(self._items) // 100) as cluster:
             _connect_to(cluster.port)
             call_command("migrate", verbosity=0)
             record.create()
@@ -86,6 +91,7 @@ class Run:
                 for name, rows in _SEEN.items():
                     cursor.execute(f"SELECT count(*) FROM {rows}")
                     seen[name] = cursor.fetchone()[0]
+            seen |= {name: self._crew.count_in_logs(text) for name, text in _LOGGED.items()}
             if mishaps := self._crew.mishaps():
                 violations["no worker fails by itself"] = mishaps
             if violations:

@@ -60,8 +60,8 @@ class Cluster:
         finally:
             shutil.rmtree(self.folder)
 
-    def start(self):
-        self._run("pg_ctl", "start", "-w", "-l", "log")
+    def start(self, *options):
+        self._run("pg_ctl", "start", "-w", "-l", "log", *options)
 
     def stop(self, mode="fast"):
         self._run("pg_ctl", "stop", "-w", "-m", mode)
