@@ -8,8 +8,10 @@ import pytest
 from django.db import connection
 from django.utils import timezone
 
+from django_deadletter.bridges.streams import consume
 from django_deadletter.models import Attempt, Effect, Job
 from django_deadletter.store import db
+from django_deadletter.testing import run_jobs
 from tests.support.database import sql
 from tests.support.disks import SmallDisk, can_make_disks
 from tests.support.metrics import TOKEN, WITH_TOKEN
@@ -76,6 +78,18 @@ def test_a_job_that_writes_where_it_cannot_uses_up_its_attempts(workers):
         job = wait_for(result, "dead")
         assert job.attempts == 2 and job.reason.startswith("database_read_only")
     assert "Waiting for the database" not in worker.log
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("first", ["write", "effect"])
+def test_a_consumers_kept_connection_is_replaced_and_costs_no_attempt(transactional_db, first):
+    sql("SET default_transaction_read_only = on")
+
+    consume(tasks.consumes, json.dumps({"first": first}), source="failover", offset=first)
+    run_jobs()
+
+    assert list(Job.objects.values_list("state", "attempts")) == [("succeeded", 1)]
+    assert (Entry.objects.count(), Effect.objects.get().state) == (1, "done")
 
 
 @pytest.mark.postgres

@@ -49,6 +49,15 @@ def has_two_effects():
     effect("second", lambda key: mark("second"))
 
 
+@task(max_attempts=1)
+def consumes(first):
+    if first == "effect":
+        effect("send", lambda key: None)
+    Entry.objects.create(label=first)
+    if first == "write":
+        effect("send", lambda key: None)
+
+
 @task(max_attempts=2, backoff=0)
 def is_at_fault(how):
     if how == "replica":
