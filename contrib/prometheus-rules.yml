@@ -101,17 +101,21 @@ groups:
           summary: Jobs in {{ $labels.queue }} wait behind a dead job with their ordering key.
 
       - alert: DeadletterBreakerTripped
-        expr: max by (job, task) (deadletter_tripped_breakers) > 0
+        expr: >
+          max by (job, task, service) (
+            deadletter_tripped_breakers or deadletter_service_outage_seconds
+          ) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A breaker of {{ $labels.task }} holds its jobs back.
+          summary: A breaker of {{ $labels.task }}{{ $labels.service }} holds its jobs back.
 
       - alert: DeadletterPausedTooLong
         expr: >
-          max by (job, queue, task) (
+          max by (job, queue, task, service) (
             deadletter_queue_paused_seconds or deadletter_task_paused_seconds
+            or deadletter_service_paused_seconds
           ) > 3600
         labels: {severity: warning}
         annotations:
-          summary: The pause of {{ $labels.queue }}{{ $labels.task }} has lasted over an hour.
+          summary: The pause of {{ $labels.queue }}{{ $labels.task }}{{ $labels.service }} has lasted over an hour.

@@ -1,4 +1,8 @@
-"""Run the shop, its provider and a worker until Ctrl-C. PORT is the site's preferred port."""
+"""
+Run the shop, its provider and a worker until Ctrl-C.
+
+PORT is the site's preferred port, and OUTAGE_SECONDS is how long the newsletter's provider is down.
+"""
 
 import fcntl
 import os
@@ -37,6 +41,9 @@ def main() -> None:
         call_command("migrate", verbosity=0)
         staging.create_logins()
         staging.start_incidents(provider)
+        unfinished = Job.objects.filter(finished_at=None, pk__lte=Job.objects.latest("pk").pk)
+        newsletters = staging.start_outage(provider)
+        outage_ends = time.monotonic() + float(os.environ.get("OUTAGE_SECONDS", 90))
 
         with (
             site(int(os.environ.get("PORT", 8000))) as address,
@@ -51,7 +58,6 @@ def main() -> None:
 """
             print(f"{banner}\nThe provider is having a bad day. Watch the jobs fail.\n", flush=True)
 
-            unfinished = Job.objects.filter(finished_at=None, pk__lte=Job.objects.latest("pk").pk)
             wait(process, until=lambda: not unfinished.exists())
             staging.ask_for_approval()
             count = DeadLetter.objects.filter(state="open").count()
@@ -59,6 +65,13 @@ def main() -> None:
             print(f"{banner}\n{staging.story_of_the_flaky_order(provider)}")
             print(f"{count} dead letters are open, and the provider is still down.")
             print("The shop's page lists things to try. Ctrl-C stops everything.\n", flush=True)
+
+            print("The overview shows the newsletter's outage. It needs nobody.\n", flush=True)
+            wait(process, until=lambda: time.monotonic() > outage_ends)
+            staging.end_outage(provider)
+            unsent = Job.objects.filter(pk__in=newsletters, finished_at=None)
+            wait(process, until=lambda: not unsent.exists())
+            print(f"\n{staging.story_of_the_outage(provider, newsletters)}\n", flush=True)
             wait(process, until=lambda: False)
 
 

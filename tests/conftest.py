@@ -113,3 +113,24 @@ def lead(db, client):
 
     client.force_login(user := person("lead", "supervisors"))
     return user
+
+
+@pytest.fixture
+def outside(db):
+    """The provider that the tasks in tests/support/outages.py call."""
+    from tests.support.outages import OUTSIDE
+
+    OUTSIDE.reset()
+    return OUTSIDE
+
+
+@pytest.fixture
+def declare(settings):
+    """Set the options of those tasks, by their functions' names, and settings, by theirs."""
+
+    def set_up(**given):
+        tasks = {f"tests.support.outages.{name}": given[name] for name in given if name.islower()}
+        ours = {name: value for name, value in given.items() if name.isupper()}
+        settings.DEADLETTER = {"OVERRIDES": tasks, **ours}
+
+    return set_up

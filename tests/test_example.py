@@ -25,6 +25,7 @@ class Demo:
         self.folder = folder
         self.env = os.environ | {
             "DJANGO_SETTINGS_MODULE": "config.settings",
+            "OUTAGE_SECONDS": "0",
             "PORT": str(port),
             "SHOP_DATA": str(folder),
             "SHOP_POSTGRES": "",
@@ -129,6 +130,7 @@ def test_the_demos_jobs_really_die_in_seven_ways_and_its_replays_halt_and_succee
         hopeless = [("effect_in_doubt", "open"), ("invalid_input", "open")]
         wait_until(lambda: sorted(demo.rows(left)) == hopeless)
 
+        demo.printed("40 readers got 40 mails, and 0 of its jobs died")
         counts = browser.get(demo.printed(r"Provider +(\S+)")[1]).json()
         paid = demo.rows("SELECT id FROM shop_order WHERE status = 'paid'")
         assert counts["done"]["charges"] == len(paid) == 4

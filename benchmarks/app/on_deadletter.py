@@ -27,6 +27,11 @@ def ordered(kind: str, number: int) -> None:
     work.perform(kind, number)
 
 
+@task(fair_key=lambda kind, number: f"tenant:{number % 1000}")
+def fair(kind: str, number: int) -> None:
+    work.perform(kind, number)
+
+
 @task(atomic=True)
 def atomic(kind: str, number: int) -> None:
     work.perform(kind, number)
@@ -40,5 +45,5 @@ def logs(lines: int, fails: bool) -> None:
         raise ValueError
 
 
-TASKS = {"protected": protected, "keyed": keyed, "atomic": atomic}
+TASKS = {"protected": protected, "keyed": keyed, "fair": fair, "atomic": atomic}
 TASKS |= dict.fromkeys(ORDERING_KEYS, ordered)

@@ -17,6 +17,7 @@ JOBS = {
     "sleep": 2_000,
     "protected": 3_000,
     "keyed": 25_000,
+    "fair": 40_000,
     "ordered": 8_000,
     "serial": 1_500,
     "atomic": 4_000,

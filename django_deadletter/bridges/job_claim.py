@@ -153,7 +153,8 @@ class JobClaim:
         if not claim:
             return
         outcome = endings.decide(report, claim, self.message.definition)
-        outcome.limits = self.message.definition.policy.limits if claim.limit_digest else None
+        if claim.limit_digest:
+            outcome.limits = self.message.definition.policy.limits
         if successor and outcome.ending is Ending.RETRY:
             with suppress(ClaimLost), faults.contained(f"{self.message} keeps its arguments"):
                 JobClaim(successor).follow(claim)

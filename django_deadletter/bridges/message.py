@@ -79,7 +79,9 @@ class Message:
     @property
     def needs_gate(self) -> bool:
         policy = self.definition.policy
-        return bool(policy.idempotency_key or policy.ordering_key or policy.limits or policy.atomic)
+        return bool(
+            policy.idempotency_key or policy.ordering_key or policy.is_limited or policy.atomic
+        )
 
     @property
     def version(self) -> int:

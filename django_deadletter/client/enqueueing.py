@@ -51,7 +51,7 @@ def _store(
     definition = define(task)
     policy, metadata = definition.policy, middleware.capture(task)
     rules = {name: rule for name in keys.OPTIONS if (rule := getattr(policy, name))}
-    has_keys = rules or policy.tags or policy.limits
+    has_keys = rules or policy.tags or policy.is_limited
     stored_metadata = metadata and Arguments([], {}).protect(metadata)
     parent = _parent_secrets()
     given, new_jobs = [], []
@@ -150,10 +150,13 @@ def add_keys(
         job.unique_digest = keys.flow_digest("unique", oldest, made["unique_key"])
     if "ordering_key" in made:
         job.order_digest = keys.flow_digest("ordering", oldest, made["ordering_key"])
-    if limits := definition.policy.limits:
-        job.limits = limits
+    if "fair_key" in made:
+        job.fair_digest = keys.fair_digest(made["fair_key"])
+    if definition.policy.is_limited:
+        job.limits = definition.policy.limits
+    if definition.policy.has_own_limit:
         job.limit_digest = keys.flow_digest("limit", oldest, made.get("concurrency_key", ""))
-    if job.key_digest or job.order_digest or job.limit_digest:
+    if job.key_digest or job.order_digest or job.limits:
         job.key_scope = " ".join(definition.names)
 
 

@@ -75,6 +75,27 @@ class Retention:
 
 
 @dataclass(frozen=True)
+class Service:
+    """An outside system. All the tasks that `use` it share these limits."""
+
+    rate_limit: tuple[int, float] | None = option(None, values.optional(values.rate))
+    concurrency_limit: int | None = option(None, values.optional(values.count))
+    breaker: int | None = option(None, values.optional(values.count))
+
+
+def _services(value: object) -> dict[str, Service]:
+    services = {}
+    for name, options in values.mapping(value).items():
+        if not re.fullmatch(r"[\w.:/-]{1,100}", values.text(name)):
+            raise ValueError(f"expected a name of letters, digits and . : / - _, got {name!r}")
+        try:
+            services[name] = Service(**checked(Service, options, "option"))
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from error
+    return services
+
+
+@dataclass(frozen=True)
 class Config:
     """
     The keys of the DEADLETTER setting.
@@ -87,6 +108,9 @@ class Config:
     POLL_INTERVAL: float = option(1.0, values.positive_seconds)
     POLICY: dict[str, Any] = option({}, values.mapping)
     OVERRIDES: dict[str, dict[str, Any]] = option({}, values.mapping)
+    SERVICES: dict[str, Service] = option({}, _services)
+    # How long an outage holds retries back. They then go on, and die as usual.
+    OUTAGE_LIMIT: float = option(_DAY, values.seconds)
     MIDDLEWARE: tuple[str, ...] = option((), values.texts)
     # Modules with tasks, besides each app's `tasks`. They are searched for old names.
     TASK_MODULES: tuple[str, ...] = option((), values.texts)
@@ -127,7 +151,8 @@ class Config:
     ALERT_OPEN_AGE: float = option(3 * 24 * 3600.0, values.positive_seconds)
     # The default is longer than most deploys and migrations.
     ALERT_PAUSE_AGE: float = option(3600.0, values.positive_seconds)
-    ALERT_DUE_AGE: float = option(3600.0, values.positive_seconds)
+    # None is an hour, or STALL_AFTER if that is longer.
+    ALERT_DUE_AGE: float | None = option(None, _PERIOD)
     ALERT_SKIPPED: int = option(100, values.count)
     # The default equals that of `max_attempts`. Without a limit, django-q2 redelivers for ever.
     Q2_MAX_DELIVERIES: int = option(5, values.count)

@@ -1,9 +1,10 @@
 """The plain values that pass between the database, the supervisor and its children."""
 
 from enum import StrEnum
+from functools import lru_cache
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 
 class Enqueuer(NamedTuple):
@@ -47,6 +48,8 @@ class Claim(Struct, array_like=True, gc=False):
     cancel: str
     is_edited: bool | int
     is_brokered: bool | int
+    # The task's own `retry_window` has ended while an outage held the job, so it must not run.
+    is_expired: bool | int
     # These are None if they are large. The child that runs the job then reads them itself.
     payload: str | None
     metadata: str | None
@@ -58,13 +61,21 @@ class Claim(Struct, array_like=True, gc=False):
     duplicate_of: int | None = None
 
 
-class Limits(Struct, omit_defaults=True, gc=False):
+class Limits(Struct, omit_defaults=True, frozen=True, gc=False):
     """The part of a policy that the gate enforces. `rate` is starts in each `period`."""
 
     concurrency: int | None = None
     rate: int | None = None
     period: float = 0.0
     breaker: int | None = None
+    services: tuple[str, ...] = ()
+    # The `retry_window`, if the project has set it.
+    window: float | None = None
+
+
+@lru_cache(1000)
+def limits_of(stored: str) -> Limits:
+    return json.decode(stored, type=Limits) if stored else Limits()
 
 
 class Failure(Struct, gc=False):
@@ -96,11 +107,22 @@ class Ending(StrEnum):
     DEFER = "defer"
     # The job goes back to its queue as if it had not been claimed.
     HAND_BACK = "hand_back"
+    # It failed during an outage, and waits for the end of that. The attempt does not count.
+    HOLD = "hold"
     # The job was lost together with others, and any of them may be the cause.
     SUSPECT = "suspect"
     # A person stopped the job while its handler ran, or before.
     CANCEL = "cancel"
     CANCEL_UNSTARTED = "cancel_unstarted"
+
+
+class Symptom(StrEnum):
+    """The two kinds of failure that an outage is recognised by."""
+
+    # A transient failure or a time-out, after which the job's policy allows it to run again.
+    DOWN = "down"
+    # One that has left an effect in doubt, which only a person can settle.
+    DOUBT = "doubt"
 
 
 class Outcome(Struct, array_like=True, gc=False):
@@ -119,7 +141,7 @@ class Outcome(Struct, array_like=True, gc=False):
     seconds: float = 0.0
     # An atomic job writes its own success, in the handler's transaction.
     is_recorded: bool = False
-    # The `Limits` of the code that ran the job, as JSON, for a job that has some.
+    # The `Limits` of the code that ran the job, as JSON, for a job that has some or has a symptom.
     limits: str | None = None
     # A person stopped the job. If it was being replayed, it still ends dead.
     is_cancelled: bool = False
@@ -131,6 +153,14 @@ class Outcome(Struct, array_like=True, gc=False):
     log: str = ""
     # For a success or a skip, the ids of the effects that the attempt has recorded as done.
     done_effects: tuple[int, ...] = ()
+    symptom: Symptom | None = None
+    # The job was not run, because its claim `is_expired`.
+    is_expired: bool = False
+
+    @property
+    def own_failure(self) -> Failure | None:
+        """The failure, unless it only records that the job was cancelled or has expired."""
+        return None if self.is_cancelled or self.is_expired else self.failure
 
 
 class SlotState(Struct, gc=False):

@@ -44,6 +44,8 @@ class Timings:
         self.key_check = lease
         # A tripped breaker ends once it has had no job for this long. Its alert is raised sooner.
         self.breaker_idle = lease * 4
+        # An outage ends once it has held no job and seen no failure for this long.
+        self.outage_idle = lease * 120
         # How long a new reaper pauses before it trusts an ended lease. A worker's reaper also waits
         # for a whole lease after an outage: see `leases.is_steady`.
         self.reaper_grace = min(lease / 5, 1.0)

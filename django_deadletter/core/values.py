@@ -11,6 +11,8 @@ from django.utils.module_loading import import_string
 # The longest duration. It is past any real wait, and both databases can add it to a date.
 LONGEST = 100 * 365 * 24 * 3600.0
 
+_RATE = re.compile(r"(\d+) */ *(\d*) *(s|m|h|d|sec|min|second|minute|hour|day)s?")
+
 
 def seconds(value: object) -> float:
     if isinstance(value, timedelta):
@@ -30,6 +32,18 @@ def count(value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise ValueError(f"expected a whole number of 1 or more, got {value!r}")
     return value
+
+
+def rate(value: object) -> tuple[int, float]:
+    """Return a rate limit as a number of starts and a period."""
+    if isinstance(value, list | tuple) and len(value) == 2:
+        return count(value[0]), positive_seconds(value[1])
+    if isinstance(value, str) and (match := _RATE.fullmatch(value)):
+        period = int(match[2] or 1) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[3][0]]
+        return rate((int(match[1]), period))
+    if isinstance(value, int):
+        return count(value), 1.0
+    raise ValueError(f'expected starts and a period, such as "100/m" or (5, 30), got {value!r}')
 
 
 def share(value: object) -> float:

@@ -7,10 +7,11 @@ a bridge and a dry run.
 
 from collections.abc import Callable
 
+from django.db.models import QuerySet
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..core.records import Claim, Ending, Failure, Outcome
+from ..core.records import Claim, Ending, Failure, Outcome, Symptom
 from ..core.timings import timings
 from ..errors import Cancelled, Category, EffectInDoubt, OutcomeUnknown, UnknownTask
 from ..models import DeadLetter, Effect, Job
@@ -94,6 +95,8 @@ def decide(
     outcome = _outcome(report, claim, definition, before_queries)
     if report.log and (outcome.failure or (definition and definition.policy.keep_log)):
         outcome.log = report.log
+    if outcome.symptom and definition:
+        outcome.limits = definition.policy.limits
     # Any other job can run again, where a doubt is better than a done effect with no result.
     if report.done_effects and outcome.ending in (Ending.SUCCEED, Ending.SKIP):
         outcome.done_effects = report.done_effects
@@ -111,6 +114,8 @@ def _outcome(
     if report.failure:
         policy = for_one_run(definition.policy, claim.overrides) if definition else Policy()
         outcome = _after_failure(report, report.failure, claim, policy)
+        if not definition:  # Only the task's own policy can allow it to wait.
+            outcome.symptom = None
     else:
         outcome = report.as_outcome(claim)
     # The claim of a lost attempt is from before any effect that the attempt began.
@@ -193,10 +198,17 @@ def _after_doubt(outcome: Outcome, claim: Claim, definition: Definition) -> Outc
     unsettled = effects.of_job(claim, definition.names).filter(state=Effect.State.STARTED)
     if outcome.ending is Ending.CANCEL_UNSTARTED:  # Another job with its key may be at work.
         unsettled = unsettled.filter(job_id=claim.id)
-    if outcome.ending is Ending.RETRY:
-        unsettled = unsettled.filter(can_settle_itself=False)
-    if not (name := shared.patiently(lambda: effects.first_name(unsettled))):
+    name = None
+    if outcome.ending is Ending.RETRY or outcome.symptom:
+        name = _first_name(unsettled.filter(can_settle_itself=False))
+    # The other doubts end a job only if it is not retried. An outage may still hold it.
+    may_wait = outcome.symptom and not name
+    if outcome.ending is not Ending.RETRY:
+        name = name or _first_name(unsettled)
+    if not name:
         return outcome
+    if (cause := outcome.own_failure) and cause.category in retries.OF_AN_OUTAGE and not may_wait:
+        outcome = replace(outcome, symptom=Symptom.DOUBT)
 
     failure = describe_loss(claim.task, in_doubt(name))
     if cause := outcome.failure:
@@ -207,6 +219,10 @@ def _after_doubt(outcome: Outcome, claim: Claim, definition: Definition) -> Outc
         group = fingerprint(failure.fingerprint, cause.fingerprint)
         failure = replace(cause, category=failure.category, reason=reason, fingerprint=group)
     return _died(outcome, failure, definition.policy)
+
+
+def _first_name(found: QuerySet[Effect]) -> str | None:
+    return shared.patiently(lambda: effects.first_name(found))
 
 
 def _died(outcome: Outcome, failure: Failure, policy: Policy) -> Outcome:

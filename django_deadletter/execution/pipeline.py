@@ -309,6 +309,9 @@ class Pipeline(ABC):
         error.with_traceback(frames)
         try:
             outcome = self.decide(report)
+            if outcome.ending is not Ending.RETRY:
+                with shared.borrow():
+                    gate.hold_during_outages([outcome])
             # The outcome is kept, so the answer holds even if the retry window ends meanwhile.
             self.foreseen = error, outcome
         except Error:  # The handler has broken its connection, so its effects cannot be read yet.

@@ -11,6 +11,7 @@ from ..client.context import CurrentJob
 from ..core import values
 from ..core.compat import TaskContext, TaskResult, signals
 from ..core.records import Claim, Ending, Failure, Outcome
+from ..errors import Transient
 from ..payloads import encoding
 from ..payloads.arguments import Arguments
 from ..policy.decoding import UNDECODED
@@ -72,7 +73,8 @@ class Run(Pipeline):
             else:
                 report = self.report_error(error)
         outcome = outcome or self.decide(report)
-        outcome.limits = self._limits
+        if self._limits is not None:
+            outcome.limits = self._limits
         return outcome
 
     def after_loss(self, failure: Failure, seconds: float, log: str = "") -> Outcome:
@@ -103,6 +105,8 @@ class Run(Pipeline):
         task = find_task(claim.task)
         self.definition = definition = define(task)
         self._host.allow(for_one_run(definition.policy, claim.overrides).timeout)
+        if claim.is_expired:
+            raise Transient("It was held by an outage, and was not run.", reason="outage")
         self._limits = definition.policy.limits if claim.limit_digest else None
         jobs.load_large_parts(claim)
         stored = Arguments.load(claim.payload or "", claim.secrets or "")

@@ -29,7 +29,7 @@ def as_job(definition: Definition, arguments: Arguments) -> NewJob:
 def add_keys(job: NewJob, definition: Definition, arguments: Arguments) -> None:
     policy = definition.policy
     rules = {name: rule for name in _KEYS if (rule := getattr(policy, name))}
-    if rules or policy.tags or policy.limits:
+    if rules or policy.tags or policy.is_limited:
         enqueueing.add_keys(job, definition, arguments, rules)
 
 

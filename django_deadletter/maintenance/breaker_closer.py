@@ -13,5 +13,5 @@ class BreakerCloser(Service):
         return timings().breaker_idle
 
     def run(self) -> RunResult:
-        closed = pauses.end_idle_breakers()
+        closed = pauses.end_idle_breakers() + pauses.end_idle_outages()
         return RunResult(closed, again_in=0.0) if closed else RunResult(0)

@@ -27,6 +27,7 @@ class Pruner(Service):
             return RunResult(0)
         # The rules take turns, so that a flood of old jobs does not hold up the other tables.
         rule = self._due_rules.pop(0)
-        if (pruned := retention.prune_batch(rule)) == retention.BATCH:
-            self._due_rules.append(rule)
+        self._due_rules.append(rule)  # It stays due if it fails.
+        if (pruned := retention.prune_batch(rule)) < retention.BATCH:
+            self._due_rules.pop()
         return RunResult(pruned, _PAUSE) if self._due_rules else RunResult(pruned)

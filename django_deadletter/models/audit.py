@@ -74,6 +74,8 @@ class AuditEvent(_AppendOnly):
         RESUME_QUEUE = "resume_queue", _("Queue resumed")
         PAUSE_TASK = "pause_task", _("Task paused")
         RESUME_TASK = "resume_task", _("Task resumed")
+        PAUSE_SERVICE = "pause_service", _("Service paused")
+        RESUME_SERVICE = "resume_service", _("Service resumed")
         RESET_BREAKER = "reset_breaker", _("Breaker reset")
         CANCEL_JOB = "cancel_job", _("Cancelled")
         RUN_NOW = "run_now", _("Brought forward")

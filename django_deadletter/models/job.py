@@ -10,6 +10,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..core.log_lines import LogLine, load
+from ..core.records import limits_of
 from ..errors import Category
 from .base import InstantField, Model
 
@@ -66,6 +67,10 @@ class Job(Model):
     finished_at = InstantField(_("finished"), null=True)
     # The `Key` that it waits for.
     blocked_on = models.BigIntegerField(null=True)
+    # Jobs with one `fair_key` share this, and take one turn between them.
+    fair_digest = models.TextField(null=True)  # noqa: DJ001
+    # When the task's own `retry_window` ends, once an outage has held the job. In epoch seconds.
+    expires_at = models.FloatField(null=True)
     # What its source calls the message.
     origin = models.TextField(_("origin"), null=True)  # noqa: DJ001
 
@@ -104,8 +109,10 @@ class Job(Model):
     idempotency_key = models.TextField(_("idempotency key"), db_default="")
     ordering_key = models.TextField(_("ordering key"), db_default="")
     concurrency_key = models.TextField(_("concurrency key"), db_default="")
+    fair_key = models.TextField(_("fair key"), db_default="")
     key_scope = models.TextField(db_default="")
     limit_digest = models.TextField(db_default="")
+    # `records.Limits` as JSON, if it has a limit or uses a service.
     limits = models.TextField(db_default="")
     # How many later enqueues it has stood in for.
     merged = models.IntegerField(_("merged enqueues"), db_default=0)
@@ -165,6 +172,21 @@ class Job(Model):
                 condition=Q(state="blocked"),
             ),
             models.Index(
+                name="deadletter_job_fair_queued",
+                fields=["is_brokered", "queue", "priority", "fair_digest", "id"],
+                condition=Q(fair_digest__isnull=False, state="queued"),
+            ),
+            models.Index(
+                name="deadletter_job_fair_blocked",
+                fields=["blocked_on", "priority", "fair_digest", "id"],
+                condition=Q(fair_digest__isnull=False, state="blocked"),
+            ),
+            models.Index(
+                name="deadletter_job_expiring",
+                fields=["blocked_on", "expires_at"],
+                condition=Q(expires_at__isnull=False, state="blocked"),
+            ),
+            models.Index(
                 name="deadletter_job_key", fields=["key_digest"], condition=Q(key_digest__gt="")
             ),
             models.Index(
@@ -220,6 +242,10 @@ class Job(Model):
     @property
     def log_lines(self) -> list[LogLine]:
         return load(self.log)
+
+    @property
+    def services(self) -> tuple[str, ...]:
+        return limits_of(self.limits).services
 
     @property
     def may_run_again(self) -> bool:

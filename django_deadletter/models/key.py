@@ -23,10 +23,16 @@ class Key(Model):
         LIMIT = "limit", _("Limit")
         TASK_PAUSE = "task_pause", _("Paused task")
         QUEUE_PAUSE = "queue_pause", _("Paused queue")
+        SERVICE_PAUSE = "service_pause", _("Paused service")
+        # A service's concurrency limit and rate limit, and the wait that it has asked for.
+        SERVICE_LIMIT = "service_limit", _("Service's limit")
+        # The breaker that a task has if it sets none, and that of a service.
+        OUTAGE = "outage", _("Outage")
+        SERVICE_OUTAGE = "service_outage", _("Service's outage")
 
     kind = models.CharField(max_length=16, choices=Kind, db_default=Kind.IDEMPOTENCY)
     digest = models.CharField(max_length=64)
-    # The task's name, or for a paused queue the queue's.
+    # The name of its task, its queue or its service.
     task = models.TextField()
     # The ids of the jobs that have passed it and not yet released it.
     holders = models.JSONField(default=list)
@@ -45,6 +51,10 @@ class Key(Model):
     starts = models.JSONField(default=list)
     # For a breaker, the failures in a row. For an idempotency key, the deaths of its jobs.
     failures = models.IntegerField(db_default=0)
+    # For a breaker, the rest of what it knows: a `BreakerState` as JSON.
+    breaker = models.TextField(db_default="")
+    # The `fair_digest` of the job that it woke last.
+    last_turn = models.TextField(db_default="")
 
     # Paused, by a person or a breaker: since when, until when or until the next probe, and why.
     paused_at = models.FloatField(null=True)
@@ -76,10 +86,32 @@ class Key(Model):
             models.Index(
                 name="deadletter_key_paused", fields=["kind"], condition=Q(paused_at__isnull=False)
             ),
+            models.Index(
+                name="deadletter_key_failing",
+                fields=["task"],
+                condition=Q(failures__gt=0, kind="outage"),
+            ),
         ]
 
     def __str__(self) -> str:
         return f"{self.task} {self.digest[:12]}"
+
+    @property
+    def scope(self) -> str:
+        """What `task` names: a "task", a "queue" or a "service"."""
+        return scope_of(self.kind)
+
+
+BREAKERS = (Key.Kind.LIMIT, Key.Kind.OUTAGE, Key.Kind.SERVICE_OUTAGE)
+PAUSES = {
+    "queue": Key.Kind.QUEUE_PAUSE,
+    "task": Key.Kind.TASK_PAUSE,
+    "service": Key.Kind.SERVICE_PAUSE,
+}
+
+
+def scope_of(kind: str) -> str:
+    return next((scope for scope in PAUSES if kind.startswith(scope)), "task")
 
 
 class Pause(Key):

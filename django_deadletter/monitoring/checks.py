@@ -52,6 +52,7 @@ def check_settings(**kwargs: Any) -> list[checks.CheckMessage]:
     else:
         problems = [f"DEADLETTER: expected a dictionary, got a {type(given).__name__}"]
     problems = problems or list(_problem_from('DEADLETTER["MIDDLEWARE"]', middleware.hooks, "wrap"))
+    problems = problems or list(_unknown_services_in_settings())
     return [checks.Error(problem, id="django_deadletter.E001") for problem in problems]
 
 
@@ -76,6 +77,18 @@ def _problems_of_policy(where: str, options: Any) -> Iterator[str]:
     each = [dict([item]) for item in options.items()] if isinstance(options, dict) else [options]
     for option in each:
         yield from _problem_from(where, check_options, option)
+
+
+def _unknown_services_in_settings() -> Iterator[str]:
+    policies = {f'["OVERRIDES"]["{name}"]': options for name, options in config().OVERRIDES.items()}
+    for where, options in {'["POLICY"]': config().POLICY, **policies}.items():
+        for service in sorted(set(options.get("uses", ())) - config().SERVICES.keys()):
+            yield f"DEADLETTER{where}: uses: {_unknown_service(service)}"
+
+
+def _unknown_service(name: str) -> str:
+    unknown = values.unknown("service", name, config().SERVICES)
+    return f'{unknown}. Name it in DEADLETTER["SERVICES"].'
 
 
 def _problem_from(where: str, check: Callable[..., object], *arguments: Any) -> Iterator[str]:
@@ -133,7 +146,10 @@ def check_tasks(**kwargs: Any) -> list[checks.CheckMessage]:
         with suppress(UnknownTask):
             tasks[name] = find_task(name)
     for name, task in tasks.items():
-        if (definition := define(task)).policy.schedule:
+        definition = define(task)
+        for service in set(definition.policy.uses) - config().SERVICES.keys():
+            problems.add(f"{name} uses an {_unknown_service(service)}")
+        if definition.policy.schedule:
             try:
                 definition.check(definition.arguments((), {}))
             except TypeError as error:

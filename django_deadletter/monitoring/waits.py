@@ -1,33 +1,80 @@
 """
-Why jobs wait: pauses, tripped breakers and stopped ordering keys.
+Why jobs wait: pauses, outages and stopped ordering keys.
 
 A blocked job names only the first key that refused it, and a job is not blocked until a worker
-claims it. So a hold's jobs are found by their task, queue or limit, whatever their state.
+claims it. So a hold's jobs are found by their task, queue, limit or services, whatever their state.
 """
 
-from collections import Counter
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import product
 from typing import Any, NamedTuple
 
-from django.db.models import Count, F, Q, QuerySet
+from django.db.models import (
+    BooleanField,
+    Case,
+    Count,
+    ExpressionWrapper,
+    F,
+    Q,
+    QuerySet,
+    TextField,
+    Value,
+    When,
+)
 from django.utils.translation import gettext as _
 
 from ..client.results import moment
+from ..core.records import limits_of
 from ..models import DeadLetter, Job, Key
+from ..models.key import BREAKERS, scope_of
 from ..services import pausing, roles
 from ..services.visibility import visible
-from ..store import pauses
+from ..store import db, pauses
+from ..store.gate import rules
 from ..store.sets import id_set, in_state
 
 Kind = Key.Kind
 State = Job.State
+_OF_A_SERVICE = (Kind.SERVICE_PAUSE, Kind.SERVICE_OUTAGE, Kind.SERVICE_LIMIT)
+
+
+class Subject(NamedTuple):
+    """What decides which holds apply to a job."""
+
+    task: str
+    queue: str
+    limit_digest: str = ""
+    limits: str = ""
+    is_retry: bool = False
+
+
+_IS_RETRY = ExpressionWrapper(~Q(budget=""), BooleanField())
+SUBJECT_COLUMNS: tuple[Any, ...] = ("task", "queue", "limit_digest", "limits", _IS_RETRY)
+
+
+class Outage(NamedTuple):
+    """What a tripped breaker knows."""
+
+    holds_retries: bool
+    holds_new_jobs: bool
+    is_past_limit: bool
+    has_doubts: bool
+    # The job of the latest probe, when it started, and whether it still runs.
+    probe: int | None
+    probed_at: datetime | None
+    is_probing: bool
 
 
 @dataclass(eq=False)
 class Hold:
-    """A person's pause or a tripped breaker. For a breaker, `until` is only its next probe."""
+    """
+    A person's pause, a tripped breaker, or the wait that a service has asked for with a 429.
+
+    For a breaker, `until` is only its next probe.
+    """
 
     key: Key
     name: str
@@ -35,6 +82,7 @@ class Hold:
     until: datetime | None
     # It is empty for a viewer from whom the audit log hides it.
     reason: str
+    outage: Outage | None = None
     # A breaker's key as people may see it.
     concurrency_key: str = ""
     # Its jobs that are due, those of them that nothing else holds, and those that are not due yet.
@@ -46,45 +94,76 @@ class Hold:
 
     @property
     def kind(self) -> str:
-        return "breaker" if self.key.kind == Kind.LIMIT else self.key.kind.removesuffix("_pause")
+        if self.key.kind == Kind.SERVICE_LIMIT:
+            return "throttle"
+        return "breaker" if self.outage else self.key.scope
 
     @property
     def kind_label(self) -> str:
-        return _("Tripped breaker") if self.kind == "breaker" else self.key.get_kind_display()
+        labels = {Kind.LIMIT: _("Tripped breaker"), Kind.SERVICE_LIMIT: _("Throttled service")}
+        return labels.get(Kind(self.key.kind)) or self.key.get_kind_display()
 
     @property
     def title(self) -> str:
         """Its name, with the key that tells one of a task's breakers from another."""
         return f"{self.name} ({self.concurrency_key})" if self.concurrency_key else self.name
 
+    def applies_to(self, subject: Subject) -> bool:
+        if not self.outage:
+            return True
+        return self.outage.holds_retries if subject.is_retry else self.outage.holds_new_jobs
+
+
+def _hold_of(key: Key, now: float) -> Hold:
+    until = moment(key.paused_until) if key.paused_until else None
+    hold = Hold(key, pausing.name_of(key), moment(key.paused_at or 0), until, key.note)
+    if key.kind in BREAKERS:
+        breaker = rules.breaker_of(key)
+        state, hold.since = breaker.state, moment(breaker.began_at)
+        hold.outage = Outage(
+            breaker.holds(True, now),
+            breaker.holds(False, now),
+            breaker.is_past_limit(now),
+            bool(state.doubts),
+            state.probe,
+            moment(state.probed_at) if state.probed_at else None,
+            state.probe in key.holders,
+        )
+    return hold
+
 
 class InForce:
-    """The holds that are in force, read in one query. They are not counted."""
+    """The holds that are in force. They are not counted."""
 
     def __init__(self) -> None:
         self.keys = list(pauses.in_force().order_by("paused_at", "pk"))
+        now = db.now() if self.keys else 0.0
         # A paused task has a key for each of its names, and they share one hold.
         holds: dict[object, Hold] = {}
-        self._by_subject: dict[tuple[str, str], Hold] = {}
+        self._by_name: dict[tuple[str, str], Hold] = {}
         for key in self.keys:
-            name, is_breaker = pausing.name_of(key), key.kind == Kind.LIMIT
-            until = moment(key.paused_until) if key.paused_until else None
-            self._by_subject[key.kind, key.digest if is_breaker else key.task] = holds.setdefault(
-                key.pk if is_breaker else (key.kind, name),
-                Hold(key, name, moment(key.paused_at or 0), until, key.note),
-            )
+            hold = _hold_of(key, now)
+            hold = holds.setdefault(key.pk if hold.outage else (key.kind, hold.name), hold)
+            self._by_name[key.kind, key.digest if key.kind == Kind.LIMIT else key.task] = hold
         self.holds = list(holds.values())
 
     def on_job(self, job: Job) -> list[Hold]:
         """Return every hold that keeps this job from starting, now or when it is due."""
         if job.finished_at or job.state == State.RUNNING:
             return []
-        return self.on(job.task, job.queue, job.limit_digest)
+        return self.on(Subject(job.task, job.queue, job.limit_digest, job.limits, bool(job.budget)))
 
-    def on(self, task: str, queue: str, limit_digest: str = "") -> list[Hold]:
-        """Return every hold on the jobs of this task, queue and limit."""
-        subjects = (Kind.TASK_PAUSE, task), (Kind.QUEUE_PAUSE, queue), (Kind.LIMIT, limit_digest)
-        return [self._by_subject[each] for each in subjects if each in self._by_subject]
+    def on(self, subject: Subject) -> list[Hold]:
+        """Return every hold on jobs of this kind."""
+        names = [
+            (Kind.TASK_PAUSE, subject.task),
+            (Kind.QUEUE_PAUSE, subject.queue),
+            (Kind.LIMIT, subject.limit_digest),
+            (Kind.OUTAGE, subject.task),
+            *product(_OF_A_SERVICE, limits_of(subject.limits).services),
+        ]
+        found = (self._by_name[name] for name in names if name in self._by_name)
+        return [hold for hold in found if hold.applies_to(subject)]
 
 
 class StoppedKey(NamedTuple):
@@ -111,9 +190,9 @@ def holds(user: Any = None) -> list[Hold]:
     for hold in in_force.holds:
         hold.concurrency_key = labels.get(hold.key.pk, "")
         is_queue = hold.key.kind == Kind.QUEUE_PAUSE
-        is_theirs = tasks is None or (not is_queue and hold.name in tasks)
+        is_theirs = tasks is None or (hold.key.scope == "task" and hold.name in tasks)
         if not is_theirs:
-            hold.reason = ""
+            hold.reason, hold.outage = "", hold.outage and hold.outage._replace(probe=None)
         if is_theirs or is_queue or hold.waiting or hold.scheduled:
             shown.append(hold)
     return shown
@@ -121,7 +200,7 @@ def holds(user: Any = None) -> list[Hold]:
 
 def _count(in_force: InForce, jobs: QuerySet[Job]) -> None:
     for stage, subject, count in _held_jobs(in_force.keys, jobs):
-        applying = in_force.on(*subject)
+        applying = in_force.on(subject)
         for hold in applying:
             if stage == "scheduled":
                 hold.scheduled += count
@@ -134,17 +213,16 @@ def _count(in_force: InForce, jobs: QuerySet[Job]) -> None:
         hold.others = list(dict.fromkeys(hold.others))
 
 
-def _held_jobs(
-    keys: list[Key], jobs: QuerySet[Job]
-) -> Iterator[tuple[str, tuple[str, str, str], int]]:
-    """Count the held jobs by how far they have come, and by their task, queue and breaker."""
-    queues = {key.task for key in keys if key.kind == Kind.QUEUE_PAUSE}
-    tasks = {key.task for key in keys if key.kind == Kind.TASK_PAUSE}
-    paused = jobs.filter(Q(queue__in=queues) | Q(task__in=tasks))
-    tripped = jobs.none()
-    if any(key.kind == Kind.LIMIT for key in keys):
-        breakers = pauses.in_force().filter(kind=Kind.LIMIT)
-        tripped = jobs.filter(limit_digest__in=breakers.values("digest"))
+def _held_jobs(keys: list[Key], jobs: QuerySet[Job]) -> Iterator[tuple[str, Subject, int]]:
+    """Count the jobs that may be held, by how far they have come and by their subject."""
+    named = [key for key in keys if key.kind != Kind.LIMIT]
+    tripped = Q(pk__in=[])
+    if len(named) < len(keys):
+        tripped = Q(limit_digest__in=pauses.in_force().filter(kind=Kind.LIMIT).values("digest"))
+    held = Q(tripped, *(of_name(key.scope, key.task) for key in named), _connector=Q.OR)
+    # Jobs are told apart by their limit only where its breaker has tripped.
+    breaker = Case(When(tripped, then="limit_digest"), default=Value(""), output_field=TextField())
+    columns = [breaker if column == "limit_digest" else column for column in SUBJECT_COLUMNS]
     on_a_hold = Q(blocked_on__in=id_set(key.pk for key in keys))
     # Each state is counted by itself, from its partial index.
     for stage, chosen in {
@@ -153,18 +231,21 @@ def _held_jobs(
         "held": Q(state=State.BLOCKED) & on_a_hold,
         "behind a key": Q(state=State.BLOCKED) & ~on_a_hold,
     }.items():
-        rows = paused.filter(chosen).values_list("task", "queue").annotate(Count("pk"))
-        counts = Counter({(task, queue, ""): count for task, queue, count in rows})
-        by_breaker = tripped.filter(chosen).values_list("task", "queue", "limit_digest")
-        for task, queue, digest, count in by_breaker.annotate(Count("pk")):
-            counts[task, queue, digest] = count
-            counts[task, queue, ""] -= count
-        yield from ((stage, subject, count) for subject, count in (+counts).items())
+        for *subject, count in (
+            jobs.filter(chosen, held).values_list(*columns).annotate(Count("pk"))
+        ):
+            yield stage, Subject(*subject), count
+
+
+def of_name(scope: str, name: str) -> Q:
+    """Return the condition that a job is of this task or queue, or uses this service."""
+    if scope != "service":
+        return Q(**{scope: name})
+    return Q(limits__gt="", limits__regex=rf'"services":\[[^]]*"{re.escape(name)}"')
 
 
 def queued(kind: Kind, name: str, jobs: QuerySet[Job]) -> QuerySet[Job]:
-    column = "queue" if kind == Kind.QUEUE_PAUSE else "task"
-    return jobs.filter(state=Job.State.QUEUED, **{column: name})
+    return jobs.filter(of_name(scope_of(kind), name), state=Job.State.QUEUED)
 
 
 def stopping_letters() -> QuerySet[DeadLetter]:

@@ -39,6 +39,11 @@ def flow_digest(kind: str, task: str, key: str) -> str:
     return digest("\0".join([kind, task, key]))
 
 
+def fair_digest(key: str) -> str:
+    """Return a short digest, for a small index. Tasks share it, so a tenant has one turn in all."""
+    return flow_digest("fair", "", key)[:16]
+
+
 def label(key: str, rule: Rule, arguments: Mapping[str, Any], redactor: Redactor) -> str:
     """Return the key as people may see it, with its secrets masked."""
     used = arguments.keys() if callable(rule) else fields_of(rule)

@@ -1,7 +1,6 @@
 """A task's policy: the options, their defaults, and which source of them wins."""
 
 import json
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -25,11 +24,13 @@ TEMPLATES = "a list of format strings and functions"
 ARGUMENT_NAMES = "a list of parameter names"
 
 _LONGEST_BACKOFF = 30 * 60.0
+_DEFAULT_WINDOW = 3600.0
+# So many attempts mean "until the window ends".
+ENDLESS_ATTEMPTS = 1000
 
 # A time-out or a crash costs a process, and rarely heals by repetition. `throttled` is absent
 # because only the window bounds it.
 _DEFAULT_ATTEMPTS = {"transient": 5, "timeout": 3, "worker_lost": 3}
-_RATE = re.compile(r"(\d+) */ *(\d*) *(s|m|h|d|sec|min|second|minute|hour|day)s?")
 _NEVER_COUNTED = (
     Category.UNKNOWN_TASK,
     Category.EFFECT_IN_DOUBT,
@@ -82,17 +83,6 @@ def _task_names(value: object) -> tuple[str, ...]:
     return names
 
 
-def _starts_per_period(value: object) -> tuple[int, float]:
-    if isinstance(value, list | tuple) and len(value) == 2:
-        return values.count(value[0]), values.positive_seconds(value[1])
-    if isinstance(value, str) and (match := _RATE.fullmatch(value)):
-        period = int(match[2] or 1) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[3][0]]
-        return _starts_per_period((int(match[1]), period))
-    if isinstance(value, int):
-        return values.count(value), 1.0
-    raise ValueError(f'expected starts and a period, such as "100/m" or (5, 30), got {value!r}')
-
-
 def _jobs_per_second(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
         raise ValueError(f"expected jobs a second, above zero, got {value!r}")
@@ -113,11 +103,12 @@ class Policy:
     """
 
     max_attempts: dict[str, int] = option(_DEFAULT_ATTEMPTS, _attempts)
-    # 15 s, then 1, 4 and 16 minutes: five attempts outlast a twenty-minute outage.
+    # 15 s, then 1, 4 and 16 minutes, so five attempts span twenty minutes.
     backoff: Callable[[int], Any] = option(_backoff(15), _backoff)
     jitter: float = option(10.0, values.seconds)
     timeout: float = option(300.0, values.positive_seconds)
-    retry_window: float = option(3600.0, values.seconds)
+    # None is an hour, or as long as the attempts and their backoff take.
+    retry_window: float | None = option(None, values.optional(values.seconds))
     retry_on: tuple[type[BaseException], ...] = option((), _exception_types)
     classify: Callable[[BaseException], Any] | None = option(None, values.optional(values.function))
     # This is off by default, because an outage looks the same each time.
@@ -153,9 +144,33 @@ class Policy:
     ordering_key: Rule | None = option(None, values.optional(_key), KEY)
     concurrency_key: Rule | None = option(None, values.optional(_key), KEY)
     concurrency_limit: int | None = option(None, values.optional(values.count))
-    rate_limit: tuple[int, float] | None = option(None, values.optional(_starts_per_period))
+    rate_limit: tuple[int, float] | None = option(None, values.optional(values.rate))
     breaker: int | None = option(None, values.optional(values.count))
+    uses: tuple[str, ...] = option((), values.texts)
+    fair_key: Rule | None = option(None, values.optional(_key), KEY)
     schedule: Timetable | None = option(None, values.optional(timetable))
+
+    @property
+    def window(self) -> float:
+        """The seconds for which a job may be retried, apart from what its backoff is owed."""
+        return _DEFAULT_WINDOW if self.retry_window is None else self.retry_window
+
+    @property
+    def window_fits_attempts(self) -> bool:
+        """Whether the window grows to have room for every attempt."""
+        return self.retry_window is None and max(self.max_attempts.values()) < ENDLESS_ATTEMPTS
+
+    @property
+    def has_own_limit(self) -> bool:
+        """Whether the task, or each of its concurrency keys, has a limit or a breaker."""
+        return bool(
+            self.concurrency_key or self.concurrency_limit or self.rate_limit or self.breaker
+        )
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether its jobs have to be stored with their `limits`."""
+        return bool(self.has_own_limit or self.uses)
 
     @cached_property
     def limits(self) -> str:
@@ -163,9 +178,9 @@ class Policy:
         rate, period = self.rate_limit or (None, 0.0)
         # A concurrency key that nothing else uses can only be meant as "one at a time".
         lone_key = self.concurrency_key and not (rate or self.breaker)
-        limits = Limits(
-            self.concurrency_limit or (1 if lone_key else None), rate, period, self.breaker
-        )
+        concurrency = self.concurrency_limit or (1 if lone_key else None)
+        services = tuple(sorted(set(self.uses)))
+        limits = Limits(concurrency, rate, period, self.breaker, services, self.retry_window)
         return "" if limits == Limits() else msgspec.json.encode(limits).decode()
 
 

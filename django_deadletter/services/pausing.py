@@ -1,4 +1,4 @@
-"""Pause or resume a queue or a task, and reset a breaker."""
+"""Pause or resume a queue, a task or a service, and reset a breaker."""
 
 import hashlib
 from collections.abc import Collection
@@ -11,9 +11,11 @@ from django.utils.translation import gettext as _
 from ..backend import DeadLetterBackend
 from ..core import values
 from ..core.compat import task_backends
+from ..core.conf import config
 from ..core.text import one_line
 from ..models import AuditEvent, Job, Key
 from ..models.base import as_aware, as_local
+from ..models.key import BREAKERS, PAUSES, scope_of
 from ..policy.definitions import define, find_definition
 from ..policy.names import declared_tasks
 from ..store import audit, counters, db, pauses
@@ -26,17 +28,23 @@ from .visibility import visible
 Action = AuditEvent.Action
 Kind = Key.Kind
 
-_PAUSED = {Kind.QUEUE_PAUSE: Action.PAUSE_QUEUE, Kind.TASK_PAUSE: Action.PAUSE_TASK}
+_PAUSED = {
+    "queue": Action.PAUSE_QUEUE,
+    "task": Action.PAUSE_TASK,
+    "service": Action.PAUSE_SERVICE,
+}
 _RESUMED = {
-    Kind.QUEUE_PAUSE: Action.RESUME_QUEUE,
-    Kind.TASK_PAUSE: Action.RESUME_TASK,
-    Kind.LIMIT: Action.RESET_BREAKER,
+    "queue": Action.RESUME_QUEUE,
+    "task": Action.RESUME_TASK,
+    "service": Action.RESUME_SERVICE,
 }
 _MOST_DAYS = 366
 
 
 def known(kind: Kind) -> list[str]:
-    """Return the names of the queues, or of the tasks, in the running code."""
+    """Return the names of the queues, the tasks or the services in the running code."""
+    if kind == Kind.SERVICE_PAUSE:
+        return sorted(config().SERVICES)
     if kind == Kind.TASK_PAUSE:
         return sorted(declared_tasks())
     ours = (backend for backend in task_backends.all() if isinstance(backend, DeadLetterBackend))
@@ -60,24 +68,24 @@ def permitted(user: Any, kind: Kind, names: Collection[str]) -> list[str]:
     """
     Return those of `names` that this user may pause and resume.
 
-    A queue holds everybody's jobs, so pausing one takes a user whom the ACCESS hook does not
-    restrict.
+    A queue or a service holds everybody's jobs, so pausing one takes a user whom the ACCESS hook
+    does not restrict.
     """
     if not roles.may(user, roles.CONTROL):
         return []
     if (tasks := roles.whole_tasks(user, roles.CONTROL)) is None:
         return list(names)
-    return [name for name in names if kind != Kind.QUEUE_PAUSE and name in tasks]
+    return [name for name in names if scope_of(kind) == "task" and name in tasks]
 
 
 def name_of(key: Key) -> str:
-    """Return the name of a pause's queue, or the current name of its task."""
-    return key.task if key.kind == Kind.QUEUE_PAUSE else find_definition(key.task).name
+    """Return the name of a pause's queue or service, or the current name of its task."""
+    return find_definition(key.task).name if key.scope == "task" else key.task
 
 
 def find(kind: Kind, name: str) -> str:
     """
-    Return the current name of a queue or a task that a person typed, or raise `Refused`.
+    Return the current name of what a person typed, or raise `Refused`.
 
     The name is looked up, and never imported.
     """
@@ -88,9 +96,9 @@ def find(kind: Kind, name: str) -> str:
         for definition in map(define, declared_tasks().values()):
             if name in definition.names:
                 return definition.name
-    column = "queue" if kind == Kind.QUEUE_PAUSE else "task"
+    column = scope_of(kind)
     is_paused = pauses.in_force().filter(kind=kind, task=name).exists()
-    if is_paused or Job.objects.filter(**{column: name}).exists():
+    if is_paused or (column != "service" and Job.objects.filter(**{column: name}).exists()):
         return name_of(Key(kind=kind, task=name))
     # A function's name alone is too unlike the dotted name for `values.unknown` to suggest it.
     if whole := [other for other in names if other.endswith(f".{name}")]:
@@ -120,7 +128,7 @@ def pause(
     seen: str | None = None,
 ) -> AuditEvent:
     """
-    Pause a queue or a task.
+    Pause a queue, a task or a service.
 
     Running jobs go on, and pausing again changes the end and the reason. With `seen`, it replaces
     only the pause of that `version`.
@@ -128,14 +136,14 @@ def pause(
     roles.require(user, roles.CONTROL)
     require(user, kind, name := find(kind, name))
     reason, end = auditing.checked_reason(reason), checked_until(until)
-    names = [name] if kind == Kind.QUEUE_PAUSE else find_definition(name).names
+    names = find_definition(name).names if kind == Kind.TASK_PAUSE else (name,)
     with db.transaction():
         db.lock_name(f"{kind} {name}")
         if seen is not None and version(keys_of(kind, name)) not in ("", seen):
             text = _("%(name)s is paused already. Nothing was changed.")
             raise Changed(text % {"name": name})
         pauses.pause(kind, names, end, reason)
-        return _record(_PAUSED[kind], kind, name, user, reason, until=end)
+        return _record(_PAUSED[scope_of(kind)], kind, name, user, reason, until=end)
 
 
 def keys_of(kind: Kind, name: str) -> list[Key]:
@@ -147,26 +155,25 @@ def version(keys: Collection[Key]) -> str:
     """Return text that changes when the pause of these keys is replaced. It is empty for none."""
     if (key := min(keys, key=lambda each: (each.paused_at, each.pk), default=None)) is None:
         return ""
-    # A breaker's end and note change with every probe.
-    facts = () if key.kind == Kind.LIMIT else (key.paused_until, key.note)
+    # Any other hold's end and note change with every failure.
+    facts = (key.paused_until, key.note) if key.kind in PAUSES.values() else ()
     return hashlib.sha256(ascii((key.pk, key.paused_at, *facts)).encode()).hexdigest()
 
 
 def _in_force_with(key: Key) -> list[Key]:
     """Return the keys of the pause or the tripped breaker that this key is part of."""
-    if key.kind == Kind.LIMIT:
+    if key.kind in BREAKERS:
         return list(pauses.in_force().filter(pk=key.pk))
     return keys_of(Kind(key.kind), name_of(key))
 
 
 def paused_by(key: Key, user: roles.User) -> str:
     """Return who made a pause what it is, or "" if the audit log does not show this user that."""
-    if key.kind == Kind.LIMIT:
+    if key.kind not in PAUSES.values():
         return ""
-    word = "queue" if key.kind == Kind.QUEUE_PAUSE else "task"
     since = as_local(datetime.fromtimestamp((key.paused_at or 0) - 1, UTC))
     entries = AuditEvent.objects.filter(
-        action=_PAUSED[Kind(key.kind)], at__gte=since, **{f"details__{word}": name_of(key)}
+        action=_PAUSED[key.scope], at__gte=since, **{f"details__{key.scope}": name_of(key)}
     )
     return visible(user, entries).order_by("at", "pk").values_list("actor", flat=True).last() or ""
 
@@ -190,9 +197,8 @@ def resume(key: Key, *, user: roles.User, reason: str, seen: str | None = None) 
         label = pauses.concurrency_keys(keys).get(key.pk)
         if not pauses.resume([each.digest for each in keys]):
             raise Refused(_("%(name)s is no longer paused.") % {"name": name})
-        return _record(
-            _RESUMED[kind], kind, name, user, reason, **({"key": label} if label else {})
-        )
+        action = Action.RESET_BREAKER if kind in BREAKERS else _RESUMED[key.scope]
+        return _record(action, kind, name, user, reason, **({"key": label} if label else {}))
 
 
 def may_pause_anything(user: Any) -> bool:
@@ -214,11 +220,11 @@ def require(user: roles.User, kind: Kind, name: str) -> None:
 def _record(
     action: Action, kind: Kind, name: str, user: roles.User, reason: str, **details: Any
 ) -> AuditEvent:
-    is_queue = kind == Kind.QUEUE_PAUSE
+    scope = scope_of(kind)
     return audit.record_one(
         action,
-        task="" if is_queue else name,
+        task=name if scope == "task" else "",
         actor=Actor.of(user),
         reason=reason,
-        details={"queue" if is_queue else "task": name, **details},
+        details={scope: name, **details},
     )

@@ -9,6 +9,8 @@ from ..core.records import Claim
 from ..models import Job
 from . import db, gate, jobs, key_uses, transitions, wakeups
 from .db import JOB, Prepare
+from .picking import heads
+from .picking.picker import Picker
 
 # A job runs alone once its process has died this often while it ran several jobs. The ranges are of
 # `shared_losses`.
@@ -22,11 +24,11 @@ _WORKER_LOST = "its worker is lost"
 
 
 def take(
-    worker: str, queues: Collection[str], limit: int, losses: range
+    worker: str, queues: Collection[str], limit: int, losses: range, picker: Picker | None = None
 ) -> tuple[list[Claim], list[Claim], int]:
     """Claim jobs. Return those to run, those skipped as duplicates, and the number claimed."""
     with db.transaction():
-        claims = transitions.claim(worker, queues, limit, losses)
+        claims = (picker or Picker()).claim(worker, queues, limit, losses)
         return (*gate.admit(claims), len(claims))
 
 
@@ -39,8 +41,8 @@ def peek(queues: Collection[str]) -> int | None:
 
 def peek_sql(queues: Collection[str]) -> str:
     sql = db.dialect()
-    table = transitions.queues_table(sql, every_queue=not queues)
-    return f"WITH RECURSIVE {table} {transitions.peek_sql(sql)}"
+    table = heads.queues_table(sql, every_queue=not queues)
+    return f"WITH RECURSIVE {table} {heads.peek_sql(sql)}"
 
 
 def any_due(queues: Collection[str]) -> bool:
@@ -101,6 +103,7 @@ def as_if_replayed(job: Job) -> Claim:
     statement = f"SELECT {transitions.claim_columns(db.dialect())} FROM {JOB} WHERE id = %(id)s"
     claim = Claim(*db.query(statement, {"id": job.pk})[0])
     claim.attempts, claim.budget, claim.window_used = job.attempts + 1, "", 0.0
+    claim.is_expired = False
     jobs.load_large_parts(claim)
     if job.key_digest:
         claim.key_was_used = True

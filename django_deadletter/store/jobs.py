@@ -37,6 +37,8 @@ class NewJob(Struct, omit_defaults=True, gc=False):
     concurrency_key: str = ""
     limit_digest: str = ""
     limits: str = ""
+    fair_key: str = ""
+    fair_digest: str | None = None
     unique_digest: str | None = None
     tags: Sequence[str] = ()
 
@@ -189,7 +191,7 @@ def _insert_statement(
 ) -> str:
     values = {name: f"%({name})s" for name in ("task", "backend", "queue", "priority", "version")}
     for name in columns:
-        values[name] = name if name == "unique_digest" else f"coalesce({name}, '')"
+        values[name] = name if name in ("unique_digest", "fair_digest") else f"coalesce({name}, '')"
     values["state"] = "'queued'"
     if has_enqueuer:
         values |= {name: f"%({name})s" for name in Enqueuer._fields}
@@ -203,7 +205,8 @@ def _insert_statement(
         return f"{insert} RETURNING id, {sql.epoch('enqueued_at')}"
 
     newest = ("task", "backend", "queue", "version", *Enqueuer._fields, *_COLUMNS)
-    replaced = (f"{name} = excluded.{name}" for name in newest if not name.endswith("_digest"))
+    matched = ("unique_digest", *_OTHER_KEYS)
+    replaced = (f"{name} = excluded.{name}" for name in newest if name not in matched)
     least, greatest = ("least", "greatest") if sql is db.POSTGRES else ("min", "max")
     # The update also locks the waiting job, so no worker claims it before the caller commits.
     return f"""{insert} WHERE true

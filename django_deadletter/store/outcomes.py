@@ -18,6 +18,7 @@ _TRANSITIONS = {
     Ending.DIE: transitions.DIE,
     Ending.DEFER: transitions.DEFER,
     Ending.HAND_BACK: transitions.HAND_BACK,
+    Ending.HOLD: transitions.HOLD,
     Ending.SUSPECT: transitions.SUSPECT,
     Ending.CANCEL: transitions.CANCEL,
     Ending.CANCEL_UNSTARTED: transitions.CANCEL_UNSTARTED,
@@ -42,14 +43,13 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
         # A job has a late outcome and a newer one. They go one by one, because only the id tells
         # which rows of a batch moved.
         return [held for outcome in outcomes for held in record([outcome], lock_timeout)]
-    gate.hand_back_behind_breakers(outcomes)
+    gate.hold_during_outages(outcomes)
     by_ending: dict[Ending, list[Outcome]] = defaultdict(list)
     for outcome in outcomes:
         by_ending[outcome.ending].append(outcome)
 
     moved: dict[Ending, list[transitions.Moved]] = defaultdict(list)
     jobs: dict[int, transitions.Moved] = {}
-    recorded: list[Outcome] = []
     counts = counters.Counts()
     with db.transaction(lock_timeout):
         # A retry overwrites the time at which the attempt was due.
@@ -63,9 +63,10 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
                 for job in moved[ending]:
                     job.waited = waits[job.id]
             jobs |= held
-            recorded += some
             _count(counts, ending, some, held)
 
+        # They stay in the order in which they ended, because a breaker counts failures in a row.
+        recorded = [outcome for outcome in outcomes if outcome.id in jobs]
         gate.release(recorded, jobs)
         given_up = moved[Ending.SKIP] + moved[Ending.CANCEL] + moved[Ending.CANCEL_UNSTARTED]
         effects.restore_done([pk for outcome in recorded for pk in outcome.done_effects])
@@ -80,7 +81,7 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
         # A retry that is already due does not wait for maintenance.
         due = [outcome.id for outcome in by_ending[Ending.RETRY] if not outcome.delay]
         transitions.apply_to_ids(transitions.PROMOTE, due)
-        if due or moved[Ending.HAND_BACK] or moved[Ending.SUSPECT]:
+        if due or moved[Ending.HAND_BACK] or moved[Ending.HOLD] or moved[Ending.SUSPECT]:
             wakeups.send_on_commit()
     return recorded
 
@@ -99,7 +100,7 @@ def record_success(claim: Claim, outcome: Outcome) -> bool:
     params = {"counts": counts_of_successes([(claim, outcome)])}
     for _, *row in _plan.query(statement, params, _rows(Ending.SUCCEED, [outcome])):
         job = transitions.Moved(*row)
-        gate.release([outcome], {job.id: job})
+        gate.release_in_handler(outcome, job)
         effects.erase_secrets([job], [])
         opening.resolve([job])
         _keep_logs([outcome])

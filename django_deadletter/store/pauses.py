@@ -1,4 +1,4 @@
-"""Pausing a queue or a task. A pause is a key that lets nothing through."""
+"""Pausing a queue, a task or a service. A pause is a key that lets nothing through."""
 
 from collections.abc import Collection
 
@@ -6,10 +6,11 @@ from django.db.models import Max, Q, QuerySet
 
 from ..core.timings import timings
 from ..models import Job, Key
-from ..policy import keys
+from ..models.key import BREAKERS
 from . import db
 from .db import KEY
 from .gate import locking, waking
+from .gate.rules import BreakerKey
 from .gate.rules.pause import in_force_sql
 from .sets import id_set
 
@@ -18,14 +19,17 @@ _BATCH = 500
 
 def in_force() -> QuerySet[Key]:
     """Return the pauses in force and the tripped breakers, which never end by time alone."""
-    lasting = Q(paused_until=None) | Q(paused_until__gt=db.now()) | Q(kind=Key.Kind.LIMIT)
+    lasting = Q(paused_until=None) | Q(paused_until__gt=db.now()) | Q(kind__in=BREAKERS)
     return Key.objects.filter(lasting, paused_at__isnull=False)
 
 
+def tripped() -> QuerySet[Key]:
+    return Key.objects.filter(kind__in=BREAKERS, paused_at__isnull=False)
+
+
 def pause(kind: Key.Kind, names: Collection[str], until: float | None, note: str) -> None:
-    """Pause queues or tasks, in the caller's transaction. A repeat changes the end and note."""
-    needed = [(keys.flow_digest(kind, name, ""), name, kind.value) for name in names]
-    with locking.lock(needed={name: [] for name in needed}) as (found, now):
+    """Pause by name, in the caller's transaction. A repeat changes the end and note."""
+    with locking.lock(needed={locking.named(kind, name): [] for name in names}) as (found, now):
         for key in found:
             if key.room(now):
                 key.row.paused_at = now
@@ -67,11 +71,11 @@ def end_idle_breakers() -> int:
     costs no attempt.
     """
     long_ago = db.now() - timings().breaker_idle
-    tripped = in_force().filter(kind=Key.Kind.LIMIT, paused_until__lt=long_ago, check_at=None)
-    if not (idle := set(tripped.values_list("digest", flat=True))):
+    quiet = tripped().filter(kind=Key.Kind.LIMIT, paused_until__lt=long_ago, check_at=None)
+    if not (idle := set(quiet.values_list("digest", flat=True))):
         return 0
     for state in Job.State.SCHEDULED, Job.State.QUEUED, Job.State.RUNNING, Job.State.BLOCKED:
-        jobs = Job.objects.filter(state=state, limit_digest__in=tripped.values("digest"))
+        jobs = Job.objects.filter(state=state, limit_digest__in=quiet.values("digest"))
         idle -= set(jobs.values_list("limit_digest", flat=True).distinct())
     if not idle:
         return 0
@@ -81,6 +85,22 @@ def end_idle_breakers() -> int:
         for row in unused:
             row.paused_at = row.paused_until = None
     return len(unused)
+
+
+def end_idle_outages() -> int:
+    """End the outages that hold no job and have long seen no failure. Return how many."""
+    outages = tripped().filter(check_at=None).exclude(kind=Key.Kind.LIMIT)
+    if not (digests := list(outages.values_list("digest", flat=True)[:_BATCH])):
+        return 0
+    with db.transaction(), locking.lock(digests) as (found, now):
+        idle = [
+            key
+            for key in BreakerKey.among(found)
+            if key.row.check_at is None and key.state.failed_at < now - timings().outage_idle
+        ]
+        for key in idle:
+            key.resume()
+    return len(idle)
 
 
 def names_sql(kind: Key.Kind) -> str:

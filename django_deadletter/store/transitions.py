@@ -2,20 +2,19 @@
 
 import re
 import secrets
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import starmap
-from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
 
 from ..core.records import Claim
-from ..models.job import A_PERSON, TERMINAL, JobState
+from ..models.job import A_PERSON, OWN_SOURCE, TERMINAL, JobState
 from ..payloads.encryption import readable_copy_sql
 from . import db
-from .db import JOB, QUEUED_INDEX, Dialect, Prepare
+from .db import JOB, KEY, Dialect, Prepare
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,13 +57,9 @@ DELIVER = Transition(
 )
 
 # The gate refuses a claimed job.
-BLOCK = Transition(
-    S.RUNNING, S.BLOCKED, "{undo_claim}, {rewind_window}, reason = v.reason, blocked_on = v.key_id"
-)
+BLOCK = Transition(S.RUNNING, S.BLOCKED, "{undo_claim}, {rewind_window}, {block}")
 # The gate blocks a queued job that it would refuse, to save the claim.
-BLOCK_BACKLOG = Transition(
-    S.QUEUED, S.BLOCKED, "{stop_window}, reason = v.reason, blocked_on = v.key_id"
-)
+BLOCK_BACKLOG = Transition(S.QUEUED, S.BLOCKED, "{stop_window}, {block}")
 # The key that the job was blocked on has room for it.
 UNBLOCK = Transition(S.BLOCKED, S.QUEUED, "blocked_on = NULL, reason = ''")
 
@@ -84,6 +79,12 @@ RETRY = Transition(
 DEFER = Transition(S.RUNNING, S.SCHEDULED, "{undo_claim}, reason = v.reason, {delay}")
 # The job goes back to its queue as if it had not been claimed.
 HAND_BACK = Transition(S.RUNNING, S.QUEUED, "{undo_claim}, {rewind_window}")
+# It failed during an outage. The gate holds it as a retry, which it tells by the budget.
+HOLD = Transition(
+    S.RUNNING,
+    S.QUEUED,
+    "{undo_claim}, {rewind_window}, budget = coalesce(nullif(budget, ''), '{{}}')",
+)
 # A process died while it ran several jobs, and this one may be the cause.
 SUSPECT = Transition(
     S.RUNNING, S.QUEUED, "token = NULL, {rewind_window}, shared_losses = shared_losses + 1"
@@ -100,7 +101,7 @@ REPLAY = Transition(
     S.DEAD,
     S.QUEUED,
     """replays = replays + 1, finished_at = NULL, run_at = {now}, reason = '',
-       budget = '', window_used = 0, window_since = NULL""",
+       budget = '', window_used = 0, window_since = NULL, expires_at = NULL""",
 )
 
 _COLUMN_TYPES = {
@@ -109,10 +110,13 @@ _COLUMN_TYPES = {
     "budget": "text",
     "delay": "float8",
     "key_id": "bigint",
+    "expiry": "float8",
     "original": "bigint",
 }
 # Payloads up to this size travel with the claim, which then still fits in one datagram.
 INLINE_BYTES = 8192
+# A success of one of these tasks has to be reported to its breaker.
+FAILING_TASKS = f"SELECT task FROM {KEY} WHERE failures > 0 AND kind = 'outage'"
 
 
 @cache
@@ -131,6 +135,8 @@ def assignments(transition: Transition, sql: Dialect) -> str:
         stop_window=f"""window_used = window_used + coalesce({sql.age("window_since")}, 0),
             window_since = NULL""",
         rewind_window=f"window_used = window_used + {_window_at_claim(sql)}, window_since = NULL",
+        block="""reason = v.reason, blocked_on = v.key_id,
+            expires_at = coalesce(expires_at, v.expiry)""",
         # A job that was cancelled meanwhile comes back at once, to be ended.
         delay=f"run_at = CASE WHEN cancel = '' THEN {sql.after('v.delay')} ELSE {now} END",
     )
@@ -160,6 +166,10 @@ class Moved(Struct, gc=False):
     # Seconds from when it was due to its last claim and, if it has died, since it was enqueued.
     waited: float | None
     age: float
+    limits: str = ""
+    # Whether its task has failed since its last success, and whether the job was enqueued here.
+    is_failing: bool | int = False
+    is_own: bool | int = True
 
 
 def apply(transition: Transition, rows: Sequence[Any]) -> list[Moved]:
@@ -191,7 +201,8 @@ def apply_sql(transition: Transition, sql: Dialect) -> str:
         RETURNING {JOB}.id, key_digest, order_digest, limit_digest, attempts, replays,
             has_effects, task, queue,
             {_waited(sql)},
-            {sql.age("enqueued_at") if transition.target == S.DEAD else 0}
+            {sql.age("enqueued_at") if transition.target == S.DEAD else 0},
+            limits, {f"task IN ({FAILING_TASKS})" if fenced else "false"}, source = '{OWN_SOURCE}'
     """
 
 
@@ -213,58 +224,15 @@ def _window_at_claim(sql: Dialect) -> str:
     return f"({sql.epoch('attempted_at')} - {sql.epoch('window_since')})"
 
 
-def claim(worker: str, queues: Collection[str], limit: int, losses: range) -> list[Claim]:
-    """Take the most urgent queued jobs whose `shared_losses` is in `losses`."""
-    params = claim_params(worker, limit, losses)
-    statement = _claim_statement(db.dialect(), every_queue=not queues)
-    # Only a plan made for the occasion can use the index of suspects.
-    prepare = None if losses.start else Prepare.IF_DEDICATED
-    claims = list(starmap(Claim, db.query(statement, params, db.queue_rows(queues), prepare)))
-    claims.sort(key=attrgetter("id"))
-    claims.sort(key=attrgetter("priority"), reverse=True)
-    return claims
+def claim_params(worker: str) -> dict[str, Any]:
+    """Return the parameters of a transition that claims."""
+    return {"worker": worker, "token": secrets.randbits(62)}
 
 
-def claim_params(worker: str, limit: int, losses: range) -> dict[str, Any]:
-    return {
-        "worker": worker,
-        "token": secrets.randbits(62),
-        "limit": limit,
-        "fewest": losses.start,
-        "most": losses.stop - 1,
-    }
-
-
-@cache
-def _claim_statement(sql: Dialect, every_queue: bool) -> str:
-    # The head of each queue is read apart, so one queue's backlog costs the others nothing.
-    head = f"""
-        FROM {JOB} {sql.indexed_by(QUEUED_INDEX)}
-        WHERE state = 'queued' AND is_brokered = false AND queue = queues.name
-            AND shared_losses BETWEEN %(fewest)s AND %(most)s
-        ORDER BY priority DESC, id LIMIT %(limit)s {sql.skip_locked}
-    """
-    if sql is db.POSTGRES:
-        heads = f"queues, LATERAL (SELECT id, priority {head}) AS head"
-    else:
-        heads = f"queues CROSS JOIN {JOB} AS head ON head.id IN (SELECT id {head})"
-    return f"""
-        WITH RECURSIVE {queues_table(sql, every_queue)},
-        picked AS MATERIALIZED (
-            SELECT head.id FROM {heads} ORDER BY head.priority DESC, head.id LIMIT %(limit)s
-        )
-        UPDATE {JOB} SET {assignments(CLAIM, sql)} WHERE id {sql.among("SELECT id FROM picked")}
-        RETURNING {claim_columns(sql)}
-    """
-
-
-def peek_sql(sql: Dialect) -> str:
-    """Return a query for the most `shared_losses` at the heads of `queues_table`, or null."""
-    return f"""SELECT max((
-        SELECT shared_losses FROM {JOB} {sql.indexed_by(QUEUED_INDEX)}
-        WHERE state = 'queued' AND is_brokered = false AND queue = queues.name
-        ORDER BY priority DESC, id LIMIT 1
-    )) FROM queues"""
+def claim_sql(sql: Dialect, ids: str) -> str:
+    """Return the statement that claims the queued and locked jobs which the query `ids` selects."""
+    return f"""UPDATE {JOB} SET {assignments(CLAIM, sql)} WHERE id {sql.among(ids)}
+        RETURNING {claim_columns(sql)}"""
 
 
 def claim_by_id(
@@ -275,25 +243,9 @@ def claim_by_id(
     rows = db.query(
         f"""UPDATE {JOB} SET {assignments(how, sql)} WHERE id = %(id)s AND state IN ({waiting})
             RETURNING {claim_columns(sql)}""",
-        {"id": job_id, "worker": worker, "token": secrets.randbits(62)},
+        {"id": job_id, **claim_params(worker)},
     )
     return [Claim(*row) for row in rows]
-
-
-def queues_table(sql: Dialect, every_queue: bool) -> str:
-    """Return the table `queues(name)`: those in `db.queue_rows`, or every queue that has work."""
-    if not every_queue:
-        return f"queues AS (SELECT name FROM {sql.rows(name='text')})"
-    # Each step finds the next queue in the index, without reading the jobs in between.
-    return f"""queues(name) AS (
-        SELECT (
-            SELECT queue FROM {JOB} {sql.indexed_by(QUEUED_INDEX)}
-            WHERE state = 'queued' AND is_brokered = false ORDER BY queue LIMIT 1
-        ) UNION ALL SELECT (
-            SELECT queue FROM {JOB} {sql.indexed_by(QUEUED_INDEX)}
-            WHERE state = 'queued' AND is_brokered = false AND queue > name ORDER BY queue LIMIT 1
-        ) FROM queues WHERE name IS NOT NULL
-    )"""
 
 
 def claim_columns(sql: Dialect) -> str:
@@ -306,5 +258,6 @@ def claim_columns(sql: Dialect) -> str:
         {sql.epoch("started_at")}, {sql.epoch("attempted_at")},
         key_digest, key_scope, version, has_effects, overrides, order_digest, limit_digest, limits,
         unique_digest IS NOT NULL, cancel, original_payload <> '', is_brokered,
+        coalesce(expires_at <= {sql.epoch(sql.now)}, false),
         CASE WHEN {is_small} THEN payload END, CASE WHEN {is_small} THEN metadata END,
         CASE WHEN {is_small} THEN checkpoint END, CASE WHEN {is_small} THEN secrets END"""

@@ -15,6 +15,7 @@ from . import counters, db, outcomes, transitions
 from .connections.postgres_session import is_dedicated
 from .db import JOB, KEY, POSTGRES
 from .gate.rules import ordering, pause
+from .picking import heads
 
 
 def pass_on(
@@ -28,7 +29,7 @@ def pass_on(
     is_plain = (
         outcome.ending is Ending.SUCCEED
         and claim.order_digest
-        and not (claim.key_digest or claim.limit_digest or outcome.log)
+        and not (claim.key_digest or claim.limits or outcome.log)
         for claim, outcome in ended
     )
     if not (0 < len(ended) <= limit and all(is_plain) and is_dedicated(db.connection())):
@@ -43,7 +44,7 @@ def pass_on(
         }
         for claim, outcome in ended
     ]
-    params = transitions.claim_params(worker, len(ended), losses)
+    params = transitions.claim_params(worker) | heads.losses_params(losses) | {"limit": len(ended)}
     params |= {"ended": db.to_json(rows), "counts": outcomes.counts_of_successes(ended)}
     statement = _statement(every_queue=not queues)
     found = db.query(statement, params, db.queue_rows(queues), db.Prepare.IF_DEDICATED)
@@ -56,19 +57,20 @@ def _statement(every_queue: bool) -> str:
     texts = dict.fromkeys(("digest", "reason", "result"), "text")
     earliest = ordering.earliest_sql("v.digest", other_than="v.id")
     # A held key is never pruned, so its `used_at` can wait, and its update then touches no index.
-    return f"""WITH RECURSIVE {transitions.queues_table(sql, every_queue)},
+    return f"""WITH RECURSIVE {heads.queues_table(sql, every_queue)},
     locked AS MATERIALIZED (
         SELECT v.id AS ended_id, next.id AS next_id, key.id AS key_id, v.reason, v.result
         FROM {sql.rows("ended", id="bigint", token="bigint", **texts)},
             {JOB} AS ended, {KEY} AS key, {JOB} AS next
-        WHERE ({transitions.peek_sql(sql)}) IS NULL AND NOT EXISTS ({pause.all_in_force_sql()})
+        WHERE ({heads.peek_sql(sql)}) IS NULL AND NOT EXISTS ({pause.all_in_force_sql()})
             AND {db.by_id("ended")} AND ended.token = v.token AND ended.state || '' = 'running'
             AND ended.replays = 0 AND NOT ended.has_effects
+            AND ended.task NOT IN ({transitions.FAILING_TASKS})
             AND {sql.matches("key.digest", "v.digest")}
             AND key.holders @> jsonb_build_array(v.id)
             AND {sql.matches("next.id", f"({earliest})")} AND next.blocked_on - key.id = 0
-            AND next.key_digest || next.limit_digest || next.cancel = '' AND NOT next.is_brokered
-            AND next.shared_losses BETWEEN %(fewest)s AND %(most)s
+            AND next.key_digest || next.limits || next.cancel = '' AND NOT next.is_brokered
+            AND next.{heads.FITS_LOSSES}
             {"" if every_queue else "AND next.queue IN (SELECT name FROM queues)"}
         {sql.skip_locked}
     ),

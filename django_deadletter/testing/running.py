@@ -14,11 +14,13 @@ from ..core.compat import Task, TaskResult
 from ..core.records import Claim, Ending, Outcome
 from ..execution.run import Host, Run
 from ..models import Job, Key, Replay, ReplayPace
+from ..models.key import BREAKERS
 from ..monitoring.alerts.delivery import signal_next_death
 from ..payloads.arguments import Arguments
 from ..policy.definitions import define
 from ..services.replay import driver
 from ..store import claims, db, gate, outcomes
+from ..store.picking.picker import Picker
 from .shared_connection import SharedConnectionJournal
 
 _ANY_JOB = range(2**15)
@@ -32,8 +34,9 @@ def run_jobs(*, limit: int = 1000) -> "list[TaskResult[Any, Any]]":
     fails raises nothing: it becomes a dead letter, as it would under a worker.
     """
     ran: dict[int, str] = {}
+    picker = Picker()
     for _ in range(limit + 1):
-        if (claim := next_claim()) is None:
+        if (claim := next_claim(picker)) is None:
             backends = {alias: DeadLetterBackend(alias, {}) for alias in ran.values()}
             return [backends[alias].get_result(str(job_id)) for job_id, alias in ran.items()]
         ran.setdefault(claim.id, claim.backend)
@@ -71,9 +74,9 @@ def require_our_backend(task: "Task[Any, Any]") -> None:
         raise AssertionError(f"TASKS[{task.backend!r}] must use DeadLetterBackend in this test.")
 
 
-def next_claim() -> Claim | None:
+def next_claim(picker: Picker | None = None) -> Claim | None:
     while True:
-        admitted, _, claimed = claims.take("test", (), 1, _ANY_JOB)
+        admitted, _, claimed = claims.take("test", (), 1, _ANY_JOB, picker)
         if admitted:
             return admitted[0]
         if not claimed and not _skip_ahead():
@@ -83,6 +86,8 @@ def next_claim() -> Claim | None:
 def run(claim: Claim) -> Outcome:
     attempt = Run(claim, InlineHost())
     outcome = copy_context().run(attempt.execute)
+    # With the waits skipped, a test's few failures would look like an outage that never ends.
+    outcome.symptom = None
     if not outcome.is_recorded:
         outcomes.record([outcome])
     attempt.announce(outcome)
@@ -95,7 +100,9 @@ def _skip_ahead() -> bool:
     ReplayPace.objects.all().delete()
     if driver.drive():
         return True
-    Key.objects.filter(kind=Key.Kind.LIMIT).update(starts=[], paused_until=None)
+    Key.objects.filter(kind__in=[Key.Kind.SERVICE_LIMIT, *BREAKERS]).update(
+        starts=[], paused_until=None
+    )
     with db.transaction():
         gate.check_soon()
     if gate.check_due()[0]:

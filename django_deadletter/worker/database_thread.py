@@ -12,6 +12,7 @@ from ..execution.logs import brief, log_outcome, logger
 from ..services.replay import driver
 from ..store import claims, db, gate, leases, writable
 from ..store.connections import cut, discard, limits
+from ..store.picking.picker import Picker
 from ..store.wakeups import Listener
 from .options import Options
 from .prefetch import ClaimRequest
@@ -56,6 +57,9 @@ class ClaimedJobs(NamedTuple):
     admitted: Sequence[Claim] = ()
     # This also counts those that the gate blocked or skipped.
     total: int = 0
+    # How many fair keys they have, and how many of them have none.
+    fair_keys: int = 0
+    other_jobs: int = 0
 
 
 class Notifications(NamedTuple):
@@ -134,6 +138,7 @@ class RequestHandler:
         self._worker, self._queues = options.name, options.queues
         self._listener: Listener | None = None
         self._writer = OutcomeWriter()
+        self._picker = Picker(for_worker=True)
         self._is_cut_off = False
         self._has_started = False
         # Why writes are refused, if this outage is of that kind.
@@ -273,18 +278,20 @@ class RequestHandler:
 
     def _peek(self, request: DatabaseRequest) -> tuple[int | None, ClaimRequest | None]:
         """Peek if asked to. Return the suspicion found, and the claim unless nothing is queued."""
-        if not request.peek and not (request.claim and request.claim.peek_first):
+        # A peek reads each queue from its start, which is what the bookmarks avoid.
+        is_cheaper = not self._picker.bookmarks.are_in_use
+        if not request.peek and not (request.claim and request.claim.peek_first and is_cheaper):
             return None, request.claim
         losses = claims.peek(self._queues)
         return (0, None) if losses is None else (losses, request.claim)
 
     def _claim(self, request: ClaimRequest) -> ClaimedJobs:
         admitted, duplicates, total = claims.take(
-            self._worker, self._queues, request.limit, request.losses
+            self._worker, self._queues, request.limit, request.losses, self._picker
         )
         for claim in duplicates:
             log_outcome(claim, Outcome(claim.id, claim.token, Ending.SKIP, reason=gate.DUPLICATE))
-        return ClaimedJobs(admitted, total)
+        return ClaimedJobs(admitted, total, self._picker.fair_keys, self._picker.other_jobs)
 
     def _has_work(self) -> bool:
         # The checks follow a job's path, so a job that moves on meanwhile is found by a later one.

@@ -18,6 +18,8 @@ from ..store.wakeups import QUIET_SECONDS
 # Claim ahead as many jobs as were finished in this long, counting only those quicker than it.
 _AHEAD_SECONDS = 0.05
 _MOST_AHEAD = 2000
+# A key's new job waits behind all that is claimed ahead, so that is at most this for each fair key.
+_AHEAD_FOR_A_FAIR_KEY = 16
 # The most by which the number claimed ahead multiplies from one claim to the next.
 _GROWTH = 4
 # The first pause in claiming that makes room for a job that must run alone.
@@ -50,6 +52,7 @@ class Prefetch:
         # The number last claimed ahead, and the bound on it after jobs went back, with its time.
         self._last_ahead = 0
         self._bound, self._bound_at = float(_MOST_AHEAD), 0.0
+        self._fair_bound = _MOST_AHEAD
         self._alone = False
         self._pause = _FIRST_PAUSE
         self._pause_ends = self._next_pause = 0.0
@@ -111,6 +114,10 @@ class Prefetch:
         longest = timings().poll_while_listening if is_listening else config().POLL_INTERVAL
         self._poll_delay = min(self._poll_delay * 2, longest)
 
+    def note_fair_keys(self, keys: int, other_jobs: int) -> None:
+        """Note how many fair keys a claim had jobs of, and how many jobs with no such key."""
+        self._fair_bound = _AHEAD_FOR_A_FAIR_KEY * keys + 2 * other_jobs if keys else _MOST_AHEAD
+
     def _ahead(self, now: float) -> int:
         """Return how many jobs to claim beyond one for each slot."""
         finished = self._finished_since(now - _AHEAD_SECONDS)
@@ -120,7 +127,7 @@ class Prefetch:
         possible = self.slots * _AHEAD_SECONDS / self._latest_seconds
         # The bound doubles every second.
         bound = self._bound * 2 ** min(now - self._bound_at, 20)
-        return max(finished, int(min(grown, possible, bound, _MOST_AHEAD)))
+        return min(max(finished, int(min(grown, possible, bound))), self._fair_bound)
 
     def _finished_since(self, moment: float) -> int:
         return len(self._quick_finishes) - bisect_left(self._quick_finishes, moment)

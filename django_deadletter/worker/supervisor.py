@@ -248,6 +248,7 @@ class Supervisor:
             prefetch.suspicion = reply.suspicion
         if claim := reply.request.claim:
             prefetch.note_claimed(claim, reply.claimed.total, now, bool(notifications.fd))
+            prefetch.note_fair_keys(reply.claimed.fair_keys, reply.claimed.other_jobs)
         # Nothing starts after a signal to stop, or on a lease that may have ended.
         not_after = None if self._is_stopping else self._lease_ends
         self._in_flight.dispatch(reply.claimed.admitted, prefetch.slots, now, not_after or 0.0)

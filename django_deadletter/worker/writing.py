@@ -165,7 +165,7 @@ class SecondWriter:
         # A claim made meanwhile would find their turns and places still taken. An idempotency key
         # delays only a duplicate. A large result goes alone.
         for claim, outcome in batch:
-            if claim.order_digest or claim.limit_digest or len(outcome.result) >= MIB:
+            if claim.order_digest or claim.limits or len(outcome.result) >= MIB:
                 return False
         return db.dialect() is db.POSTGRES
 

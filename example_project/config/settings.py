@@ -32,7 +32,14 @@ TASKS = {"default": {"BACKEND": "django_deadletter.backend.DeadLetterBackend"}}
 DEADLETTER = {
     # Far less patient than the defaults, so that you can watch a job die.
     "POLICY": {"max_attempts": 3, "backoff": [1, 2], "jitter": 0.5, "retry_window": 12},
-    "OVERRIDES": {"shop.tasks.add_up_takings": {"schedule": {"every": 10}}},
+    "OVERRIDES": {
+        "shop.tasks.add_up_takings": {"schedule": {"every": 10}},
+        # With retries, an outage would hold these, and leave you no dead letters to replay.
+        "shop.tasks.send_welcome_email": {"max_attempts": 1},
+        # These have the default window, so they sit an outage out.
+        "shop.tasks.send_newsletter": {"retry_window": None, "uses": ["newsletters"]},
+    },
+    "SERVICES": {"newsletters": {"rate_limit": "20/s", "concurrency_limit": 2}},
     "CODE_VERSION": "1.0.0",
     # The demo listens on loopback only. A real site sets METRICS_TOKEN instead.
     "METRICS_PUBLIC": True,

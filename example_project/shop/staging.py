@@ -3,13 +3,14 @@
 from django.contrib.auth.models import Group, User
 from provider import Provider
 
-from django_deadletter import console
+from django_deadletter import console, enqueue_many
 from django_deadletter.models import DeadLetter
 
 from . import services, tasks
 from .models import Order
 
 FLAKY = "customer@flaky.example"
+READERS = "@readers.example"
 PASSWORD = "demo"
 LOGINS = {
     "admin": None,
@@ -59,6 +60,29 @@ def start_incidents(provider: Provider) -> None:
     # The card is charged and the answer is a 503, twice. The order is paid, with one charge.
     services.place_order(FLAKY, "tok_visa")
     services.place_order("customer@example.com", "tok_declined")
+
+
+def start_outage(provider: Provider) -> list[str]:
+    """Send a newsletter while its provider is down. Return the ids of the jobs."""
+    provider.service.switch("outage", only=READERS)
+    # Each run of the demo has its own readers, as none gets the newsletter twice.
+    run = Order.objects.count()
+    readers = ({"address": f"reader{number}.{run}{READERS}"} for number in range(40))
+    return enqueue_many(tasks.send_newsletter, readers)
+
+
+def end_outage(provider: Provider) -> None:
+    provider.service.switch("healthy", only=READERS)
+
+
+def story_of_the_outage(provider: Provider, job_ids: list[str]) -> str:
+    recipients = provider.service.counts()["recipients"]
+    mails = [count for address, count in recipients.items() if address.endswith(READERS)]
+    dead = DeadLetter.objects.filter(job__in=job_ids).count()
+    return (
+        f"The newsletter's outage has healed by itself: {len(mails)} readers got {sum(mails)} "
+        f"mails, and {dead} of its jobs died."
+    )
 
 
 def ask_for_approval() -> None:

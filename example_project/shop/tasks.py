@@ -30,6 +30,15 @@ def send_welcome_email(send_id: int, address: str) -> None:
 
 
 @task(
+    idempotency_key="newsletter:{address}",
+    side_effects=["sends an email"],
+    owner="marketing",
+)
+def send_newsletter(address: str) -> None:
+    effect("newsletter", lambda key: gateway.send_mail(address, "This week in the shop"))
+
+
+@task(
     timeout=30,
     idempotency_key="order:{order_id}",
     tags=["order:{order_id}"],

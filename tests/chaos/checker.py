@@ -5,7 +5,7 @@ from pathlib import Path
 
 from . import plan
 
-_TERMS = {name: getattr(plan, name) for name in ("MAX_ATTEMPTS", "CONCURRENCY", "RATE", "PERIOD")}
+_TERMS = {name: value for name, value in vars(plan).items() if name.isupper()}
 _FOLDER = Path(__file__).parent
 _, *_parts = re.split(r"^-- rule: (.*)\n", (_FOLDER / "rules.sql").read_text(), flags=re.M)
 RULES = dict(zip(_parts[::2], _parts[1::2], strict=True))

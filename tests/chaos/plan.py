@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 MAX_ATTEMPTS = 5
 CONCURRENCY = 2
+SERVICE_CONCURRENCY = 3
+# The seconds for which the provider of notices is down, which outlast the attempts, and then up.
+DOWN, UP = 3, 9
 RATE, PERIOD = 5, 1
 
 _OWN_FLAWS = {
@@ -32,6 +35,7 @@ _MIX = {
     "payout": (6, 1, _PROVIDER_FLAWS),
     "booking": (6, 1, _TWO_REQUEST_FLAWS),
     "transfer": (10, 1, _LATE_FLAWS),
+    "notice": (20, 8, {"": 1}),
     "bill": (8, 2, _PROVIDER_FLAWS),
 }
 # One in so many jobs, and at least one. Each costs several processes, or several leases.

@@ -102,7 +102,8 @@ SELECT what, id, at, running FROM (
     LATERAL (VALUES (began, 1), (ended, -1)) events (at, step),
     LATERAL (VALUES
         ('work', coalesce(ref, -id), 1),
-        ('key', CASE WHEN task = 'limited' THEN key END, {CONCURRENCY})
+        ('key', CASE WHEN task = 'limited' THEN key END, {CONCURRENCY}),
+        ('service', CASE WHEN task = 'notice' THEN 0 END, {SERVICE_CONCURRENCY})
     ) limits (what, shared, most)
     WHERE shared IS NOT NULL
 ) counted WHERE running > most;
@@ -132,6 +133,7 @@ SELECT id, task, flaw, number, outcome, category, cause FROM failure f JOIN job 
 WHERE outcome <> 'suspect' AND NOT is_stopped AND NOT CASE cause
     WHEN 'database_unavailable' THEN true
     WHEN 'exited with code 66' THEN flaw = 'kills_child'
+    WHEN 'down' THEN task = 'notice'
     WHEN 'timed_out' THEN flaw = 'hangs'
     WHEN 'voided' THEN task IN (SELECT task FROM with_effects)
     WHEN 'killed by SIGKILL' THEN EXISTS (
@@ -165,6 +167,17 @@ WHERE outcome = 'dead' AND NOT is_stopped
             WHERE job_id = id AND outcome = 'dead' AND number < f.number
         )
     );
+
+-- rule: no job dies during an outage
+-- One has begun once five jobs have failed with no success between. Two workers' outcomes may be
+-- written in another order than their times have, so each time has a second's margin.
+SELECT job_id, number FROM failure death WHERE outcome = 'dead' AND cause = 'down' AND 5 <= (
+    SELECT count(DISTINCT job_id) FROM failure
+    WHERE cause = 'down' AND finished < death.finished - 1 AND finished > 1 + (
+        SELECT coalesce(max(finished), 0) FROM job
+        WHERE task = 'notice' AND state = 'succeeded' AND finished < death.finished + 1
+    )
+);
 
 -- rule: no job stopped without a change
 SELECT id, task, number, category FROM failure f JOIN job ON id = job_id

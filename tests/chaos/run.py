@@ -53,6 +53,7 @@ _SEEN = {
 _LOGGED = {
     "workers that waited for a full disk": "The database's disk is full.",
     "workers that waited for a read-only database": "The database is read-only.",
+    "failures that a provider's outage spared": "waits for an outage to end",
     "jobs handed back for either": "handed back: .*reason='database_",
 }
 
@@ -110,7 +111,10 @@ class Run:
         relay = stack.enter_context(Relay(port))
         settings = {
             "lease": self._lease,
-            "deadletter": {"POLL_INTERVAL": self._lease / 10},
+            "deadletter": {
+                "POLL_INTERVAL": self._lease / 10,
+                "SERVICES": {"notices": {"concurrency_limit": plan.SERVICE_CONCURRENCY}},
+            },
             "CHAOS_PROVIDER_PORT": provider.server_port,
         }
         self._crew = Crew(Fleet(self._folder), port, relay.port, **settings)

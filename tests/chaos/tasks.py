@@ -103,7 +103,7 @@ def _ask(resource, key, **data):
         response = http.getresponse()
         answer = json.load(response)
     if response.status != 200:
-        performed = False if response.status == 429 else None
+        performed = False if response.status in (429, 503) else None
         raise errors.Transient(reason=answer["error"]["code"], performed=performed)
     return answer or None
 
@@ -145,6 +145,12 @@ def charge(ref, key, flaw, seconds):
 @task(idempotency_key="{ref}", **_POLICY)
 def mail(ref, key, flaw, seconds):
     return _act("mail", ref, flaw, seconds)
+
+
+@task(uses=["notices"], fair_key="{key}", **_POLICY)
+def notice(ref, key, flaw, seconds):
+    """Its provider has outages."""
+    return _act("notice", ref, flaw, seconds)
 
 
 @task(**_POLICY)

@@ -4,7 +4,9 @@ DROP TABLE IF EXISTS pg_temp.job, pg_temp.failure, pg_temp.run, pg_temp.lapse, p
     pg_temp.with_effects;
 
 CREATE TEMP TABLE with_effects AS
-SELECT unnest(ARRAY['charge', 'mail', 'parcel', 'payout', 'booking', 'transfer', 'bill']) AS task;
+SELECT unnest(ARRAY[
+    'charge', 'mail', 'parcel', 'payout', 'booking', 'transfer', 'bill', 'notice'
+]) AS task;
 
 -- A job with what was planned for it. Follow-ups, which atomic jobs enqueue, have no plan.
 CREATE TEMP TABLE job AS

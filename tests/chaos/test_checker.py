@@ -111,6 +111,8 @@ DOCTORED = {
     "no concurrency limit broken": [
         at_once(20, 21, 22),
         at_once(2),
+        f"""UPDATE {JOB} SET task = 'tests.chaos.tasks.notice' WHERE task LIKE '%rated';
+            {at_once(*range(30, 40))}""",
     ],
     "no rate limit broken": [
         f"""UPDATE chaos.plan SET key = 30 WHERE task = 'rated';
@@ -131,6 +133,10 @@ DOCTORED = {
         blame(2, "outcome = 'dead'"),
         blame(3, "reason = 'lease_ended'"),
         "UPDATE chaos.plan SET flaw = '' WHERE ref = 3",
+    ],
+    "no job dies during an outage": [
+        f"""UPDATE django_deadletter_attempt SET reason = 'down';
+            {blame(2, "outcome = 'dead', finished_at = now() + '1 min'")}"""
     ],
     "an audit entry for every replay": [
         f"DELETE FROM django_deadletter_auditsubject WHERE job_id IN {of(3)}",

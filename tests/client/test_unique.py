@@ -11,7 +11,8 @@ from django_deadletter import enqueue_many, task
 from django_deadletter.core.compat import signals
 from django_deadletter.models import Job, Key, Tag
 from django_deadletter.payloads.arguments import Arguments
-from django_deadletter.store import db, pauses, transitions
+from django_deadletter.store import db, pauses
+from django_deadletter.store.picking.picker import Picker
 from django_deadletter.testing import run_jobs
 from tests.support import inline
 
@@ -130,7 +131,7 @@ def test_a_second_job_keeps_its_place_among_ordered_ones(given):
 
 def test_a_claimed_job_never_changes(db):
     set_price.enqueue(1, 100)
-    transitions.claim("a worker", (), 1, range(1))
+    Picker().claim("a worker", (), 1, range(1))
     set_price.enqueue(1, 250)
     assert prices() == [100, 250]
 

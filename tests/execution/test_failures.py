@@ -140,7 +140,8 @@ def test_no_retry_is_planned_past_the_window():
     assert "retry window" in job.reason
 
 
-def test_the_window_runs_from_the_first_claim(script):
+def test_the_window_runs_from_the_first_claim(script, policy):
+    policy(retry_window=3600)
     script += [errors.Transient(), errors.Transient()]
     tasks.scripted.enqueue()
     inline.run_once()

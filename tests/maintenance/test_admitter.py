@@ -2,11 +2,13 @@
 
 import pytest
 
+from django_deadletter import effect, enqueue_many
 from django_deadletter.maintenance.admitter import Admitter
 from django_deadletter.models import Job, Key
 from django_deadletter.store import db as store
 from django_deadletter.store import pauses
 from tests.support import inline, letters
+from tests.support.clock import pass_time
 from tests.testapp import tasks
 
 
@@ -31,8 +33,32 @@ def behind_a_breaker(settings):
     return result
 
 
+def in_an_outage(**policy):
+    def strand(settings):
+        settings.DEADLETTER = {"POLICY": policy}
+        tasks.script[:] = [lambda: effect("charge", fails)] * 5
+        enqueue_many(tasks.flows, [{}] * 5)
+        inline.run_once()
+        result = tasks.flows.enqueue()
+        inline.claim()
+        return result
+
+    def fails(key):
+        raise TimeoutError
+
+    return strand
+
+
+def behind_a_service(settings):
+    settings.DEADLETTER = {"SERVICES": {"crm": {"rate_limit": "1/m"}}, "POLICY": {"uses": ["crm"]}}
+    _, result = tasks.flows.enqueue(), tasks.flows.enqueue()
+    inline.claim(2)
+    return result
+
+
 def paused(kind, name):
     def strand(settings):
+        settings.DEADLETTER = {"POLICY": {"uses": ["crm"]}}
         with store.transaction():
             pauses.pause(kind, [name], store.now() + 600, "")
         result = tasks.flows.enqueue()
@@ -54,6 +80,10 @@ AT_THE_GATE = {
     ],
     Key.Kind.TASK_PAUSE: [paused(Key.Kind.TASK_PAUSE, tasks.flows.module_path)],
     Key.Kind.QUEUE_PAUSE: [paused(Key.Kind.QUEUE_PAUSE, "default")],
+    Key.Kind.SERVICE_PAUSE: [paused(Key.Kind.SERVICE_PAUSE, "crm")],
+    Key.Kind.SERVICE_LIMIT: [behind_a_service],
+    Key.Kind.OUTAGE: [in_an_outage()],
+    Key.Kind.SERVICE_OUTAGE: [in_an_outage(uses=["crm"])],
 }
 
 
@@ -68,11 +98,7 @@ def test_every_wait_at_the_gate_has_a_way_out(settings, script, kind, strand):
     job = Job.objects.filter(pk=strand(settings).id)
     assert Key.objects.get(pk=job.get().blocked_on).kind == kind
     script[:] = ["done"]
-    for key in Key.objects.all():  # An hour passes.
-        key.starts = [[until - 3600, count] for until, count in key.starts]
-        key.paused_until = key.paused_until and key.paused_until - 3600
-        key.check_at = key.check_at and key.check_at - 3600
-        key.save()
+    pass_time(3600)
 
     # Unlike `deadletter reap`, the service looks only at the keys that are due.
     Admitter().run()

@@ -29,14 +29,13 @@ from django_deadletter.models import (
     Job,
     Key,
     Replay,
-    Watch,
     Worker,
 )
 from django_deadletter.monitoring import doctor
 from django_deadletter.monitoring.alerts import delivery, detectors, storing
 from django_deadletter.monitoring.alerts.alert import Alert, link
 from django_deadletter.services.bulk import decisions
-from django_deadletter.signals import alert_raised, job_dead
+from django_deadletter.signals import job_dead
 from django_deadletter.store import (
     alerts,
     claims,
@@ -61,36 +60,6 @@ KINDS = {kind for detector in detectors.DETECTORS for kind in detector.kinds}
 
 def ago(**duration):
     return timezone.now() - timedelta(**duration)
-
-
-@pytest.fixture
-def connect():
-    connected = []
-
-    def add(signal, receiver):
-        signal.connect(receiver)
-        connected.append((signal, receiver))
-
-    yield add
-    for signal, receiver in connected:
-        signal.disconnect(receiver)
-
-
-@pytest.fixture
-def new_alerts(connect):
-    """A function that runs every detector once, and returns the alerts that were sent."""
-    heard = []
-    connect(alert_raised, lambda alert, **kwargs: heard.append(alert))
-
-    def run(quiet_is_over=False):
-        if quiet_is_over:
-            Watch.objects.update(quiet_until=ago(seconds=1))
-        heard.clear()
-        alerter.run_once()
-        assert {alert.kind for alert in heard} <= KINDS
-        return list(heard)
-
-    return run
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import pytest
 from django.core import checks
 
+from django_deadletter.policy.definitions import OPTIONS_ATTRIBUTE
 from tests.testapp import tasks
 
 
@@ -87,3 +88,27 @@ def test_two_runworker_commands_are_a_warning(settings, tmp_path, monkeypatch, p
     settings.INSTALLED_APPS = [*installed[:place], app, *installed[place:]]
     [(id_, text)] = messages()
     assert id_ == expected and app in text and "deadletter worker" in text
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"POLICY": {"uses": ["strpe"]}}, "unknown service 'strpe' (did you mean 'stripe'?)"),
+        ({"OVERRIDES": {"a.b": {"uses": ["Stripe "]}}}, "did you mean 'stripe'?"),
+        ({"POLICY": {"uses": "stripe"}}, "expected a list of strings"),
+        ({"SERVICES": {"stripe": {"rate": "1/s"}}}, "stripe: unknown option 'rate'"),
+        ({"SERVICES": {"stripe": {"rate_limit": "often"}}}, "stripe: rate_limit: expected starts"),
+        ({"SERVICES": {"my bank": {}}}, "expected a name of letters"),
+    ],
+)
+def test_a_wrong_service_is_an_error(settings, given, words):
+    settings.DEADLETTER = {"SERVICES": {"stripe": {}}, **given}
+    ((code, text),) = messages()
+    assert code == "E001" and words in text
+
+
+def test_a_task_that_uses_an_unknown_service_is_an_error(settings, monkeypatch):
+    monkeypatch.setitem(getattr(tasks.echo.func, OPTIONS_ATTRIBUTE), "uses", ("bank",))
+    settings.DEADLETTER = {}
+    ((code, text),) = messages()
+    assert code == "E003" and "echo uses an unknown service 'bank'" in text

@@ -77,7 +77,7 @@ def test_a_healthy_project_gets_no_finding_and_nothing_is_written(deadletter, sc
 
 
 def test_only_an_error_makes_the_command_fail(deadletter, code):
-    code("@task(timeout=3600)\ndef work(): ...")
+    code("@task(timeout=3600, retry_window=3600)\ndef work(): ...")
     status, text = deadletter("doctor")
     assert status == 0 and "WARNING timeout_fills_window: clinic.work" in text and "Fix: " in text
     code("raise SystemExit('no postgres://shop:hunter2@db/shop')")
@@ -93,7 +93,7 @@ def test_only_an_error_makes_the_command_fail(deadletter, code):
         ("side_effects=['sends a fax']", "side_effects_unguarded", "It sends a fax"),
         ("retry_window=400", "window_too_short", "at most 4 of its 5 attempts"),
         ("max_attempts=10**9, backoff=4000", "window_too_short", "at most 1 of"),
-        ("timeout=3600", "timeout_fills_window", "never retried"),
+        ("timeout=3600, retry_window=3600", "timeout_fills_window", "never retried"),
     ],
 )
 def test_a_policy_that_cannot_do_what_it_says_is_found(code, options, expected, part):
@@ -107,6 +107,7 @@ def test_a_policy_that_cannot_do_what_it_says_is_found(code, options, expected, 
         "@task\ndef work(password): ...",
         "@task(timeout=3600, max_attempts={'timeout': 1})\ndef work(): ...",
         "@task(max_attempts=1, retry_window=0)\ndef work(): ...",
+        "@task(timeout=7200, max_attempts=50, backoff=[7200])\ndef work(): ...",
         "@task(max_attempts=10**9)\ndef work(): ...",
         "@task(side_effects=['x'], idempotency_key='k')\ndef work(): ...",
         "@task(side_effects=['x'], atomic=True)\ndef work(): ...",
@@ -234,7 +235,7 @@ def test_a_small_sample_still_meets_every_task():
 
 
 def test_without_its_tables_it_still_reads_the_code(code):
-    code("@task(timeout=3600)\ndef work(): ...")
+    code("@task(timeout=3600, retry_window=3600)\ndef work(): ...")
     db.query(f"ALTER TABLE {db.JOB} RENAME TO elsewhere")
     assert [f.code for f in findings()] == ["database_unreadable", "timeout_fills_window"]
 

@@ -106,7 +106,7 @@ def test_a_queue_is_paused_and_resumed_from_the_command_line(deadletter):
         (["pause", "--queue", "a\0\udc80"], "Unknown queue"),
         (["pause", "--queue", "mail", "--until", "2001-01-01"], "That time has passed."),
         (["pause", "--queue", "mail", "--until", "9999-12-31"], "within 366 days"),
-        (["pause"], "Give --queue or --task."),
+        (["pause"], "Give --queue, --task or --service."),
         (["resume", "--breaker", "7"], "no tripped breaker 7"),
         (["cancel", "7"], "There is no job 7."),
     ],

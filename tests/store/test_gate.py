@@ -174,7 +174,9 @@ def test_a_rate_limit_that_makes_no_sense_is_refused(rate):
 
 
 @pytest.mark.parametrize("error", [errors.Transient, errors.Unauthorized])
-def test_a_breaker_counts_no_attempts_probes_with_each_in_turn_and_resumes(given, script, error):
+def test_a_breaker_counts_no_attempts_probes_with_newest_and_oldest_and_resumes(
+    given, script, error
+):
     given(breaker=2, max_attempts=1)
     enqueue_many(flows, [{}] * 6)
     script += [error(reason="down")] * 6
@@ -194,7 +196,7 @@ def test_a_breaker_counts_no_attempts_probes_with_each_in_turn_and_resumes(given
 
     script += ["ok"] * 6
     inline.drain()
-    assert len(set(probes)) == 3
+    assert probes[0] == probes[2] > probes[1]
     assert set(Job.objects.exclude(state="dead").values_list("state", "attempts")) == {
         ("succeeded", 1)
     }
@@ -235,7 +237,7 @@ def test_a_pause_ends_by_itself_and_spends_no_window(script):
         pauses.pause(Key.Kind.QUEUE_PAUSE, ["default"], db.now() + 5, "")
     inline.skip_waits(), inline.run_once()
     job = Job.objects.get()
-    assert (job.state, job.window_since, Key.objects.get().check_at < db.now() + 6) == (
+    assert (job.state, job.window_since, pauses.in_force().get().check_at < db.now() + 6) == (
         "blocked",
         None,
         True,

@@ -13,6 +13,10 @@ def claim(limit=1, worker="inline"):
     return claims.take(worker, (), limit, range(100))[0]
 
 
+def execute(claimed):
+    return Run(claimed, Host()).execute()
+
+
 def run(claimed):
     attempt = Run(claimed, Host())
     outcome = attempt.execute()

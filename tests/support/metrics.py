@@ -29,7 +29,8 @@ def parse(text):
 
 def page():
     """The view's text, for a request that has the token."""
-    with override_settings(DEADLETTER={**getattr(settings, "DEADLETTER", {}), **WITH_TOKEN}):
+    given = {"SERVICES": {"mail": {}}, **getattr(settings, "DEADLETTER", {}), **WITH_TOKEN}
+    with override_settings(DEADLETTER=given):
         return Client().get("/metrics", headers=TOKEN).text
 
 

@@ -258,3 +258,8 @@ def is_refused_for_now():
 @task
 def leaves_an_orphan():
     mark("orphan", child=int(subprocess.getoutput("sleep 600 >/dev/null 2>&1 & echo $!")))
+
+
+@task(fair_key="{tenant}")
+def imports(tenant):
+    mark("imported")

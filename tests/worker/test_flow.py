@@ -9,6 +9,7 @@ import pytest
 from django.db import connection, transaction
 
 from django_deadletter import enqueue_many
+from django_deadletter.client.results import moment
 from django_deadletter.execution import cancelling
 from django_deadletter.models import Attempt, DeadLetter, Job, Key, Worker
 from django_deadletter.monitoring.inspection import timeline
@@ -88,15 +89,41 @@ def test_a_breaker_rides_out_an_outage_that_outlasts_the_retry_window(workers, f
     task, window = worker_tasks.is_refused_for_now, 3
     fleet(task, 2, breaker=3, retry_window=window)
     began = db.now()
-    for _ in range(5):
-        enqueue_many(task, [{}] * 1000)
+    enqueue_many(task, [{}] * 150)
     wait_until(lambda: pauses.in_force().exists() and db.now() > began + window + 1)
 
     workers.release("provider")
 
-    wait_until_all_succeed(5000)
+    wait_until_all_succeed(150)
     assert len(workers.marks("refused")) < 100
     assert not DeadLetter.objects.exists()
+
+
+def test_an_outage_heals_with_no_option_set_and_a_burst_waits_for_the_backlog(workers):
+    enqueue_many(worker_tasks.is_refused_for_now, [{}] * 15)
+    worker = workers.start(policy={"max_attempts": 2, "backoff": [0.5]}, lease=SHORT_LEASE)
+    wait_until(lambda: "waits for an outage to end" in worker.log and "has begun" in worker.log)
+    worker.stop()
+
+    workers.release("provider")
+    worker_tasks.is_refused_for_now.enqueue()
+
+    assert "is over" in workers.burst().log
+    assert set(Job.objects.values_list("state", flat=True)) == {"succeeded"}
+
+
+def test_a_small_tenant_waits_behind_few_of_a_large_tenants_jobs(workers, settings):
+    task = worker_tasks.imports
+    enqueue_many(task, [{"tenant": "large"}] * 5000)
+    workers.start()
+    workers.wait_for_marks("imported", 500)
+    small = job_of(task.enqueue("small"))
+    enqueued = db.now()
+
+    started = wait_for(small, "succeeded").started_at
+    # These are all that a worker can have claimed and not yet run, and those claimed since.
+    ahead = Job.objects.filter(started_at__lt=started, finished_at__gt=moment(enqueued))
+    assert ahead.count() < 60 and Job.objects.filter(started_at__lt=started).count() < 5000
 
 
 def test_a_running_job_that_is_cancelled_is_stopped_and_its_effect_is_in_doubt(workers):

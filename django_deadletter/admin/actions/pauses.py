@@ -1,4 +1,4 @@
-"""Pause a queue or a task, and end a pause or reset a breaker."""
+"""Pause a queue, a task or a service, and end a pause or reset a breaker."""
 
 from datetime import datetime
 from functools import cached_property
@@ -13,20 +13,20 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ...models import Key
+from ...models.key import PAUSES
 from ...monitoring import waits
 from ...monitoring.inspection import next_steps
 from ...services import pausing, roles
 from ...services.exceptions import Refused
 from .base import ConsoleAction
 
-# The form sends its choice as "queue:<name>" or "task:<name>".
-_KINDS = {"queue": Key.Kind.QUEUE_PAUSE, "task": Key.Kind.TASK_PAUSE}
-_LABELS = {"queue": _("Queues"), "task": _("Tasks")}
+# The form sends its choice as "queue:<name>", "task:<name>" or "service:<name>".
+_LABELS = {"queue": _("Queues"), "task": _("Tasks"), "service": _("Services")}
 
 
 class PauseAction(ConsoleAction):
     name = "new"
-    title = _("Pause a queue or a task")
+    title = _("Pause a queue, a task or a service")
     template = "flow/pause.html"
     permission = roles.CONTROL
     routes = ("{name}/",)
@@ -41,7 +41,7 @@ class PauseAction(ConsoleAction):
         what = self.posted("what") if error else self.request.GET.get("what", "")
         chosen_word, _colon, chosen_name = what.partition(":")
         choices = []
-        for word, kind in _KINDS.items():
+        for word, kind in PAUSES.items():
             names = set(pausing.in_use(kind))
             if word == chosen_word:
                 # A job's page may link here with a name that only stored jobs have.
@@ -50,7 +50,7 @@ class PauseAction(ConsoleAction):
             choices.append((_LABELS[word], [(f"{word}:{name}", name) for name in permitted]))
         zone = timezone.get_current_timezone_name()
         context = {"error": error, "choices": choices, "what": what, "zone": zone}
-        for hold in waits.holds(self.user) if chosen_word in _KINDS else ():
+        for hold in waits.holds(self.user) if chosen_word in PAUSES else ():
             if (hold.kind, hold.name) == (chosen_word, self._current(chosen_word, chosen_name)):
                 context |= _about(hold, self.user)
         return self.render(self.template, **context)
@@ -58,17 +58,17 @@ class PauseAction(ConsoleAction):
     def _current(self, word: str, name: str) -> str:
         """Return the name that a pause goes by, which for a task's alias is another."""
         try:
-            return pausing.find(_KINDS[word], name)
+            return pausing.find(PAUSES[word], name)
         except Refused:
             return name
 
     def post(self) -> HttpResponse:
         word, _colon, name = self.posted("what").partition(":")
-        if word not in _KINDS:
-            raise Refused(gettext("Choose a queue or a task."))
+        if word not in PAUSES:
+            raise Refused(gettext("Choose a queue, a task or a service."))
         reason, until = self.posted("reason"), _time(self.posted("until"))
         pausing.pause(
-            _KINDS[word], name, user=self.user, reason=reason, until=until, seen=self.posted("seen")
+            PAUSES[word], name, user=self.user, reason=reason, until=until, seen=self.posted("seen")
         )
         return self.leave(gettext("%(name)s is paused.") % {"name": name})
 

@@ -67,8 +67,8 @@ class AuditEventAdmin(ReadOnlyAdmin):
         elif subject := event.only_subject:
             named = gettext("Dead letter %(id)s") % {"id": subject.letter_id}
             tasks = [subject.task]
-        elif details.get("queue") or details.get("task"):
-            return details.get("queue") or task_name(details["task"])
+        elif details.get("queue") or details.get("service") or details.get("task"):
+            return details.get("queue") or details.get("service") or task_name(details["task"])
         else:
             text = ngettext("%(count)s dead letter", "%(count)s dead letters", event.count)
             named = text % {"count": number(event.count)}

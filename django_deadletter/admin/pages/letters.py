@@ -117,14 +117,16 @@ class DeadLetterAdmin(ReadOnlyAdmin):
         hide_entries(request.user, [verdict])
         may = self.offered_actions(request, obj)
         bad_data = obj.category == Category.INVALID_INPUT and verdict.cause is Cause.NOT_RETRYABLE
+        job = Job.objects.get(pk=obj.job_id)
         return {
             **refusals.handover(obj, verdict, may),
-            **job_context(request, Job.objects.get(pk=obj.job_id)),
+            **job_context(request, job),
             "letter": obj,
             "fix_first": bad_data and may["edit"],
             "now": results.moment(db.now()),
             "verdict": verdict,
             "next_steps": next_steps.for_letter(obj, verdict),
+            "gave_up": next_steps.why_it_gave_up(obj, job),
             "group_size": self.get_queryset(request)
             .filter(fingerprint=obj.fingerprint, state=DeadLetter.State.OPEN)
             .count(),

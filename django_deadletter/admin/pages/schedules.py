@@ -38,7 +38,8 @@ class ScheduleAdmin(ReadOnlyAdmin):
         for schedule in schedules:
             job = last.get(schedule.job_id)
             queue = queues.get(schedule.task, job.queue if job else "")
-            holds = in_force.on(schedule.task, queue, job.limit_digest if job else "")
+            limits = (job.limit_digest, job.limits) if job else ("", "")
+            holds = in_force.on(waits.Subject(schedule.task, queue, *limits))
             ran = job and (job.started_at or earlier.get(job.task))
             held = {"ran": ran, "holds": holds, "held": next_steps.for_holds(holds)}
             rows.append(_row(schedule, job, now) | held)

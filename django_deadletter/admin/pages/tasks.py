@@ -17,7 +17,7 @@ from ...models import Key
 from ...monitoring import trends, waits
 from ...monitoring.inspection import policies
 from ...monitoring.tasks import Backlog, History, backlogs, percentile, uncounted_since
-from ...policy.definitions import find_definition
+from ...policy.definitions import define, find_definition
 from ...policy.names import declared_tasks
 from ...services import pausing, roles
 from ...store.activity import SPANS, Activity
@@ -164,15 +164,21 @@ class _Holds:
 
     def __init__(self, history: History) -> None:
         self._in_force = waits.InForce()
-        tripped = (hold for hold in self._in_force.holds if hold.kind == "breaker")
+        tripped = (
+            hold for hold in self._in_force.holds if hold.outage and hold.key.scope == "task"
+        )
         # For someone who sees only some of a task's jobs, its breaker may be another tenant's.
-        self._breakers = {hold.name: [hold] for hold in tripped if history.covers(hold.name)}
+        self._breakers = {hold.name: hold for hold in tripped if history.covers(hold.name)}
 
     def task(self, name: str, backlog: Backlog, declared: Any) -> list[waits.Hold]:
         """Return one hold of each kind that keeps some of the task's jobs from starting."""
         queues = backlog.queues | {declared.queue_name if declared else ""}
-        paused = {hold.kind: hold for queue in queues for hold in self._in_force.on(name, queue)}
-        return [paused[kind] for kind in sorted(paused)] + self._breakers.get(name, [])
+        limits = define(declared).policy.limits if declared and self._in_force.holds else ""
+        subjects = (waits.Subject(name, queue, "", limits, is_retry=True) for queue in queues)
+        found = {hold.kind: hold for each in subjects for hold in self._in_force.on(each)}
+        if name in self._breakers:
+            found["breaker"] = self._breakers[name]
+        return sorted(found.values(), key=lambda hold: (hold.kind == "breaker", hold.kind))
 
 
 def _times(activity: Activity) -> dict[str, float | None]:

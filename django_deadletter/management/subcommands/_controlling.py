@@ -7,6 +7,7 @@ from typing import Any
 from django.core.management import CommandError
 
 from ...models import Job, Key
+from ...models.key import PAUSES
 from ...monitoring.inspection import next_steps
 from ...monitoring.waits import Hold
 from ...services import pausing
@@ -24,13 +25,18 @@ def add_target(parser: ArgumentParser, verb: str, required: bool) -> Any:
     one = parser.add_mutually_exclusive_group(required=required)
     one.add_argument("--queue", type=str.strip, help="a queue's name")
     one.add_argument("--task", type=str.strip, help="a task's dotted name")
+    one.add_argument("--service", type=str.strip, help="a service's name")
     _choosing.add_decision(parser, verb)
     return one
 
 
+def has_target(options: Namespace) -> bool:
+    return any(getattr(options, scope) is not None for scope in PAUSES)
+
+
 def target(options: Namespace) -> tuple[Key.Kind, str]:
-    kind = Key.Kind.TASK_PAUSE if options.queue is None else Key.Kind.QUEUE_PAUSE
-    return kind, pausing.find(kind, options.task if options.queue is None else options.queue)
+    scope = next(scope for scope in PAUSES if getattr(options, scope) is not None)
+    return PAUSES[scope], pausing.find(PAUSES[scope], getattr(options, scope))
 
 
 def previewed(data: dict[str, Any], lines: list[str]) -> Report:

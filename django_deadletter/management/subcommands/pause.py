@@ -1,4 +1,4 @@
-"""Pause a queue or a task. With neither, list the pauses and tripped breakers."""
+"""Pause a queue, a task or a service. With none, list the pauses and outages."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -23,9 +23,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> Report:
-    if options.queue is None and options.task is None:
+    if not _controlling.has_target(options):
         if options.yes or options.until or options.reason:
-            raise CommandError("Give --queue or --task.", returncode=Exit.USAGE)
+            raise CommandError("Give --queue, --task or --service.", returncode=Exit.USAGE)
         return _list(options)
     kind, name = _controlling.target(options)
     until = moment(end) if (end := pausing.checked_until(options.until)) else None

@@ -1,9 +1,10 @@
-"""Resume a paused queue or task, or reset a tripped breaker."""
+"""Resume a paused queue, task or service, or reset a tripped breaker."""
 
 from argparse import ArgumentParser, Namespace
 
 from django.core.management import CommandError
 
+from ...models import Key
 from ...monitoring import waits
 from ...monitoring.inspection import next_steps
 from ...services import pausing, roles
@@ -32,7 +33,9 @@ def _find(options: Namespace) -> waits.Hold:
         problem = f"There is no tripped breaker {options.breaker}."
     else:
         kind, name = _controlling.target(options)
-        found = [h for h in holds if (h.key.kind, h.name) == (kind, name)]
+        # The wait that a service has asked for ends in the same way as its pause.
+        kinds = [kind, Key.Kind.SERVICE_LIMIT] if kind == Key.Kind.SERVICE_PAUSE else [kind]
+        found = [h for each in kinds for h in holds if (h.key.kind, h.name) == (each, name)]
         problem = f"Nobody has paused {name}."
     if (user := _choosing.user(options)) and roles.whole_tasks(user, roles.VIEW) is not None:
         problem = "No such pause or breaker holds a job that you may see."

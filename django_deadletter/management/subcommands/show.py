@@ -35,6 +35,7 @@ def run(options: Namespace) -> Report:
         **summary,
         "verdict": verdict.kind,
         "cause": verdict.cause,
+        "gave_up": next_steps.why_it_gave_up(letter, job),
         "next_steps": next_steps.for_letter(letter, verdict),
         "differences": [each._asdict() for each in next_steps.differences(letter)],
         **story,
@@ -52,5 +53,6 @@ def run(options: Namespace) -> Report:
     heading = [
         f"Dead letter {letter.pk} ({letter.state}): {letter.task}",
         f"{letter.get_category_display()}: {letter.reason}",
+        *([f"Why it gave up: {data['gave_up']}."] if data["gave_up"] else []),
     ]
     return Report(data, heading + _story.lines(sections))

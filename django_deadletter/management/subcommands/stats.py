@@ -43,9 +43,13 @@ def run(options: Namespace) -> Report:
     data = {
         "queues": {name: asdict(queue) for name, queue in queues},
         "replays": taken.replays,
+        "services": {s.name: {"running": s.running, "waiting": s.waiting} for s in taken.services},
         **{name: _rows(taken.counts, name) for name in _COUNTERS},
     }
-    return Report(data, [*jobs, "", *waits, "", *letters])
+    lines = [*jobs, "", *waits, "", *letters]
+    if rows := [[service.name, service.running, service.waiting] for service in taken.services]:
+        lines += ["", *table(["service", "running", "waiting"], rows)]
+    return Report(data, lines)
 
 
 def _span(seconds: float | None) -> str:

@@ -10,11 +10,9 @@ from ...core import values
 from ...errors import Category
 from ...payloads.redaction import Redactor
 from ...policy.names import import_task_modules
+from ...policy.options import ENDLESS_ATTEMPTS
 from ..metrics.access import HOW_TO_OPEN, is_closed
 from .context import Context, Finding, duration
-
-# A huge `max_attempts` is a way to say "until the window ends".
-_ENDLESS = 1000
 
 
 def broken_modules(context: Context) -> Iterator[Finding]:
@@ -33,7 +31,7 @@ def short_windows(context: Context) -> Iterator[Finding]:
     for definition in context.definitions:
         policy = definition.policy
         attempts = max(policy.max_attempts.values())
-        retries = range(1, attempts if attempts < _ENDLESS else 2)
+        retries = range(1, attempts if attempts < ENDLESS_ATTEMPTS else 2)
         try:
             waits = list(accumulate(values.seconds(policy.backoff(n)) for n in retries))
         except Exception as error:
@@ -45,13 +43,13 @@ def short_windows(context: Context) -> Iterator[Finding]:
                 "Make it return seconds or a timedelta for every attempt, counted from 1.",
             )
             continue
-        if waits and waits[-1] > policy.retry_window:
-            possible = 1 + sum(wait <= policy.retry_window for wait in waits)
+        if waits and not policy.window_fits_attempts and waits[-1] > policy.window:
+            possible = 1 + sum(wait <= policy.window for wait in waits)
             yield Finding(
                 "warning",
                 "window_too_short",
                 definition.name,
-                f"Its retry_window of {duration(policy.retry_window)} has room for at most "
+                f"Its retry_window of {duration(policy.window)} has room for at most "
                 f"{possible} of its {attempts:,} attempts, because of the backoff between them.",
                 f"Raise retry_window to {duration(waits[-1])} plus the time that the attempts and "
                 f"their jitter take, shorten backoff, or set max_attempts={possible}.",
@@ -61,13 +59,15 @@ def short_windows(context: Context) -> Iterator[Finding]:
 def long_timeouts(context: Context) -> Iterator[Finding]:
     for definition in context.definitions:
         policy = definition.policy
-        if policy.timeout >= policy.retry_window and policy.max_attempts[Category.TIMEOUT] > 1:
+        if policy.window_fits_attempts:
+            continue
+        if policy.timeout >= policy.window and policy.max_attempts[Category.TIMEOUT] > 1:
             yield Finding(
                 "warning",
                 "timeout_fills_window",
                 definition.name,
                 f"Its timeout of {duration(policy.timeout)} is not shorter than its retry_window "
-                f"of {duration(policy.retry_window)}, so a job that times out is never retried.",
+                f"of {duration(policy.window)}, so a job that times out is never retried.",
                 "Lower timeout or raise retry_window. If you mean it, set "
                 'max_attempts={"timeout": 1}.',
             )

@@ -63,7 +63,7 @@ def effects_without_keys(context: Context) -> Iterator[Finding]:
 def repeated_enqueues(context: Context) -> Iterator[Finding]:
     for definition in context.definitions:
         policy = definition.policy
-        if policy.atomic or max(policy.max_attempts.values()) == 1 or not policy.retry_window:
+        if policy.atomic or max(policy.max_attempts.values()) == 1 or not policy.window:
             continue
         enqueued = context.calls[definition.name].enqueued
         if names := sorted(n for n, task in enqueued.items() if not _may_repeat(define(task))):

@@ -11,15 +11,17 @@ from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from ...core.figures import age, number
+from ...core.records import limits_of
 from ...errors import Category, ResultMissing
 from ...execution.conflicts import Difference, KeyCheck
 from ...models import DeadLetter, Job, Key, Replay, ReplayItem, Worker
 from ...models.base import as_aware
+from ...models.key import BREAKERS
 from ...policy.definitions import find_definition
 from ...services import job_controls, redacted
 from ...services.replay import progress
 from ...services.verdicts import Cause, Verdict
-from ...store import claims
+from ...store import claims, db
 from ...store.gate import rules
 from .. import health, trends, waits
 from ..groups import ADVICE, SETTLED
@@ -58,6 +60,8 @@ _ERASED = _("Its data was erased, so it can never run again.")
 _BY_HOLD = {
     "task": _("its task is resumed"),
     "queue": _("its queue is resumed"),
+    "service": _("the service is resumed"),
+    "throttle": _("the wait that the service has asked for is over"),
     "breaker": _("a probe gets an answer"),
 }
 _BY_KEY: dict[str, Any] = {
@@ -111,9 +115,16 @@ def for_letter(letter: DeadLetter, verdict: Verdict) -> list[str]:
     else:
         choice = _("Its error does not pass by itself, so a replay asks for an explicit choice.")
         steps = [ADVICE[Category(letter.category)], verdict.cause and choice]
-    if not verdict.is_blocked and (holds := waits.InForce().on(letter.task, letter.queue)):
+    if not verdict.is_blocked and (holds := _holds_on_replay(letter)):
         steps.append(f"{gettext('A replay would have to wait.')} {for_holds(holds)}")
     return [str(step) for step in (*steps, _about_order(letter)) if step]
+
+
+def _holds_on_replay(letter: DeadLetter) -> list[waits.Hold]:
+    if not (in_force := waits.InForce()).holds:
+        return []
+    limits = Job.objects.values_list("limit_digest", "limits").get(pk=letter.job_id)
+    return in_force.on(waits.Subject(letter.task, letter.queue, *limits))
 
 
 def _about_closed(letter: DeadLetter) -> str:
@@ -123,6 +134,13 @@ def _about_closed(letter: DeadLetter) -> str:
         return str(_ERASED)
     advice = str(_BY_LETTER_STATE[letter.state])
     return advice if job.finished_at else f"{advice} {for_job(job)}"
+
+
+def why_it_gave_up(letter: DeadLetter, job: Job) -> str:
+    """Return which limit ended a job whose failure is of a kind that is retried, or ""."""
+    # `retries.give_up` adds it to the job's reason, in brackets.
+    why = job.reason.removeprefix(f"{letter.reason} (")
+    return why.removesuffix(")") if job.state == Job.State.DEAD and why != job.reason else ""
 
 
 def differences(letter: DeadLetter) -> list[Difference]:
@@ -219,8 +237,11 @@ def for_holds(holds: Sequence[waits.Hold]) -> str:
             conditions.append(str(_BY_HOLD[hold.kind]))
     runs = gettext("It runs only when %(conditions)s.")
     runs %= {"conditions": get_text_list(conditions, gettext("and"))}
-    if any(hold.kind == "breaker" for hold in holds):
+    if any(hold.key.kind == Key.Kind.LIMIT for hold in holds):
         return f"{gettext('Its breaker has tripped.')} {runs}"
+    if names := [hold.name for hold in holds if hold.outage]:
+        text = gettext("%(name)s has an outage, so it waits without using attempts.")
+        return f"{text % {'name': names[0]}} {runs}"
     return runs
 
 
@@ -230,8 +251,9 @@ def for_replay(replay: Replay) -> str:
         return ""
     items = ReplayItem.objects.filter(replay=replay, state=ReplayItem.State.RELEASED)
     jobs = Job.objects.filter(dead_letter__in=items.values("letter")).exclude(state="running")
-    subjects = jobs.values_list("task", "queue", "limit_digest").distinct()
-    if not (holds := list({hold: None for each in subjects for hold in in_force.on(*each)})):
+    subjects = jobs.values_list(*waits.SUBJECT_COLUMNS).distinct()
+    found = (hold for each in subjects for hold in in_force.on(waits.Subject(*each)))
+    if not (holds := list(dict.fromkeys(found))):
         return ""
     return gettext("Jobs that it has released are held: %(holds)s.") % {"holds": _named(holds)}
 
@@ -307,8 +329,12 @@ def _about_own_wait(job: Job, key: Key | None, is_held: bool) -> str:
         return gettext("It waits for its time, and then runs by itself.")
     if key and key.kind in _BY_KEY:
         return str(_BY_KEY[key.kind])
+    if key and key.kind in BREAKERS and rules.breaker_of(key).is_recovering(db.now()):
+        return gettext("An outage is over, and the jobs that it held are returning gradually.")
     if key and key.kind == Key.Kind.LIMIT and key.paused_at is None:
         return _about_limit(key)
+    if key and key.kind == Key.Kind.SERVICE_LIMIT and not is_held:
+        return gettext("It waits for a limit of the service %(name)s.") % {"name": key.task}
     if is_held:
         return ""
     if job.state == Job.State.BLOCKED:
@@ -326,7 +352,7 @@ def _about_workers(job: Job, live: list[Worker]) -> str:
 
 
 def _about_limit(key: Key) -> str:
-    limits = rules.limits_of(key.limits)
+    limits = limits_of(key.limits)
     if limits.concurrency and (len(key.holders) >= limits.concurrency or not limits.rate):
         text = gettext("It waits for a place under its concurrency limit of %(limit)s.")
         return text % {"limit": limits.concurrency}

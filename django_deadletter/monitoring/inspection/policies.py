@@ -39,6 +39,8 @@ def describe(definition: Definition) -> Iterator[Option]:
 
 def _value(name: str, policy: options.Policy) -> str:
     value = getattr(policy, name)
+    if name == "retry_window" and value is None:
+        return _("%(time)s, or as long as the attempts take") % {"time": interval(policy.window)}
     if value is None:
         return _("not declared") if name == "side_effects" else _("not set")
     if name == "rate_limit":

@@ -22,7 +22,14 @@ from ...store.dead_letters import replays
 # Only the first and last entries are shown, because a throttled job can have thousands.
 _FIRST, _LAST = 10, 40
 _CHANGE_SHOWN = 1000
-_PAUSES = ("pause_queue", "resume_queue", "pause_task", "resume_task")
+_PAUSES = (
+    "pause_queue",
+    "resume_queue",
+    "pause_task",
+    "resume_task",
+    "pause_service",
+    "resume_service",
+)
 
 
 @dataclass
@@ -69,8 +76,10 @@ def of(job: Job, user: Any = None) -> list[TimelineEntry]:
 
 
 def _pauses_during(job: Job) -> QuerySet[AuditEvent]:
-    """Return the pauses and resumptions of a job's task or queue, which explain a wait."""
+    """Return the pauses and resumptions that applied to a job, which explain a wait."""
     ours = Q(details__queue=job.queue) | Q(details__task=find_definition(job.task).name)
+    for service in job.services:
+        ours |= Q(details__service=service)
     events = AuditEvent.objects.filter(ours, action__in=_PAUSES, at__gte=job.enqueued_at)
     return (events.filter(at__lte=job.finished_at) if job.finished_at else events).order_by("pk")
 

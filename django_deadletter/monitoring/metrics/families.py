@@ -33,6 +33,12 @@ _QUEUE_GAUGES = {
     "paused_for": ("queue_paused_seconds", "For how long the queue has been paused, or 0."),
     "stopped_ordering_keys": ("stopped_ordering_keys", "Keys whose jobs wait behind a dead job."),
 }
+# The keys are kinds of `Key`.
+_SERVICE_HOLDS = {
+    "service_outage": ("service_outage_seconds", "For how long the service has been down, or 0."),
+    "service_pause": ("service_paused_seconds", "For how long it has been paused, or 0."),
+    "service_limit": ("service_throttled_seconds", "For how long a 429 has held it, or 0."),
+}
 # The keys of these two are names in `counters.LABELS`.
 _COUNTERS = {
     "attempts": ("attempts", "Attempts that have ended."),
@@ -78,6 +84,7 @@ def of(snapshot: Snapshot) -> Iterator[Metric]:
     yield _gauge("task_paused_seconds", "For how long the task has been paused.", ["task"], paused)
     breakers = {(task,): count for task, count in snapshot.breakers.items()}
     yield _gauge("tripped_breakers", "Breakers that hold their jobs back.", ["task"], breakers)
+    yield from _service_gauges(snapshot)
     yield from _counters(snapshot)
     for key, (name, meaning) in _HISTOGRAMS.items():
         yield _histogram(name, meaning, counters.LABELS[key], counters.of(snapshot.counts, key))
@@ -93,6 +100,18 @@ def _queue_gauges(snapshot: Snapshot) -> Iterator[Metric]:
             else:
                 values[queue,] = value
         yield _gauge(name, meaning, labels, values)
+
+
+def _service_gauges(snapshot: Snapshot) -> Iterator[Metric]:
+    jobs = {(service.name, "running"): service.running for service in snapshot.services}
+    jobs |= {(service.name, "waiting"): service.waiting for service in snapshot.services}
+    yield _gauge("service_jobs", "Jobs that use the service.", ["service", "state"], jobs)
+    for kind, (name, meaning) in _SERVICE_HOLDS.items():
+        seconds = {
+            (service.name,): snapshot.service_holds.get((kind, service.name), 0.0)
+            for service in snapshot.services
+        }
+        yield _gauge(name, meaning, ["service"], seconds)
 
 
 def _counters(snapshot: Snapshot) -> Iterator[Metric]:

@@ -11,7 +11,7 @@ from ...models.job import TERMINAL
 from ...services import pausing
 from ...store import counters, db, pauses
 from ...store.status import gauges, stalls
-from .. import health, waits
+from .. import health, services, waits
 
 UNFINISHED = tuple(state for state in Job.State.values if state not in TERMINAL)
 _REPLAY_STATES = [state for state in Replay.State.values if state not in ("finished", "cancelled")]
@@ -50,6 +50,9 @@ class Snapshot:
     # By task: for how long it has been paused, and how many of its breakers have tripped.
     paused_tasks: dict[str, float]
     breakers: Counter[str]
+    services: list[services.ServiceStats]
+    # For how long each hold on a service has lasted, by the kind of its key and the service.
+    service_holds: dict[tuple[str, str], float]
 
 
 class _Queues(dict[str, QueueStats]):
@@ -68,7 +71,7 @@ def take() -> Snapshot:
             queues[name].jobs[state] += int(amount)
         _add_unfinished(queues)
         _add_dead_letters(queues)
-        paused_tasks, breakers = _add_blockers(queues)
+        paused_tasks, breakers, service_holds = _add_blockers(queues)
         for stall in health.stalled_queues():
             queues[stall.queue].stalled = True
         live = stalls.live_workers()
@@ -79,7 +82,9 @@ def take() -> Snapshot:
         replays = dict.fromkeys(_REPLAY_STATES, 0)
         replays |= {state: n for state, n in gauges.unfinished_replays() if state in replays}
         return Snapshot(
-            dict(sorted(queues.items())), _slots(), replays, counts, paused_tasks, breakers
+            *(dict(sorted(queues.items())), _slots(), replays, counts, paused_tasks, breakers),
+            services.stats(Job.objects.all()),
+            service_holds,
         )
 
 
@@ -102,10 +107,13 @@ def _add_dead_letters(queues: _Queues) -> None:
         queues[name].effects_in_doubt += count
 
 
-def _add_blockers(queues: _Queues) -> tuple[dict[str, float], Counter[str]]:
+def _add_blockers(
+    queues: _Queues,
+) -> tuple[dict[str, float], Counter[str], dict[tuple[str, str], float]]:
     for name, count in waits.stopping_letters().values_list("queue").annotate(Count("pk")):
         queues[name].stopped_ordering_keys += count
     paused_tasks, breakers, now = dict[str, float](), Counter[str](), db.now()
+    service_holds = {}
     for key in pauses.in_force().only("kind", "task", "paused_at"):
         # The time is never 0, which would mean that it is not paused.
         name, seconds = pausing.name_of(key), max(now - (key.paused_at or now), 0.001)
@@ -113,9 +121,11 @@ def _add_blockers(queues: _Queues) -> tuple[dict[str, float], Counter[str]]:
             queues[name].paused_for = seconds
         elif key.kind == Key.Kind.TASK_PAUSE:
             paused_tasks[name] = seconds
+        elif key.scope == "service":
+            service_holds[key.kind, name] = seconds
         else:
             breakers[name] += 1
-    return paused_tasks, breakers
+    return paused_tasks, breakers, service_holds
 
 
 def _slots() -> list[SlotStats]:

@@ -3,10 +3,11 @@
 import json
 import re
 
-from django.db.models import F, QuerySet
+from django.db.models import F, Q, QuerySet
 from django.db.models.functions import Now
 
 from ...models import Attempt, AuditEvent, CounterBatch, DeadLetter, FailureGroup, Job, Key, Tag
+from ...models.key import BREAKERS
 from ...payloads.arguments import Arguments
 from .. import counters, db, key_uses
 from ..gate import DUPLICATE
@@ -14,7 +15,7 @@ from ..gate import DUPLICATE
 ERASED = "[erased]"
 _EMPTIED = (
     *("original_payload", "secrets", "original_secrets", "metadata", "checkpoint", "result"),
-    *("idempotency_key", "ordering_key", "concurrency_key"),
+    *("idempotency_key", "ordering_key", "concurrency_key", "fair_key"),
 )
 
 
@@ -34,7 +35,8 @@ def erase(job: Job) -> None:
     history = Attempt.objects.filter(job=job)
     reasons, fingerprints = history.values("reason"), history.values("fingerprint")
     # A breaker and a failure group quote their latest failure, which may be another job's.
-    Key.objects.filter(digest=job.limit_digest, note__in=reasons).update(note=ERASED)
+    shared = Q(paused_at__isnull=False, kind__in=[Key.Kind.SERVICE_LIMIT, *BREAKERS])
+    Key.objects.filter(Q(digest=job.limit_digest) | shared, note__in=reasons).update(note=ERASED)
     if job.key_digest:
         key_uses.write_for(job, "")
     FailureGroup.objects.filter(pk__in=fingerprints, reason__in=reasons).update(reason=ERASED)

@@ -1,5 +1,5 @@
 """
-The gate, which makes a claimed job wait for a key, a limit or a pause.
+The gate, which makes a claimed job wait for a key, a limit, an outage or a pause.
 
 Each of those is a `Key` row, and `rules/` has a class for each kind. `admission` lets a claimed job
 pass or blocks it, `release` frees its keys when its attempt ends, and `waking` queues blocked jobs.
@@ -9,8 +9,8 @@ order of their ids, and then, without waiting, the jobs that are blocked on thos
 """
 
 from .admission import DUPLICATE, admit
-from .release import hand_back_behind_breakers, release
-from .waking import any_due, check_due, check_soon, next_check_sql
+from .release import hold_during_outages, release, release_in_handler
+from .waking import any_due, check_due, check_soon, next_check_sql, recovering
 
 __all__ = [
     "DUPLICATE",
@@ -18,7 +18,9 @@ __all__ = [
     "any_due",
     "check_due",
     "check_soon",
-    "hand_back_behind_breakers",
+    "hold_during_outages",
     "next_check_sql",
+    "recovering",
     "release",
+    "release_in_handler",
 ]

@@ -2,16 +2,18 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
+from itertools import starmap
 from typing import Any
 
-from ...core.records import Claim
+from ...core.records import Claim, limits_of
 from ...models import Job, Key
 from .. import counters, db, transitions
 from ..db import JOB, QUEUED_INDEX, Prepare
 from ..dead_letters import opening
 from . import locking, waking
-from .locking import KeyName
-from .rules import LockedKey, idempotency, ordering, pause
+from .locking import KeyName, named
+from .rules import IdempotencyKey, LockedKey, Queued, idempotency, ordering, pause
 
 DUPLICATE = "duplicate"
 # How far down a queue to look for more jobs that a key would refuse.
@@ -24,12 +26,12 @@ def admit(claims: Sequence[Claim]) -> tuple[list[Claim], list[Claim]]:
     """Return the claims that may run and those skipped as duplicates. Block the rest."""
     if not claims:
         return [], []
-    pauses = _pauses_in_force()
+    in_force = _in_force()
     needs: dict[int, list[KeyName]] = {}
     for claim in claims:
         # A cancelled job passes, to a child that ends it without running it.
-        is_gated = (claim.key_scope or pauses) and not claim.cancel
-        if is_gated and (names := list(_keys_needed(claim, pauses))):
+        is_gated = (claim.key_scope or in_force) and not claim.cancel
+        if is_gated and (names := list(_keys_needed(claim, in_force))):
             needs[claim.id] = names
     admitted, duplicates = _check_keys(claims, needs) if needs else (list(claims), [])
     # An admitted job may read its data at any moment, so it must not absorb a newer enqueue.
@@ -38,24 +40,44 @@ def admit(claims: Sequence[Claim]) -> tuple[list[Claim], list[Claim]]:
     return admitted, duplicates
 
 
-def _pauses_in_force() -> dict[tuple[str, str], str]:
-    """Return the digest of each pause, by its kind and the name of its task or queue."""
-    rows = db.query(pause.all_in_force_sql(), prepare=Prepare.IF_DEDICATED)
-    return {(kind, name): digest for kind, name, digest in rows}
+def _in_force() -> set[tuple[str, str]]:
+    """Return the kind of each pause and outage, with the name of its task, queue or service."""
+    return {*db.query(pause.all_in_force_sql(), prepare=Prepare.IF_DEDICATED)}
 
 
-def _keys_needed(claim: Claim, pauses: dict[tuple[str, str], str]) -> Iterator[KeyName]:
+def _keys_needed(claim: Claim, in_force: Collection[tuple[str, str]]) -> Iterator[KeyName]:
     """Yield the keys that a job must pass. It is blocked on the first one that refuses it."""
     scope = claim.key_scope.split()
     if claim.key_digest:
         yield from ((claim.key_digest, task, Kind.IDEMPOTENCY) for task in scope)
     if claim.order_digest:
         yield claim.order_digest, scope[-1], Kind.ORDERING
-    for kind, name in (Kind.QUEUE_PAUSE, claim.queue), (Kind.TASK_PAUSE, claim.task):
-        if digest := pauses.get((kind, name)):
-            yield digest, name, kind
+    if claim.is_expired:  # It passes to a child that ends it without running it.
+        return
+    if in_force:
+        holds = _possible_holds(claim.task, claim.queue, claim.limits)
+        yield from (name for name in holds if (name[2], name[1]) in in_force)
     if claim.limit_digest:
         yield claim.limit_digest, scope[-1], Kind.LIMIT
+    if claim.limits:
+        yield from _service_limits(claim.limits)
+
+
+@lru_cache(1000)
+def _possible_holds(task: str, queue: str, limits: str) -> list[KeyName]:
+    """Return the pauses and outages that would hold a job. They are needed only while in force."""
+    services = limits_of(limits).services
+    return [
+        named(Kind.QUEUE_PAUSE, queue),
+        named(Kind.TASK_PAUSE, task),
+        *(named(Kind.SERVICE_PAUSE, service) for service in services),
+        *(named(Kind.SERVICE_OUTAGE, service) for service in services),
+        named(Kind.OUTAGE, task),
+    ]
+
+
+def _service_limits(limits: str) -> list[KeyName]:
+    return [named(Kind.SERVICE_LIMIT, service) for service in limits_of(limits).services]
 
 
 def _check_keys(
@@ -78,25 +100,26 @@ def _check_keys(
                 for key in own:
                     key.drop_holder(claim.id)
             elif closed := next((key for key in own if not key.lets_pass(claim, now)), None):
-                blocked.append({"token": claim.token, **_blocked_on(closed, claim.id)})
+                blocked.append({"token": claim.token, **_blocked_on(closed, claim, now)})
                 refusing.add(closed)
             else:
                 admitted.append(claim)
                 for key in own:
-                    key.take(claim.id, now)
+                    key.take(claim, now)
                 continue
             # One of these may have woken the job, and can give the place to its next job.
             not_taken |= {key.row.id: key for key in own}
 
         transitions.apply(transitions.BLOCK, blocked)
         _skip(duplicates)
-        _block_backlog({claim.queue for claim in claims}, refusing)
+        _block_backlog({claim.queue for claim in claims}, refusing, now)
         waking.wake(list(not_taken.values()), now)
     return admitted, duplicates
 
 
-def _blocked_on(key: LockedKey, job_id: int) -> dict[str, Any]:
-    return {"id": job_id, "reason": key.reason, "key_id": key.row.id}
+def _blocked_on(key: LockedKey, job: Claim | Queued, now: float) -> dict[str, Any]:
+    expiry = key.expiry(job, now)
+    return {"id": job.id, "reason": key.reason, "key_id": key.row.id, "expiry": expiry}
 
 
 def _skip(duplicates: Sequence[Claim]) -> None:
@@ -111,26 +134,28 @@ def _skip(duplicates: Sequence[Claim]) -> None:
     counters.add(counts + Counter(("skipped", claim.task, DUPLICATE) for claim in duplicates))
 
 
-def _block_backlog(queues: Collection[str], refusing: Collection[LockedKey]) -> None:
+def _block_backlog(queues: Collection[str], refusing: Collection[LockedKey], now: float) -> None:
     """Block the queued jobs that these keys would refuse. One by one, they would delay others."""
-    if not (keys := {backlog: key for key in refusing if (backlog := key.backlog())}):
+    if not (keys := {key.digest: key for key in refusing if not isinstance(key, IdempotencyKey)}):
         return
     sql = db.dialect()
-    found: dict[int, LockedKey] = {}
+    found: dict[int, dict[str, Any]] = {}
     for queue in queues:
         head = db.query(
-            f"""SELECT id, order_digest, task, limit_digest
+            f"""SELECT id, order_digest, task, limit_digest, limits, budget,
+                    window_used + coalesce({sql.age("window_since")}, 0)
                 FROM {JOB} {sql.indexed_by(QUEUED_INDEX)}
-                WHERE state = 'queued' AND is_brokered = false AND queue = %(queue)s AND cancel = ''
+                WHERE state = 'queued' AND is_brokered = false AND queue = %(queue)s
+                    AND cancel = '' AND expires_at IS NULL
                 ORDER BY priority DESC, id LIMIT {_BACKLOG_BATCH}""",
             {"queue": queue},
         )
-        for job_id, order, task, limit in head:
+        for job in starmap(Queued, head):
             # The keys are tried in the order of `_keys_needed`.
-            own = ("order_digest", order), ("queue", queue), ("task", task), ("limit_digest", limit)
-            for backlog in own:
-                if (key := keys.get(backlog)) and key.blocks_in_bulk(job_id):
-                    found[job_id] = key
+            holds, services = _shared_digests(job.task, queue, job.limits)
+            for digest in job.order_digest, *holds, job.limit_digest, *services:
+                if (key := keys.get(digest)) and key.blocks_in_bulk(job, now):
+                    found[job.id] = _blocked_on(key, job, now)
                     break
     if found:
         unlocked = db.query(
@@ -139,5 +164,10 @@ def _block_backlog(queues: Collection[str], refusing: Collection[LockedKey]) -> 
             """,
             rows=[{"id": job_id} for job_id in found],
         )
-        rows = [_blocked_on(found[job_id], job_id) for (job_id,) in unlocked]
-        transitions.apply(transitions.BLOCK_BACKLOG, rows)
+        transitions.apply(transitions.BLOCK_BACKLOG, [found[job_id] for (job_id,) in unlocked])
+
+
+@lru_cache(1000)
+def _shared_digests(task: str, queue: str, limits: str) -> tuple[list[str], list[str]]:
+    holds, services = _possible_holds(task, queue, limits), _service_limits(limits)
+    return [name[0] for name in holds], [name[0] for name in services]

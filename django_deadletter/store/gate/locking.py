@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 
 from msgspec.json import decode
 from msgspec.structs import replace
 
+from ...policy.keys import flow_digest
 from .. import db
 from ..db import KEY, Dialect, Prepare
 from .rules import BY_KIND, KeyRow, LockedKey
@@ -15,6 +16,12 @@ from .rules import BY_KIND, KeyRow, LockedKey
 KeyName = tuple[str, str, str]
 # Each key with its row as it is stored, by the row's id.
 _Found = dict[int, tuple[LockedKey, KeyRow]]
+
+
+@lru_cache(1000)
+def named(kind: str, name: str) -> KeyName:
+    """Return the one key of this kind that a task, a queue or a service has."""
+    return flow_digest(kind, name, ""), name, str(kind)
 
 
 @contextmanager
@@ -81,7 +88,8 @@ def _lock_sql(sql: Dialect) -> str:
                 CASE WHEN arguments = '' THEN NULL WHEN succeeded_by IS NULL THEN ''
                     ELSE arguments END,
                 id, CAST(holders AS text), CAST(starts AS text), succeeded_by, last_job,
-                limits, limits_at, failures, paused_at, paused_until, note, check_at
+                limits, limits_at, failures, paused_at, paused_until, note, check_at,
+                breaker, last_turn
             FROM {KEY} WHERE digest {sql.among(f"SELECT digest FROM {sql.rows(digest='text')}")}
             ORDER BY id + 0 {sql.for_update}
         ) AS locked"""
@@ -92,7 +100,7 @@ def _save_sql(sql: Dialect) -> str:
     rows = sql.rows(
         **dict.fromkeys(("id", "succeeded_by", "last_job", "failures"), "bigint"),
         **dict.fromkeys(("limits_at", "paused_at", "paused_until", "check_at"), "float8"),
-        **dict.fromkeys(("limits", "note", "new_use"), "text"),
+        **dict.fromkeys(("limits", "note", "breaker", "last_turn", "new_use"), "text"),
         **dict.fromkeys(("holders", "starts"), "jsonb"),
     )
     # A `KeyRow` leaves out the fields that have their defaults.
@@ -102,5 +110,6 @@ def _save_sql(sql: Dialect) -> str:
             limits = coalesce(v.limits, ''), limits_at = coalesce(v.limits_at, 0),
             failures = coalesce(v.failures, 0), note = coalesce(v.note, ''),
             paused_at = v.paused_at, paused_until = v.paused_until,
+            breaker = coalesce(v.breaker, ''), last_turn = coalesce(v.last_turn, ''),
             arguments = coalesce(v.new_use, arguments)
         FROM {rows} WHERE {db.by_id(KEY)}"""

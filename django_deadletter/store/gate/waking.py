@@ -3,6 +3,8 @@
 import math
 from collections.abc import Collection, Sequence
 
+from django.db.models import QuerySet
+
 from ...core.timings import timings
 from ...models import Job, Key
 from .. import db, transitions, wakeups
@@ -71,7 +73,13 @@ def _seconds_to_next_check() -> float:
 
 
 def any_due() -> bool:
-    return _seconds_to_next_check() <= 0
+    """Return whether a key is due for a check, or is letting its backlog return after an outage."""
+    return _seconds_to_next_check() <= 0 or recovering().exists()
+
+
+def recovering() -> QuerySet[Key]:
+    """Return the breakers whose outage has ended, and whose backlog is still returning."""
+    return Key.objects.filter(check_at__isnull=False, paused_at=None, paused_until__gt=db.now())
 
 
 def check_due() -> tuple[int, float]:

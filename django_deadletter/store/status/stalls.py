@@ -14,9 +14,10 @@ from ...core.conf import config
 from ...models import Job, Key, Watch, Worker
 from ...models.job import FINISHED_SQL
 from ...policy import keys
-from .. import alerts, db, pauses, transitions
+from .. import alerts, db, pauses
 from ..brokered import outbox
 from ..db import JOB, KEY, QUEUED_INDEX, WORKER
+from ..picking import heads
 
 # How many jobs `long_waits` reads at the head of each priority of each queue.
 _HEAD = 200
@@ -37,7 +38,7 @@ def live_workers() -> list[Worker]:
 
 
 def queues_with_work() -> list[str]:
-    queues = transitions.queues_table(db.dialect(), every_queue=True)
+    queues = heads.queues_table(db.dialect(), every_queue=True)
     rows = db.query(f"WITH RECURSIVE {queues} SELECT name FROM queues WHERE name IS NOT NULL")
     return [name for (name,) in rows]
 
@@ -82,7 +83,7 @@ def long_waits(longer_than: float) -> dict[str, list[LongWait]]:
         AND task NOT IN {pauses.names_sql(Key.Kind.TASK_PAUSE)}
         ORDER BY priority DESC, id LIMIT {_HEAD}"""
     # Each step of `levels` finds a queue's next priority, without reading the jobs in between.
-    statement = f"""WITH RECURSIVE {transitions.queues_table(sql, every_queue=True)},
+    statement = f"""WITH RECURSIVE {heads.queues_table(sql, every_queue=True)},
         levels(name, level) AS (
             SELECT name, (SELECT priority {queued} {highest}) FROM queues
             WHERE name NOT IN {pauses.names_sql(Key.Kind.QUEUE_PAUSE)}

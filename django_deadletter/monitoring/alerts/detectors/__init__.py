@@ -6,11 +6,21 @@ nothing is wrong. An alert must hold no argument, no key that is made from argum
 text. CONTRIBUTING.md has the steps to add a kind.
 """
 
-from . import failures, holds, replays, server, workers
+from . import failures, holds, outages, replays, server, workers
 from .base import DETECTORS, Detector
 
 # isort: split
 # This one runs last, so that one pass also reports what it has just held back.
 from . import floods
 
-__all__ = ["DETECTORS", "Detector", "failures", "floods", "holds", "replays", "server", "workers"]
+__all__ = [
+    "DETECTORS",
+    "Detector",
+    "failures",
+    "floods",
+    "holds",
+    "outages",
+    "replays",
+    "server",
+    "workers",
+]

@@ -47,7 +47,8 @@ def overdue_jobs() -> int:
         since, task = ago(longest.seconds), longest.task
         return Alert("overdue_job", summary, count, since, page, task=task, queue=queue)
 
-    if not (found := stalls.long_waits(config().ALERT_DUE_AGE)):
+    age = config().ALERT_DUE_AGE or max(3600.0, config().STALL_AFTER)
+    if not (found := stalls.long_waits(age)):
         return 0
     # A queue whose stall has been told, or is about to be, needs no second alert.
     told = Watch.objects.filter(topic="stall", quiet_until__gt=Now())

@@ -10,6 +10,8 @@ from msgspec import Struct
 from ....core.records import Claim, Ending, Outcome
 from ... import db
 from ...db import JOB, Prepare
+from ...picking import fairness
+from ...picking.fairness import Place
 
 # After these endings a job never runs again. A dead job can, by a replay.
 FINAL_ENDINGS = (
@@ -36,8 +38,23 @@ class KeyRow(Struct, omit_defaults=True, gc=False):
     paused_until: float | None = None
     note: str = ""
     check_at: float | None = None
+    breaker: str = ""
+    last_turn: str = ""
     # What to write to `arguments`, if anything.
     new_use: str | None = None
+
+
+class Queued(Struct, gc=False):
+    """What the gate needs to know of a queued job to block it without a claim."""
+
+    id: int
+    order_digest: str
+    task: str
+    limit_digest: str
+    limits: str
+    budget: str
+    window_used: float
+    is_brokered: bool = False
 
 
 class LockedKey:
@@ -67,14 +84,17 @@ class LockedKey:
     def lets_pass(self, claim: Claim, now: float) -> bool:
         return claim.id in self.row.holders or bool(self.room(now))
 
-    def take(self, job_id: int, now: float) -> None:
+    def take(self, claim: Claim, now: float) -> None:
         """Record that a job has passed all its keys and is about to run."""
-        if job_id not in self.row.holders:
-            self.row.holders = [*self.row.holders, job_id]
+        self.add_holder(claim.id)
 
     def release(self, outcome: Outcome, now: float) -> None:
         """Record that a job's attempt has ended with one of `released_by`."""
         self.drop_holder(outcome.id)
+
+    def add_holder(self, job_id: int) -> None:
+        if job_id not in self.row.holders:
+            self.row.holders = [*self.row.holders, job_id]
 
     def drop_holder(self, job_id: int) -> None:
         self.row.holders = [holder for holder in self.row.holders if holder != job_id]
@@ -83,6 +103,7 @@ class LockedKey:
         """End a pause, or reset a breaker."""
         row = self.row
         row.paused_at, row.paused_until, row.note, row.failures = None, None, "", 0
+        row.breaker = ""
 
     def opens_at(self, now: float) -> float:
         """Return the next time at which `room` grows although no job ends."""
@@ -92,20 +113,33 @@ class LockedKey:
         """Lock up to `most` of the blocked jobs that may wake. Return them, and how many may."""
         if not (room := self.room(now)):
             return [], 0
-        # Longest blocked first, so that a breaker probes with a different job each time.
-        order = "state_changed_at" if self.row.paused_at is not None else "priority DESC, id"
+        return self._lock_next(int(min(room, most))), room
+
+    def _lock_next(self, limit: int) -> list[int]:
+        """Lock the next blocked jobs: the most urgent first, and with the fair keys in turns."""
+        places = self._lock_blocked(limit)
+        places = fairness.in_turns(
+            places, fairness.AT_THE_GATE, {"key": self.row.id}, self.row.last_turn
+        )
+        self.row.last_turn = fairness.last_turn(places) or self.row.last_turn
+        return [place.id for place in places]
+
+    def _lock_blocked(
+        self, limit: int, condition: str = "true", order: str = "priority DESC, id"
+    ) -> list[Place]:
         found = db.query(
-            f"""SELECT id FROM {JOB} WHERE state = 'blocked' AND blocked_on = %(key)s
+            f"""SELECT id, priority, fair_digest FROM {JOB}
+                WHERE state = 'blocked' AND blocked_on = %(key)s AND {condition}
                 ORDER BY {order} LIMIT %(limit)s {db.dialect().skip_locked}""",
-            {"key": self.row.id, "limit": int(min(room, most))},
+            {"key": self.row.id, "limit": limit},
             prepare=Prepare.IF_DEDICATED,
         )
-        return [job_id for (job_id,) in found], room
+        return [Place(*row) for row in found]
 
-    def backlog(self) -> tuple[str, str] | None:
-        """Return the column and value of the queued jobs to block in bulk after one is refused."""
-        return None
-
-    def blocks_in_bulk(self, job_id: int) -> bool:
-        """Return whether this job of the `backlog` would be refused too."""
+    def blocks_in_bulk(self, job: Queued, now: float) -> bool:
+        """Return whether a queued job that needs this key would be refused too."""
         return True
+
+    def expiry(self, job: Claim | Queued, now: float) -> float | None:
+        """Return when a job that this key refuses has to give up, or None if it may wait."""
+        return None

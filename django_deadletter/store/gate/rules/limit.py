@@ -1,59 +1,48 @@
-"""The rules of a `concurrency_limit`, a `rate_limit` and a `breaker`."""
+"""The rules of a `concurrency_limit` and a `rate_limit`, for a task and for a service."""
 
 import math
 
-import msgspec
-from django.db.models import Q
-
-from ....core.records import Claim, Ending, Limits, Outcome
+from ....core.conf import Service, config
+from ....core.records import Claim, Limits, Outcome, limits_of
 from ....errors import Category
-from ....models import Job
-from .base import LockedKey
-
-_TRIPPING = (Category.TRANSIENT, Category.UNAUTHORIZED)
-# These say nothing either way about whether the provider is back.
-_NEUTRAL = (Category.THROTTLED, Category.TIMEOUT, Category.WORKER_LOST, Category.UNKNOWN_TASK)
+from .base import Queued
+from .breaker import TRIPPING, BreakerKey
+from .outage import end_of_window
 
 
-def limits_of(stored: str) -> Limits:
-    return msgspec.json.decode(stored, type=Limits) if stored else Limits()
-
-
-def trips_breaker(outcome: Outcome) -> bool:
-    return outcome.failure is not None and outcome.failure.category in _TRIPPING
-
-
-class LimitKey(LockedKey):
+class LimitKey(BreakerKey):
     """
-    Enforces the three limits of one task, or of one of its concurrency keys.
+    Enforces the limits of one task, or of one of its concurrency keys, and its `breaker` if set.
 
     `limits` and `limits_at` say what the limits are. The concurrency limit uses `holders` (the
-    running jobs), and the rate limit uses `starts`. The breaker uses `failures` (those in a row),
-    `note` and `last_job` (the latest of them), `paused_at` (when it tripped) and `paused_until`
-    (its next probe).
+    running jobs), and the rate limit uses `starts`.
     """
 
     reason = "it waits for a limit or a breaker"
-    released_by = tuple(Ending)
-    still_holds = Q(state=Job.State.RUNNING)
+
+    @property
+    def limits(self) -> Limits:
+        return limits_of(self.row.limits)
+
+    @property
+    def threshold(self) -> int | None:
+        return self.limits.breaker
 
     def room(self, now: float) -> float:
-        row, limits = self.row, limits_of(self.row.limits)
+        row, limits = self.row, self.limits
         free = (limits.concurrency or math.inf) - len(row.holders)
         if limits.rate:
             free = min(free, limits.rate - sum(n for until, n in row.starts if until > now))
-        if row.paused_at is not None:  # A tripped breaker lets one probe pass at a time.
-            free = min(free, int(not row.holders and now >= (row.paused_until or 0)))
         return max(free, 0)
 
     def lets_pass(self, claim: Claim, now: float) -> bool:
         self._update_limits(claim.limits, as_of=claim.enqueued_at)
         return super().lets_pass(claim, now)
 
-    def take(self, job_id: int, now: float) -> None:
-        super().take(job_id, now)
-        limits = limits_of(self.row.limits)
-        if limits.rate:
+    def take(self, claim: Claim, now: float) -> None:
+        super().take(claim, now)
+        self.add_holder(claim.id)
+        if (limits := self.limits).rate:
             # A job starts a little after it is admitted, so its start counts a little longer.
             # Rounding up keeps the list to a hundred entries.
             step = limits.period / 100
@@ -62,38 +51,74 @@ class LimitKey(LockedKey):
             starts[until] = starts.get(until, 0) + 1
             self.row.starts = [[end, n] for end, n in starts.items()]
 
+    def spares(self, outcome: Outcome, now: float) -> bool:
+        # A task that sets `breaker` asks for this whatever its other options say.
+        if outcome.own_failure and outcome.own_failure.category in TRIPPING:
+            # One that has ended for want of jobs has kept its count.
+            return self.is_tripped or self.row.failures >= (self.threshold or math.inf)
+        return self._counts(outcome) and super().spares(outcome, now)
+
     def release(self, outcome: Outcome, now: float) -> None:
-        if outcome.id in self.row.holders:
+        if outcome.id in self.row.holders and outcome.limits is not None:
+            self._update_limits(outcome.limits, as_of=now)
+        if self.threshold:
+            super().release(outcome, now)
+        else:
             self.drop_holder(outcome.id)
-            if outcome.limits is not None:
-                self._update_limits(outcome.limits, as_of=now)
-            self._update_breaker(outcome, now)
 
     def opens_at(self, now: float) -> float:
-        times = [self.row.paused_until, *(until for until, _ in self.row.starts)]
-        return float(min((time for time in times if time and time > now), default=math.inf))
+        ends = (until for until, _ in self.row.starts if until > now)
+        return min([super().opens_at(now), *ends])
 
-    def backlog(self) -> tuple[str, str]:
-        return "limit_digest", self.digest
+    def _counts(self, outcome: Outcome) -> bool:
+        return bool(self.threshold) and super()._counts(outcome)
 
     def _update_limits(self, limits: str, as_of: float) -> None:
         """Keep the newest limits. Jobs and outcomes bring them, as the gate runs no task's code."""
         if as_of >= self.row.limits_at and limits != self.row.limits:
             self.row.limits, self.row.limits_at = limits, as_of
-            if not limits_of(limits).breaker:
+            if not self.threshold:
                 self.resume()
 
-    def _update_breaker(self, outcome: Outcome, now: float) -> None:
+
+class ServiceLimitKey(LimitKey):
+    """
+    Enforces the limits that the settings give a service, and the wait that a 429 asks for.
+
+    That wait uses `paused_at`, `paused_until` and `note`. The service's breaker is another key.
+    """
+
+    reason = "it waits for a service's limit"
+    is_tripped = False
+
+    @property
+    def limits(self) -> Limits:
+        service = config().SERVICES.get(self.task, Service())
+        return Limits(service.concurrency_limit, *(service.rate_limit or ()))
+
+    def room(self, now: float) -> float:
+        return 0 if self._is_throttled(now) else super().room(now)
+
+    def release(self, outcome: Outcome, now: float) -> None:
+        self.drop_holder(outcome.id)
         row, failure = self.row, outcome.failure
-        if not (breaker := limits_of(row.limits).breaker):
-            return
-        has_run = outcome.ending in (Ending.SUCCEED, Ending.SKIP, Ending.DIE, Ending.RETRY)
-        if failure and trips_breaker(outcome):
-            row.failures, row.note, row.last_job = row.failures + 1, failure.reason, outcome.id
-            if row.failures >= breaker and row.paused_at is None:
-                row.paused_at = now
-        elif has_run and not (failure and failure.category in _NEUTRAL):
+        if failure and failure.category == Category.THROTTLED and failure.retry_after:
+            until = now + min(failure.retry_after, config().OUTAGE_LIMIT)
+            row.paused_at = row.paused_at if self._is_throttled(now) else now
+            row.paused_until, row.note = max(until, row.paused_until or 0), failure.reason
+        elif row.paused_at is not None and not self._is_throttled(now):
             self.resume()
-        if row.paused_at is not None:
-            # Probe soon after a short failure, and once a minute in a long outage.
-            row.paused_until = now + min(max(1.0, (now - row.paused_at) / 4), 60.0)
+
+    def expiry(self, job: Claim | Queued, now: float) -> float | None:
+        return end_of_window(job, job.limits, now) if self._is_throttled(now) else None
+
+    def lock_jobs_to_wake(self, now: float, most: int) -> tuple[list[int], float]:
+        if self._is_throttled(now):
+            return (expired := self._lock_expired(most)), len(expired)
+        return super().lock_jobs_to_wake(now, most)
+
+    def _is_throttled(self, now: float) -> bool:
+        return now < (self.row.paused_until or 0)
+
+    def _update_limits(self, limits: str, as_of: float) -> None:
+        """Ignore a job's limits, which are those of its task."""

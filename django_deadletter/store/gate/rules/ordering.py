@@ -8,7 +8,7 @@ from ....core.records import Claim
 from ....models.deadletter import UNCLOSED
 from ... import db
 from ...db import JOB, Prepare
-from .base import FINAL_ENDINGS, LockedKey
+from .base import FINAL_ENDINGS, LockedKey, Queued
 
 
 class OrderingKey(LockedKey):
@@ -34,18 +34,15 @@ class OrderingKey(LockedKey):
     def lets_pass(self, claim: Claim, now: float) -> bool:
         return claim.id == self.turn
 
-    def take(self, job_id: int, now: float) -> None:
-        super().take(job_id, now)
-        self.row.last_job = max(self.row.last_job or 0, job_id)
+    def take(self, claim: Claim, now: float) -> None:
+        super().take(claim, now)
+        self.row.last_job = max(self.row.last_job or 0, claim.id)
 
     def lock_jobs_to_wake(self, now: float, most: int) -> tuple[list[int], float]:
         return self.to_wake
 
-    def backlog(self) -> tuple[str, str]:
-        return "order_digest", self.digest
-
-    def blocks_in_bulk(self, job_id: int) -> bool:
-        return job_id != self.turn
+    def blocks_in_bulk(self, job: Queued, now: float) -> bool:
+        return job.id != self.turn
 
 
 def load_turns(keys: Iterable[LockedKey]) -> None:

@@ -1,7 +1,8 @@
-"""The rules of a paused task and a paused queue."""
+"""The rules of a paused task, queue or service."""
 
 import math
 
+from ....core.records import Claim
 from ... import db
 from ...db import KEY
 from .base import LockedKey
@@ -11,7 +12,7 @@ class PauseKey(LockedKey):
     """
     Lets no job pass until a person resumes it or its time is up. No job ever holds it.
 
-    It uses `task` (the name of the task or the queue), `paused_at`, `paused_until` (null for a
+    It uses `task` (the name of what is paused), `paused_at`, `paused_until` (null for a
     pause with no end) and `note` (the person's reason).
     """
 
@@ -19,7 +20,7 @@ class PauseKey(LockedKey):
         is_paused = self.row.paused_at is not None and now < (self.row.paused_until or math.inf)
         return 0 if is_paused else math.inf
 
-    def take(self, job_id: int, now: float) -> None:
+    def take(self, claim: Claim, now: float) -> None:
         pass
 
     def opens_at(self, now: float) -> float:
@@ -30,21 +31,20 @@ class PauseKey(LockedKey):
 class TaskPauseKey(PauseKey):
     reason = "its task is paused"
 
-    def backlog(self) -> tuple[str, str]:
-        return "task", self.task
-
 
 class QueuePauseKey(PauseKey):
     reason = "its queue is paused"
 
-    def backlog(self) -> tuple[str, str]:
-        return "queue", self.task
+
+class ServicePauseKey(PauseKey):
+    reason = "a service that it uses is paused"
 
 
 def all_in_force_sql() -> str:
-    """Return a query for the kind, name and digest of each pause in force."""
-    return f"""SELECT kind, task, digest FROM {KEY}
-        WHERE kind IN ('task_pause', 'queue_pause') AND {in_force_sql()}"""
+    """Return a query for the kind and name of each pause and each outage in force."""
+    return f"""SELECT kind, task FROM {KEY} WHERE paused_at IS NOT NULL
+        AND kind IN ('task_pause', 'queue_pause', 'service_pause', 'outage', 'service_outage')
+        AND (kind IN ('outage', 'service_outage') OR {in_force_sql()})"""
 
 
 def in_force_sql() -> str:
