@@ -167,7 +167,8 @@ class Moved(Struct, gc=False):
     waited: float | None
     age: float
     limits: str = ""
-    # Whether its task has failed since its last success, and whether the job was enqueued here.
+    # Whether its task has failed since its last success, and whether the job was enqueued here,
+    # which is not read for a success.
     is_failing: bool | int = False
     is_own: bool | int = True
 
@@ -202,7 +203,8 @@ def apply_sql(transition: Transition, sql: Dialect) -> str:
             has_effects, task, queue,
             {_waited(sql)},
             {sql.age("enqueued_at") if transition.target == S.DEAD else 0},
-            limits, {f"task IN ({FAILING_TASKS})" if fenced else "false"}, source = '{OWN_SOURCE}'
+            limits, {f"task IN ({FAILING_TASKS})" if fenced else "false"}
+            {"" if transition is SUCCEED else f", source = '{OWN_SOURCE}'"}
     """
 
 

@@ -112,7 +112,7 @@ def test_a_narrowed_viewer_sees_neither_the_failure_nor_the_probe(outside, decla
 def test_erasing_a_job_erases_the_failure_that_an_outage_quotes(outside, admin_user):
     go_down(outside, charge, lambda: errors.Transient(reason="no Ann Lee"), 5, 0)
     assert "Ann Lee" in Key.objects.get().note
-    erasure.erase(Job.objects.latest("pk"), user=admin_user, reason="She asked")
+    erasure.erase(Job.objects.latest("pk").pk, user=admin_user, reason="She asked")
     assert Key.objects.get().note == "[erased]"
 
 

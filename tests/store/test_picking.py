@@ -96,6 +96,7 @@ def test_behind_an_old_snapshot_most_claims_skip_the_jobs_that_have_gone(
 ):
     clock = [0.0]
     monkeypatch.setattr(bookmarks, "_MANY", 500)
+    monkeypatch.setattr(bookmarks, "_JOBS_PER_COUNT", 0)
     monkeypatch.setattr(bookmarks, "time", type("Time", (), {"monotonic": lambda: clock[0]}))
     picker = Picker(for_worker=True)
 

@@ -112,7 +112,7 @@ OBSTACLES = {
     "not due": change(1, state="scheduled", blocked_on=None),
     "another queue": change(1, queue="mail"),
     "an idempotency key": change(1, key_digest="x"),
-    "a limit": change(1, limit_digest="x"),
+    "a limit": change(1, limits="{}"),
     "a suspect": change(1, shared_losses=1),
     "cancelled": change(1, cancel="stop"),
     "brokered": change(1, is_brokered=True),

@@ -6,7 +6,6 @@ most claims start where the last one found its jobs. Only an occasional one read
 and finds retries, other queues and other priorities.
 """
 
-import math
 import time
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -20,6 +19,8 @@ from . import heads
 _MANY = 10_000
 # The time between two full reads, for each dead entry. It is many times what reading one takes.
 _SECONDS_PER_ENTRY = 5e-6
+# While all is well they are counted at most once in a heartbeat, and once for this many jobs.
+_JOBS_PER_COUNT = 100
 
 
 class Bookmarks:
@@ -28,6 +29,7 @@ class Bookmarks:
         self._first_ids: dict[tuple[str, int], int] = {}
         self._is_needed = False
         self._next_count = 0.0
+        self._jobs = 0
 
     @property
     def are_in_use(self) -> bool:
@@ -38,9 +40,11 @@ class Bookmarks:
         """Count the dead entries if that is due. Return whether this claim uses the bookmarks."""
         if time.monotonic() < self._next_count:
             return self._is_needed
-        if db.dialect() is not db.POSTGRES:
-            self._next_count = math.inf
+        if (
+            not self._is_needed and self._jobs < _JOBS_PER_COUNT
+        ) or db.dialect() is not db.POSTGRES:
             return False
+        self._jobs = 0
         # A read marks the entries that nobody can see any more, and the next one skips those.
         if (dead := _entries_read(queues)) > _MANY:
             dead = _entries_read(queues)
@@ -51,8 +55,9 @@ class Bookmarks:
         self._next_count = time.monotonic() + wait
         return False
 
-    def note(self, picked: Iterable[tuple[str, int, int]]) -> None:
+    def note(self, count: int, picked: Iterable[tuple[str, int, int]]) -> None:
         """Move the bookmarks, given the queue, priority and id of each job at the heads."""
+        self._jobs += count
         if self._is_needed:
             lowest_last = sorted(picked, reverse=True)
             self._first_ids |= {(queue, priority): pk for queue, priority, pk in lowest_last}

@@ -46,7 +46,8 @@ def picked_tables(sql: Dialect, every_queue: bool, from_bookmarks: bool) -> str:
     if from_bookmarks:
         marks = sql.rows("bookmarks", name="text", level="smallint", first_id="bigint")
         queues = f"queues AS (SELECT * FROM {marks})"
-        start = "AND priority = queues.level AND id >= queues.first_id"
+        # With `=`, the planner may look for them among all jobs, in the order of their ids.
+        start = "AND priority BETWEEN queues.level AND queues.level AND id >= queues.first_id"
     # The head of each queue is read apart, so one queue's backlog costs the others nothing.
     head = f"""
         FROM {JOB} {sql.indexed_by(QUEUED_INDEX)}
@@ -55,17 +56,18 @@ def picked_tables(sql: Dialect, every_queue: bool, from_bookmarks: bool) -> str:
         ORDER BY priority DESC, id LIMIT %(limit)s {sql.skip_locked}
     """
     if sql is POSTGRES:
-        heads = f"CROSS JOIN LATERAL (SELECT id, priority, fair_digest {head}) AS head"
+        locked = f"(SELECT id, priority, fair_digest {head}) AS locked"
+        heads = f"CROSS JOIN LATERAL (SELECT *, row_number() OVER () AS n FROM {locked}) AS head"
+        place = "head.n"
     else:
         heads = f"CROSS JOIN {JOB} AS head ON head.id IN (SELECT id {head})"
+        place = "row_number() OVER (PARTITION BY queues.name ORDER BY head.priority DESC, head.id)"
     return f"""RECURSIVE {queues},
         picked AS MATERIALIZED (
             SELECT head.id, queues.name AS queue, head.priority, head.fair_digest
             FROM queues LEFT JOIN {sql.rows("served", queue="text", turn="bigint")}
                 ON v.queue = queues.name
             {heads}
-            ORDER BY
-                row_number() OVER (PARTITION BY queues.name ORDER BY head.priority DESC, head.id),
-                coalesce(v.turn, 0), head.priority DESC, head.id
+            ORDER BY {place}, coalesce(v.turn, 0), head.priority DESC, head.id
             LIMIT %(limit)s
         )"""

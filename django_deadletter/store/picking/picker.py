@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from itertools import count, starmap, zip_longest
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from ...core.records import Claim
@@ -47,10 +47,10 @@ class Picker:
         rows = db.queue_rows(queues)
         if not self.fair_keys and (found := db.query(plain, params, rows, prepare)):
             claims = _most_urgent_first(starmap(Claim, found))
-            self.bookmarks.note((claim.queue, claim.priority, claim.id) for claim in claims)
+            self.bookmarks.note(len(claims), map(attrgetter("queue", "priority", "id"), claims))
         else:
             picked = db.query(look, params, rows, prepare)
-            self.bookmarks.note((queue, priority, pk) for pk, queue, priority, _ in picked)
+            self.bookmarks.note(len(picked), map(itemgetter(1, 2, 0), picked))
             claims = self._claim_in_turns(picked, params)
         return self._alternate_queues(claims)
 
