@@ -9,16 +9,48 @@ if TYPE_CHECKING:
     from .client.context import current_job
     from .client.decorator import task
     from .client.effects import aeffect, effect
+    from .client.steps import astep, step
+    from .client.waits import (
+        agather,
+        asend_event,
+        asleep,
+        await_for,
+        gather,
+        send_event,
+        sleep,
+        wait_for,
+    )
 
-__all__ = ["aeffect", "current_job", "effect", "enqueue_many", "errors", "task"]
+__all__ = [
+    "aeffect",
+    "agather",
+    "asend_event",
+    "asleep",
+    "astep",
+    "await_for",
+    "current_job",
+    "effect",
+    "enqueue_many",
+    "errors",
+    "gather",
+    "send_event",
+    "sleep",
+    "step",
+    "task",
+    "wait_for",
+]
 
 # Django imports this package before models may be loaded, so the exports are lazy.
 _MODULES = {
     "aeffect": "client.effects",
+    "astep": "client.steps",
     "current_job": "client.context",
     "effect": "client.effects",
     "enqueue_many": "backend",
+    "step": "client.steps",
     "task": "client.decorator",
+    **dict.fromkeys(("sleep", "wait_for", "gather", "send_event"), "client.waits"),
+    **dict.fromkeys(("asleep", "await_for", "agather", "asend_event"), "client.waits"),
 }
 
 

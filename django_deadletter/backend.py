@@ -6,7 +6,7 @@ therefore imported inside a function.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import repeat
+from itertools import repeat, starmap
 from typing import Any
 
 from .core.compat import BaseTaskBackend, Task, TaskResult, TaskResultDoesNotExist
@@ -44,13 +44,15 @@ def enqueue_many(task: "Task[Any, Any]", arguments: Iterable[Mapping[str, Any]])
     """Enqueue a job for each mapping of keyword arguments, all or none, and return their ids."""
     from .client import enqueueing
 
-    calls: list[enqueueing.Call] = []
-    for index, kwargs in enumerate(arguments):
-        if not isinstance(kwargs, Mapping) or not all(map(isinstance, kwargs, repeat(str))):
-            raise TypeError(f"Item {index} is not a dictionary of keyword arguments.")
-        calls.append(((), kwargs))
+    calls = starmap(_as_call, enumerate(arguments))
     backend = task.get_backend()
     if isinstance(backend, DeadLetterBackend):
         check_runs_as_declared(task)
         return enqueueing.enqueue_many(backend, task, calls)
-    return [task.enqueue(**kwargs).id for _, kwargs in calls]
+    return [task.enqueue(**kwargs).id for _, kwargs in list(calls)]
+
+
+def _as_call(index: int, kwargs: Mapping[str, Any]) -> tuple[tuple[()], Mapping[str, Any]]:
+    if not isinstance(kwargs, Mapping) or not all(map(isinstance, kwargs, repeat(str))):
+        raise TypeError(f"Item {index} is not a dictionary of keyword arguments.")
+    return (), kwargs

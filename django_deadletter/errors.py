@@ -21,6 +21,7 @@ __all__ = [
     "Transient",
     "Unauthorized",
     "UnknownTask",
+    "WaitExpired",
     "WorkerLost",
 ]
 
@@ -38,6 +39,7 @@ class Category(TextChoices):
     EFFECT_CHANGED = "effect_changed", _("Effect changed")
     KEY_CONFLICT = "key_conflict", _("Key conflict")
     OUTCOME_UNKNOWN = "outcome_unknown", _("Outcome unknown")
+    WAIT_EXPIRED = "wait_expired", _("Wait expired")
     UNEXPECTED = "unexpected", _("Unexpected")
 
 
@@ -153,6 +155,12 @@ class KeyConflict(JobError):
     """Recorded when a job's idempotency key has already been used with other arguments."""
 
     category = Category.KEY_CONFLICT
+
+
+class WaitExpired(JobError):
+    """Raised by `wait_for` or `gather` when its time-out has passed."""
+
+    category = Category.WAIT_EXPIRED
 
 
 class ResultMissing(JobError):

@@ -134,3 +134,16 @@ def declare(settings):
         settings.DEADLETTER = {"OVERRIDES": tasks, **ours}
 
     return set_up
+
+
+@pytest.fixture
+def flow(db):
+    """A decorator that makes a function the body of the task of its name in support/flows.py."""
+    from tests.support import flows
+
+    def use(body):
+        flows.BODIES[body.__name__] = body
+        return getattr(flows, body.__name__)
+
+    yield use
+    flows.BODIES.clear()

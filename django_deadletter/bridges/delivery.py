@@ -67,6 +67,7 @@ class Delivery(Pipeline):
         # Middleware expects what its `capture` gave, which a broker's message never met.
         self.uses_middleware = not message.is_brokered
         self.journal = Journal(self.held, self.definition)
+        self.journal.is_bridged = True
         # Whether the database or the spool has the outcome.
         self.is_kept = False
         # Ends a wait for the database. Only a source that will deliver it again may set it.

@@ -19,28 +19,62 @@ from ..payloads.redaction import Redactor
 SLOTS_VARIABLE = "DEADLETTER_WORKER_SLOTS"
 
 
-@dataclass(frozen=True)
-class EffectCall:
-    """The checked arguments of one call of `effect`."""
+@dataclass(frozen=True, kw_only=True)
+class EntryCall:
+    """What the calls that make an entry in the journal have in common. It has been checked."""
 
     name: str
-    fn: Callable[[str], Any]
-    repeat_within: float | None
-    reconcile: Callable[[str], Any] | None
-    aliases: Sequence[str]
+    aliases: Sequence[str] = ()
     # The module and the code of each function that led to the call, innermost first.
-    callers: Sequence[tuple[str, CodeType]]
+    callers: Sequence[tuple[str, CodeType]] = ()
     # The exception that the caller is handling, if the call is in an `except` block.
     handling: BaseException | None
 
 
-class EffectRunner(Protocol):
-    """What `effect` needs of the attempt's `execution.journal.Journal`."""
+@dataclass(frozen=True, kw_only=True)
+class EffectCall(EntryCall):
+    fn: Callable[[str], Any]
+    repeat_within: float | None
+    reconcile: Callable[[str], Any] | None
+    # The name of the task that undoes it.
+    undo: str | None
 
-    # The recognised secrets in the results that the job's effects have given so far.
+
+@dataclass(frozen=True, kw_only=True)
+class StepCall(EntryCall):
+    fn: Callable[[], Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WaitCall(EntryCall):
+    """A call of `wait_for`, or with no event one of `sleep`. It ends after `seconds`, or `at`."""
+
+    seconds: float | None
+    at: float | None
+    event: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatherCall(StepCall, WaitCall):
+    accept_dead: bool
+
+
+class EffectRunner(Protocol):
+    """What a handler's calls need of the attempt's `execution.journal.Journal`."""
+
+    # The recognised secrets in the results that the job's entries have given so far.
     secrets: set[str]
 
     def run_effect(self, call: EffectCall) -> Any: ...
+
+    def run_step(self, call: StepCall) -> Any: ...
+
+    def wait(self, call: WaitCall) -> Any: ...
+
+    def gather(self, call: GatherCall) -> tuple[int, dict[str, int]]:
+        """Return the id of the gather's entry, and its counts."""
+
+    def protect(self, text: str) -> str: ...
 
     def stop(self, error: Exception) -> Exception:
         """Make the attempt fail with this error, even if the handler catches it, and return it."""

@@ -2,9 +2,10 @@
 
 import logging
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Any, NamedTuple
 
 from ..core.compat import BaseTaskBackend, Task, TaskResult, signals
@@ -13,11 +14,12 @@ from ..payloads.arguments import Arguments
 from ..payloads.redaction import Redactor, storage
 from ..policy import guessable, keys
 from ..policy.definitions import Definition, define, find_definition
-from ..store import jobs, key_uses
-from . import context, enqueuer, middleware, results
+from ..store import db, jobs, key_uses
+from . import context, enqueuer, membership, middleware, results
 
 Call = tuple[Sequence[Any], Mapping[str, Any]]
 
+_PART = 5000
 # `datetime.max` itself would round into a year that neither SQLite nor Python has.
 _END_OF_TIME = datetime(9999, 12, 1, tzinfo=UTC).timestamp()
 
@@ -30,12 +32,14 @@ def enqueue(backend: BaseTaskBackend, task: "Task[Any, Any]", call: Call) -> "Ta
 
 
 def enqueue_many(
-    backend: BaseTaskBackend, task: "Task[Any, Any]", calls: Sequence[Call]
+    backend: BaseTaskBackend, task: "Task[Any, Any]", calls: Iterator[Call]
 ) -> list[str]:
-    if not calls:
+    if membership.current() and not _has_receivers():
+        return _enqueue_in_parts(backend, task, calls)
+    if not (listed := list(calls)):
         return []
     # Thousands of arguments that stay in memory keep the garbage collector busy.
-    given, stored = _store(backend, task, calls, keep_arguments=_has_receivers())
+    given, stored = _store(backend, task, listed, keep_arguments=_has_receivers())
     if given:
         for row, arguments in zip(stored, given, strict=True):
             if row.is_new:
@@ -43,8 +47,23 @@ def enqueue_many(
     return [str(row.id) for row in stored]
 
 
+def _enqueue_in_parts(
+    backend: BaseTaskBackend, task: "Task[Any, Any]", calls: Iterator[Call]
+) -> list[str]:
+    """Enqueue a gather's members, all or none, with only a part of them in memory at a time."""
+    ids: list[str] = []
+    with db.transaction():
+        while part := list(islice(calls, _PART)):
+            ids += (str(row.id) for row in _store(backend, task, part, False, len(ids))[1])
+    return ids
+
+
 def _store(
-    backend: BaseTaskBackend, task: "Task[Any, Any]", calls: Sequence[Call], keep_arguments: bool
+    backend: BaseTaskBackend,
+    task: "Task[Any, Any]",
+    calls: Sequence[Call],
+    keep_arguments: bool,
+    first_index: int = 0,
 ) -> tuple[list[Arguments], list[jobs.Stored]]:
     """Write a job for each call. Return the calls' JSON arguments, if asked for, and the rows."""
     backend.validate_task(task)
@@ -54,8 +73,9 @@ def _store(
     has_keys = rules or policy.tags or policy.is_limited
     stored_metadata = metadata and Arguments([], {}).protect(metadata)
     parent = _parent_secrets()
+    gather = membership.current()
     given, new_jobs = [], []
-    for index, (args, kwargs) in enumerate(calls):
+    for index, (args, kwargs) in enumerate(calls, first_index):
         try:
             arguments = definition.arguments(args, kwargs)
             if parent:
@@ -66,16 +86,21 @@ def _store(
             definition.check(arguments)
             if has_keys:
                 add_keys(job, definition, arguments, rules)
+            if gather:
+                gather.check(job)
             if keep_arguments:
                 given.append(arguments)
             new_jobs.append(job)
         except Exception as error:
-            item = f" (item {index})" if len(calls) > 1 else ""
+            item = f" (item {index})" if index or len(calls) > 1 else ""
             error.add_note(f"While enqueueing {definition.name}{item}. Nothing was enqueued.")
             raise
     run_after = _epoch(task.run_after) if task.run_after else None
     by = enqueuer.current(metadata)
-    return given, jobs.insert(new_jobs, task, definition, backend.alias, run_after, by)
+    stored = jobs.insert(new_jobs, task, definition, backend.alias, run_after, by)
+    if gather:
+        gather.add([row.id for row in stored])
+    return given, stored
 
 
 def _send_enqueued(

@@ -102,7 +102,7 @@ def of_job(job: Job) -> "TaskResult[Any, Any]":
         started_at=job.started_at,
         last_attempted_at=job.attempted_at,
         finished_at=job.finished_at,
-        **_history(job, earlier=job.attempts > 0),
+        **_history(job, earlier=job.attempts > (job.state == Job.State.SUCCEEDED)),
     )
     if status == TaskResultStatus.FAILED and len(result.errors) < job.attempts:
         result.errors.append(_error(_SKIP, job.reason))

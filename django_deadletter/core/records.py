@@ -107,6 +107,8 @@ class Ending(StrEnum):
     DEFER = "defer"
     # The job goes back to its queue as if it had not been claimed.
     HAND_BACK = "hand_back"
+    # The handler has come to a sleep, an event or a gather. The attempt does not count.
+    WAIT = "wait"
     # It failed during an outage, and waits for the end of that. The attempt does not count.
     HOLD = "hold"
     # The job was lost together with others, and any of them may be the cause.
@@ -117,12 +119,14 @@ class Ending(StrEnum):
 
 
 class Symptom(StrEnum):
-    """The two kinds of failure that an outage is recognised by."""
+    """The kinds of failure that an outage is recognised by."""
 
     # A transient failure or a time-out, after which the job's policy allows it to run again.
     DOWN = "down"
     # One that has left an effect in doubt, which only a person can settle.
     DOUBT = "doubt"
+    # A refused credential, of a job that could run again. Only a `breaker` that is set counts it.
+    DENIED = "denied"
 
 
 class Outcome(Struct, array_like=True, gc=False):
@@ -156,6 +160,8 @@ class Outcome(Struct, array_like=True, gc=False):
     symptom: Symptom | None = None
     # The job was not run, because its claim `is_expired`.
     is_expired: bool = False
+    # For a wait, the id of the journal's entry.
+    entry: int | None = None
 
     @property
     def own_failure(self) -> Failure | None:

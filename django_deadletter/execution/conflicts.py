@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from ..core.records import Claim
 from ..core.text import as_json
 from ..errors import KeyConflict
-from ..models import Effect, Job
+from ..models import Job
+from ..models.effect import HAS_BEGUN
 from ..payloads import encoding
 from ..payloads.arguments import Arguments
 from ..payloads.redaction import Redactor
@@ -79,13 +80,11 @@ class KeyCheck:
 
     @cached_property
     def earlier(self) -> KeyUse | None:
-        """The key's stored use, if that job succeeded or left an effect done or in doubt."""
+        """The key's stored use, if that job succeeded or left an entry done or in doubt."""
         claim = self._claim
         if not claim.key_was_used:
             return None
-        begun = effects.of_job(claim, self._definition.names).exclude(
-            state=Effect.State.NOT_PERFORMED
-        )
+        begun = effects.of_job(claim, self._definition.names).filter(HAS_BEGUN)
         with shared.borrow():
             return key_uses.read(claim) if claim.duplicate_of or begun.exists() else None
 

@@ -8,10 +8,9 @@ from typing import NoReturn
 from asgiref.sync import async_to_sync
 from django.db import DEFAULT_DB_ALIAS, transaction
 
-from ..client import context
 from ..core.records import Claim, Ending, Failure
 from ..errors import InvalidInput
-from ..models import Job
+from ..models import Effect, Job
 from ..models.base import database
 from ..payloads.arguments import Arguments
 from ..payloads.envelopes import Envelope
@@ -97,6 +96,10 @@ def _passes() -> None:
 
 
 class _ReadOnlyJournal(Journal):
-    def run_effect(self, call: context.EffectCall) -> NoReturn:
-        problem = f"A precheck only reads, so it cannot have the effect {call.name!r}."
-        raise self.stop(RuntimeError(problem))
+    def _use_name(self, kind: Effect.Kind, name: str, digests: list[str]) -> NoReturn:
+        raise self.stop(
+            RuntimeError(f"A precheck only reads, so it cannot have the {kind} {name!r}.")
+        )
+
+    def _refuse_misuse(self, kind: Effect.Kind) -> None:
+        """Leave the refusal to `_use_name`, which knows the name."""

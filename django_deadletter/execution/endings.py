@@ -55,6 +55,7 @@ class AttemptReport(Struct, omit_defaults=True, gc=False):
     result: str = ""
     log: str = ""
     done_effects: tuple[int, ...] = ()
+    entry: int | None = None
 
     @classmethod
     def of_loss(
@@ -77,6 +78,7 @@ class AttemptReport(Struct, omit_defaults=True, gc=False):
             is_recorded=self.is_recorded,
             key_use=self.key_use,
             original=self.original,
+            entry=self.entry,
         )
 
 
@@ -207,8 +209,9 @@ def _after_doubt(outcome: Outcome, claim: Claim, definition: Definition) -> Outc
         name = name or _first_name(unsettled)
     if not name:
         return outcome
-    if (cause := outcome.own_failure) and cause.category in retries.OF_AN_OUTAGE and not may_wait:
-        outcome = replace(outcome, symptom=Symptom.DOUBT)
+    if not may_wait:
+        is_down = (cause := outcome.own_failure) and cause.category in retries.OF_AN_OUTAGE
+        outcome = replace(outcome, symptom=Symptom.DOUBT if is_down else None)
 
     failure = describe_loss(claim.task, in_doubt(name))
     if cause := outcome.failure:

@@ -12,7 +12,7 @@ from typing import Any
 
 from django.db import Error
 
-from ..client import effects
+from ..client import effects, steps, waits
 from ..core import values
 from ..core.conf import config
 from ..core.records import Failure
@@ -28,7 +28,8 @@ OUT_OF_MEMORY = "out_of_memory"
 _MESSAGE_BYTES = 2000
 _MOST_CAUSES = 10
 _CATEGORIES = frozenset(Category.values)
-# The modules through which `aeffect` calls its function.
+# The modules of `aeffect` and its like, and those through which they call their function.
+_ASYNC_CALLS = (effects.__name__, steps.__name__, waits.__name__)
 _ASYNC_PLUMBING = ("asgiref.", "asyncio.", "concurrent.futures.")
 # libpq's words for a result that does not fit. The server's own "out of memory" has no more.
 _DRIVER_OUT_OF_MEMORY = re.compile(r".*(out of memory for query result|cannot allocate memory for)")
@@ -140,7 +141,7 @@ def _places(frames: TracebackType | None) -> Iterator[str]:
     for frame, _ in traceback.walk_tb(frames):
         module = str(frame.f_globals.get("__name__"))
         is_plumbing = is_in_aeffect and module.startswith(_ASYNC_PLUMBING)
-        is_in_aeffect = is_plumbing or module == effects.__name__
+        is_in_aeffect = is_plumbing or module in _ASYNC_CALLS
         if not (is_plumbing or module.startswith("django_deadletter.")):
             yield f"{module}.{frame.f_code.co_qualname}"
 

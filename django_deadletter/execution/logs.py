@@ -22,6 +22,7 @@ _LINES = {
     Ending.DIE: (logging.ERROR, "is dead"),
     Ending.DEFER: (logging.WARNING, "waits for a worker that can run it"),
     Ending.HAND_BACK: (logging.DEBUG, "was handed back"),
+    Ending.WAIT: (logging.DEBUG, "waits"),
     Ending.HOLD: (logging.WARNING, "waits for an outage to end, and the attempt does not count"),
     Ending.CANCEL: (logging.INFO, "was stopped"),
     Ending.CANCEL_UNSTARTED: (logging.INFO, "was cancelled"),

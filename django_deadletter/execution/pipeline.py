@@ -36,7 +36,7 @@ from .atomic import run_atomically
 from .endings import AttemptReport
 from .failures import describe, describe_without_text, is_out_of_memory, short_reason
 from .job_log import JobLog, Ring
-from .journal import Journal
+from .journal import Journal, Suspended
 from .log_capture import capture_logs
 
 
@@ -241,6 +241,9 @@ class Pipeline(ABC):
         try:
             with self.journal:
                 self.returned = handler.function(*handler.args, **handler.kwargs)
+        except Suspended as waits:
+            report = AttemptReport(Ending.WAIT, self.seconds, entry=waits.entry)
+            return self._completed(replace(report, has_no_doubt=self.journal.has_no_doubt))
         finally:
             if os.getpid() != pid:  # A copy that the handler forked must not decide the job.
                 os._exit(int(not isinstance(sys.exception(), SystemExit | None)))

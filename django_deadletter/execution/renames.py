@@ -77,7 +77,7 @@ def lost_by_deploy(
     recorded: Iterable[Effect], definition: Definition, callers: Sequence[tuple[str, CodeType]] = ()
 ) -> list[Effect]:
     """Return the effects, done or in doubt, that the running code can no longer name."""
-    begun = [effect for effect in recorded if effect.state != Effect.State.NOT_PERFORMED]
+    begun = [effect for effect in recorded if effect.has_begun]
     lost = gone({effect.named_by for effect in begun}, definition, callers)
     return [effect for effect in begun if effect.named_by in lost]
 

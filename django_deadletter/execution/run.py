@@ -106,7 +106,9 @@ class Run(Pipeline):
         self.definition = definition = define(task)
         self._host.allow(for_one_run(definition.policy, claim.overrides).timeout)
         if claim.is_expired:
-            raise Transient("It was held by an outage, and was not run.", reason="outage")
+            raise Transient(
+                "An outage or a 429 held it, and it was not run.", reason="held_too_long"
+            )
         self._limits = definition.policy.limits if claim.limit_digest else None
         jobs.load_large_parts(claim)
         stored = Arguments.load(claim.payload or "", claim.secrets or "")

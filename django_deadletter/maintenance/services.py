@@ -18,6 +18,7 @@ from .pruner import Pruner
 from .reaper import Reaper
 from .replayer import Replayer
 from .ticker import Ticker
+from .waker import Waker
 
 # How long `deadletter reap` goes on with a bridge's replay, and how long if nothing moves.
 _PACING_SECONDS = 20.0
@@ -31,6 +32,7 @@ def job_services(worker: str | None = None) -> list[Service]:
     return [
         Reaper(worker),
         Promoter(),
+        Waker(),
         Admitter(),
         BreakerCloser(),
         Replayer(),

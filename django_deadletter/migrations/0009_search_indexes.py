@@ -27,7 +27,8 @@ OF_TAG = words("octet_length(name)", "name")
 # SQLite has no such indexes, so the models cannot declare them.
 OF_WORDS = {
     "deadletter_job_words": f"""django_deadletter_job {OF_JOB}
-        WHERE state = 'dead' OR replays > 0 OR (finished_at IS NOT NULL OR state = 'scheduled')
+        WHERE state = 'dead' OR replays > 0
+            OR (finished_at IS NOT NULL OR state = 'scheduled' OR state = 'waiting')
             AND (idempotency_key <> '' OR reason <> '')""",
     "deadletter_tag_words": f"django_deadletter_tag {OF_TAG}",
     "deadletter_effecttag_words": f"django_deadletter_effecttag {OF_TAG}",

@@ -5,7 +5,7 @@ from .audit import AuditEvent, AuditSubject
 from .bulk import BulkDecision
 from .counter import BacklogPeak, CounterBatch, TaskActivity
 from .deadletter import DeadLetter, FailureGroup
-from .effect import Effect, EffectTag
+from .effect import Effect, EffectTag, Event, Member
 from .job import Attempt, Job, Tag
 from .key import Key
 from .replay import Replay, ReplayItem, ReplayPace
@@ -23,10 +23,12 @@ __all__ = [
     "DeadLetter",
     "Effect",
     "EffectTag",
+    "Event",
     "FailureGroup",
     "Job",
     "Key",
     "LostWorker",
+    "Member",
     "Replay",
     "ReplayItem",
     "ReplayPace",

@@ -60,6 +60,8 @@ class AuditEvent(_AppendOnly):
         REPLAY = "replay", _("Replay requested")
         DISMISS = "dismiss", _("Dismissed")
         SETTLE = "settle", _("Settled")
+        SEND_EVENT = "send_event", _("Event supplied")
+        UNDO = "undo", _("Undone and closed")
         RESOLVE = "resolve", _("Resolved by hand")
         REOPEN = "reopen", _("Reopened")
         EDIT = "edit", _("Edited")

@@ -18,6 +18,7 @@ from .base import InstantField, Model
 class JobState(models.TextChoices):
     SCHEDULED = "scheduled", _("Scheduled")
     BLOCKED = "blocked", _("Blocked")
+    WAITING = "waiting", _("Waiting")
     QUEUED = "queued", _("Queued")
     RUNNING = "running", _("Running")
     SUCCEEDED = "succeeded", _("Succeeded")
@@ -29,8 +30,9 @@ class JobState(models.TextChoices):
 TERMINAL = ("succeeded", "skipped", "cancelled", "dead")
 # Finished jobs that never had a dead letter. SQLite needs these very words to use their index.
 FINISHED_SQL = "replays = 0 AND state IN ('succeeded', 'skipped', 'cancelled')"
+UNFINISHED_STATES = tuple(state for state in JobState.values if state not in TERMINAL)
 # It has a condition for each state, because each state has a small index of its own.
-UNFINISHED = Q(*(("state", s) for s in JobState.values if s not in TERMINAL), _connector=Q.OR)
+UNFINISHED = Q(*(("state", state) for state in UNFINISHED_STATES), _connector=Q.OR)
 # The source of jobs that were enqueued here.
 OWN_SOURCE = "tasks"
 # The worker of a claim that a person makes to cancel a waiting job.
@@ -67,9 +69,14 @@ class Job(Model):
     finished_at = InstantField(_("finished"), null=True)
     # The `Key` that it waits for.
     blocked_on = models.BigIntegerField(null=True)
+    # While it is waiting: the journal's entry that it waits in, and one job whose end it waits
+    # for. That is a member of its gather, or the undo job before it. `run_at` is when maintenance
+    # looks at it next.
+    waits_in = models.BigIntegerField(null=True)
+    waits_for = models.BigIntegerField(null=True)
     # Jobs with one `fair_key` share this, and take one turn between them.
     fair_digest = models.TextField(null=True)  # noqa: DJ001
-    # When the task's own `retry_window` ends, once an outage has held the job. In epoch seconds.
+    # When the task's own `retry_window` ends, while an outage holds the job. In epoch seconds.
     expires_at = models.FloatField(null=True)
     # What its source calls the message.
     origin = models.TextField(_("origin"), null=True)  # noqa: DJ001
@@ -102,7 +109,7 @@ class Job(Model):
     overrides = models.TextField(db_default="")
     # The task's `version` when the payload was written.
     version = models.IntegerField(_("version"), db_default=1)
-    # Whether it has begun an effect. Other jobs need no query for effects in doubt.
+    # Whether it has an entry in its journal. Other jobs need no query for effects in doubt.
     has_effects = models.BooleanField(db_default=False)
 
     # Its keys as people may see them, and the task names that share them (space-separated).
@@ -170,6 +177,14 @@ class Job(Model):
                 name="deadletter_job_blocked",
                 fields=["blocked_on", "-priority", "id"],
                 condition=Q(state="blocked"),
+            ),
+            models.Index(
+                name="deadletter_job_waiting", fields=["run_at"], condition=Q(state="waiting")
+            ),
+            models.Index(
+                name="deadletter_job_waits_for",
+                fields=["waits_for"],
+                condition=Q(waits_for__isnull=False),
             ),
             models.Index(
                 name="deadletter_job_fair_queued",

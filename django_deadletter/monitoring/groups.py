@@ -36,6 +36,9 @@ ADVICE = {
         "another key and dismiss this one. If not, dismiss it, edit it to match, or add "
         "the argument to idempotency_ignores."
     ),
+    Category.WAIT_EXPIRED: _(
+        "What it waited for did not come in time. A replay waits again, or goes on if it has come."
+    ),
     Category.UNEXPECTED: _("Probably a bug. Read the traceback and deploy a fix, then replay."),
 }
 SETTLED = _("Nothing has to be settled by hand. It is ready to be replayed.")

@@ -37,6 +37,7 @@ _NEVER_COUNTED = (
     Category.EFFECT_CHANGED,
     Category.KEY_CONFLICT,
     Category.OUTCOME_UNKNOWN,
+    Category.WAIT_EXPIRED,
 )
 
 

@@ -49,6 +49,8 @@ def apply_policy(
 
     budget = count_failure(claim.budget, failure)
     if failure.category not in (*policy.max_attempts, Category.THROTTLED):
+        if failure.category == Category.UNAUTHORIZED and policy.max_attempts["transient"] > 1:
+            outcome.symptom = Symptom.DENIED
         return give_up(policy, outcome)
     is_repeated = budget.same_in_a_row >= (policy.max_same_error or math.inf)
     if _may_wait(policy, failure, window_left) and not is_repeated:

@@ -15,6 +15,7 @@ from ..core.conf import config
 from ..core.text import one_line
 from ..models import AuditEvent, Job, Key
 from ..models.base import as_aware, as_local
+from ..models.job import UNFINISHED_STATES
 from ..models.key import BREAKERS, PAUSES, scope_of
 from ..policy.definitions import define, find_definition
 from ..policy.names import declared_tasks
@@ -59,7 +60,7 @@ def in_use(kind: Kind) -> list[str]:
         names |= finished - {counters.OTHER}
         names |= {task.queue_name for task in declared_tasks().values()}
         names |= {queue for worker in stalls.live_workers() for queue in worker.queues}
-        for state in Job.State.SCHEDULED, Job.State.BLOCKED, Job.State.QUEUED, Job.State.RUNNING:
+        for state in UNFINISHED_STATES:
             names |= {queue for queue, *_counts in gauges.jobs(state)}
     return sorted(names)
 

@@ -76,14 +76,14 @@ def promote() -> tuple[int, float]:
     return len(moved), 0.0 if len(moved) == BATCH else 0.05
 
 
-def end_next_wait() -> None:
-    """Make the next scheduled job due, as if the time until then had passed. Tests use it."""
+def end_wait(job_id: int) -> None:
+    """Make a scheduled job due, as if the time until then had passed. Tests use it."""
     sql = db.dialect()
     db.query(
         f"""UPDATE {JOB} SET run_at = {sql.now}, window_used = window_used
                 - CASE WHEN window_since IS NULL THEN 0 ELSE {sql.age("run_at")} END
-            WHERE run_at > {sql.now} AND id =
-                (SELECT id FROM {JOB} WHERE state = 'scheduled' ORDER BY run_at, id LIMIT 1)"""
+            WHERE run_at > {sql.now} AND id = %(id)s""",
+        {"id": job_id},
     )
 
 

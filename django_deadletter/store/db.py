@@ -1,6 +1,6 @@
 """The connection, transactions, and the few places where the two databases' SQL differs."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
@@ -21,6 +21,9 @@ from .connections.postgres_session import Prepare as Prepare
 
 JOB = "django_deadletter_job"
 ATTEMPT = "django_deadletter_attempt"
+EFFECT = "django_deadletter_effect"
+EVENT = "django_deadletter_event"
+MEMBER = "django_deadletter_member"
 LETTER = "django_deadletter_deadletter"
 KEY = "django_deadletter_key"
 WORKER = "django_deadletter_worker"
@@ -199,6 +202,16 @@ def transaction(lock_timeout: float | None = None) -> Iterator[None]:
             if not postgres_session.is_dedicated(db):
                 query(f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {_set_local(lock_timeout)}")
             yield
+
+
+def after_commit(work: Callable[[], object]) -> None:
+    """Do some work in a transaction of its own once this one has committed. A failure is logged."""
+
+    def in_a_transaction() -> None:
+        with transaction():
+            work()
+
+    connection().on_commit(in_a_transaction, robust=True)
 
 
 def lock_name(name: str) -> None:

@@ -16,15 +16,14 @@ from ..payloads import encoding, encryption
 from . import db, jobs, key_uses
 from .connections import shared
 from .connections.group_commit import GroupCommit
-from .db import JOB, KEY, Prepare
+from .db import EFFECT, JOB, KEY, Prepare
 from .transitions import Moved
 
 State = Effect.State
 
-_EFFECT = Effect._meta.db_table
 # These expressions set how their own transaction commits. A start waits for the disk even on a
 # server that is set not to, and keeps a stricter setting.
-_NO_WAIT_FOR_DISK = "set_config('synchronous_commit', 'off', true)"
+NO_WAIT_FOR_DISK = "set_config('synchronous_commit', 'off', true)"
 _WAIT_FOR_DISK = """CASE current_setting('synchronous_commit')
     WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"""
 
@@ -71,7 +70,7 @@ def first_name(found: QuerySet[Effect]) -> str | None:
 @shared.borrow()
 def age(effect: Effect) -> float:
     """Return the seconds since the effect's `started_at`."""
-    statement = f"SELECT {db.dialect().age('started_at')} FROM {_EFFECT} WHERE id = %(id)s"
+    statement = f"SELECT {db.dialect().age('started_at')} FROM {EFFECT} WHERE id = %(id)s"
     return float(db.query(statement, {"id": effect.pk})[0][0])
 
 
@@ -108,6 +107,7 @@ class _Start(Struct, gc=False):
     key: str
     can_settle_itself: bool
     settles_within: float | None
+    undo: str | None
     key_use: str
     # Write nothing if another claim has left an effect under this owner.
     must_be_first: bool
@@ -126,15 +126,16 @@ def _start_statement() -> str:
         **dict.fromkeys(("owner", "name", "name_digest", "named_by", "key", "key_use"), "text"),
         **dict.fromkeys(("can_settle_itself", "must_be_first"), "bool"),
         settles_within="float8",
+        undo="text",
     )
     copied = """token, owner, task, idempotency_key, name, name_digest, named_by, key,
-        can_settle_itself, settles_within"""
+        can_settle_itself, settles_within, undo"""
     return f"""
         WITH held AS MATERIALIZED (
             SELECT v.*, task, key_scope, idempotency_key, has_effects FROM {starts}, {JOB}
             WHERE {db.by_id(JOB)} AND {JOB}.token = v.token AND state || '' = 'running'
                 AND NOT (must_be_first AND (
-                    SELECT id FROM {_EFFECT} WHERE owner = v.owner AND token <> v.token LIMIT 1
+                    SELECT id FROM {EFFECT} WHERE owner = v.owner AND token <> v.token LIMIT 1
                 ) IS NOT NULL)
             FOR NO KEY UPDATE OF {JOB} SKIP LOCKED
         ), keys AS MATERIALIZED (
@@ -148,7 +149,7 @@ def _start_statement() -> str:
             UPDATE {JOB} SET has_effects = true
             WHERE id {sql.among("SELECT id FROM held WHERE NOT has_effects")}
         )
-        INSERT INTO {_EFFECT} (state, job_id, {copied}) SELECT 'started', id, {copied} FROM held
+        INSERT INTO {EFFECT} (state, job_id, {copied}) SELECT 'started', id, {copied} FROM held
         ON CONFLICT DO NOTHING RETURNING key, id, {_WAIT_FOR_DISK}
     """
 
@@ -175,8 +176,9 @@ def _start_in_one_statement(
         _provider_key(claim, effect),
         effect.can_settle_itself,
         effect.settles_within,
+        effect.undo,
         key_use,
-        must_be_first=is_unread or _may_find_stale(claim),
+        must_be_first=is_unread or may_find_stale(claim),
     )
     if (pk := _starts.write(start)) is None:
         return None
@@ -184,7 +186,7 @@ def _start_in_one_statement(
     return effect
 
 
-def _may_find_stale(claim: Claim) -> bool:
+def may_find_stale(claim: Claim) -> bool:
     """Return whether any effects under the job's owner would be an earlier job's."""
     return not (claim.has_effects or claim.key_digest)
 
@@ -194,7 +196,7 @@ def _start_in_transaction(claim: Claim, effect: Effect, key_use: str) -> Effect 
     with db.transaction():
         if db.dialect() is db.POSTGRES:
             db.query(f"SELECT {_WAIT_FOR_DISK}")
-        if _may_find_stale(claim):
+        if may_find_stale(claim):
             disown([claim.id])
         jobs.update_held(claim, has_effects=True)
         if key_use:
@@ -249,6 +251,7 @@ def _started_columns(claim: Claim, effect: Effect) -> dict[str, Any]:
         "state": State.STARTED,
         "job_id": claim.id,
         "token": claim.token,
+        "undo": effect.undo,
         **_settling_columns(effect),
     }
 
@@ -288,12 +291,12 @@ def _update_finished(rows: Sequence[dict[str, Any]]) -> list[None]:
 def _finish_statement(sql: db.Dialect, commits_alone: bool) -> str:
     # The commit does not wait for the disk. It survives this process, and the next durable commit
     # flushes it. If the server crashes first, the effect is in doubt until `restore_done`.
-    no_wait = _NO_WAIT_FOR_DISK if sql is db.POSTGRES and commits_alone else "1"
+    no_wait = NO_WAIT_FOR_DISK if sql is db.POSTGRES and commits_alone else "1"
     return f"""
-        UPDATE {_EFFECT} SET state = 'done', result = v.result, note = v.note,
+        UPDATE {EFFECT} SET state = 'done', result = v.result, note = v.note,
             was_in_doubt = v.is_suspect, state_changed_at = {sql.now}, settled_at = NULL
         FROM {sql.rows(id="bigint", result="text", note="text", is_suspect="bool")}
-        WHERE {db.by_id(_EFFECT)} AND (state <> 'done' OR settled_at IS NOT NULL)
+        WHERE {db.by_id(EFFECT)} AND (state <> 'done' OR settled_at IS NOT NULL)
         RETURNING {no_wait}
     """
 
@@ -310,9 +313,9 @@ def restore_done(effect_ids: Sequence[int]) -> None:
     if effect_ids:
         sql = db.dialect()
         db.query(
-            f"""UPDATE {_EFFECT} SET state = 'done', note = %(note)s, state_changed_at = {sql.now}
+            f"""UPDATE {EFFECT} SET state = 'done', note = %(note)s, state_changed_at = {sql.now}
                 FROM {sql.rows(id="bigint")}
-                WHERE {db.by_id(_EFFECT)} AND state || '' = 'started'""",
+                WHERE {db.by_id(EFFECT)} AND state || '' = 'started'""",
             {"note": f"{encoding.NOT_KEPT}: the database crashed"},
             [{"id": pk} for pk in effect_ids],
             Prepare.IF_DEDICATED,
@@ -337,7 +340,7 @@ def erase_secrets(succeeded: Sequence[Moved], given_up: Sequence[Moved]) -> None
     done += (job for job in given_up if job.has_effects and not job.key_digest)
     if done:
         db.query(
-            f"""UPDATE {_EFFECT} SET result = {encryption.readable_copy_sql("result")}
+            f"""UPDATE {EFFECT} SET result = {encryption.readable_copy_sql("result")}
                 FROM {db.dialect().rows(job_owner="text", job_task="text")}
                 WHERE owner = job_owner AND task = job_task
                     AND substr(result, 1, 1) = '{encryption.PREFIX}'""",

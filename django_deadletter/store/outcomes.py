@@ -2,11 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from operator import attrgetter
 
 from ..core.records import Claim, Ending, Outcome
 from ..models.job import TERMINAL
-from . import counters, db, effects, gate, transitions, wakeups
+from . import counters, db, effects, gate, transitions, waiting, wakeups
 from .dead_letters import opening
 from .plans import PlanWhileLarge
 
@@ -18,6 +19,7 @@ _TRANSITIONS = {
     Ending.DIE: transitions.DIE,
     Ending.DEFER: transitions.DEFER,
     Ending.HAND_BACK: transitions.HAND_BACK,
+    Ending.WAIT: transitions.WAIT,
     Ending.HOLD: transitions.HOLD,
     Ending.SUSPECT: transitions.SUSPECT,
     Ending.CANCEL: transitions.CANCEL,
@@ -32,6 +34,7 @@ _ATTEMPTS = {
     Ending.SUSPECT: "suspect",
     Ending.CANCEL: "cancelled",
 }
+_ENDS = [ending for ending, transition in _TRANSITIONS.items() if transition.target in TERMINAL]
 _plan = PlanWhileLarge(db.JOB)
 
 
@@ -77,6 +80,8 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
         opening.open_for(by_ending[Ending.DIE], moved[Ending.DIE])
         opening.resolve(moved[Ending.SUCCEED] + moved[Ending.SKIP] + moved[Ending.DUPLICATE])
         opening.note_retries(moved[Ending.RETRY])
+        waiting.begin([job.id for job in moved[Ending.WAIT]])
+        waiting.note_ends([job.id for each in _ENDS for job in moved[each] if job.parent])
         counters.add(counts)
         # A retry that is already due does not wait for maintenance.
         due = [outcome.id for outcome in by_ending[Ending.RETRY] if not outcome.delay]
@@ -104,6 +109,8 @@ def record_success(claim: Claim, outcome: Outcome) -> bool:
         effects.erase_secrets([job], [])
         opening.resolve([job])
         _keep_logs([outcome])
+        if job.parent:  # Under REPEATABLE READ, the handler's transaction sees an old parent.
+            db.after_commit(partial(waiting.note_ends, [job.id]))
         return True
     return False
 

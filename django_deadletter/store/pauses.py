@@ -6,6 +6,7 @@ from django.db.models import Max, Q, QuerySet
 
 from ..core.timings import timings
 from ..models import Job, Key
+from ..models.job import UNFINISHED_STATES
 from ..models.key import BREAKERS
 from . import db
 from .db import KEY
@@ -74,7 +75,7 @@ def end_idle_breakers() -> int:
     quiet = tripped().filter(kind=Key.Kind.LIMIT, paused_until__lt=long_ago, check_at=None)
     if not (idle := set(quiet.values_list("digest", flat=True))):
         return 0
-    for state in Job.State.SCHEDULED, Job.State.QUEUED, Job.State.RUNNING, Job.State.BLOCKED:
+    for state in UNFINISHED_STATES:
         jobs = Job.objects.filter(state=state, limit_digest__in=quiet.values("digest"))
         idle -= set(jobs.values_list("limit_digest", flat=True).distinct())
     if not idle:

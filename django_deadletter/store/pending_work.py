@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ..models import AlertDelivery, BulkDecision, CounterBatch, Replay
-from . import claims, db, gate, leases
+from . import claims, db, gate, leases, waiting
 
 
 class PendingWork(NamedTuple):
@@ -20,6 +20,7 @@ def read(queues: Collection[str]) -> PendingWork:
         f"""SELECT
             CASE WHEN EXISTS ({leases.lost_sql()}) THEN 0 END,
             ({claims.next_due_sql()}),
+            ({waiting.next_due_sql()}),
             ({gate.next_check_sql()}),
             CASE WHEN EXISTS (
                 SELECT 1 FROM {Replay._meta.db_table} WHERE finished_at IS NULL
@@ -33,7 +34,7 @@ def read(queues: Collection[str]) -> PendingWork:
             EXISTS (SELECT 1 FROM {AlertDelivery._meta.db_table})""",
         rows=db.queue_rows(queues),
     )
-    services = "reaped", "promoted", "admitted", "replayed", "folded"
+    services = "reaped", "promoted", "woken", "admitted", "replayed", "folded"
     waits = (math.inf if wait is None else float(wait) for wait in seconds)
     return PendingWork(
         dict(zip(services, waits, strict=True)), bool(has_queued), bool(has_deliveries)

@@ -12,14 +12,14 @@ _LARGE_BYTES = 256 * 1024
 
 class PlanWhileLarge:
     """
-    Prepares a statement only while its table is large.
+    Prepares a statement only while its tables are large.
 
     A plan that is made for a small table reads all of it, and would go on to do so as it grows.
     """
 
-    def __init__(self, table: str) -> None:
+    def __init__(self, *tables: str) -> None:
         # This has to be the statement's first column.
-        self.size_sql = f"pg_relation_size('{table}')"
+        self.size_sql = f"least({', '.join(map(_size_of, tables))})"
         self._is_large = False
         self._generation = 0
 
@@ -32,3 +32,7 @@ class PlanWhileLarge:
             # The server may have just planned it again. Another text will get another plan.
             self._generation += 1
         return [row[1:] for row in found]
+
+
+def _size_of(table: str) -> str:
+    return f"pg_relation_size('{table}')"

@@ -7,7 +7,7 @@ from typing import Any
 from django.db.models import Model, QuerySet
 
 from ..errors import UnknownTask
-from ..models import Effect, Job, Key
+from ..models import Effect, Event, Job, Key
 from ..payloads import encoding, encryption
 from ..payloads.arguments import Arguments, without_secrets
 from ..policy.decoding import UNDECODED
@@ -22,6 +22,7 @@ _ENCRYPTED: list[tuple[type[Model], str]] = [
     (Job, "checkpoint"),
     (Job, "result"),
     (Effect, "result"),
+    (Event, "value"),
     (Key, "arguments"),
 ]
 _ARGUMENTS = (("payload", "secrets"), ("original_payload", "original_secrets"))

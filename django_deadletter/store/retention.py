@@ -10,7 +10,6 @@ from ..models import (
     AuditSubject,
     BacklogPeak,
     BulkDecision,
-    Effect,
     EffectTag,
     FailureGroup,
     Replay,
@@ -18,14 +17,13 @@ from ..models import (
     Tag,
     TaskActivity,
 )
-from ..models.job import FINISHED_SQL, TERMINAL, JobState
+from ..models.job import FINISHED_SQL, UNFINISHED_STATES
 from . import audit, db, tags
-from .db import ATTEMPT, JOB, KEY, LETTER
+from .db import ATTEMPT, EFFECT, EVENT, JOB, KEY, LETTER, MEMBER
 
 # A batch is small enough that SQLite's write lock is held for some milliseconds.
 BATCH = 500
 
-_EFFECT = Effect._meta.db_table
 _BULK = BulkDecision._meta.db_table
 _ITEM, _REPLAY = ReplayItem._meta.db_table, Replay._meta.db_table
 # A dead job counts while it is there, because even a closed dead letter can be reopened.
@@ -62,6 +60,7 @@ def _delete(table: str, column: str, values: Sequence[int | str], returning: str
 def _delete_parts_of_jobs(ids: Sequence[int]) -> None:
     tags.leave_to_effects(ids)
     _delete(ATTEMPT, "job_id", ids)
+    _delete(MEMBER, "job_id", ids)
     _delete(Tag._meta.db_table, "job_id", ids)
 
 
@@ -81,7 +80,8 @@ def _audit_and_delete_letters(ids: Sequence[int]) -> None:
     _delete_letters_and_jobs(ids)
 
 
-def _delete_effect_tags(ids: Sequence[int]) -> None:
+def _delete_parts_of_effects(ids: Sequence[int]) -> None:
+    _delete(MEMBER, "gather_id", ids)
     _delete(EffectTag._meta.db_table, "effect_id", ids)
 
 
@@ -98,9 +98,7 @@ _KEY_IS_IDLE = f"""kind IN ('idempotency', 'ordering', 'limit')
 _HAS_UNCLOSED_LETTER = f"id IN (SELECT job_id FROM {LETTER} WHERE state IN ('open', 'replaying'))"
 # A limit's digest has no index, so those in use are listed once, through the states' indexes.
 _UNFINISHED_LIMITS = " UNION ".join(
-    f"SELECT limit_digest FROM {JOB} WHERE state = '{state}'"
-    for state in JobState.values
-    if state not in TERMINAL
+    f"SELECT limit_digest FROM {JOB} WHERE state = '{state}'" for state in UNFINISHED_STATES
 )
 # A key is kept while any of its effects must be. Effects are deleted after their key and all
 # together, because if only some were left, a later job would repeat the rest.
@@ -109,7 +107,7 @@ _KEY_IS_USED = f"""(
         WHERE key_digest = old.digest AND key_digest > '' AND {_MAY_RUN})
     OR EXISTS (SELECT 1 FROM {JOB}
         WHERE order_digest = old.digest AND order_digest > '' AND finished_at IS NULL)
-    OR EXISTS (SELECT 1 FROM {_EFFECT}
+    OR EXISTS (SELECT 1 FROM {EFFECT}
         WHERE owner = old.digest AND (state = 'started' OR state_changed_at >= {{cutoff}}))
     OR old.kind = 'ordering' AND old.digest IN (
         SELECT order_digest FROM {JOB} WHERE {_HAS_UNCLOSED_LETTER})
@@ -119,12 +117,23 @@ _EFFECT_IS_USED = f"""(
     EXISTS (SELECT 1 FROM {JOB} AS job WHERE job.id = old.job_id AND {_MAY_RUN})
     OR EXISTS (SELECT 1 FROM {JOB} AS job
         WHERE key_digest = old.owner AND key_digest > '' AND {_MAY_RUN})
-    OR EXISTS (SELECT 1 FROM {_EFFECT} WHERE owner = old.owner AND state = 'started')
+    OR EXISTS (SELECT 1 FROM {EFFECT} WHERE owner = old.owner AND state = 'started')
     OR EXISTS (SELECT 1 FROM {KEY} WHERE digest = old.owner AND task = old.task))"""
 # A replay that has not finished needs its items to decide whether to halt.
 _NO_REPLAY_NEEDS_IT = f"""NOT EXISTS (
     SELECT 1 FROM {_ITEM} JOIN {_REPLAY} AS replay ON replay.id = replay_id
     WHERE letter_id = old.id AND replay.finished_at IS NULL)"""
+
+
+def _no_gather_needs(job_id: str) -> str:
+    """Return the condition that a job is no member of a gather whose handler can still run."""
+    return f"""NOT EXISTS (
+        SELECT 1 FROM {MEMBER} AS member JOIN {EFFECT} AS gather ON gather.id = member.gather_id
+        WHERE member.job_id = {job_id} AND (
+            EXISTS (SELECT 1 FROM {JOB} AS job WHERE job.id = gather.job_id AND {_MAY_RUN})
+            OR EXISTS (SELECT 1 FROM {KEY}
+                WHERE digest = gather.owner AND task = gather.task AND succeeded_by IS NULL)))"""
+
 
 # In this order, the rows that one rule frees are deleted in the same pass.
 RULES = (
@@ -133,7 +142,8 @@ RULES = (
         "jobs",
         JOB,
         "finished_at",
-        f"{FINISHED_SQL} AND NOT EXISTS (SELECT 1 FROM {LETTER} WHERE job_id = old.id)",
+        f"{FINISHED_SQL} AND NOT EXISTS (SELECT 1 FROM {LETTER} WHERE job_id = old.id)"
+        f" AND {_no_gather_needs('old.id')}",
         _delete_parts_of_jobs,
     ),
     Rule(
@@ -141,7 +151,8 @@ RULES = (
         "dead_letters",
         LETTER,
         "state_changed_at",
-        f"state IN ('resolved', 'dismissed') AND {_NO_REPLAY_NEEDS_IT}",
+        f"state IN ('resolved', 'dismissed') AND {_NO_REPLAY_NEEDS_IT}"
+        f" AND {_no_gather_needs('old.job_id')}",
         _delete_letters_and_jobs,
     ),
     Rule(
@@ -171,11 +182,12 @@ RULES = (
     Rule(
         "effects",
         "keys",
-        _EFFECT,
+        EFFECT,
         "state_changed_at",
         f"NOT {_EFFECT_IS_USED}",
-        _delete_effect_tags,
+        _delete_parts_of_effects,
     ),
+    Rule("events", "keys", EVENT, "sent_at", "delivered_at IS NOT NULL"),
     Rule(
         "audit_entries",
         "audit_entries",

@@ -14,7 +14,7 @@ from ..core.records import Claim
 from ..models.job import A_PERSON, OWN_SOURCE, TERMINAL, JobState
 from ..payloads.encryption import readable_copy_sql
 from . import db
-from .db import JOB, KEY, Dialect, Prepare
+from .db import EFFECT, JOB, KEY, Dialect, Prepare
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,13 +47,15 @@ CLAIM = Transition(S.QUEUED, S.RUNNING, "{claim}")
 CLAIM_IN_TURN = Transition(S.BLOCKED, S.RUNNING, "{claim}, blocked_on = NULL, unique_digest = NULL")
 # A person takes a waiting job, which the same transaction then ends.
 CLAIM_TO_CANCEL = Transition(
-    (S.SCHEDULED, S.BLOCKED, S.QUEUED), S.RUNNING, "{claim}, blocked_on = NULL"
+    (S.SCHEDULED, S.BLOCKED, S.WAITING, S.QUEUED),
+    S.RUNNING,
+    "{claim}, blocked_on = NULL, waits_in = NULL, waits_for = NULL",
 )
 # Another system's worker has the job's message, perhaps before the job is due here.
 DELIVER = Transition(
     (S.SCHEDULED, S.QUEUED),
     S.RUNNING,
-    "{claim}, sent_at = NULL, run_at = CASE WHEN run_at < {now} THEN run_at ELSE {now} END",
+    "{claim}, sent_at = NULL, {due_now}",
 )
 
 # The gate refuses a claimed job.
@@ -61,7 +63,19 @@ BLOCK = Transition(S.RUNNING, S.BLOCKED, "{undo_claim}, {rewind_window}, {block}
 # The gate blocks a queued job that it would refuse, to save the claim.
 BLOCK_BACKLOG = Transition(S.QUEUED, S.BLOCKED, "{stop_window}, {block}")
 # The key that the job was blocked on has room for it.
-UNBLOCK = Transition(S.BLOCKED, S.QUEUED, "blocked_on = NULL, reason = ''")
+UNBLOCK = Transition(S.BLOCKED, S.QUEUED, "blocked_on = NULL, reason = '', {end_hold}")
+
+# The handler has come to a wait. Neither this attempt nor earlier failures count afterwards.
+WAIT = Transition(
+    S.RUNNING,
+    S.WAITING,
+    """token = NULL, attempts = attempts - 1, waits_in = v.entry, {deadline},
+       budget = '', window_used = 0, window_since = NULL, expires_at = NULL""",
+)
+# An undo job waits for the one before it.
+WAIT_IN_LINE = Transition(S.QUEUED, S.WAITING, "waits_for = v.other")
+# The wait may be over, so the handler runs again.
+WAKE = Transition(S.WAITING, S.QUEUED, "waits_in = NULL, waits_for = NULL, {due_now}")
 
 # The handler returned. The token stays, so that a worker can tell this from a job that it lost.
 SUCCEED = Transition(S.RUNNING, S.SUCCEEDED, "reason = v.reason, result = v.result")
@@ -110,6 +124,8 @@ _COLUMN_TYPES = {
     "budget": "text",
     "delay": "float8",
     "key_id": "bigint",
+    "entry": "bigint",
+    "other": "bigint",
     "expiry": "float8",
     "original": "bigint",
 }
@@ -129,14 +145,21 @@ def assignments(transition: Transition, sql: Dialect) -> str:
             attempted_at = {now}, started_at = coalesce(started_at, {now}),
             window_since = coalesce(window_since, {now})""",
         undo_claim="""token = NULL, attempts = attempts - 1,
-            started_at = CASE WHEN attempts > 1 THEN started_at END,
-            attempted_at = CASE WHEN attempts > 1 THEN attempted_at END""",
+            started_at = CASE WHEN attempts > 1 OR has_effects THEN started_at END,
+            attempted_at = CASE WHEN attempts > 1 OR has_effects THEN attempted_at END""",
         # The retry window stops until the next claim: where it is, or where it was at this claim.
         stop_window=f"""window_used = window_used + coalesce({sql.age("window_since")}, 0),
             window_since = NULL""",
         rewind_window=f"window_used = window_used + {_window_at_claim(sql)}, window_since = NULL",
         block="""reason = v.reason, blocked_on = v.key_id,
             expires_at = coalesce(expires_at, v.expiry)""",
+        due_now=f"run_at = CASE WHEN run_at < {now} THEN run_at ELSE {now} END",
+        deadline=f"""run_at = coalesce(
+            (SELECT {sql.from_epoch("due_at")} FROM {EFFECT} WHERE id = v.entry), {now})""",
+        # A window that ran on while the job was held stands still again, unless it has ended.
+        end_hold=f"""expires_at = CASE WHEN expires_at <= {sql.epoch(now)} THEN expires_at END,
+            window_used = window_used
+                + CASE WHEN expires_at IS NULL THEN 0 ELSE {sql.age("state_changed_at")} END""",
         # A job that was cancelled meanwhile comes back at once, to be ended.
         delay=f"run_at = CASE WHEN cancel = '' THEN {sql.after('v.delay')} ELSE {now} END",
     )
@@ -167,6 +190,8 @@ class Moved(Struct, gc=False):
     waited: float | None
     age: float
     limits: str = ""
+    # The job that enqueued it. Another job can wait for it only if it has one.
+    parent: int | None = None
     # Whether its task has failed since its last success, and whether the job was enqueued here,
     # which is not read for a success.
     is_failing: bool | int = False
@@ -203,7 +228,7 @@ def apply_sql(transition: Transition, sql: Dialect) -> str:
             has_effects, task, queue,
             {_waited(sql)},
             {sql.age("enqueued_at") if transition.target == S.DEAD else 0},
-            limits, {f"task IN ({FAILING_TASKS})" if fenced else "false"}
+            limits, parent, {f"task IN ({FAILING_TASKS})" if fenced else "false"}
             {"" if transition is SUCCEED else f", source = '{OWN_SOURCE}'"}
     """
 
@@ -241,7 +266,8 @@ def claim_by_id(
     job_id: int, how: Transition = CLAIM_TO_CANCEL, worker: str = A_PERSON
 ) -> list[Claim]:
     """Claim one job if it is in a source state of `how`. Return its claim, or none."""
-    sql, waiting = db.dialect(), ", ".join(f"'{state}'" for state in how.source)
+    sources = how.source if isinstance(how.source, tuple) else [how.source]
+    sql, waiting = db.dialect(), ", ".join(f"'{state}'" for state in sources)
     rows = db.query(
         f"""UPDATE {JOB} SET {assignments(how, sql)} WHERE id = %(id)s AND state IN ({waiting})
             RETURNING {claim_columns(sql)}""",

@@ -65,6 +65,7 @@ def _statement(every_queue: bool) -> str:
         WHERE ({heads.peek_sql(sql)}) IS NULL AND NOT EXISTS ({pause.all_in_force_sql()})
             AND {db.by_id("ended")} AND ended.token = v.token AND ended.state || '' = 'running'
             AND ended.replays = 0 AND NOT ended.has_effects
+            AND (SELECT id FROM {JOB} WHERE waits_for = v.id LIMIT 1) IS NULL
             AND ended.task NOT IN ({transitions.FAILING_TASKS})
             AND {sql.matches("key.digest", "v.digest")}
             AND key.holders @> jsonb_build_array(v.id)

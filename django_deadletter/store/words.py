@@ -32,7 +32,7 @@ _OF_JOB = _indexed(
 _OF_TAG = _indexed("octet_length(%(expressions)s)", "%(expressions)s")
 # Other jobs are indexed once they rest, so that they pay once and not at every step of their way.
 _IS_INDEXED = """state = 'dead' OR replays > 0
-    OR (finished_at IS NOT NULL OR state = 'scheduled')
+    OR (finished_at IS NOT NULL OR state = 'scheduled' OR state = 'waiting')
         AND (idempotency_key <> '' OR reason <> '')"""
 # Each of these states has an index of its own.
 _IS_ON_ITS_WAY = "state = 'queued' OR state = 'blocked' OR state = 'running'"

@@ -7,20 +7,24 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
 from django.apps import apps
 from django.core import mail
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
+from django.db.models import QuerySet
 
+from ..client.context import GatherCall, StepCall
 from ..core.compat import Task
-from ..core.records import Ending, Outcome
+from ..core.records import Claim, Ending, Outcome
 from ..errors import ClaimLost
+from ..execution.journal import Journal
 from ..execution.run import Run
-from ..models import Job
+from ..models import Effect, Job
 from ..models.base import database
-from ..store import claims, effects, outcomes, transitions
+from ..store import claims, effects, events, members, outcomes, waiting
 from . import running
 
 _WRITING_REQUEST = re.compile(rb"(POST|PATCH) (\S+) HTTP/1\.")
@@ -28,6 +32,8 @@ _IDEMPOTENCY_HEADER = re.compile(rb"(?im)^[\w-]*idempotency[\w-]*:(.*)$")
 # Asking for an access token is a POST that changes nothing.
 _LOGIN = re.compile(rb"(?i)oauth|/token\b")
 _AT_THE_END = "after the handler has returned"
+_ON_TRIAL = "(on trial)"
+_MOST_ATTEMPTS = 1000
 
 _effect_name = ContextVar("django_deadletter.testing.effect", default="")
 
@@ -38,9 +44,9 @@ def assert_replay_safe(
     """
     Fail if running a job of `task` again, from any point where it can be lost, repeats something.
 
-    It counts effects, emails, POST and PATCH requests outside effects, new rows and new jobs, and
-    whatever `observe()` counts. It also fails for an effect that could be left half done. The
-    database is rolled back afterwards.
+    A resume after a wait is such a run too. It counts effects, emails, POST and PATCH requests
+    outside effects, new rows and new jobs, and whatever `observe()` counts. It also fails for an
+    effect that could be left half done. The database is rolled back afterwards.
     """
     running.require_our_backend(task)
     clean = _Trial(None)
@@ -53,7 +59,7 @@ def assert_replay_safe(
             "so it can be left half done, and a replay must then repeat one or skip another. Give "
             "each its own effect:\n  " + "\n  ".join(halves)
         )
-    for point in [*clean.points, _AT_THE_END]:
+    for point in clean.points:
         counts = _Trial(point).count(task, args, kwargs, observe)
         repeats = [f"{what}: {n}, not {once[what]}" for what, n in counts.items() if n > once[what]]
         if repeats:
@@ -70,6 +76,9 @@ class _Trial:
         self._stop_at = stop_at
         self.points: list[str] = []
         self.problem = ""
+        # Whether the running attempt is the job's own or a member's, and any made-up event.
+        self._is_own_attempt = False
+        self._made_up = ""
         self._effect_keys: set[str] = set()
         # For each call of an effect, its writing requests and whether each had an idempotency key.
         self._within: dict[object, list[tuple[str, bool]]] = defaultdict(list)
@@ -88,7 +97,7 @@ class _Trial:
             # Other jobs go to another queue, so that only this one is claimed.
             Job.objects.filter(finished_at=None).update(queue="(set aside)")
             job_id = int(task.enqueue(*args, **kwargs).id)
-            Job.objects.filter(pk=job_id).update(queue="(on trial)")
+            Job.objects.filter(pk=job_id).update(queue=_ON_TRIAL)
             counts = Counter[str]()
             counts.subtract(_count_results(observe))
             with self._watching():
@@ -104,22 +113,51 @@ class _Trial:
         return []
 
     def _run_to_its_end(self, job_id: int) -> None:
-        for _ in range(100):
-            admitted = claims.take("test", ["(on trial)"], 1, range(1))[0]
-            if not admitted:
+        on_trial = Job.objects.filter(queue=_ON_TRIAL)
+        for _ in range(_MOST_ATTEMPTS):
+            admitted, _, claimed = claims.take("test", [_ON_TRIAL], 1, range(1))
+            if admitted:
+                self._is_own_attempt = admitted[0].id == job_id
+                self._attempt(admitted[0])
+            elif not (claimed or self._end_next_wait(on_trial)):
                 break
-            self._running.clear()
-            outcome = Run(admitted[0], running.InlineHost()).execute()
-            if self._stop_at == _AT_THE_END and outcome.ending is not Ending.RETRY:
-                self._stop_at = None
-                outcome = Outcome(outcome.id, outcome.token, Ending.HAND_BACK)
-            outcomes.record([outcome])
-            transitions.apply_to_ids(transitions.PROMOTE, [job_id])
         job = Job.objects.get(pk=job_id)
         if job.state == Job.State.DEAD and (error := job.dead_letter.last_error):
             self.problem = f"{job.reason}\n{error.traceback}"
         elif job.duplicate_of or not job.finished_at:
             self.problem = f"it is {job.state} ({job.reason})"
+        if self.problem and (member := on_trial.filter(state="dead").exclude(pk=job_id).first()):
+            self.problem += f"\nIts member {member.task} is dead: {member.reason}"
+        if self.problem and self._made_up:
+            self.problem += (
+                f"\nThe event {self._made_up!r} had not been sent, so it got the value None. If "
+                "the handler needs its value, call send_event() first."
+            )
+
+    def _attempt(self, claim: Claim) -> None:
+        self._running.clear()
+        outcome = Run(claim, running.InlineHost()).execute()
+        try:
+            if outcome.ending is Ending.WAIT and outcome.entry:
+                entry = Effect.objects.get(pk=outcome.entry)
+                members.jobs_of([entry.pk]).update(queue=_ON_TRIAL)
+                self._pass_point(f"as it begins to wait for {entry.name!r}")
+            elif outcome.ending is not Ending.RETRY:
+                self._pass_point(_AT_THE_END)
+        except ClaimLost:
+            outcome = Outcome(outcome.id, outcome.token, Ending.HAND_BACK)
+        outcome.symptom = None
+        outcomes.record([outcome])
+
+    def _end_next_wait(self, jobs: QuerySet[Job]) -> bool:
+        """Skip a delay or a sleep, or else send an event that a job waits for."""
+        if any(events.deliver()) or waiting.check_parents() or running.skip_next_wait(jobs):
+            return True
+        awaited = Effect.objects.filter(pk__in=jobs.values("waits_in")).exclude(event=None).first()
+        if awaited and awaited.event:
+            self._made_up = awaited.event_name or ""
+            return events.send(awaited.event, "null")
+        return False
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -143,7 +181,28 @@ class _Trial:
             self._running.pop(effect.name, None)
             withdraw(effect, *args)
 
+        def watched_step(journal: Journal, call: StepCall) -> Any:
+            def fn() -> Any:
+                result = call.fn()
+                self._pass_point(f"inside the step {call.name!r}")
+                return result
+
+            result = run_step(journal, replace(call, fn=fn))
+            self._pass_point(f"after the step {call.name!r}")
+            return result
+
+        def watched_gather(journal: Journal, call: GatherCall) -> Any:
+            def fn() -> None:
+                call.fn()
+                self._pass_point(f"inside the gather {call.name!r}")
+
+            return gather(journal, replace(call, fn=fn))
+
+        run_step, gather = Journal.run_step, Journal.gather
         with ExitStack() as stack:
+            stack.enter_context(
+                mock.patch.multiple(Journal, run_step=watched_step, gather=watched_gather)
+            )
             stack.enter_context(
                 mock.patch.multiple(
                     effects, begin=watched_begin, finish=watched_finish, withdraw=watched_withdraw
@@ -162,6 +221,8 @@ class _Trial:
 
     def _pass_point(self, point: str) -> None:
         """Note a point at which a worker could die, and lose the job if it is this trial's."""
+        if not self._is_own_attempt:
+            return
         if point not in self.points:
             self.points.append(point)
         if point == self._stop_at:

@@ -10,7 +10,7 @@ from ..core.records import Claim, Ending, Outcome, SlotState
 from ..core.timings import timings
 from ..execution.logs import brief, log_outcome, logger
 from ..services.replay import driver
-from ..store import claims, db, gate, leases, writable
+from ..store import claims, db, gate, leases, waiting, writable
 from ..store.connections import cut, discard, limits
 from ..store.picking.picker import Picker
 from ..store.wakeups import Listener
@@ -299,6 +299,8 @@ class RequestHandler:
             driver.has_work(self._queues)
             or leases.any_unproven(self._worker, self._queues)
             or claims.any_due(self._queues)
+            or waiting.seconds_to_next() <= 0
+            or waiting.check_parents() > 0
             or gate.any_due()
             or claims.peek(self._queues) is not None
         )

@@ -19,7 +19,7 @@ from ..store.wakeups import QUIET_SECONDS
 _AHEAD_SECONDS = 0.05
 _MOST_AHEAD = 2000
 # A key's new job waits behind all that is claimed ahead, so that is at most this for each fair key.
-_AHEAD_FOR_A_FAIR_KEY = 16
+_AHEAD_FOR_A_FAIR_KEY = 24
 # The most by which the number claimed ahead multiplies from one claim to the next.
 _GROWTH = 4
 # The first pause in claiming that makes room for a job that must run alone.

@@ -234,3 +234,14 @@ def test_the_command_answers_too(stopped, lead, deadletter):
     assert deadletter(*answer, "--same-as", "typo", "--as", "lead")[0] == 1
     assert deadletter(*answer, "--same-as", "charge", "--as", "lead")[0] == 0
     assert (replayed(stopped[0], lead).state, len(charges)) == ("succeeded", 2)
+
+
+@pytest.mark.parametrize("call", ["step", "gather"])
+@pytest.mark.parametrize(("aliases", "state"), [([], "dead"), (["charge"], "succeeded")])
+def test_a_renamed_step_or_gather_stops_its_job_unless_it_has_an_alias(
+    deploy, lead, call, aliases, state
+):
+    code = f"django_deadletter.{call}(%s, lambda: charge(''), aliases=%s)"
+    job = ended(deploy(code % ("'charge'", [])).enqueue(7))
+    deploy(code % ("'bill'", aliases))
+    assert (replayed(job, lead).state, len(charges)) == (state, 1)

@@ -7,8 +7,8 @@ from django_deadletter.maintenance.admitter import Admitter
 from django_deadletter.models import Job, Key
 from django_deadletter.store import db as store
 from django_deadletter.store import pauses
+from django_deadletter.testing.clock import pass_time
 from tests.support import inline, letters
-from tests.support.clock import pass_time
 from tests.testapp import tasks
 
 

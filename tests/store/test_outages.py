@@ -7,8 +7,9 @@ from django_deadletter.maintenance.breaker_closer import BreakerCloser
 from django_deadletter.models import DeadLetter, Job
 from django_deadletter.store import pauses
 from django_deadletter.testing import run_jobs
+from django_deadletter.testing.clock import pass_time
 from tests.support import inline
-from tests.support.clock import pass_time, work_for
+from tests.support.clock import work_for
 from tests.support.outages import HOUR, bad_gateway, charge, numbered, refused, states, sync
 
 pytestmark = pytest.mark.usefixtures("outside")
@@ -135,6 +136,14 @@ def test_a_probe_that_is_skipped_is_followed_by_another_at_once(outside):
     outside.error = lambda: errors.Skip(performed=False)
     work_for(6)
     assert (states(), is_down()) == ({"dead": 6, "skipped": 6}, True)
+
+
+@pytest.mark.parametrize("error", [ValueError, lambda: errors.NotFound(performed=False)])
+def test_a_probe_that_fails_in_another_way_does_not_send_the_backlog_after_it(outside, error):
+    begin_outage(outside, 60, charge, bad_gateway)
+    outside.error = error
+    work_for(30)
+    assert states()["blocked"] > 35
 
 
 def test_the_backlog_returns_gradually(outside):

@@ -117,6 +117,27 @@ def test_a_job_with_a_short_window_does_not_outwait_a_long_retry_after(crm, outs
     assert (outside.calls, states()) == ([0], {"scheduled": 1, "dead": 1})
 
 
+@pytest.mark.parametrize(("asked", "ended"), [(1, {"succeeded": 9}), (90, {"dead": 8})])
+def test_a_window_runs_during_a_429_and_not_while_a_job_waits_for_a_limit(
+    crm, outside, asked, ended
+):
+    crm({"retry_window": 20}, rate_limit="1/10s")
+    outside.broken = {0: lambda: errors.Throttled(retry_after=asked)}
+    notify.enqueue(0), enqueue_many(sync, numbered(8, 1))
+    work_for(0, slots=9)
+    outside.broken = {}
+    work_for(200)
+    assert states() == {"succeeded": 1} | ended
+
+
+def test_a_services_breaker_keeps_its_jobs_while_its_credential_is_refused(crm, outside):
+    crm(breaker=2)
+    outside.error = errors.Unauthorized
+    enqueue_many(sync, numbered(6))
+    work_for(30, slots=1)
+    assert states() == {"dead": 2, "blocked": 4}
+
+
 def test_a_paused_service_holds_the_jobs_that_use_it_and_no_others(declare):
     declare(SERVICES={"crm": {}}, sync={"uses": ["crm"]})
     with db.transaction():

@@ -62,7 +62,7 @@ _BY_HOLD = {
     "queue": _("its queue is resumed"),
     "service": _("the service is resumed"),
     "throttle": _("the wait that the service has asked for is over"),
-    "breaker": _("a probe gets an answer"),
+    "breaker": _("a probe succeeds"),
 }
 _BY_KEY: dict[str, Any] = {
     Key.Kind.IDEMPOTENCY: _("It goes on when the job that holds its idempotency key ends."),

@@ -17,6 +17,8 @@ from msgspec import Struct
 Literal = tuple[str, ...]
 
 _CALLED = ("effect", "aeffect")
+# Other code has these names too, as in `asyncio.gather(...)` or a loop's `step`.
+_ALSO_CALLED = ("step", "astep", "gather", "agather")
 _PLACEHOLDER = re.compile(r"\{[^{}]*\}|%(?:\(\w+\))?[sdr]")
 # The instructions that take a constant as a dictionary's key or as a keyword's name.
 _TAKE_KEYS = ("BUILD_MAP", "BUILD_CONST_KEY_MAP", "MAP_ADD", "BINARY_SUBSCR", "STORE_SUBSCR")
@@ -82,12 +84,15 @@ class _Instructions:
                 yield from (f"{module}{'.' if step.argval else ''}{name}" for name in names or ())
 
     def first_arguments(self) -> Iterator[Literal]:
-        """Yield for each call of `effect` the literal of its name, or () if it has no words."""
+        """Yield for each call of ours the literal of its name, or () if that has no words."""
         for index, step in enumerate(self._steps):
             is_load = step.opname.startswith("LOAD_") and step.opname != "LOAD_CONST"
-            if is_load and step.argval in _CALLED:
+            if is_load and step.argval in (*_CALLED, *_ALSO_CALLED):
                 literal = self._text_at(index + 1 + (self._steps[index + 1].opname == "PUSH_NULL"))
-                yield literal if any(map(str.isalnum, "".join(literal))) else ()
+                if any(map(str.isalnum, "".join(literal))):
+                    yield literal
+                elif step.argval in _CALLED or step.opname == "LOAD_GLOBAL":
+                    yield ()
 
     def values(self) -> Iterator[tuple[Literal, bool]]:
         """Yield each literal that is used as a value, and whether it is in a list or a tuple."""

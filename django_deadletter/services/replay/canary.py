@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from django.db.models import QuerySet
 
 from ...core.conf import config
-from ...models import ReplayItem
+from ...models import Job, ReplayItem
 
 # The most jobs that are released and not yet tried, however well it goes.
 MOST_UNTRIED = 1000
@@ -40,11 +40,13 @@ class FirstAttempts:
 def read(released: QuerySet[ReplayItem]) -> FirstAttempts:
     # A job that a person stopped says nothing, unless it had failed by then.
     relevant = released.exclude(state=ReplayItem.State.CANCELLED, was_retried=False)
-    latest = relevant.order_by("-released_at", "-pk").values_list("state", "was_retried")
-    rows = list(latest[: 2 * max(MOST_UNTRIED, config().REPLAY_CANARY)])
+    latest = relevant.order_by("-released_at", "-pk")
+    rows = latest.values_list("state", "was_retried", "letter__job__state")
+    rows = rows[: 2 * max(MOST_UNTRIED, config().REPLAY_CANARY)]
+    # A job that has come as far as a wait has passed, because that wait may take days.
     failed = [
-        was_retried or state != "succeeded"
-        for state, was_retried in rows
-        if was_retried or state != "released"
+        was_retried or state not in ("succeeded", "released")
+        for state, was_retried, job_state in rows
+        if was_retried or state != "released" or job_state == Job.State.WAITING
     ]
     return FirstAttempts(len(rows) - len(failed), failed.count(False), failed[:SAMPLE])

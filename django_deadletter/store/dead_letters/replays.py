@@ -9,7 +9,8 @@ from django.db.models.functions import Now
 
 from ...models import DeadLetter, Replay, ReplayItem
 from ...models.deadletter import CLOSED, LetterState
-from .. import counters, gate, transitions, wakeups
+from .. import counters, entries, gate, transitions, wakeups
+from .. import waiting as waiting_jobs
 from ..sets import grouped, id_set, ids_of, in_state, insert, one_of
 from .opening import end_items
 
@@ -46,8 +47,11 @@ def move(letter_ids: Collection[int], source: LetterState, target: LetterState) 
     in_state(letters(letter_ids), source).update(
         state=target, revision=F("revision") + 1, state_changed_at=Now()
     )
-    if target in CLOSED:
-        gate.check_soon(ids_of(letters(letter_ids), "job_id"))
+    if target != LetterState.REPLAYING:
+        job_ids = ids_of(letters(letter_ids), "job_id")
+        waiting_jobs.note_ends(job_ids)
+        if target in CLOSED:
+            gate.check_soon(job_ids)
 
 
 def have_changed(revisions: Mapping[int, int]) -> bool:
@@ -114,6 +118,7 @@ def release(letter_ids: Collection[int]) -> None:
     moved = transitions.apply_to_ids(
         transitions.REPLAY, letters(letter_ids).values_list("job_id", flat=True)
     )
+    entries.reopen([job.id for job in moved if job.has_effects or job.key_digest])
     by_queue = Counter(job.queue for job in moved)
     counters.add({("finished", queue, "dead"): -count for queue, count in by_queue.items()})
     _waiting(letter_ids).update(state=ReplayItem.State.RELEASED, released_at=Now())

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from django.db import transaction
 from django.db.models import Q
 
 from ...core.records import Ending, Outcome, Symptom, limits_of
@@ -56,13 +55,12 @@ def release_in_handler(outcome: Outcome, job: Moved) -> None:
     """
     _release([(outcome, [*_own_digests(outcome, job)])])
     if shared := [*_shared_digests(job.task if job.is_failing else "", job.limits)]:
-        afterwards = db.transaction()(partial(_release, [(outcome, shared)]))
-        transaction.on_commit(afterwards, db.connection().alias, robust=True)
+        db.after_commit(partial(_release, [(outcome, shared)]))
 
 
 def hold_during_outages(outcomes: Sequence[Outcome]) -> None:
     """Turn the failures that a tripped breaker spares into holds, which do not count."""
-    if not any(o.symptom is Symptom.DOWN or (o.failure and o.limits) for o in outcomes):
+    if not any(o.symptom is Symptom.DOWN or (o.limits and o.failure) for o in outcomes):
         return
     found = Job.objects.filter(pk__in=id_set(outcome.id for outcome in outcomes))
     rows = found.annotate(is_own=Q(source=OWN_SOURCE))
@@ -109,7 +107,8 @@ def _breakers_needed(outcome: Outcome, job: Moved) -> Iterator[KeyName]:
     """Yield the breakers that a failure may count for, and that no claim creates."""
     yield from (named(Kind.SERVICE_OUTAGE, name) for name in limits_of(job.limits).services)
     # Another system's tasks are left out, because their successes are not recorded.
-    if outcome.symptom and job.is_own and not limits_of(outcome.limits or "").breaker:
+    is_down = outcome.symptom in (Symptom.DOWN, Symptom.DOUBT)
+    if is_down and job.is_own and not limits_of(outcome.limits or "").breaker:
         yield named(Kind.OUTAGE, job.task)
 
 

@@ -125,14 +125,18 @@ class LockedKey:
         return [place.id for place in places]
 
     def _lock_blocked(
-        self, limit: int, condition: str = "true", order: str = "priority DESC, id"
+        self,
+        limit: int,
+        condition: str = "true",
+        order: str = "priority DESC, id",
+        prepare: Prepare | None = Prepare.IF_DEDICATED,
     ) -> list[Place]:
         found = db.query(
             f"""SELECT id, priority, fair_digest FROM {JOB}
                 WHERE state = 'blocked' AND blocked_on = %(key)s AND {condition}
                 ORDER BY {order} LIMIT %(limit)s {db.dialect().skip_locked}""",
             {"key": self.row.id, "limit": limit},
-            prepare=Prepare.IF_DEDICATED,
+            prepare=prepare,
         )
         return [Place(*row) for row in found]
 

@@ -43,14 +43,24 @@ class BreakerState(msgspec.Struct, omit_defaults=True, gc=False):
     failed_at: float = 0.0
     # 1 once a failure has left a doubt, and 1 more for each probe that has.
     doubts: int = 0
-    # When the outage began. It is the same outage if the breaker trips again as it recovers.
+    # When the outage began. It is the same outage if it trips again before the backlog is back.
     began_at: float = 0.0
     # How many probes have started, and the job and the start of the latest.
     probes: int = 0
     probe: int | None = None
     probed_at: float = 0.0
+    # The latest probe that was taken from the old end of the backlog.
+    oldest_probe: int = 0
+    # Whether all retries have been woken, because the outage is past its limit.
+    has_freed_retries: bool = False
     # How many jobs have been woken since the success.
     returned: int = 0
+
+    def earlier_by(self, seconds: float) -> str:
+        """Return the text of this state with its times moved back, for tests."""
+        times = {name: getattr(self, name) for name in ("failed_at", "began_at", "probed_at")}
+        moved = {name: time and time - seconds for name, time in times.items()}
+        return msgspec.json.encode(replace(self, **moved)).decode()
 
 
 class BreakerKey(LockedKey):
@@ -123,17 +133,19 @@ class BreakerKey(LockedKey):
 
     def spares(self, outcome: Outcome, now: float) -> bool:
         """Return whether a failed job goes back to wait, and its attempt does not count."""
-        if not self.is_tripped or outcome.symptom is not Symptom.DOWN or self.is_past_limit(now):
+        if not self.is_tripped or self.is_past_limit(now):
             return False
+        if self.threshold:
+            return outcome.symptom in (Symptom.DOWN, Symptom.DENIED)
         is_last = outcome.ending is not Ending.RETRY
-        return bool(self.threshold) or is_last or self._is_probe(outcome.id)
+        return outcome.symptom is Symptom.DOWN and (is_last or self._is_probe(outcome.id))
 
     def release(self, outcome: Outcome, now: float) -> None:
-        failure, is_probe = outcome.failure, self._is_probe(outcome.id)
+        failure, is_probe = outcome.own_failure, self._is_probe(outcome.id)
         self.drop_holder(outcome.id)
         if self._is_answer(outcome):
             self._close(now)
-        elif is_probe and failure and (self._counts(outcome) or failure.category in RETRYABLE):
+        elif is_probe and failure:
             self._plan_probe(outcome, now)
 
     def count_failure(self, outcome: Outcome, now: float) -> None:
@@ -150,7 +162,8 @@ class BreakerKey(LockedKey):
             if self.is_tripped:
                 row.paused_until = now + _FIRST_PROBE_AFTER_DOUBT
         if is_enough and not self.is_tripped:
-            self._change(began_at=state.began_at if self.is_recovering(now) else now)
+            is_same = self.is_recovering(now) and row.check_at is not None
+            self._change(began_at=state.began_at if is_same else now)
             first_probe = _FIRST_PROBE_AFTER_DOUBT if self.state.doubts else _FIRST_PROBE
             row.paused_at, row.paused_until = now, now + first_probe
         if self.is_tripped:
@@ -158,7 +171,7 @@ class BreakerKey(LockedKey):
 
     def _counts(self, outcome: Outcome) -> bool:
         if not self.threshold:
-            return outcome.symptom is not None
+            return outcome.symptom in (Symptom.DOWN, Symptom.DOUBT)
         category = outcome.own_failure and outcome.own_failure.category
         return category in TRIPPING or bool(outcome.symptom and category != Category.TIMEOUT)
 
@@ -184,13 +197,14 @@ class BreakerKey(LockedKey):
 
     def _plan_probe(self, outcome: Outcome, now: float) -> None:
         """Set the time of the next probe, after one that has failed."""
-        if outcome.symptom is Symptom.DOUBT:
+        assert outcome.failure
+        if outcome.failure.category == Category.EFFECT_IN_DOUBT and outcome.ending is Ending.DIE:
             doubts = self.state.doubts
             wait = min(_FIRST_PROBE_AFTER_DOUBT * 2 ** min(doubts, 16), _SLOWEST_PROBE_AFTER_DOUBT)
             self._change(doubts=doubts + 1)
         else:
             wait = min(max(_FIRST_PROBE, (now - (self.row.paused_at or now)) / 4), _SLOWEST_PROBE)
-        asked = (outcome.failure and outcome.failure.retry_after) or 0.0
+        asked = outcome.failure.retry_after or 0.0
         self.row.paused_until = now + max(wait, min(asked, _SLOWEST_PROBE_AFTER_DOUBT))
 
     def _change(self, **changes: object) -> None:
@@ -219,17 +233,29 @@ class BreakerKey(LockedKey):
     def _lock_jobs_during_outage(self, now: float, most: int) -> tuple[list[int], float]:
         """Lock the jobs that must not wait any longer, and a probe if one is due."""
         woken = self._lock_expired(most)
-        if self.is_past_limit(now):
-            woken += (place.id for place in self._lock_blocked(most, "budget <> ''"))
+        if self.is_past_limit(now) and not self.state.has_freed_retries:
+            retries = self._lock_blocked(most, "budget <> ''")
+            self._change(has_freed_retries=not retries)
+            woken += (place.id for place in retries)
         wanted = len(woken)
         if self._may_probe(now) and self.room(now):
-            # By turns the newest job and the one that has waited longest, so that no set of jobs
-            # which can never succeed makes every probe fail.
-            order = "state_changed_at, id" if self.state.probes % 2 else "id DESC"
-            woken += (place.id for place in self._lock_blocked(1, order=order))
+            woken += self._lock_probe()
             wanted += 1
         # With a full batch, the next one follows at once.
         return [*dict.fromkeys(woken)][:most], wanted + (wanted >= most)
+
+    def _lock_probe(self) -> list[int]:
+        """
+        Lock by turns the newest job and the oldest that has not been a probe yet.
+
+        So no set of jobs that can never succeed makes every probe fail.
+        """
+        if not self.state.probes % 2:
+            return [place.id for place in self._lock_blocked(1, order="priority, id DESC")]
+        found = self._lock_blocked(1, f"id + 0 > {self.state.oldest_probe}", prepare=None)
+        ids = [place.id for place in found or self._lock_blocked(1)]
+        self._change(oldest_probe=max(ids, default=0))
+        return ids
 
     def _lock_expired(self, most: int) -> list[int]:
         sql = db.dialect()

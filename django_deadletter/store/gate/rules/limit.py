@@ -9,6 +9,9 @@ from .base import Queued
 from .breaker import TRIPPING, BreakerKey
 from .outage import end_of_window
 
+_HAS_WINDOW_AND_NO_EXPIRY = """expires_at IS NULL AND NOT is_brokered
+    AND limits LIKE '%%"window":%%'"""
+
 
 class LimitKey(BreakerKey):
     """
@@ -85,7 +88,8 @@ class ServiceLimitKey(LimitKey):
     """
     Enforces the limits that the settings give a service, and the wait that a 429 asks for.
 
-    That wait uses `paused_at`, `paused_until` and `note`. The service's breaker is another key.
+    That wait uses `paused_at`, `paused_until`, `note` and `failures` (1 until the jobs that were
+    blocked before it have been seen to). The service's breaker is another key.
     """
 
     reason = "it waits for a service's limit"
@@ -105,8 +109,9 @@ class ServiceLimitKey(LimitKey):
         if failure and failure.category == Category.THROTTLED and failure.retry_after:
             until = now + min(failure.retry_after, config().OUTAGE_LIMIT)
             row.paused_at = row.paused_at if self._is_throttled(now) else now
+            row.failures = 1
             row.paused_until, row.note = max(until, row.paused_until or 0), failure.reason
-        elif row.paused_at is not None and not self._is_throttled(now):
+        elif row.paused_at is not None and row.check_at is None and not self._is_throttled(now):
             self.resume()
 
     def expiry(self, job: Claim | Queued, now: float) -> float | None:
@@ -114,7 +119,18 @@ class ServiceLimitKey(LimitKey):
 
     def lock_jobs_to_wake(self, now: float, most: int) -> tuple[list[int], float]:
         if self._is_throttled(now):
-            return (expired := self._lock_expired(most)), len(expired)
+            woken = self._lock_expired(most)
+            if self.row.failures:
+                # Jobs with a window that waited here before the 429 come back to get an expiry.
+                earlier = self._lock_blocked(most, _HAS_WINDOW_AND_NO_EXPIRY)
+                self.row.failures = int(len(earlier) == most)
+                woken += (place.id for place in earlier)
+            return woken[:most], len(woken) + (len(woken) >= most)
+        if self.row.paused_at is not None:
+            # The wait is over. Jobs with an expiry come back to lose it, so their windows stop.
+            if timed := self._lock_blocked(most, "expires_at IS NOT NULL", "expires_at"):
+                return [place.id for place in timed], len(timed) + 1
+            self.resume()
         return super().lock_jobs_to_wake(now, most)
 
     def _is_throttled(self, now: float) -> bool:

@@ -1,5 +1,5 @@
 """
-An effect that a handler began while it was handling another one's refusal.
+An entry that a handler began while it was handling an effect's refusal or a step's error.
 
 If a later attempt tried the refused effect again, both could happen, and two providers would each
 have charged. So that attempt gets the same refusal, and takes the same way.
@@ -12,11 +12,11 @@ import msgspec
 from django.utils.module_loading import import_string
 from msgspec import Struct
 
-from ..errors import JobError
-from ..models import Effect
-from ..policy.classification import cause_chain
-from ..store import effects
-from ..store.connections import shared
+from ...errors import JobError
+from ...models import Effect
+from ...policy.classification import cause_chain
+from ...store import effects
+from ...store.connections import shared
 
 
 class Refusal(Struct):
@@ -70,8 +70,8 @@ def refusal_to_repeat(effect: Effect, recorded: Mapping[str, Effect]) -> Excepti
     if fallback is None:
         return None
     message = (
-        f"The effect {effect.name!r} was refused in an earlier attempt, and {fallback.name!r} "
-        "began in its place, so it is not tried again."
+        f"The {effect.kind} {effect.name!r} was refused in an earlier attempt, and "
+        f"{fallback.name!r} began in its place, so it is not tried again."
     )
     for path in refusal.classes:
         with suppress(ImportError, TypeError):
