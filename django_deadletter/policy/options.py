@@ -1,6 +1,7 @@
 """A task's policy: the options, their defaults, and which source of them wins."""
 
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -90,6 +91,11 @@ def _jobs_per_second(value: object) -> float:
     return float(value)
 
 
+def _retention(value: object) -> float:
+    # None is for ever, as it is in the RETENTION setting.
+    return math.inf if value is None else values.positive_seconds(value)
+
+
 @dataclass(frozen=True)
 class Policy:
     """
@@ -134,6 +140,8 @@ class Policy:
 
     # A failed attempt's log is always kept. This keeps that of a success or a skip too.
     keep_log: bool = option(False, values.flag)
+    # The seconds for which its ended jobs are kept. None is "not declared", and infinity for ever.
+    retention: float | None = option(None, _retention)
     owner: str = option("", values.text)
     tags: tuple[Rule, ...] = option((), _tags, TEMPLATES)
     # None is every argument but the secrets and those that a key is made from.
@@ -142,6 +150,8 @@ class Policy:
     replay_rate: float = option(50.0, _jobs_per_second)
 
     unique_key: Rule | None = option(None, values.optional(_key), KEY)
+    # The seconds for which the requests with one `unique_key` have to be quiet.
+    debounce: float | None = option(None, values.optional(values.positive_seconds))
     ordering_key: Rule | None = option(None, values.optional(_key), KEY)
     concurrency_key: Rule | None = option(None, values.optional(_key), KEY)
     concurrency_limit: int | None = option(None, values.optional(values.count))
