@@ -92,6 +92,7 @@ class CurrentJob:
     metadata: dict[str, Any] = field(default_factory=dict)
     checkpoint: Any = None
     _store_checkpoint: Callable[[str], None] = field(default=lambda text: None, repr=False)
+    _set_progress: Callable[[Any, Any, Any], None] | None = field(default=None, repr=False)
     _journal: EffectRunner | None = field(default=None, repr=False)
     _is_final: Callable[[BaseException], bool] = field(default=lambda error: True, repr=False)
     _redactor: Callable[[], Redactor] = field(default=Redactor, repr=False)
@@ -105,6 +106,11 @@ class CurrentJob:
     def redact(self, text: str) -> str:
         """Return the text without this job's secrets, or anything that looks like one."""
         return self._redactor().text(text)
+
+    def set_progress(self, done: float, total: float | None = None, note: str = "") -> None:
+        """Say how far the job has come, for `get_progress` and its page. It can be called often."""
+        if self._set_progress:
+            self._set_progress(done, total, note)
 
     def save_checkpoint(self, value: Any) -> None:
         """Keep a JSON value for later attempts, which find it in `checkpoint`."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from inspect import iscoroutinefunction
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from asgiref.sync import async_to_sync
 from django.db import DEFAULT_DB_ALIAS, transaction
@@ -86,6 +86,9 @@ class DryRun(Pipeline):
 
     def store_checkpoint(self, text: str) -> None:
         """Drop the checkpoint, because a dry run keeps no write."""
+
+    def set_progress(self, done: Any, total: Any, note: Any) -> None:
+        """Drop the progress too."""
 
     def stored_arguments(self) -> list[Arguments]:
         return [Arguments.load_what_can_be(self._row.payload, self._row.secrets)]

@@ -38,6 +38,7 @@ from .failures import describe, describe_without_text, is_out_of_memory, short_r
 from .job_log import JobLog, Ring
 from .journal import Journal, Suspended
 from .log_capture import capture_logs
+from .progress import ProgressWriter
 
 
 class HandlerCall(Struct):
@@ -62,6 +63,8 @@ class Pipeline(ABC):
     has_log = True
     # It is made for the first line, because most jobs log nothing.
     _log: JobLog | None = None
+    # So is this for the first `set_progress`.
+    _progress: ProgressWriter | None = None
     _has_returned = False
     # What the handler returned.
     returned: Any = None
@@ -103,6 +106,8 @@ class Pipeline(ABC):
                 return middleware.wrap(job, work) if self.uses_middleware else work()
         finally:
             self._has_returned = True
+            if self._progress:
+                self._progress.close()
             if self._log:
                 self._log.close()
 
@@ -169,6 +174,16 @@ class Pipeline(ABC):
         else:
             shared.patiently(shared.borrow()(store), only_if_refused=True)
 
+    def set_progress(self, done: Any, total: Any, note: Any) -> None:
+        if not (writer := self._progress):
+            if not self.claim:
+                return
+            # Of several threads, the first one's writer is used.
+            writer = vars(self).setdefault("_progress", ProgressWriter(self.claim, self.redactor))
+        # This is read last, so `call` either finds the writer and closes it, or has ended before.
+        if not self._has_returned:
+            writer.set(done, total, note)
+
     def stored_arguments(self) -> list[Arguments]:
         """Return the arguments as they were stored, because the handler may change its own."""
         if claim := self.claim:
@@ -229,6 +244,7 @@ class Pipeline(ABC):
             metadata=encoding.load(handler.metadata) if handler.metadata else {},
             checkpoint=encoding.load(claim.checkpoint) if claim and claim.checkpoint else None,
             _store_checkpoint=self.store_checkpoint,
+            _set_progress=self.set_progress,
             _journal=self.journal,
             _is_final=self._is_final,
             _redactor=self.redactor,
@@ -290,6 +306,8 @@ class Pipeline(ABC):
 
         def succeed() -> Outcome:
             reports.append(self._call(handler))
+            if self._progress:
+                self._progress.before_commit()
             outcome = reports[0].as_outcome(claim)
             outcome.log = reports[0].log if self.definition.policy.keep_log else ""
             outcome.limits = self.definition.policy.limits if claim.limit_digest else None

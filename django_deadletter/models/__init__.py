@@ -8,6 +8,7 @@ from .deadletter import DeadLetter, FailureGroup
 from .effect import Effect, EffectTag, Event, Member
 from .job import Attempt, Job, Tag
 from .key import Key
+from .progress import JobProgress
 from .replay import Replay, ReplayItem, ReplayPace
 from .schedule import Schedule
 from .worker import LostWorker, Worker
@@ -26,6 +27,7 @@ __all__ = [
     "Event",
     "FailureGroup",
     "Job",
+    "JobProgress",
     "Key",
     "LostWorker",
     "Member",

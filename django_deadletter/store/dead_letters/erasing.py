@@ -6,7 +6,17 @@ import re
 from django.db.models import F, Q, QuerySet
 from django.db.models.functions import Now
 
-from ...models import Attempt, AuditEvent, CounterBatch, DeadLetter, FailureGroup, Job, Key, Tag
+from ...models import (
+    Attempt,
+    AuditEvent,
+    CounterBatch,
+    DeadLetter,
+    FailureGroup,
+    Job,
+    JobProgress,
+    Key,
+    Tag,
+)
 from ...models.key import BREAKERS
 from ...payloads.arguments import Arguments
 from .. import counters, db, key_uses
@@ -46,6 +56,7 @@ def erase(job: Job) -> None:
         reason=ERASED, idempotency_key="", revision=F("revision") + 1
     )
     Tag.objects.filter(job=job).delete()
+    JobProgress.objects.filter(pk=job.pk).delete()
     Job.objects.filter(pk=job.pk).update(
         **dict.fromkeys(_EMPTIED, ""),
         payload=Arguments([], {}).dump()[0],
