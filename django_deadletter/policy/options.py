@@ -14,6 +14,7 @@ from ..core import values
 from ..core.conf import checked, config, option
 from ..core.records import Limits
 from ..errors import Category
+from . import celery_options
 from .schedules import Timetable, timetable
 
 # How a key or a tag is made from a job's arguments: by a format string or by a function.
@@ -200,6 +201,7 @@ def options_marked(mark: str) -> tuple[str, ...]:
 
 
 def check_options(options: dict[str, Any]) -> dict[str, Any]:
+    celery_options.refuse(values.mapping(options))
     return checked(Policy, options, "option")
 
 
