@@ -1,6 +1,6 @@
 """Running jobs through the real engine, in the test's own process."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
 from datetime import timedelta
@@ -62,6 +62,29 @@ def assert_enqueued(
     task: "Task[Any, Any]", /, *args: Any, **kwargs: Any
 ) -> "list[TaskResult[Any, Any]]":
     """Fail unless an unfinished job of this task has these arguments. Returns those that do."""
+    wanted, found, matches = _search(task, args, kwargs)
+    if not matches:
+        others = _listed(found.values()) or " none"
+        raise AssertionError(f"No job of {define(task).name} has {wanted!r}. Enqueued:{others}")
+    return [task.get_result(str(job_id)) for job_id in matches]
+
+
+def assert_not_enqueued(task: "Task[Any, Any]", /, *args: Any, **kwargs: Any) -> None:
+    """Fail if an unfinished job of this task has these arguments, or with none given, any."""
+    # A mistyped name would match no job, and so pass. A decorator may take other arguments.
+    if not hasattr(task.func, "__wrapped__"):
+        define(task).signature.bind_partial(*args, **kwargs)
+    _, found, matches = _search(task, args, kwargs)
+    if matches:
+        raise AssertionError(
+            f"{define(task).name} is enqueued:{_listed(map(found.__getitem__, matches))}"
+        )
+
+
+def _search(
+    task: "Task[Any, Any]", args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[dict[str, Any], dict[int, Arguments], list[int]]:
+    """Return the given arguments by name, those of each unfinished job, and the ids that match."""
     require_our_backend(task)
     definition = define(task)
     wanted = definition.arguments(args, kwargs).by_name()
@@ -70,15 +93,16 @@ def assert_enqueued(
     unfinished = Job.objects.filter(task=definition.name, finished_at=None).order_by("pk")
     found = {job.pk: Arguments.load(job.payload, job.secrets) for job in unfinished}
     matches = [
-        task.get_result(str(job_id))
+        job_id
         for job_id, arguments in found.items()
         if values.items()
         <= definition.as_hinted((), definition.with_defaults(arguments))[1].items()
     ]
-    if not matches:
-        others = "".join(f"\n  {arguments.by_name()!r}" for arguments in found.values()) or " none"
-        raise AssertionError(f"No job of {definition.name} has {wanted!r}. Enqueued:{others}")
-    return matches
+    return wanted, found, matches
+
+
+def _listed(calls: Iterable[Arguments]) -> str:
+    return "".join(f"\n  {arguments.by_name()!r}" for arguments in calls)
 
 
 def require_our_backend(task: "Task[Any, Any]") -> None:

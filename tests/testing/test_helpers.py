@@ -14,7 +14,13 @@ from provider import API_KEY, Provider
 
 from django_deadletter import current_job, effect, errors, task
 from django_deadletter.models import Job
-from django_deadletter.testing import assert_enqueued, assert_replay_safe, run_jobs
+from django_deadletter.testing import (
+    assert_enqueued,
+    assert_not_enqueued,
+    assert_replay_safe,
+    run_jobs,
+)
+from tests.support import flows
 from tests.testapp import tasks
 from tests.testapp.models import Entry
 
@@ -147,3 +153,17 @@ def test_a_key_that_was_used_with_other_arguments_fails_the_trial(script):
     run_jobs()
     with pytest.raises(AssertionError, match="its key was used with other arguments: note"):
         assert_replay_safe(tasks.keyed, 7, note="second")
+
+
+def test_assert_not_enqueued_fails_for_an_unfinished_job_with_those_arguments(db):
+    assert_not_enqueued(flows.member)
+    flows.member.enqueue(1)
+
+    assert_not_enqueued(flows.member, n=2)
+    for arguments in (), (1,):
+        with pytest.raises(AssertionError, match=r"member is enqueued:\n  \{'n': 1\}"):
+            assert_not_enqueued(flows.member, *arguments)
+    with pytest.raises(TypeError, match="'m'"):
+        assert_not_enqueued(flows.member, m=1)
+    run_jobs()
+    assert_not_enqueued(flows.member)
