@@ -8,6 +8,8 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, NamedTuple
 
+from django.core.exceptions import ImproperlyConfigured
+
 from ..core.compat import BaseTaskBackend, Task, TaskResult, signals
 from ..models.base import as_aware
 from ..payloads.arguments import Arguments
@@ -69,6 +71,8 @@ def _store(
     backend.validate_task(task)
     definition = define(task)
     policy, metadata = definition.policy, middleware.capture(task)
+    if policy.debounce:
+        _check_debounce(definition)
     rules = {name: rule for name in keys.OPTIONS if (rule := getattr(policy, name))}
     has_keys = rules or policy.tags or policy.is_limited
     stored_metadata = metadata and Arguments([], {}).protect(metadata)
@@ -101,6 +105,13 @@ def _store(
     if gather:
         gather.add([row.id for row in stored])
     return given, stored
+
+
+def _check_debounce(definition: Definition) -> None:
+    try:
+        keys.check_debounce(definition.policy.unique_key, definition.policy.ordering_key)
+    except ValueError as error:
+        raise ImproperlyConfigured(f"{definition.name}: {error}") from None
 
 
 def _send_enqueued(
@@ -175,6 +186,9 @@ def add_keys(
         job.unique_digest = keys.flow_digest("unique", oldest, made["unique_key"])
     if "ordering_key" in made:
         job.order_digest = keys.flow_digest("ordering", oldest, made["ordering_key"])
+    elif job.unique_digest and definition.policy.debounce:
+        job.order_digest = keys.debounce_digest(job.unique_digest)
+        job.ordering_key = keys.label(made["unique_key"], rules["unique_key"], named, redactor)
     if "fair_key" in made:
         job.fair_digest = keys.fair_digest(made["fair_key"])
     if definition.policy.is_limited:

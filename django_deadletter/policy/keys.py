@@ -13,6 +13,8 @@ from .options import KEY, Rule, options_marked
 # The names of the options that make a key.
 OPTIONS = options_marked(KEY)
 _MOST_TAGS = 100
+# How the digest begins of the ordering key that `debounce` makes from a `unique_key`.
+DEBOUNCED = "debounced:"
 
 
 def fields_of(template: str) -> set[str]:
@@ -37,6 +39,31 @@ def digest(key: str) -> str:
 def flow_digest(kind: str, task: str, key: str) -> str:
     """Return a digest that includes a key's kind and task, for look-ups by digest alone."""
     return digest("\0".join([kind, task, key]))
+
+
+def debounce_digest(unique_digest: str) -> str:
+    """Return the digest of the ordering key that keeps a debounced key's runs apart."""
+    return (DEBOUNCED + unique_digest)[: len(unique_digest)]
+
+
+def check_debounce(unique_key: Rule | None, ordering_key: Rule | None) -> None:
+    """Raise `ValueError` unless a task with these keys can have `debounce`."""
+    if not unique_key:
+        raise ValueError(
+            "debounce needs a unique_key, which says which requests are for the same thing, such "
+            'as unique_key="{product_id}".'
+        )
+    # A job has one ordering key. The task's own keeps runs apart if they all share it.
+    if ordering_key in (None, unique_key) or (
+        isinstance(ordering_key, str)
+        and fields_of(ordering_key)
+        <= (fields_of(unique_key) if isinstance(unique_key, str) else set())
+    ):
+        return
+    raise ValueError(
+        "debounce already runs the jobs of one unique_key in order. With an ordering_key too, "
+        "write both as format strings, and put each argument of the ordering_key in the unique_key."
+    )
 
 
 def fair_digest(key: str) -> str:

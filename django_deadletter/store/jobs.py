@@ -21,6 +21,8 @@ from .sets import id_set
 
 _CHUNK_ROWS = 5000
 _CHUNK_BYTES = 32 * 1024 * 1024
+# A debounced job is due at most so many periods after its first request.
+_MOST_PERIODS = 10
 
 
 class NewJob(Struct, omit_defaults=True, gc=False):
@@ -63,6 +65,7 @@ class _Upserted(NamedTuple):
     enqueued_at: float
     digest: str | None
     merged: int
+    state: str
     is_due: bool
     blocked_on: int
 
@@ -83,6 +86,7 @@ def insert(
         "priority": int(task.priority),
         "version": definition.policy.version,
         "run_after": run_after,
+        "debounce": definition.policy.debounce,
     }
     if enqueuer:
         params |= enqueuer._asdict()
@@ -90,8 +94,11 @@ def insert(
     has_tags = any(map(attrgetter("tags"), jobs))
     # Empty columns are left to their defaults, which is quicker to send and to plan.
     columns = tuple(name for name in _COLUMNS if any(map(attrgetter(name), jobs)))
-    statement = _insert_statement(db.dialect(), columns, run_after is not None, bool(enqueuer))
     is_unique = "unique_digest" in columns
+    is_debounced = is_unique and bool(definition.policy.debounce)
+    statement = _insert_statement(
+        db.dialect(), columns, run_after is not None, bool(enqueuer), is_debounced
+    )
     write = _write_unique if is_unique else _write
     # A single statement needs no transaction, which saves round trips.
     with db.transaction() if has_tags or is_unique or len(chunks) > 1 else nullcontext():
@@ -120,12 +127,22 @@ def _write_unique(statement: str, params: dict[str, Any], jobs: Sequence[NewJob]
     found = {slot: by_digest[slot] if isinstance(slot, str) else next(plain) for slot in newest}
     if merged := [row for row in rows if row.merged]:
         Tag.objects.filter(job__in=id_set([row.id for row in merged])).delete()
-        transitions.apply_to_ids(transitions.PROMOTE, [row.id for row in merged if row.is_due])
+        _follow_due_times(merged, is_debounced=bool(params["debounce"]))
         _leave_paused_queue([row for row in merged if row.blocked_on], params["queue"])
     return [
         Stored(row.id, row.enqueued_at, is_new=not row.merged and newest[slot] is job)
         for slot, job, row in zip(slots, jobs, map(found.__getitem__, slots), strict=True)
     ]
+
+
+def _follow_due_times(merged: list[_Upserted], is_debounced: bool) -> None:
+    """Give the updated jobs the state that their new times call for."""
+    moves = [(transitions.PROMOTE, True)]
+    if is_debounced:
+        moves += [(transitions.PUT_OFF, False), (transitions.PUT_OFF_BLOCKED, False)]
+    for move, is_due in moves:
+        ids = [row.id for row in merged if (row.state, row.is_due) == (move.source, is_due)]
+        transitions.apply_to_ids(move, ids)
 
 
 def _upsert(statement: str, params: dict[str, Any], jobs: list[NewJob]) -> list[_Upserted]:
@@ -187,18 +204,24 @@ def _chunks(jobs: Sequence[NewJob]) -> Iterator[Sequence[NewJob]]:
 
 @cache
 def _insert_statement(
-    sql: Dialect, columns: tuple[str, ...], is_delayed: bool, has_enqueuer: bool
+    sql: Dialect, columns: tuple[str, ...], is_delayed: bool, has_enqueuer: bool, is_debounced: bool
 ) -> str:
+    least, greatest = ("least", "greatest") if sql is db.POSTGRES else ("min", "max")
     values = {name: f"%({name})s" for name in ("task", "backend", "queue", "priority", "version")}
     for name in columns:
         values[name] = name if name in ("unique_digest", "fair_digest") else f"coalesce({name}, '')"
     values["state"] = "'queued'"
     if has_enqueuer:
         values |= {name: f"%({name})s" for name in Enqueuer._fields}
+    due, period = sql.now, "CAST(%(debounce)s AS float8)"
     if is_delayed:
-        due = sql.from_epoch("CAST(%(run_after)s AS float8)")
+        values["scheduled_at"] = due = sql.from_epoch("CAST(%(run_after)s AS float8)")
+    if is_debounced:
+        quiet = f"{greatest}({due}, {sql.after(period)})"
+        due = f"CASE WHEN unique_digest IS NULL THEN {due} ELSE {quiet} END"
+    if is_delayed or is_debounced:
         values["state"] = f"CASE WHEN {due} > {sql.now} THEN 'scheduled' ELSE 'queued' END"
-        values["scheduled_at"] = values["run_at"] = due
+        values["run_at"] = due
     insert = f"""INSERT INTO {JOB} ({", ".join(values)}) SELECT {", ".join(values.values())}
         FROM {sql.rows(**dict.fromkeys(columns, "text"))}"""
     if "unique_digest" not in columns:
@@ -207,19 +230,22 @@ def _insert_statement(
     newest = ("task", "backend", "queue", "version", *Enqueuer._fields, *_COLUMNS)
     matched = ("unique_digest", *_OTHER_KEYS)
     replaced = (f"{name} = excluded.{name}" for name in newest if name not in matched)
-    least, greatest = ("least", "greatest") if sql is db.POSTGRES else ("min", "max")
+    asked_for = f"{least}({JOB}.scheduled_at, excluded.scheduled_at)"
+    due = f"{least}({JOB}.run_at, excluded.run_at)"
+    if is_debounced:
+        latest = sql.from_epoch(f"{sql.epoch(f'{JOB}.enqueued_at')} + {_MOST_PERIODS} * {period}")
+        due = f"{greatest}({asked_for}, {least}({sql.after(period)}, {latest}))"
     # The update also locks the waiting job, so no worker claims it before the caller commits.
     return f"""{insert} WHERE true
         ON CONFLICT (unique_digest) WHERE unique_digest IS NOT NULL
         DO UPDATE SET merged = {JOB}.merged + 1, {", ".join(replaced)},
-            run_at = {least}({JOB}.run_at, excluded.run_at),
-            scheduled_at = {least}({JOB}.scheduled_at, excluded.scheduled_at),
+            run_at = {due}, scheduled_at = {asked_for},
             priority = {greatest}({JOB}.priority, excluded.priority)
         WHERE {JOB}.state <> 'running' AND {JOB}.key_digest = excluded.key_digest
             AND {JOB}.order_digest = excluded.order_digest
             AND {JOB}.limit_digest = excluded.limit_digest
         RETURNING id, {sql.epoch("enqueued_at")}, unique_digest, merged,
-            state = 'scheduled' AND run_at <= {sql.now}, blocked_on"""
+            state, run_at <= {sql.now}, blocked_on"""
 
 
 def load_large_parts(claim: Claim) -> None:

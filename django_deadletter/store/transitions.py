@@ -38,6 +38,9 @@ S = JobState
 PROMOTE = Transition(S.SCHEDULED, S.QUEUED, "")
 # A person makes a scheduled job due.
 RUN_NOW = Transition(S.SCHEDULED, S.QUEUED, "run_at = {now}")
+# A new request has moved the time of a debounced job that was due.
+PUT_OFF = Transition(S.QUEUED, S.SCHEDULED, "")
+PUT_OFF_BLOCKED = Transition(S.BLOCKED, S.SCHEDULED, "blocked_on = NULL, reason = '', {end_hold}")
 # A periodic task's tick is recorded without being run.
 SKIP_TICK = Transition(S.QUEUED, S.SKIPPED, "reason = v.reason")
 

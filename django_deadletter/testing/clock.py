@@ -22,6 +22,10 @@ def pass_time(seconds: float) -> None:
     Job.objects.filter(state__in=[Job.State.SCHEDULED, Job.State.WAITING]).update(
         run_at=F("run_at") - back, window_since=F("window_since") - back
     )
+    # The latest time of a debounced job follows from these.
+    Job.objects.filter(unique_digest__isnull=False, order_digest__gt="").update(
+        enqueued_at=F("enqueued_at") - back, scheduled_at=F("scheduled_at") - back
+    )
     Job.objects.exclude(expires_at=None).update(
         expires_at=F("expires_at") - seconds, state_changed_at=F("state_changed_at") - back
     )

@@ -88,7 +88,7 @@ def hold_during_outages(outcomes: Sequence[Outcome]) -> None:
 def _own_digests(outcome: Outcome, job: Moved) -> Iterator[str]:
     if job.key_digest and outcome.ending in IdempotencyKey.released_by:
         yield job.key_digest
-    if job.order_digest and outcome.ending in OrderingKey.released_by:
+    if job.order_digest and OrderingKey.is_released(job.order_digest, outcome.ending):
         yield job.order_digest
     if job.limit_digest:
         yield job.limit_digest

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from django.db.models import Q
 
-from ....core.records import Claim
+from ....core.records import Claim, Ending
 from ....models.deadletter import UNCLOSED
+from ....policy.keys import DEBOUNCED
 from ... import db
 from ...db import JOB, Prepare
 from .base import FINAL_ENDINGS, LockedKey, Queued
@@ -16,7 +17,8 @@ class OrderingKey(LockedKey):
     Lets its jobs run one at a time, in the order of their ids.
 
     It uses `holders` (the job whose turn has begun) and `last_job` (the highest id that has
-    passed). A dead job keeps the key until a person replays it or closes its dead letter.
+    passed). A dead job keeps the key until a person replays it or closes its dead letter. The
+    key that `debounce` makes is the exception, because a newer request replaces a dead one.
 
     `store.turns` does `release` and `take` in SQL, for a success whose next job is blocked here.
     """
@@ -30,6 +32,10 @@ class OrderingKey(LockedKey):
     # That job if it is blocked here and could be locked, and whether it is blocked here at all.
     # `lock_turns` sets it, for many keys in one statement.
     to_wake: tuple[list[int], float]
+
+    @classmethod
+    def is_released(cls, digest: str, ending: Ending) -> bool:
+        return ending in cls.released_by or (ending is Ending.DIE and digest.startswith(DEBOUNCED))
 
     def lets_pass(self, claim: Claim, now: float) -> bool:
         return claim.id == self.turn
