@@ -22,6 +22,8 @@ from .services.plans import Plan, Receipt
 from .services.replay import controls, progress, starting
 from .services.replay.dry_run import dry_run as _dry_run
 from .services.settle import corrections, effects_in_doubt
+from .services.undo import undoing
+from .services.verdicts import Cause
 from .store.dead_letters import replays
 from .store.sets import can_be_id
 
@@ -39,6 +41,7 @@ __all__ = [
     "resume",
     "settle",
     "status",
+    "undo",
 ]
 
 _Letters = QuerySet[DeadLetter] | Iterable[int]
@@ -116,6 +119,22 @@ def reopen(letters: _Letters, *, user: roles.User, reason: str) -> list[int]:
     """Open closed dead letters again. Returns the ids of those that it opened."""
     plan = casework.preview_reopening(_visible(letters, user), user)
     return _ids(casework.reopen(plan.selection, user=user, reason=reason))
+
+
+def undo(letters: _Letters, *, user: roles.User, reason: str) -> list[int]:
+    """
+    Enqueue the undo tasks of dead letters' effects, and close them. Returns the ids that it closed.
+
+    One whose task needs approval stays open until a second person has called this too.
+    """
+    found = undoing.preview(_visible(letters, user), user)
+    receipt = undoing.undo(undoing.plan_of(found).selection, user=user, reason=reason)
+    found += map(undoing.Undoing, receipt.left_out)
+    causes = {each.verdict.cause for each in found}
+    if not (receipt.done or Cause.AWAITS_APPROVAL in causes or causes <= {None, Cause.NOT_OPEN}):
+        whys = list(dict.fromkeys(each.why for each in found if each.why))
+        raise Refused(" ".join([_("Nothing was undone."), *whys[:10]]))
+    return _ids(receipt)
 
 
 def edit(

@@ -10,6 +10,7 @@ from ..models import Attempt, DeadLetter, Effect, Job
 from ..models.job import A_PERSON
 from ..policy.definitions import find_definition
 from ..store import db, effects, outcomes, transitions, wakeups
+from ..store.dead_letters import undos
 from ..store.sets import id_set, ids_of
 from . import endings
 
@@ -35,6 +36,7 @@ def cancel_all(job_ids: Collection[int], reason: str) -> int:
     with db.transaction():
         jobs = Job.objects.filter(pk__in=id_set(job_ids), finished_at=None)
         if count := jobs.update(cancel=reason):
+            undos.leave_line(job_ids)
             # A waiting job is claimed first, so that it ends by the same path as every other job.
             claims = [claim for job_id in job_ids for claim in transitions.claim_by_id(job_id)]
             outcomes.record(_before_starts(claims))

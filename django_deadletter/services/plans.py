@@ -9,7 +9,7 @@ import msgspec
 from django.utils.translation import gettext as _
 
 from ..core.conf import config
-from ..models import AuditEvent, Replay
+from ..models import AuditEvent, Effect, Replay
 from ..policy.definitions import find_definition
 from ..policy.options import Policy
 from ..store import db
@@ -57,13 +57,21 @@ class TaskShare:
 
 @dataclass(frozen=True)
 class EffectShare:
-    """How many of one task's dead letters have one effect in each state."""
+    """How many of one task's dead letters have one entry of the journal in each state."""
 
     task: str
     name: str
+    kind: str
     done: int = 0
     not_performed: int = 0
     started: int = 0
+    waiting: int = 0
+    # The waits that have expired for good. One that a replay reopens counts as waiting.
+    expired: int = 0
+
+    @property
+    def kind_label(self) -> str:
+        return str(Effect.Kind(self.kind).label)
 
 
 @dataclass(frozen=True)
@@ -100,7 +108,13 @@ class Plan:
     @cached_property
     def tasks(self) -> list[TaskShare]:
         counts = Counter([verdict.task for verdict in self.offered])
-        recorded = Counter([verdict.task for verdict in self.offered if verdict.effects])
+        recorded = Counter(
+            [
+                v.task
+                for v in self.offered
+                if v.effects and any(e.kind == "effect" for e in v.effects)
+            ]
+        )
         return [
             TaskShare(name, n, find_definition(name).policy, recorded[name])
             for name, n in counts.most_common()
@@ -109,15 +123,17 @@ class Plan:
     @cached_property
     def effects(self) -> list[EffectShare]:
         """
-        The recorded effects by task and name.
+        The journals' entries by task and name.
 
         Blocked dead letters count too, or the effects in doubt would not show.
         """
-        counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-        found = Counter((v.task, e.name, e.state) for v in self.verdicts for e in v.effects)
-        for (task, name, state), count in found.items():
-            counts[task, name][state] = count
-        return [EffectShare(task, name, **states) for (task, name), states in counts.items()]
+        counts: dict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
+        found = Counter((v.task, e.name, e.kind, e.state) for v in self.verdicts for e in v.effects)
+        for (task, name, kind, state), count in found.items():
+            counts[task, name, kind][state] = count
+        return [
+            EffectShare(task, name, kind, **states) for (task, name, kind), states in counts.items()
+        ]
 
     @property
     def asks_again(self) -> bool:

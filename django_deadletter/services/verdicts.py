@@ -1,5 +1,5 @@
 """
-Decide for each dead letter whether it may be replayed, closed, reopened or settled.
+Decide for each dead letter whether it may be replayed, undone, closed, reopened or settled.
 
 The number of queries does not grow with the number of dead letters.
 """
@@ -33,7 +33,7 @@ from ..models import AuditEvent, DeadLetter, Effect, Job, Key
 from ..models.deadletter import CLOSED, LetterState
 from ..models.job import UNFINISHED, JobState
 from ..policy.definitions import find_definition, load_definition
-from ..store import audit, db
+from ..store import audit, db, entries
 from ..store.dead_letters import letter_effects, replays
 from ..store.dead_letters.letter_effects import Recorded
 from ..store.sets import grouped, id_set, ids_of
@@ -54,7 +54,14 @@ class Cause(TextChoices):
     KEY_IN_USE = "key_in_use", _("An unfinished job has its key")
     EFFECT_IN_DOUBT = "effect_in_doubt", _("One of its effects is in doubt")
     EFFECT_CHANGED = "effect_changed", _("One of its effects may have been renamed")
-    KEY_REPEATED = "key_repeated", _("Another dead letter in this replay has its key")
+    KEY_REPEATED = "key_repeated", _("Another of these dead letters has its key")
+    UNDONE = "undone", _("Its work has been undone")
+    # These stand in the way of undoing.
+    NOTHING_TO_UNDO = "nothing_to_undo", _("None of the effects that it has done has an undo task")
+    RESULT_MISSING = "result_missing", _("An effect's result is missing, and has to be supplied")
+    UNDO_TASK_GONE = "undo_task_gone", _("An undo task cannot be loaded")
+    UNDO_DOES_NOT_FIT = "undo_does_not_fit", _("An undo task cannot take its effect's result")
+    AWAITS_APPROVAL = "awaits_approval", _("It waits for a second person's approval")
     # These stand in the way of settling an effect.
     NOT_IN_DOUBT = "not_in_doubt", _("Its effect is no longer in doubt")
     STARTED_AGAIN = "started_again", _("Its effect was started again after the preview")
@@ -116,6 +123,15 @@ def _task_gone(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[
         except UnknownTask:
             gone.add(name)
     return [(v.letter, None) for v in verdicts if v.task in gone] if gone else []
+
+
+def _undone(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, int]]:
+    # An undo closes its dead letter. So this one was reopened, or another has its key.
+    shared = Key.objects.filter(failures__gt=1).values("digest")
+    return [
+        *letter_effects.undone(letters.filter(revision__gte=2)).items(),
+        *letter_effects.undone(letters.filter(Exists(shared), key_digest__in=shared)).items(),
+    ]
 
 
 def _key_succeeded(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, int]]:
@@ -189,6 +205,20 @@ def _overtaken(letters: Letters) -> dict[int, int]:
     )
 
 
+def _reopen_waits(letters: Letters, recorded: Mapping[int, Sequence[Recorded]]) -> set[int]:
+    """Return the dead letters whose replay would wait again, and show those waits as waiting."""
+    expired = [(pk, e) for pk, some in recorded.items() for e in some if e.state == "expired"]
+    if not expired:
+        return set()
+    jobs = dict(letters.filter(category=Category.WAIT_EXPIRED).values_list("pk", "job_id"))
+    reopenable, found = set(ids_of(entries.reopenable(jobs.values()))), set()
+    for letter, entry in expired:
+        if letter in jobs and entry.id in reopenable:
+            entry.state = Effect.State.WAITING.value
+            found.add(letter)
+    return found
+
+
 def _key_repeated(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tuple[int, int]]:
     """
     Block all but one of the dead letters that share a key.
@@ -218,6 +248,7 @@ def _key_repeated(letters: Letters, verdicts: Sequence[Verdict]) -> Iterable[tup
 
 # The first that applies is the cause. KEY_REPEATED stays last: it chooses among what is left.
 BLOCKS: dict[Cause, Check] = {
+    Cause.UNDONE: _undone,
     Cause.TASK_GONE: _task_gone,
     Cause.KEY_SUCCEEDED: _key_succeeded,
     Cause.KEY_IN_USE: _key_in_use,
@@ -239,6 +270,8 @@ def for_replay(
     """
     recorded, overtaken = letter_effects.read(letters), _overtaken(letters.order_by())
 
+    waits_again = _reopen_waits(letters, recorded)
+
     def mark_choices(
         group: list[Verdict], category: str, is_edited: bool, is_corrected: bool
     ) -> None:
@@ -247,20 +280,29 @@ def for_replay(
             # With no record at all, nothing shows that it is settled.
             _mark([v for v in group if v.letter not in recorded], Cause.NOT_RETRYABLE)
         elif not (category in RETRYABLE or is_edited or is_corrected):
-            _mark(group, Cause.NOT_RETRYABLE)
+            _mark([v for v in group if v.letter not in waits_again], Cause.NOT_RETRYABLE)
         for verdict in group if is_edited or overtaken else ():
-            states = {effect.state for effect in recorded.get(verdict.letter, ())}
             if verdict.letter in overtaken:
                 verdict.cause, verdict.other_job = Cause.OVERTAKEN, overtaken[verdict.letter]
-            elif is_edited and states - {Effect.State.NOT_PERFORMED}:
+            elif is_edited and any(e.has_begun_work for e in recorded.get(verdict.letter, ())):
                 verdict.cause = Cause.EDITED_AFTER_EFFECT
 
     verdicts = _read(letters, revisions, [state], Cause.NOT_OPEN, mark_choices)
     for verdict in verdicts:
         verdict.effects = recorded.get(verdict.letter, ())
+    return _block(letters, verdicts, BLOCKS)
+
+
+@db.for_large_joins(parallel=False)
+def for_undo(letters: Letters) -> list[Verdict]:
+    """Return whether each dead letter's state and key allow an undo. Its effects are not read."""
+    return _block(letters, for_dismissal(letters), [Cause.KEY_SUCCEEDED, Cause.KEY_IN_USE])
+
+
+def _block(letters: Letters, verdicts: list[Verdict], causes: Iterable[Cause]) -> list[Verdict]:
     left = [verdict for verdict in verdicts if verdict.cause in UNBLOCKED]
-    for cause, check in BLOCKS.items():
-        if left and (found := dict(check(letters.order_by(), left))):
+    for cause in causes:
+        if left and (found := dict(BLOCKS[cause](letters.order_by(), left))):
             for verdict in left:
                 if verdict.letter in found:
                     verdict.cause, verdict.other_job = cause, found[verdict.letter]

@@ -35,6 +35,11 @@ class Actor:
         """Return the actor for a part of the queue that acts by itself, such as "retention"."""
         return cls(f"({part})")
 
+    def is_(self, user: Any) -> bool:
+        # Compare ids, because a name can be changed. A project without users has only the name.
+        other = self.of(user)
+        return self.id == other.id if self.id else self.name == other.name
+
 
 def record(
     action: AuditEvent.Action,
@@ -127,7 +132,7 @@ def latest(letter_ids: Collection[int]) -> dict[int, AuditEvent]:
 
 def changes_to(letter_ids: Any) -> QuerySet[AuditSubject]:
     """Return what people did to these dead letters that changes what a replay of them does."""
-    actions = (AuditEvent.Action.EDIT, AuditEvent.Action.SETTLE)
+    actions = (AuditEvent.Action.EDIT, AuditEvent.Action.SETTLE, AuditEvent.Action.SEND_EVENT)
     return AuditSubject.objects.filter(letter_id__in=letter_ids, event__action__in=actions)
 
 

@@ -14,6 +14,9 @@ from ..payloads import encoding, encryption
 from ..payloads.arguments import Arguments
 from ..payloads.redaction import MASK
 
+# Stands in for a use whose arguments are not kept. Later jobs still read the key's journal.
+UNKNOWN = "null"
+
 
 class Call(Struct):
     """One set of arguments by name, as JSON. A declared secret has only a mask."""

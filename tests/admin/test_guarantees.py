@@ -30,7 +30,7 @@ from django_deadletter.admin.actions.scope import ScopedAction
 from django_deadletter.models import AuditEvent, DeadLetter, Effect, Job, Key, Replay
 from django_deadletter.services import dismissing, pausing
 from django_deadletter.store import submissions
-from tests.support import doubts, inline
+from tests.support import doubts, inline, undos
 from tests.support.forms import address_of, form_on, told
 from tests.support.letters import dead, person, preview, replay, url
 from tests.testapp import tasks
@@ -71,6 +71,10 @@ def subject(name):
     Job.objects.filter(state="queued").update(priority=-100)
     if action == "settle":
         return doubts.in_doubt().pk
+    if action == "undo":
+        return undos.half_done().pk
+    if action == "supply_event":
+        return undos.expired(f"paid:{Job.objects.count()}").pk
     if action == "correct":
         return doubts.run(lambda: effect("charge", lambda key: object())["id"]).pk
     if action == "renamed":

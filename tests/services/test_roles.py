@@ -14,8 +14,8 @@ from django_deadletter import effect
 from django_deadletter.models import AuditEvent, DeadLetter, Effect, Key, Replay
 from django_deadletter.payloads import encryption
 from django_deadletter.services import dismissing, pausing, roles
-from tests.support import docs, doubts
-from tests.support.letters import dead, person, preview, replay, selection_in, url
+from tests.support import docs, doubts, undos
+from tests.support.letters import dead, hidden_in, person, preview, replay, selection_in, url
 from tests.testapp import tasks
 
 ROOT = "/admin/django_deadletter/"
@@ -46,6 +46,8 @@ RULES = {
     },
     "deadletter/*/assign/": OPERATE,
     "deadletter/*/note/": OPERATE,
+    "deadletter/*/undo/": OPERATE,
+    "deadletter/*/supply-event/": SUPERVISE,
     "deadletter/*/edit/": SUPERVISE,
     "deadletter/*/correct/": SUPERVISE,
     "deadletter/*/renamed/": SUPERVISE,
@@ -119,6 +121,8 @@ def requests(script, admin_client, admin_user):
         named_by=json.dumps({"literal": ["old"], "site": "gone:gone"}),
         successor=json.dumps({"name": "new", "name_digest": "new", "named_by": ""}),
     )
+    special = {"correct": lacking.pk, "renamed": renamed.pk, "supply-event": undos.expired().pk}
+    special["undo"] = undos.half_done().pk
     edit = {"letter": letter.pk, "revision": letter.revision, "arguments": {"n": 2}}
     acts = {
         **{action: signed(action, letter) for action in ("replay", "dismiss", "resolve")},
@@ -128,6 +132,9 @@ def requests(script, admin_client, admin_user):
         "correct": correction | {"revision": lacking.revision},
         "renamed": signed("renamed", renamed) | {"answer": "new"},
         "cancel": {"selection": selection_in(admin_client.get(url("job_cancel", ids["job"])))},
+        "undo": {
+            "seen": hidden_in(admin_client.get(url("deadletter_undo", special["undo"])))["seen"]
+        },
         "assign": {"owner": "billing"},
         "note": {"note": "looking"},
         "new": {"what": "queue:default"},
@@ -136,11 +143,7 @@ def requests(script, admin_client, admin_user):
     for route in set(routes()):
         model, last = route.split("/")[0], route.split("/")[-2]
         pk = ids.get(last if model == "replay" else model, ids.get(model))
-        pk = (
-            paused
-            if model == "pause"
-            else {"correct": lacking.pk, "renamed": renamed.pk}.get(last, pk)
-        )
+        pk = paused if model == "pause" else special.get(last, pk)
         fields = {"reason": "because", "post": "yes", **acts.get(last, {})}
         query = f"?name={letter.task}" if last == "task" else ""
         scope = "?scope=list" if route == f"{model}/{last}/" and last in acts else ""

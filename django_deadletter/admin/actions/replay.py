@@ -89,6 +89,7 @@ class ReplayAction(PlanAction):
             context |= {"forbidden": True, "people": people}
         context |= {
             "effect_shares": plan.effects[:_EFFECTS_SHOWN],
+            "has_waits": any(share.waiting or share.expired for share in plan.effects),
             "more_shares": max(0, len(plan.effects) - _EFFECTS_SHOWN),
             "delay": round(config().BULK_REPLAY_DELAY) if plan.is_bulk else 0,
             "zone": timezone.get_current_timezone_name(),

@@ -15,10 +15,12 @@ from ...errors import Category, ResultMissing
 from ...models import DeadLetter, Job
 from ...models.deadletter import CLOSED
 from ...monitoring.inspection import arguments, next_steps, search
+from ...services import late_events
 from ...services.replay import starting
 from ...services.settle import corrections
+from ...services.undo import undoing
 from ...services.verdicts import Cause
-from ...services.visibility import hide_entries
+from ...services.visibility import hide_entries, visible
 from ...store import db
 from ...store.dead_letters import replays
 from .. import filters, lists, refusals
@@ -26,12 +28,16 @@ from ..actions.casework import AssignAction, NoteAction, RevealAction
 from ..actions.dismiss import DismissAction, ReopenAction, ResolveAction
 from ..actions.edit import EditAction
 from ..actions.effects import CorrectAction, RenamedAction
+from ..actions.events import SupplyEventAction
 from ..actions.replay import ReplayAction
 from ..actions.settle import SettleAction
+from ..actions.undo import UndoAction
 from ..base import ReadOnlyAdmin, badge, task_name, time_cell
 from ..job_details import job_context
 from .export import download
 from .search import search_page
+
+_UNDO_JOBS_SHOWN = 50
 
 
 class _LetterChangeList(lists.ConsoleChangeList):
@@ -73,6 +79,8 @@ class DeadLetterAdmin(ReadOnlyAdmin):
         NoteAction,
         CorrectAction,
         RenamedAction,
+        SupplyEventAction,
+        UndoAction,
     ]
 
     @admin.display(description=_("task"), ordering="task")
@@ -118,7 +126,12 @@ class DeadLetterAdmin(ReadOnlyAdmin):
         may = self.offered_actions(request, obj)
         bad_data = obj.category == Category.INVALID_INPUT and verdict.cause is Cause.NOT_RETRYABLE
         job = Job.objects.get(pk=obj.job_id)
+        undo_jobs = visible(request.user, undoing.undo_jobs(job)).only("state")
         return {
+            "awaited": late_events.awaited(obj),
+            "is_undoable": undoing.has_undo_tasks(job),
+            "is_undone": undoing.is_undone(job),
+            "undo_jobs": undo_jobs[:_UNDO_JOBS_SHOWN],
             **refusals.handover(obj, verdict, may),
             **job_context(request, job),
             "letter": obj,

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from ...models import Replay
-from ...services.plans import Plan
+from ...services.plans import EffectShare, Plan
 from ...services.replay import dry_run, starting
 from ...services.verdicts import Verdict
 from . import Exit, Report, _choosing, _terminal
@@ -103,9 +103,12 @@ def _data(plan: Plan) -> dict[str, Any]:
             {
                 "task": e.task,
                 "name": e.name,
+                "kind": e.kind,
                 "done": e.done,
                 "will_run": e.not_performed,
                 "in_doubt": e.started,
+                "waits": e.waiting,
+                "expired": e.expired,
             }
             for e in plan.effects
         ],
@@ -133,20 +136,26 @@ def _describe(plan: Plan, forced: bool) -> list[str]:
     if plan.needs_approval:
         lines.append("A second person has to approve: deadletter replays approve ID.")
     if plan.effects:
-        lines.append("Recorded effects:")
-        lines += capped(
-            [
-                f"  {e.task}, {e.name}: {e.done:,} done and so skipped, "
-                f"{e.not_performed:,} will run, {e.started:,} in doubt"
-                for e in plan.effects
-            ],
-            limit=50,
-        )
+        lines += ["The journal:", *capped([_share(share) for share in plan.effects], limit=50)]
     for cause, group in plan.by_cause.items():
         choice = "Included by --force" if forced else "Needs --force"
         lines.append(f"{'Blocked' if group[0].is_blocked else choice}. {cause.label}:")
         lines += capped([_example(verdict) for verdict in group])
     return lines
+
+
+def _share(share: EffectShare) -> str:
+    counts = [f"{share.done:,} done and so skipped"]
+    if share.kind in ("effect", "step", "gather"):
+        counts.append(f"{share.not_performed:,} will run")
+    if share.kind == "effect":
+        counts.append(f"{share.started:,} in doubt")
+    if share.kind in ("sleep", "event", "gather"):
+        counts.append(f"{share.waiting:,} will wait unless it is over")
+    if share.expired:
+        counts.append(f"{share.expired:,} expired for good")
+    name = share.name if share.kind == "effect" else f"{share.kind} {share.name}"
+    return f"  {share.task}, {name}: {', '.join(counts)}"
 
 
 def _example(verdict: Verdict) -> str:

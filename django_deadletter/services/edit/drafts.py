@@ -10,7 +10,8 @@ from django.utils.translation import gettext as _
 
 from ...core.text import one_line
 from ...errors import UnknownTask
-from ...models import Effect, Job
+from ...models import Job
+from ...models.effect import HAS_BEGUN
 from ...payloads import encoding
 from ...payloads.arguments import Arguments
 from ...payloads.envelopes import Envelope
@@ -18,6 +19,7 @@ from ...payloads.redaction import Redactor
 from ...policy import decoding, keys
 from ...policy.definitions import Definition, find_definition, load_definition, words_of
 from ...store import effects
+from ...store.dead_letters.letter_effects import WAITS
 from .. import redacted
 from ..exceptions import Refused
 from . import masks
@@ -75,7 +77,7 @@ class Draft:
 
     def has_started_effects(self) -> bool:
         recorded = effects.of_job(self.job, self.definition.names)
-        return recorded.exclude(state=Effect.State.NOT_PERFORMED).exists()
+        return recorded.filter(HAS_BEGUN).exclude(kind__in=WAITS).exists()
 
     def shown(self, name: str) -> Any:
         """Return the redacted copy of an argument, which is what a person edits."""

@@ -170,9 +170,7 @@ def remaining(replay: Replay) -> Plan:
 
 
 def is_own(replay: Replay, user: roles.User) -> bool:
-    # Compare ids, because a name can be changed. A project without users has only the name.
-    actor = Actor.of(user)
-    return replay.actor_id == actor.id if replay.actor_id else replay.actor == actor.name
+    return Actor(replay.actor, replay.actor_id).is_(user)
 
 
 def audit_entries(replay: Replay) -> QuerySet[AuditEvent]:

@@ -21,7 +21,13 @@ def correctable(letter: DeadLetter) -> QuerySet[Effect]:
     job = Job.objects.only("task", "key_digest", "key_scope").get(pk=letter.job_id)
     recorded = effects.of_job(job, find_definition(job.task).names)
     done = Q(state=Effect.State.DONE) & (Q(result="") | Q(was_in_doubt=True))
-    return recorded.filter(Q(settled_at__isnull=False) | done | ~Q(refusal=""))
+    # A step that failed was rolled back, so there is nothing to know about it.
+    refused = Q(kind=Effect.Kind.EFFECT) & ~Q(refusal="")
+    return recorded.filter(
+        Q(settled_at__isnull=False) | done | refused,
+        kind__in=[Effect.Kind.EFFECT, Effect.Kind.STEP, Effect.Kind.EVENT],
+        undo_job=None,
+    )
 
 
 def letter_to_correct(letters: Letters, name: str) -> DeadLetter | None:

@@ -130,7 +130,17 @@ def checked_answer(happened: bool | None, result: str, job_ids: Sequence[int]) -
         raise BadAnswer(_("Say whether it happened."))
     if (result := result.strip()) and not (happened and len(job_ids) <= 1):
         raise BadAnswer(_("A result can only be given for one job, whose effect happened."))
-    return _protected(_checked_result(result), job_ids[0]) if result and job_ids else ""
+    return typed_json(result, job_ids[0], _("The result")) if result and job_ids else ""
+
+
+def typed_json(text: str, job_id: int, what: str) -> str:
+    """Return the text to store for JSON that a person has typed for a job, or raise `BadAnswer`."""
+    try:
+        checked = encoding.dump(json.loads(text, parse_constant=_not_json), "JSON")
+    except (ValueError, RecursionError) as error:
+        problem = _("%(what)s is not valid. %(error)s") % {"what": what, "error": error}
+        raise BadAnswer(problem) from None
+    return _protected(checked, job_id)
 
 
 def _for_effect(name: str, verdict: Verdict) -> Verdict:
@@ -139,13 +149,6 @@ def _for_effect(name: str, verdict: Verdict) -> Verdict:
     named = [effect for effect in verdict.effects if effect.name == name]
     starts = sum(effect.starts for effect in named)
     return replace(verdict, revision=starts, effects=[e for e in named if e.in_doubt])
-
-
-def _checked_result(text: str) -> str:
-    try:
-        return encoding.dump(json.loads(text, parse_constant=_not_json), "JSON")
-    except (ValueError, RecursionError) as error:
-        raise BadAnswer(_("The result is not valid. %(error)s") % {"error": error}) from None
 
 
 def _not_json(constant: str) -> NoReturn:

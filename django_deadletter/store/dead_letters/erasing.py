@@ -19,7 +19,7 @@ from ...models import (
 )
 from ...models.key import BREAKERS
 from ...payloads.arguments import Arguments
-from .. import counters, db, key_uses
+from .. import counters, db, effects, key_uses
 from ..gate import DUPLICATE
 
 ERASED = "[erased]"
@@ -48,7 +48,8 @@ def erase(job: Job) -> None:
     shared = Q(paused_at__isnull=False, kind__in=[Key.Kind.SERVICE_LIMIT, *BREAKERS])
     Key.objects.filter(Q(digest=job.limit_digest) | shared, note__in=reasons).update(note=ERASED)
     if job.key_digest:
-        key_uses.write_for(job, "")
+        is_undone = effects.of_job(job).filter(undo_job__isnull=False).exists()
+        key_uses.write_for(job, key_uses.UNKNOWN if is_undone else "")
     FailureGroup.objects.filter(pk__in=fingerprints, reason__in=reasons).update(reason=ERASED)
     _erase_counter_labels(job, {*history.values_list("reason", flat=True), job.reason})
     history.update(reason=ERASED, message="", causes="", traceback="", log=None)

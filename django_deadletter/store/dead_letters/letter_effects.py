@@ -4,15 +4,15 @@ from collections.abc import Collection
 from itertools import repeat
 from operator import attrgetter
 
-from django.db.models import BooleanField, CharField, QuerySet, Value
+from django.db.models import BooleanField, CharField, Exists, OuterRef, QuerySet, Subquery, Value
 from django.db.models.expressions import RawSQL
 from django.db.models.functions import Cast, Coalesce, Concat, Now, NullIf
 from msgspec import Struct
 
 from ...errors import Category
-from ...models import DeadLetter, Effect
+from ...models import DeadLetter, Effect, Event
 from ...policy.definitions import find_definition
-from .. import db
+from .. import db, entries
 from ..sets import grouped, id_set, ids_of, one_of
 
 # This is `effects.owner_of` in SQL.
@@ -22,13 +22,15 @@ _OWNER = Coalesce(
 _BY_AGE = attrgetter("id")
 # A preview compares with this for every effect, and an enum's member is slow to look up.
 _STARTED = Effect.State.STARTED.value
+WAITS = (Effect.Kind.SLEEP, Effect.Kind.EVENT)
 
 
 class Recorded(Struct, gc=False):
-    """What a replay's preview needs to know about one effect."""
+    """What a replay's preview needs to know about one entry of a journal."""
 
     id: int
     name: str
+    kind: str
     state: str
     starts: int
     # For one in doubt: whether a replay could settle it, by `repeat_within` or `reconcile`.
@@ -37,6 +39,11 @@ class Recorded(Struct, gc=False):
     @property
     def in_doubt(self) -> bool:
         return self.state == _STARTED
+
+    @property
+    def has_begun_work(self) -> bool:
+        """Whether it has done something with the job's arguments. A wait has not."""
+        return self.kind not in WAITS and self.state != Effect.State.NOT_PERFORMED
 
     @property
     def needs_person(self) -> bool:
@@ -65,6 +72,15 @@ def needing_a_person(letters: QuerySet[DeadLetter]) -> QuerySet[DeadLetter]:
     return DeadLetter.objects.filter(one_of("pk", found))
 
 
+def undone(letters: QuerySet[DeadLetter]) -> dict[int, int]:
+    """Return, for each dead letter with an effect that is undone, the job that undoes one."""
+    if not (found := _read(letters, "undo_job IS NOT NULL")):
+        return {}
+    last = Effect.objects.filter(pk__in=id_set(some[-1].id for some in found.values()))
+    jobs = dict(last.values_list("pk", "undo_job"))
+    return {letter: job for letter, some in found.items() if (job := jobs[some[-1].id])}
+
+
 def _settles_itself_sql() -> str:
     age = db.dialect().age("started_at")
     return f"can_settle_itself AND (settles_within IS NULL OR {age} < settles_within)"
@@ -74,7 +90,7 @@ def _read(letters: QuerySet[DeadLetter], which: str) -> dict[int, tuple[Recorded
     """Return by dead letter the effects that satisfy the SQL condition `which`."""
     groups = grouped(
         letters.values("id", "task", "key_scope", effect_owner=_OWNER),
-        by=["chosen.task", "key_scope", "effect.task", "name", "state", "starts"],
+        by=["chosen.task", "key_scope", "effect.task", "name", "kind", "state", "starts"],
         numbers=["chosen.id", "effect.id"],
         join=f"JOIN {Effect._meta.db_table} AS effect ON effect.owner = effect_owner AND ({which})",
     )
@@ -108,6 +124,14 @@ def settle(effect_ids: Collection[int], state: Effect.State, result: str, note: 
         refusal="",
         state_changed_at=Now(),
         settled_at=Now(),
+    )
+
+
+def receive_late_events(job_ids: Collection[int]) -> None:
+    """End the waits that these jobs died of whose events have come since, whatever the deadline."""
+    event = Event.objects.filter(digest=OuterRef("event"))
+    entries.reopenable(job_ids).filter(Exists(event)).update(
+        state=Effect.State.DONE, result=Subquery(event.values("value")), state_changed_at=Now()
     )
 
 

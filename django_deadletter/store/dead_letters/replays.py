@@ -12,6 +12,7 @@ from ...models.deadletter import CLOSED, LetterState
 from .. import counters, entries, gate, transitions, wakeups
 from .. import waiting as waiting_jobs
 from ..sets import grouped, id_set, ids_of, in_state, insert, one_of
+from . import letter_effects
 from .opening import end_items
 
 HAS_STARTED = Q(start_at__lte=Now())
@@ -118,7 +119,9 @@ def release(letter_ids: Collection[int]) -> None:
     moved = transitions.apply_to_ids(
         transitions.REPLAY, letters(letter_ids).values_list("job_id", flat=True)
     )
-    entries.reopen([job.id for job in moved if job.has_effects or job.key_digest])
+    with_journal = [job.id for job in moved if job.has_effects or job.key_digest]
+    letter_effects.receive_late_events(with_journal)
+    entries.reopen(with_journal)
     by_queue = Counter(job.queue for job in moved)
     counters.add({("finished", queue, "dead"): -count for queue, count in by_queue.items()})
     _waiting(letter_ids).update(state=ReplayItem.State.RELEASED, released_at=Now())

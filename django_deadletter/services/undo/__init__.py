@@ -1,0 +1,1 @@
+"""Undo what a dead job has done, and close its dead letter."""
