@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import cache, partial, wraps
+from types import MethodType
 from typing import Any
 
 from ..client.context import running, started_by
@@ -31,7 +32,9 @@ def carry_jobs() -> None:
     def start_for_job(thread: Any) -> None:
         if job := running.get() or started_by.get():
             values: _Values = {started_by: job, watched: watched.get()}
-            thread.run = partial(_call_with, values, thread.run)
+            run = thread.run
+            # It has to stay a method, because Sentry's wrapper passes the thread to it.
+            thread.run = MethodType(lambda self: _call_with(values, run), thread)
         start(thread)
 
     ThreadPoolExecutor.submit = submit_for_job  # type: ignore[method-assign]
