@@ -18,19 +18,19 @@ T = TypeVar("T")
 
 @cached_until_settings_change
 def hooks(method: str) -> list[Callable[..., Any]]:
-    return [getattr(item, method) for item in _instances() if hasattr(item, method)]
+    return [getattr(item, method) for item in instances() if hasattr(item, method)]
 
 
 @cached_until_settings_change
-def _instances() -> list[Any]:
+def instances() -> list[Any]:
     try:
-        instances = [values.function(path)() for path in config().MIDDLEWARE]
-        for instance in instances:
+        made = [values.function(path)() for path in config().MIDDLEWARE]
+        for instance in made:
             if not hasattr(instance, "capture") and not hasattr(instance, "wrap"):
                 raise ValueError(f"{type(instance).__name__} has neither capture() nor wrap()")
     except ValueError as error:
         raise ImproperlyConfigured(f'DEADLETTER["MIDDLEWARE"]: {error}') from error
-    return instances
+    return made
 
 
 def capture(task: "Task[Any, Any]") -> str:

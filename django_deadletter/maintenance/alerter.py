@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from django.db import connections
 
+from ..client import middleware
 from ..core.timings import timings
 from ..execution.logs import log_error, logger
 from ..monitoring.alerts import delivery
@@ -87,6 +88,7 @@ def run_once() -> dict[str, int]:
 
     No supervisor is there to end a channel that hangs, so it is left behind in a thread.
     """
+    middleware.instances()  # One of them may listen to `job_dead`.
     counts = {"alerted": 0, AlertSender.name: 0}
 
     def run_and_count(service: Service) -> RunResult:

@@ -1,4 +1,4 @@
-"""The recipes in the docs, against the real SDKs."""
+"""The recipe in the docs, and those that projects pasted from 0.1.0, against the real SDKs."""
 
 import json
 from unittest import mock
@@ -19,6 +19,8 @@ from tests.support import docs, doubts
 from tests.support.letters import states
 from tests.testapp import tasks
 
+from . import recipes_of_0_1_0 as pasted
+
 recipes = docs.run("docs/how-to/recipes.md")
 CARD = "open sesame 4711"
 
@@ -26,7 +28,7 @@ CARD = "open sesame 4711"
 @pytest.fixture
 def use(settings, script):
     def set_middleware(name, **policy):
-        middleware = [f"{recipes.__name__}.{name}"]
+        middleware = [f"{(recipes if name == 'Tenant' else pasted).__name__}.{name}"]
         settings.DEADLETTER = {"MIDDLEWARE": middleware, "POLICY": policy}
 
     return set_middleware
@@ -112,8 +114,8 @@ def test_asking_whether_a_failure_is_final_leaves_its_group_alone(use, script, e
 
 def test_sentry_hears_of_a_job_that_no_middleware_saw(use, events, request):
     use("Sentry", retry_window=1)
-    job_dead.connect(recipes.report_lost_job)
-    request.addfinalizer(lambda: job_dead.disconnect(recipes.report_lost_job))
+    job_dead.connect(pasted.report_lost_job)
+    request.addfinalizer(lambda: job_dead.disconnect(pasted.report_lost_job))
     Job.objects.filter(pk=tasks.echo.enqueue().id).update(task="gone.task")
     run_jobs()
     assert [event["message"] for event in events] == ["gone.task: unknown_task"]
@@ -127,7 +129,7 @@ def test_each_attempt_is_a_span_in_the_trace_that_enqueued_it(use, script, monke
     script[:] = [errors.Transient(CARD), "ok"]
     with trace.get_tracer("site").start_as_current_span("request") as parent:
         pay.enqueue(CARD)
-    with mock.patch.object(recipes.atexit, "register") as at_exit:
+    with mock.patch.object(pasted.atexit, "register") as at_exit:
         run_jobs()
     flush, timeout = at_exit.call_args.args
     flush(timeout)

@@ -9,6 +9,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
 
+from ...client import middleware
 from ...client.context import job_here
 from ...core.process_one import exit_on_sigterm
 from ...monitoring import checks
@@ -58,7 +59,7 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         exit_on_sigterm()  # A script may have used `call_command`.
-        _refuse_what_cannot_work()
+        refuse_what_cannot_work()
         _check_alive_file(options["alive_file"])
         if (options["connections"] or options["processes"]) < options["processes"]:
             raise CommandError("--connections cannot be less than --processes: each needs one.")
@@ -73,6 +74,7 @@ class Command(BaseCommand):
         for warning in checks.unknown_queues(queues):
             self.stderr.write(warning)
         _show_the_log(options["verbosity"])
+        middleware.instances()  # Before the fork, so that every child has their receivers.
         supervisor = Supervisor(
             Options(
                 options["processes"],
@@ -93,7 +95,7 @@ class Command(BaseCommand):
             reload.restart()
 
 
-def _refuse_what_cannot_work() -> None:
+def refuse_what_cannot_work() -> None:
     if not hasattr(os, "fork"):
         raise CommandError("The worker needs Linux or macOS. On Windows, run it in WSL.")
     connection = db.connection()

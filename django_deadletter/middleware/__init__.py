@@ -1,0 +1,1 @@
+"""Middleware for `DEADLETTER["MIDDLEWARE"]`. Each module needs the extra of its name."""
