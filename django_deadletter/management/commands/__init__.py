@@ -1,1 +1,1 @@
-"""The commands that Django finds: `deadletter` and `runworker`."""
+"""The commands that Django finds: `deadletter`, `runworker` and `rundev`."""
