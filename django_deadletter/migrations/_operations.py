@@ -16,9 +16,27 @@ class AddIndexWithoutLock(migrations.AddIndex):
             schema_editor.connection,
         )
         if self.allow_migrate_model(connection.alias, model):
-            is_concurrent = connection.vendor == "postgresql" and not connection.in_atomic_block
-            how = {"concurrently": True} if is_concurrent else {}
+            how = {"concurrently": True} if _is_concurrent(connection) else {}
             # A run that was interrupted may have left the index, or an invalid one.
-            name = schema_editor.quote_name(self.index.name)
-            schema_editor.execute(f"DROP INDEX {'CONCURRENTLY ' * is_concurrent}IF EXISTS {name}")
+            _drop_index(schema_editor, self.index.name)
             schema_editor.add_index(model, self.index, **how)
+
+
+class RemoveIndexWithoutLock(migrations.RemoveIndex):
+    """On PostgreSQL, drops the index while the table is used. Use it with `atomic = False`."""
+
+    def database_forwards(
+        self, app_label: str, schema_editor: Any, from_state: Any, to_state: Any
+    ) -> None:
+        model = from_state.apps.get_model(app_label, self.model_name)
+        if self.allow_migrate_model(schema_editor.connection.alias, model):
+            _drop_index(schema_editor, self.name)
+
+
+def _is_concurrent(connection: Any) -> bool:
+    return connection.vendor == "postgresql" and not connection.in_atomic_block
+
+
+def _drop_index(schema_editor: Any, name: str) -> None:
+    how = "CONCURRENTLY " * _is_concurrent(schema_editor.connection)
+    schema_editor.execute(f"DROP INDEX {how}IF EXISTS {schema_editor.quote_name(name)}")

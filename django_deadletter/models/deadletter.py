@@ -76,8 +76,8 @@ class DeadLetter(Model):
             models.Index(name="deadletter_letter_state", fields=["state", "died_at"]),
             models.Index(name="deadletter_letter_died", fields=["died_at"]),
             models.Index(
-                name="deadletter_letter_closed",
-                fields=["state_changed_at"],
+                name="deadletter_closed_by_task",
+                fields=["task", "state_changed_at"],
                 condition=Q(state__in=["resolved", "dismissed"]),
             ),
             models.Index(name="deadletter_letter_group", fields=["fingerprint", "state"]),

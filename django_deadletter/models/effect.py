@@ -92,7 +92,13 @@ class Effect(Model):
             )
         ]
         indexes = [
-            models.Index(name="deadletter_effect_age", fields=["state_changed_at"]),
+            # Every row meets the condition. Only pruning states it, so no look-up by owner and task
+            # can be planned with this index.
+            models.Index(
+                name="deadletter_effect_age_by_task",
+                fields=["task", "state_changed_at"],
+                condition=Q(starts__gte=0),
+            ),
             models.Index(
                 name="deadletter_effect_in_doubt", fields=["owner"], condition=Q(state="started")
             ),

@@ -210,8 +210,8 @@ class Job(Model):
                 condition=Q(order_digest__gt="", finished_at__isnull=True),
             ),
             models.Index(
-                name="deadletter_job_ended",
-                fields=["finished_at"],
+                name="deadletter_job_ended_by_task",
+                fields=["task", "finished_at"],
                 condition=Q(replays=0, state__in=["succeeded", "skipped", "cancelled"]),
             ),
             models.Index(
@@ -279,6 +279,18 @@ class Tag(Model):
 
     def __str__(self) -> str:
         return self.name
+
+
+class TaskRetention(Model):
+    """A task's `retention`, for the workers that lack the task. Of several, the longest counts."""
+
+    # It is not unique, so that no `enqueue` waits for another's transaction.
+    task = models.TextField()
+    # Infinity is for ever.
+    seconds = models.FloatField()
+
+    def __str__(self) -> str:
+        return self.task
 
 
 class Attempt(Model):

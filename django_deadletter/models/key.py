@@ -70,7 +70,11 @@ class Key(Model):
             models.UniqueConstraint(name="deadletter_key_once", fields=["digest", "task"])
         ]
         indexes = [
-            models.Index(name="deadletter_key_age", fields=["used_at"]),
+            models.Index(
+                name="deadletter_key_age_by_task",
+                fields=["task", "used_at"],
+                condition=Q(kind__in=["idempotency", "ordering", "limit"]),
+            ),
             # These two have the few keys that can stand in the way of a replay.
             models.Index(
                 name="deadletter_key_overtaken",

@@ -14,7 +14,7 @@ from ..core.records import Claim, Enqueuer
 from ..errors import ClaimLost
 from ..models import Job, Key, Tag
 from ..policy.definitions import Definition
-from . import db, transitions, wakeups
+from . import db, task_retention, transitions, wakeups
 from .connections import shared
 from .db import JOB, Dialect, Prepare
 from .sets import id_set
@@ -90,6 +90,8 @@ def insert(
     }
     if enqueuer:
         params |= enqueuer._asdict()
+    if retention := definition.policy.retention:
+        task_retention.remember(definition.names, retention)
     chunks = list(_chunks(jobs))
     has_tags = any(map(attrgetter("tags"), jobs))
     # Empty columns are left to their defaults, which is quicker to send and to plan.

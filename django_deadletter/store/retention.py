@@ -1,6 +1,7 @@
 """Finding the rows that are old enough to go, and deleting them in small batches."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from ..models import (
     TaskActivity,
 )
 from ..models.job import FINISHED_SQL, UNFINISHED_STATES
-from . import audit, db, tags
+from . import audit, db, tags, task_names, task_retention
 from .db import ATTEMPT, EFFECT, EVENT, JOB, KEY, LETTER, MEMBER
 
 # A batch is small enough that SQLite's write lock is held for some milliseconds.
@@ -26,6 +27,7 @@ BATCH = 500
 
 _BULK = BulkDecision._meta.db_table
 _ITEM, _REPLAY = ReplayItem._meta.db_table, Replay._meta.db_table
+_OPEN = "state = 'open'"
 # A dead job counts while it is there, because even a closed dead letter can be reopened.
 _MAY_RUN = "(job.finished_at IS NULL OR job.state = 'dead')"
 
@@ -39,11 +41,14 @@ class Rule:
     period: str | None
     table: str
     time: str
-    # SQL about the row `old`. It may use `{cutoff}`.
+    # SQL about the row `old`. It may use `{cutoff}`, and `{has_retention}` about its task.
     condition: str = "true"
     # It deletes the rows that belong to these and must go with them.
     delete_first: Callable[[Sequence[int]], None] | None = None
     pk: str = "id"
+    # For rows that belong to tasks, the condition of the index by task and `time`. Each task is
+    # then pruned by itself, so the rows that one keeps are never read.
+    by_task: str | None = None
 
 
 def _delete(table: str, column: str, values: Sequence[int | str], returning: str = "") -> list[int]:
@@ -92,14 +97,16 @@ def _delete_subjects(ids: Sequence[int]) -> None:
 
 # No job holds the key or waits for it, and it is not paused. A pause's row is never deleted,
 # because there is only one for each name.
-_KEY_IS_IDLE = f"""kind IN ('idempotency', 'ordering', 'limit')
-    AND holders = '[]' AND paused_at IS NULL
+_KEY_KINDS = "kind IN ('idempotency', 'ordering', 'limit')"
+_KEY_IS_IDLE = f"""holders = '[]' AND paused_at IS NULL
     AND NOT EXISTS (SELECT 1 FROM {JOB} WHERE state = 'blocked' AND blocked_on = old.id)"""
 _HAS_UNCLOSED_LETTER = f"id IN (SELECT job_id FROM {LETTER} WHERE state IN ('open', 'replaying'))"
 # A limit's digest has no index, so those in use are listed once, through the states' indexes.
 _UNFINISHED_LIMITS = " UNION ".join(
     f"SELECT limit_digest FROM {JOB} WHERE state = '{state}'" for state in UNFINISHED_STATES
 )
+# The journal of a long wait is older than its job's end, so the period counts from that too.
+_KEEPS_JOURNAL = f"({_MAY_RUN} OR job.finished_at >= {{cutoff}} OR {{has_retention}})"
 # A key is kept while any of its effects must be. Effects are deleted after their key and all
 # together, because if only some were left, a later job would repeat the rest.
 _KEY_IS_USED = f"""(
@@ -109,16 +116,28 @@ _KEY_IS_USED = f"""(
         WHERE order_digest = old.digest AND order_digest > '' AND finished_at IS NULL)
     OR EXISTS (SELECT 1 FROM {EFFECT}
         WHERE owner = old.digest AND (state = 'started' OR state_changed_at >= {{cutoff}}))
+    OR EXISTS (SELECT 1 FROM {EFFECT} AS entry JOIN {JOB} AS job ON job.id = entry.job_id
+        WHERE entry.owner = old.digest AND entry.task = old.task AND {_KEEPS_JOURNAL})
+    OR {{has_retention}} AND EXISTS (SELECT 1 FROM {JOB} WHERE id = old.succeeded_by)
     OR old.kind = 'ordering' AND old.digest IN (
         SELECT order_digest FROM {JOB} WHERE {_HAS_UNCLOSED_LETTER})
     OR old.kind = 'limit' AND old.digest IN (
         {_UNFINISHED_LIMITS} UNION SELECT limit_digest FROM {JOB} WHERE {_HAS_UNCLOSED_LETTER}))"""
 _EFFECT_IS_USED = f"""(
-    EXISTS (SELECT 1 FROM {JOB} AS job WHERE job.id = old.job_id AND {_MAY_RUN})
+    EXISTS (SELECT 1 FROM {JOB} AS job WHERE job.id = old.job_id AND {_KEEPS_JOURNAL})
     OR EXISTS (SELECT 1 FROM {JOB} AS job
         WHERE key_digest = old.owner AND key_digest > '' AND {_MAY_RUN})
     OR EXISTS (SELECT 1 FROM {EFFECT} WHERE owner = old.owner AND state = 'started')
     OR EXISTS (SELECT 1 FROM {KEY} WHERE digest = old.owner AND task = old.task))"""
+# A woken job may be held up before it reads its event, and a dead one reads it when it is replayed.
+_NO_WAIT_NEEDS_IT = f"""NOT EXISTS (
+        SELECT 1 FROM {EFFECT} WHERE state = 'waiting' AND event = old.digest
+    ) AND digest NOT IN (
+        SELECT event FROM {LETTER} AS letter JOIN {EFFECT} AS entry
+            ON entry.owner = coalesce(nullif(letter.key_digest, ''), 'job:' || letter.job_id)
+        WHERE letter.state IN ('open', 'replaying') AND letter.category = 'wait_expired'
+            AND entry.state = 'expired' AND event IS NOT NULL
+    )"""
 # A replay that has not finished needs its items to decide whether to halt.
 _NO_REPLAY_NEEDS_IT = f"""NOT EXISTS (
     SELECT 1 FROM {_ITEM} JOIN {_REPLAY} AS replay ON replay.id = replay_id
@@ -142,26 +161,29 @@ RULES = (
         "jobs",
         JOB,
         "finished_at",
-        f"{FINISHED_SQL} AND NOT EXISTS (SELECT 1 FROM {LETTER} WHERE job_id = old.id)"
+        f"NOT EXISTS (SELECT 1 FROM {LETTER} WHERE job_id = old.id)"
         f" AND {_no_gather_needs('old.id')}",
         _delete_parts_of_jobs,
+        by_task=FINISHED_SQL,
     ),
     Rule(
         "dead_letters",
         "dead_letters",
         LETTER,
         "state_changed_at",
-        f"state IN ('resolved', 'dismissed') AND {_NO_REPLAY_NEEDS_IT}"
-        f" AND {_no_gather_needs('old.job_id')}",
+        f"{_NO_REPLAY_NEEDS_IT} AND {_no_gather_needs('old.job_id')}",
         _delete_letters_and_jobs,
+        by_task="state IN ('resolved', 'dismissed')",
     ),
     Rule(
         "open_dead_letters",
         "open_dead_letters",
         LETTER,
         "died_at",
-        f"state = 'open' AND state_changed_at < {{cutoff}} AND {_NO_REPLAY_NEEDS_IT}",
+        f"state_changed_at < {{cutoff}} AND {_NO_REPLAY_NEEDS_IT}"
+        f" AND {_no_gather_needs('old.job_id')}",
         _audit_and_delete_letters,
+        by_task=_OPEN,
     ),
     Rule(
         "replays",
@@ -178,7 +200,9 @@ RULES = (
         f"NOT EXISTS (SELECT 1 FROM {LETTER} WHERE fingerprint = old.fingerprint)",
         pk="fingerprint",
     ),
-    Rule("keys", "keys", KEY, "used_at", f"{_KEY_IS_IDLE} AND NOT {_KEY_IS_USED}"),
+    Rule(
+        "keys", "keys", KEY, "used_at", f"{_KEY_IS_IDLE} AND NOT {_KEY_IS_USED}", by_task=_KEY_KINDS
+    ),
     Rule(
         "effects",
         "keys",
@@ -186,8 +210,9 @@ RULES = (
         "state_changed_at",
         f"NOT {_EFFECT_IS_USED}",
         _delete_parts_of_effects,
+        by_task="starts >= 0",
     ),
-    Rule("events", "keys", EVENT, "sent_at", "delivered_at IS NOT NULL"),
+    Rule("events", "keys", EVENT, "sent_at", f"delivered_at IS NOT NULL AND {_NO_WAIT_NEEDS_IT}"),
     Rule(
         "audit_entries",
         "audit_entries",
@@ -201,34 +226,68 @@ RULES = (
 )
 
 
-def _expired(rule: Rule) -> str:
-    """Return the condition that the rule deletes the row `old`."""
-    if (period := getattr(config().RETENTION, rule.period) if rule.period else 0) is None:
-        return "false"
+def _expired(rule: Rule) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield each condition under which the rule deletes the row `old`, with its parameters."""
+    setting = getattr(config().RETENTION, rule.period) if rule.period else 0
+    usual = math.inf if setting is None else setting
+    # Only the jobs themselves can go sooner than the setting says.
+    least = 0 if rule.table == JOB else usual
+    if least == math.inf:
+        return
+    if not rule.by_task:
+        yield _older(rule, usual), {}
+        return
+    ages = _ages_by_task(rule)
+    for task, (own, is_current) in task_retention.look_up(ages).items():
+        period = usual if own is None else max(own, least if is_current else usual)
+        if ages[task] > period:
+            older = _older(rule, period, has_retention=own is not None)
+            yield f"{rule.by_task} AND old.task = %(task)s AND {older}", {"task": task}
+
+
+def _older(rule: Rule, period: float, has_retention: bool = False) -> str:
     cutoff = db.dialect().after(f"{-period}")
-    return f"old.{rule.time} < {cutoff} AND {rule.condition.format(cutoff=cutoff)}"
+    condition = rule.condition.format(cutoff=cutoff, has_retention=has_retention)
+    return f"old.{rule.time} < {cutoff} AND {condition}"
 
 
-def _oldest(rule: Rule, limit: int) -> str:
+def _ages_by_task(rule: Rule) -> dict[str, float]:
+    """Return the age of each task's oldest row."""
+    age, rows = db.dialect().age, f"FROM {rule.table} WHERE {rule.by_task}"
+    if rule.by_task == _OPEN:  # Few projects prune these, so they have no such index.
+        return dict(db.query(f"SELECT task, {age(f'min({rule.time})')} {rows} GROUP BY task"))
+    oldest = f"(SELECT {rule.time} {rows} AND task = names.task ORDER BY {rule.time} LIMIT 1)"
+    statement = f"""WITH RECURSIVE {task_names.table_sql(rule.table, f"{rule.by_task}")}
+        SELECT task, {age(oldest)} FROM names WHERE task IS NOT NULL"""
+    return dict(db.query(statement))
+
+
+def _oldest(rule: Rule, condition: str, limit: int) -> str:
     # The order keeps the planner on the time's index.
-    return f"""SELECT old.{rule.pk} FROM {rule.table} AS old WHERE {_expired(rule)}
+    return f"""SELECT old.{rule.pk} FROM {rule.table} AS old WHERE {condition}
         ORDER BY old.{rule.time} LIMIT {limit}"""
 
 
-def _select(statement: str) -> list[Any]:
+def _select(statement: str, params: dict[str, str]) -> list[Any]:
     # The planner prices every subquery for each key, and would compile for seconds.
     with db.for_large_joins():
-        return db.query(statement)
+        return [value for (value,) in db.query(statement, params)]
 
 
 def due() -> list[Rule]:
-    """Return the rules that have something to delete. It takes one query and no lock."""
-    found = _select("SELECT " + ", ".join(f"({_oldest(rule, 1)})" for rule in RULES))[0]
-    return [rule for rule, pk in zip(RULES, found, strict=True) if pk is not None]
+    """Return the rules that have something to delete. It locks none of their rows."""
+    return [
+        rule
+        for rule in RULES
+        if any(_select(_oldest(rule, condition, 1), params) for condition, params in _expired(rule))
+    ]
 
 
 def count(rule: Rule) -> int:
-    return int(_select(f"SELECT count(*) FROM {rule.table} AS old WHERE {_expired(rule)}")[0][0])
+    return sum(
+        int(_select(f"SELECT count(*) FROM {rule.table} AS old WHERE {condition}", params)[0])
+        for condition, params in _expired(rule)
+    )
 
 
 def prune_batch(rule: Rule) -> int:
@@ -239,10 +298,16 @@ def prune_batch(rule: Rule) -> int:
     letter meanwhile.
     """
     lock = "FOR UPDATE OF old SKIP LOCKED" if db.dialect() is db.POSTGRES else ""
+    # This imports tasks, so it comes before the transaction.
+    if not (expired := list(_expired(rule))):
+        return 0
+    ids: list[Any] = []
     with db.transaction():
-        if not (ids := [pk for (pk,) in _select(f"{_oldest(rule, BATCH)} {lock}")]):
-            return 0
-        if rule.delete_first:
-            rule.delete_first(ids)
-        _delete(rule.table, rule.pk, ids)
+        for condition, params in expired:
+            if room := BATCH - len(ids):
+                ids += _select(f"{_oldest(rule, condition, room)} {lock}", params)
+        if ids:
+            if rule.delete_first:
+                rule.delete_first(ids)
+            _delete(rule.table, rule.pk, ids)
     return len(ids)

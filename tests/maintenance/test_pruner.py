@@ -182,9 +182,8 @@ def test_maintenance_prunes_in_batches_and_then_leaves_the_database_alone(monkey
     pruner = Pruner()
     assert [pruner.run().done for _ in range(3)] == [2, 1, 0]
     with CaptureQueriesContext(connection) as queries:
-        pruner = Pruner()
-        pruner.run(), pruner.run()
-    assert sum("django_deadletter" in query["sql"] for query in queries) == 1
+        pruner.run()
+    assert len(queries) == 0
 
 
 def test_old_jobs_are_found_without_a_scan():
@@ -195,7 +194,7 @@ def test_old_jobs_are_found_without_a_scan():
     statement = next(query["sql"] for query in queries if "finished_at <" in query["sql"])
     with connection.cursor() as cursor:
         cursor.execute(f"{connection.ops.explain_query_prefix()} {statement}")
-        assert "deadletter_job_ended" in str(cursor.fetchall())
+        assert "deadletter_job_ended_by_task" in str(cursor.fetchall())
 
 
 def alone(work):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ...core.text import one_line
 from ...models.job import FINISHED_SQL
-from .. import db
+from .. import db, task_names
 from ..db import JOB
 
 
@@ -36,14 +36,20 @@ def snapshot_holders(seconds: float, jobs: int = 0) -> list[SnapshotHolder]:
     sql = db.dialect()
     if sql is not db.POSTGRES:
         return []
-    # A job's row has the id of the transaction that finished it, which dates a snapshot.
-    finished = f"SELECT finished_at FROM {JOB} WHERE {FINISHED_SQL}"
-    long_ago = f"{finished} AND finished_at < {sql.after('-%(seconds)s')}"
+    long_ago = f"finished_at < {sql.after('-%(seconds)s')}"
 
-    def predates(times: str, offset: int) -> str:
+    def predates(condition: str, offset: int) -> str:
+        # A job's row has the id of the transaction that finished it, which dates a snapshot.
         return f"""xids >= (
-            SELECT age(xmin) FROM {JOB} WHERE {FINISHED_SQL}
-                AND finished_at = ({times} ORDER BY finished_at DESC OFFSET {offset} LIMIT 1)
+            WITH RECURSIVE {task_names.table_sql(JOB, FINISHED_SQL)}, found AS (
+                SELECT task, finished_at FROM names, LATERAL (
+                    SELECT finished_at FROM {JOB}
+                    WHERE {FINISHED_SQL} AND task = names.task AND {condition}
+                    ORDER BY finished_at DESC LIMIT {offset + 1}
+                ) AS latest ORDER BY finished_at DESC OFFSET {offset} LIMIT 1
+            )
+            SELECT age(xmin) FROM {JOB} WHERE {FINISHED_SQL} AND task = (SELECT task FROM found)
+                AND finished_at = (SELECT finished_at FROM found)
             LIMIT 1
         )"""
 
@@ -75,7 +81,7 @@ def snapshot_holders(seconds: float, jobs: int = 0) -> list[SnapshotHolder]:
                 ORDER BY xids, is_writer IS NOT TRUE, since
             ) AS causes
             WHERE CASE WHEN coalesce(seconds > %(seconds)s, {predates(long_ago, 0)})
-                THEN {predates(finished, jobs - 1) if jobs else "true"} END
+                THEN {predates("true", jobs - 1) if jobs else "true"} END
             ORDER BY xids DESC LIMIT 10""",
         {"seconds": seconds},
     )

@@ -14,7 +14,7 @@ from ...core.conf import config
 from ...models import Job, Key, Watch, Worker
 from ...models.job import FINISHED_SQL
 from ...policy import keys
-from .. import alerts, db, pauses
+from .. import alerts, db, pauses, task_names
 from ..brokered import outbox
 from ..db import JOB, KEY, QUEUED_INDEX, WORKER
 from ..picking import heads
@@ -46,10 +46,13 @@ def queues_with_work() -> list[str]:
 def any_finished(queue: str, workers: Collection[str], within: float) -> bool:
     """Return whether a job of this queue, or any job of these workers, has finished lately."""
     sql = db.dialect()
-    statement = f"""SELECT 1 FROM {JOB}
-        WHERE {FINISHED_SQL} AND finished_at > {sql.after(f"{-within}")}
-            AND (queue = %(queue)s OR worker IN (SELECT name FROM {sql.rows(name="text")}))
-        ORDER BY finished_at DESC LIMIT 1"""
+    statement = f"""WITH RECURSIVE {task_names.table_sql(JOB, FINISHED_SQL)}
+        SELECT 1 FROM names WHERE (
+            SELECT id FROM {JOB} WHERE {FINISHED_SQL} AND task = names.task
+                AND finished_at > {sql.after(f"{-within}")}
+                AND (queue = %(queue)s OR worker IN (SELECT name FROM {sql.rows(name="text")}))
+            ORDER BY finished_at DESC LIMIT 1
+        ) IS NOT NULL LIMIT 1"""
     return bool(db.query(statement, {"queue": queue}, [{"name": name} for name in workers]))
 
 
