@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .client.context import current_job
     from .client.decorator import task
     from .client.effects import aeffect, effect
+    from .client.progress import get_progress
     from .client.steps import astep, step
     from .client.waits import (
         agather,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
         sleep,
         wait_for,
     )
+    from .services.cancel_jobs import cancel_jobs
 
 __all__ = [
     "aeffect",
@@ -28,11 +30,13 @@ __all__ = [
     "asleep",
     "astep",
     "await_for",
+    "cancel_jobs",
     "current_job",
     "effect",
     "enqueue_many",
     "errors",
     "gather",
+    "get_progress",
     "send_event",
     "sleep",
     "step",
@@ -44,9 +48,11 @@ __all__ = [
 _MODULES = {
     "aeffect": "client.effects",
     "astep": "client.steps",
+    "cancel_jobs": "services.cancel_jobs",
     "current_job": "client.context",
     "effect": "client.effects",
     "enqueue_many": "backend",
+    "get_progress": "client.progress",
     "step": "client.steps",
     "task": "client.decorator",
     **dict.fromkeys(("sleep", "wait_for", "gather", "send_event"), "client.waits"),

@@ -45,6 +45,7 @@ __all__ = [
 ]
 
 _Letters = QuerySet[DeadLetter] | Iterable[int]
+_NOT_LETTERS = "Give a queryset of DeadLetter, or a list of their ids, such as [letter.pk]."
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,9 @@ def replay(
     at: datetime | None = None,
 ) -> int:
     """Confirm exactly what `preview` returned. Returns the id of the replay."""
-    plan = previewed._plan
+    if not isinstance(previewed, _Preview):
+        raise TypeError("replay() takes what console.preview(letters, user=user) has returned.")
+    plan, user = previewed._plan, _person(user)
     receipt = starting.replay(
         plan.selection,
         user=user,
@@ -188,8 +191,8 @@ def settle(
 
 def status(replay_id: int, *, user: roles.User) -> dict[str, Any]:
     """Return a replay's `state`, and how many of its dead letters have each outcome."""
-    roles.require(user, "view_replay")
-    found = progress.find(replay_id)
+    roles.require(_person(user), "view_replay")
+    found = progress.find(_replay_id(replay_id, user))
     roles.require(user, roles.VIEW)
     if not visibility.visible(user, Replay.objects.filter(pk=found.pk)).exists():
         text = _("%(name)s may not see replay %(id)s.")
@@ -199,35 +202,65 @@ def status(replay_id: int, *, user: roles.User) -> dict[str, Any]:
 
 def approve(replay_id: int, *, user: roles.User, reason: str) -> None:
     """Let another person's replay start."""
-    controls.apply(replay_id, "approve", user=user, reason=reason)
+    controls.apply(_replay_id(replay_id, user), "approve", user=user, reason=reason)
 
 
 def pause(replay_id: int, *, user: roles.User, reason: str = "") -> None:
     """Release no more of a replay's jobs until it is resumed."""
-    controls.apply(replay_id, "pause", user=user, reason=reason)
+    controls.apply(_replay_id(replay_id, user), "pause", user=user, reason=reason)
 
 
 def resume(replay_id: int, *, user: roles.User, reason: str, retry_failed: bool = False) -> None:
     """Continue a stopped replay with a new canary. `retry_failed` adds those that died in it."""
+    replay_id = _replay_id(replay_id, user)
     retry = controls.failed(progress.find(replay_id), user).selection if retry_failed else None
     controls.apply(replay_id, "resume", user=user, reason=reason, retry=retry)
 
 
 def cancel(replay_id: int, *, user: roles.User, reason: str = "") -> None:
     """End a replay, and reopen the dead letters whose jobs it has not released."""
-    controls.apply(replay_id, "cancel", user=user, reason=reason)
+    controls.apply(_replay_id(replay_id, user), "cancel", user=user, reason=reason)
 
 
 def _ids(receipt: Receipt) -> list[int]:
     return [verdict.letter for verdict in receipt.done]
 
 
+def _person(user: Any) -> roles.User:
+    if not hasattr(user, "get_username"):
+        raise TypeError(
+            f"`user` is a user of your project, such as request.user, and not {user!r:.50}. Its "
+            "permissions apply, and the audit log names it. For a script, make a user in the "
+            'group "Dead letter operators".'
+        )
+    return user  # type: ignore[no-any-return]
+
+
+def _replay_id(given: Any, user: roles.User) -> int:
+    """Return the id of a stored replay, or say what to call for a job or a dead letter."""
+    _person(user)
+    text = str(given).strip()
+    if text.isdecimal() and can_be_id(int(text)) and Replay.objects.filter(pk=int(text)).exists():
+        return int(text)
+    raise Refused(
+        _(
+            "There is no replay %(id)s. This takes the id that console.replay() returns. To cancel "
+            "a job, call django_deadletter.cancel_jobs([id], reason=...), and to close a dead "
+            "letter, console.dismiss([id], user=..., reason=...)."
+        )
+        % {"id": text[:50]}
+    )
+
+
 def _visible(letters: _Letters, user: roles.User) -> QuerySet[DeadLetter]:
-    roles.require(user, roles.VIEW)
+    roles.require(_person(user), roles.VIEW)
     if isinstance(letters, QuerySet) and letters.model is DeadLetter:
         # By their ids, so that a slice, an order or a join that repeats rows makes no difference.
         letters = letters.values_list("pk", flat=True)
     elif isinstance(letters, QuerySet | str):
-        raise TypeError("Give a queryset of DeadLetter, or a list of their ids.")
-    ids = {int(pk) for pk in letters}  # type: ignore[arg-type]
+        raise TypeError(_NOT_LETTERS)
+    try:
+        ids = {int(pk) for pk in letters}  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise TypeError(_NOT_LETTERS) from None
     return visibility.visible(user, replays.letters([*filter(can_be_id, ids)]))

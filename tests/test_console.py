@@ -65,3 +65,28 @@ def test_a_viewer_may_do_none_of_it(db):
     ):
         with pytest.raises(PermissionDenied):
             call()
+
+
+@pytest.mark.parametrize("user", [None, "lead"])
+def test_what_is_no_user_is_told_what_to_pass(who, user):
+    letter, given = dead(), {"user": user, "reason": "x"}
+    previewed = console.preview([letter.pk], user=who["user"])
+    for call in (
+        lambda: console.resolve([letter.pk], **given),
+        lambda: console.replay(previewed, **given),
+        lambda: console.resume(1, **given),
+        lambda: console.status(1, user=user),
+    ):
+        with pytest.raises(TypeError, match="a user of your project"):
+            call()
+
+
+def test_the_wrong_kind_of_subject_is_told_what_to_pass(who):
+    letter = dead()
+    with pytest.raises(ValueError, match=r"no replay \d+\..*cancel_jobs"):
+        console.cancel(letter.job_id, **who)
+    with pytest.raises(TypeError, match=r"console\.preview"):
+        console.replay([letter.pk], **who)
+    for letters in letter, letter.pk, [letter]:
+        with pytest.raises(TypeError, match="a list of their ids"):
+            console.dismiss(letters, **who)

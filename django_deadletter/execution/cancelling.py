@@ -1,18 +1,23 @@
 """Cancelling a job, or ending its wait, because a person asked for it."""
 
+from array import array
+from collections import Counter
 from collections.abc import Collection, Sequence
 
-from django.db.models import OuterRef, Subquery, TextField, Value
+from django.db.models import OuterRef, QuerySet, Subquery, TextField, Value
 from django.db.models.functions import Coalesce
 
 from ..core.records import Claim, Outcome
+from ..core.text import one_line
 from ..models import Attempt, DeadLetter, Effect, Job
 from ..models.job import A_PERSON
 from ..policy.definitions import find_definition
-from ..store import db, effects, outcomes, transitions, wakeups
+from ..store import claims, db, effects, outcomes, transitions, wakeups
 from ..store.dead_letters import undos
 from ..store.sets import id_set, ids_of
 from . import endings
+
+_BATCH = 1000
 
 
 def cancel(job_id: int, reason: str) -> str | None:
@@ -22,33 +27,45 @@ def cancel(job_id: int, reason: str) -> str | None:
     A running job is only marked. Its worker stops it at the next heartbeat.
     """
     with db.transaction():
-        if not cancel_all([job_id], reason):
+        if not cancel_locked(lock(Job.objects.filter(pk=job_id)), reason):
             return None
         return Job.objects.values_list("state", flat=True).get(pk=job_id)
 
 
-def cancel_all(job_ids: Collection[int], reason: str) -> int:
+def lock(jobs: QuerySet[Job]) -> Sequence[int]:
     """
-    Cancel jobs in the caller's transaction, and return how many had not ended.
+    Lock those of these jobs that have not ended, and return their ids in order.
 
-    They end together, so that none is let through by the end of another.
+    All are locked before any key is, as the gate does. So none starts because another has ended.
     """
-    with db.transaction():
-        jobs = Job.objects.filter(pk__in=id_set(job_ids), finished_at=None)
-        if count := jobs.update(cancel=reason):
-            undos.leave_line(job_ids)
-            # A waiting job is claimed first, so that it ends by the same path as every other job.
-            claims = [claim for job_id in job_ids for claim in transitions.claim_by_id(job_id)]
-            outcomes.record(_before_starts(claims))
-            _restore_last_starts([claim.id for claim in claims])
-        return count
+    rows = jobs.filter(finished_at=None).order_by("pk").select_for_update(no_key=True)
+    return array("q", rows.values_list("pk", flat=True).iterator(10 * _BATCH))
 
 
-def _before_starts(claims: Sequence[Claim]) -> list[Outcome]:
+def cancel_locked(job_ids: Sequence[int], reason: str) -> Counter[str]:
+    """Cancel jobs that `lock` has returned, a batch at a time. Return how many of each task."""
+    tasks, reason = Counter[str](), one_line(" ".join(reason.split()))
+    # The newest go first, so that few are woken only to be cancelled.
+    for end in range(len(job_ids), 0, -_BATCH):
+        batch = job_ids[max(0, end - _BATCH) : end]
+        undos.leave_line(batch)
+        # A waiting job is claimed first, so that it ends by the same path as every other job.
+        taken = claims.take_to_cancel(batch, reason)
+        tasks.update(claim.task for claim in taken)
+        if running := set(batch).difference(claim.id for claim in taken):
+            rows = Job.objects.filter(pk__in=id_set(running))
+            rows.update(cancel=reason)
+            tasks.update(rows.values_list("task", flat=True))
+        outcomes.record(_before_starts(taken))
+        _restore_last_starts([claim.id for claim in taken])
+    return tasks
+
+
+def _before_starts(taken: Sequence[Claim]) -> list[Outcome]:
     """Return `before_start` of each claim. Most need no query of their own, and locks are held."""
-    owners = [effects.owner_of(claim) for claim in claims]
+    owners = [effects.owner_of(claim) for claim in taken if claim.has_effects or claim.key_digest]
     begun = Effect.objects.filter(owner__in=owners, state=Effect.State.STARTED)
-    letters = DeadLetter.objects.filter(job_id__in=id_set(claim.id for claim in claims))
+    letters = DeadLetter.objects.filter(job_id__in=id_set(claim.id for claim in taken))
     may_die = {*ids_of(begun, "job_id"), *ids_of(letters, "job_id")}
     return [
         before_start(claim)
@@ -56,7 +73,7 @@ def _before_starts(claims: Sequence[Claim]) -> list[Outcome]:
         else endings.plain_cancellation(
             endings.cancellation(claim.cancel, has_started=False), claim
         )
-        for claim in claims
+        for claim in taken
     ]
 
 
@@ -70,10 +87,18 @@ def _restore_last_starts(job_ids: Collection[int]) -> None:
 
 
 def run_now(job_id: int) -> bool:
-    """Queue a scheduled job at once. Return whether it was scheduled."""
+    """Queue a job that is scheduled or asleep at once. Return whether it was."""
     with db.transaction():
         wakeups.send_on_commit()
+        if sleep_of(job_id).update(due_at=db.now() - 1):
+            return bool(transitions.apply_to_ids(transitions.WAKE, [job_id]))
         return bool(transitions.apply_to_ids(transitions.RUN_NOW, [job_id]))
+
+
+def sleep_of(job_id: int) -> QuerySet[Effect]:
+    """Return the sleep that a job waits in, if it does."""
+    waits_in = Job.objects.filter(pk=job_id).values("waits_in")
+    return Effect.objects.filter(pk__in=waits_in, kind=Effect.Kind.SLEEP)
 
 
 def before_start(claim: Claim) -> Outcome:

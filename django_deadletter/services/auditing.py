@@ -12,6 +12,7 @@ from ..models import AuditEvent, DeadLetter, Job
 from ..payloads.redaction import MASK, Redactor
 from ..store import audit
 from ..store.audit import Actor
+from ..store.sets import id_set
 from . import redacted, roles
 from .exceptions import BadReason
 from .plans import Plan, Receipt
@@ -29,7 +30,7 @@ def checked_reason(reason: str, letter_ids: Collection[int] = ()) -> str:
     People paste the very key that they have just rotated, so these dead letters' own secrets are
     masked too, unless there are many dead letters.
     """
-    reason = reason.replace("\r\n", "\n").strip()
+    reason = str(reason or "").replace("\r\n", "\n").strip()
     if not any(char.isprintable() and not char.isspace() for char in reason):
         raise BadReason(_("Give a reason. It goes into the audit log."))
     if len(reason) > REASON_LIMIT:
@@ -39,6 +40,14 @@ def checked_reason(reason: str, letter_ids: Collection[int] = ()) -> str:
             reason = redacted.opened(job)[1].text(reason)
     # Escapes can only lengthen the text.
     return storable(Redactor().text(reason), 8 * REASON_LIMIT)
+
+
+def without_secrets_of(job_ids: Collection[int], reason: str) -> str:
+    """Return a reason without these jobs' secrets, which a cancellation is about to erase."""
+    jobs = Job.objects.filter(pk__in=id_set(job_ids)).only("task", *redacted.ARGUMENT_FIELDS)
+    for job in jobs.iterator(chunk_size=10):  # A payload can be large.
+        reason = redacted.opened(job)[1].text(reason)
+    return reason
 
 
 def masking(typed: str, stored: str) -> str:

@@ -1,6 +1,7 @@
 """Reopen a dead letter, assign its owner, leave a note on it or reveal its arguments."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from django.utils.translation import gettext as _
@@ -44,10 +45,8 @@ def reopen(selection: Selection, *, user: roles.User, reason: str, wait: bool = 
     """Open closed dead letters again. Without `wait`, a large selection is left to the workers."""
     roles.require(user, roles.DISMISS, selection)
     reason = auditing.checked_reason(reason, selection)
-    if not wait and decisions.is_large(selection):
-        return decisions.store(AuditEvent.Action.REOPEN, selection, user, reason)
-    with db.transaction():
-        return auditing.receipt_for(AuditEvent.Action.REOPEN, reopen_now(selection), user, reason)
+    now = partial(reopen_now, selection)
+    return decisions.decide(AuditEvent.Action.REOPEN, selection, now, user, reason, wait)
 
 
 def reopen_now(selection: Selection) -> Plan:

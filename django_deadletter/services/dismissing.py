@@ -1,5 +1,7 @@
 """Close dead letters without running them. `casework.reopen` undoes that."""
 
+from functools import partial
+
 from django.utils.translation import ngettext
 
 from ..models import AuditEvent, Job, Key
@@ -87,7 +89,5 @@ def _close(
 ) -> Receipt:
     roles.require(user, roles.DISMISS, selection)
     reason = auditing.checked_reason(reason, selection)
-    if not wait and decisions.is_large(selection):
-        return decisions.store(action, selection, user, reason)
-    with db.transaction():
-        return auditing.receipt_for(action, close_now(selection, action), user, reason)
+    now = partial(close_now, selection, action)
+    return decisions.decide(action, selection, now, user, reason, wait)

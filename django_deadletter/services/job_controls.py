@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from django.db.models import Case, Count, Q, QuerySet, When
 from django.utils.translation import gettext as _
 
-from ..core.text import one_line
 from ..execution import cancelling
 from ..models import AuditEvent, Effect, Job
 from ..models.job import UNFINISHED
 from ..policy.definitions import find_definition
-from ..store import audit, db, effects, leases
+from ..store import audit, db, effects, families, leases
 from ..store.audit import Actor
 from ..store.sets import id_set, ids_of
 from . import auditing, redacted, roles, visibility
@@ -37,6 +36,8 @@ class Cancellation:
     beyond: int = 0
     unlisted: int = 0
     omits_ended: bool = False
+    # How many members of their gathers were cancelled with them.
+    members: int = 0
 
     @property
     def left_out_count(self) -> int:
@@ -100,23 +101,35 @@ def review_cancellation(chosen: Selection, user: roles.User) -> Cancellation:
     return preview_cancellation(roles.within(user, roles.VIEW, _rows(chosen), "pk"), user)
 
 
-def cancel_selection(chosen: Selection, *, user: roles.User, reason: str) -> Cancellation:
+def members_to_cancel(job_ids: Collection[int], user: roles.User | None) -> list[int]:
+    """Return the members that only these jobs still wait for, and that the user may cancel."""
+    if not (found := families.left_without_parent(job_ids)):
+        return []
+    members = Job.objects.filter(pk__in=id_set(found), cancel="")
+    return ids_of(roles.within(user, roles.CONTROL, members, "pk") if user else members)
+
+
+def cancel_selection(
+    chosen: Selection, *, user: roles.User, reason: str, with_members: bool = False
+) -> Cancellation:
     """Cancel previewed jobs, and return them as they are then. One that runs ends a bit later."""
     reason, rows = _checked(chosen, user, reason), _rows(chosen)
     with db.transaction():
         found = {job.pk: job for job in rows.order_by("pk").select_for_update(no_key=True)}
         left_out = {pk: why for pk in chosen if (why := _change(pk, found.get(pk), chosen[pk]))}
-        if jobs := [job for pk, job in found.items() if pk not in left_out]:
-            cancelling.cancel_all([job.pk for job in jobs], one_line(" ".join(reason.split())))
+        ids = [pk for pk in found if pk not in left_out]
+        members = members_to_cancel(ids, user) if with_members else []
+        if locked := cancelling.lock(_rows([*ids, *members])):
+            cancelling.cancel_locked(locked, reason)
             audit.record_for_jobs(
-                AuditEvent.Action.CANCEL_JOB, jobs, actor=Actor.of(user), reason=reason
+                AuditEvent.Action.CANCEL_JOB, locked, actor=Actor.of(user), reason=reason
             )
-        return Cancellation(list(_rows([job.pk for job in jobs])), left_out)
+        return Cancellation(list(_rows(ids)), left_out, members=len(locked) - len(ids))
 
 
-def cancel(job: Job, *, user: roles.User, reason: str) -> Job:
+def cancel(job: Job, *, user: roles.User, reason: str, with_members: bool = False) -> Job:
     """Cancel one job, whether or not it runs, and return it as it is afterwards."""
-    done = cancel_selection({job.pk: RUNS}, user=user, reason=reason)
+    done = cancel_selection({job.pk: RUNS}, user=user, reason=reason, with_members=with_members)
     if not done.jobs:
         raise Refused(done.left_out[job.pk])
     return done.jobs[0]
@@ -139,7 +152,10 @@ def preview_cancel(job: Job, count_effects: bool = True) -> list[str]:
             )
     else:
         told = [_("It is not running, and will not run.")]
-    if job.attempted_at or job.has_effects or job.is_brokered:
+    if job.waits_for and not job.waits_in:
+        told.append(_("Its effect is then never undone. The undo jobs after it still run."))
+    is_clear = job.state == Job.State.WAITING and not (count_effects and _unfinished_effects(job))
+    if not is_clear and (job.attempted_at or job.has_effects or job.is_brokered):
         told.append(
             _(
                 "An effect that this job has begun and not finished is then in doubt: it ends as "
@@ -177,7 +193,18 @@ def how_it_stops(job: Job) -> list[str]:
     ]
 
 
+def waits_for_time(job: Job) -> bool:
+    if job.state == Job.State.WAITING:
+        return cancelling.sleep_of(job.pk).exists()
+    return job.state == Job.State.SCHEDULED
+
+
 def preview_run_now(job: Job) -> list[str]:
+    if job.state == Job.State.WAITING:
+        if waits_for_time(job):
+            return [_("Its sleep ends now, and it goes on from there. Any pause still applies.")]
+        text = _("Job %(id)s waits for an event or for other jobs, and not for a time.")
+        raise Refused(text % {"id": job.pk})
     if job.state != Job.State.SCHEDULED:
         raise Refused(_("Job %(id)s is not waiting for a time.") % {"id": job.pk})
     told = [_("It is queued at once. Its keys, its limits and any pause still apply.")]
@@ -191,7 +218,9 @@ def run_now(job: Job, *, user: roles.User, reason: str) -> Job:
     with db.transaction():
         preview_run_now(row.select_for_update(no_key=True).get())
         cancelling.run_now(job.pk)
-        audit.record_for_jobs(AuditEvent.Action.RUN_NOW, [job], actor=Actor.of(user), reason=reason)
+        audit.record_for_jobs(
+            AuditEvent.Action.RUN_NOW, [job.pk], actor=Actor.of(user), reason=reason
+        )
         return row.get()
 
 
@@ -204,15 +233,7 @@ def _checked(job_ids: Collection[int], user: roles.User, reason: str) -> str:
     roles.require(user, roles.CONTROL)
     for other in ids_of(roles.outside(user, roles.CONTROL, _rows(job_ids), "pk")):
         roles.require_for_job(user, roles.CONTROL, other)
-    reason = auditing.checked_reason(reason)
-    # The reason may quote a job's secret, which a cancellation erases. A payload can be large.
-    for job in (
-        Job.objects.filter(pk__in=id_set(job_ids))
-        .only("task", *redacted.ARGUMENT_FIELDS)
-        .iterator(chunk_size=10)
-    ):
-        reason = redacted.opened(job)[1].text(reason)
-    return reason
+    return auditing.without_secrets_of(job_ids, auditing.checked_reason(reason))
 
 
 def _obstacle(job: Job) -> str:

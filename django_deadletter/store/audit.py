@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from django.db.models import QuerySet, Value
+from django.db.models import Count, QuerySet, Value
 
 from ..core.text import one_line
 from ..models import AuditEvent, AuditSubject, BulkDecision, DeadLetter, Job
@@ -93,15 +93,28 @@ def record_one(
 
 
 def record_for_jobs(
-    action: AuditEvent.Action, jobs: Sequence[Job], *, actor: Actor, reason: str
+    action: AuditEvent.Action, job_ids: Sequence[int], *, actor: Actor, reason: str
 ) -> AuditEvent:
-    """Write one entry about these jobs."""
-    details: dict[str, Any] = {"task": jobs[0].task, "job": jobs[0].pk}
-    if len(jobs) > 1:
-        details = {"tasks": Counter(job.task for job in jobs), "jobs": len(jobs)}
+    """Write one entry about these jobs, which names each."""
+    rows = Job.objects.filter(pk__in=id_set(job_ids))
+    tasks = Counter(dict(rows.values_list("task").annotate(count=Count("*"))))
+    details: dict[str, Any] = {"tasks": tasks, "jobs": len(job_ids)}
+    if len(job_ids) == 1:
+        details = {"task": min(tasks), "job": job_ids[0]}
     event = _add(action, actor, reason, 0, details)
-    rows = Job.objects.filter(pk__in=id_set(job.pk for job in jobs))
     insert(AuditSubject, rows, event_id=Value(event.pk), job_id="id", task="task")
+    return event
+
+
+def record_for_tasks(
+    action: AuditEvent.Action, tasks: Counter[str], *, actor: Actor, reason: str
+) -> AuditEvent:
+    """Write one entry about so many jobs of each task, which names only the tasks."""
+    details: dict[str, Any] = {"jobs": tasks.total(), "jobs_by_task": tasks}
+    if len(tasks) == 1:
+        details["task"] = min(tasks)
+    event = _add(action, actor, reason, 0, details)
+    AuditSubject.objects.bulk_create(AuditSubject(event=event, task=task) for task in tasks)
     return event
 
 

@@ -7,6 +7,7 @@ from django.db.models import Max
 
 from ..core.records import Claim
 from ..models import Job
+from ..models.job import A_PERSON
 from . import db, gate, jobs, key_uses, transitions, wakeups
 from .db import JOB, Prepare
 from .picking import heads
@@ -94,6 +95,20 @@ def held_by(worker: str, lock: bool = False) -> list[Claim]:
         f"""SELECT {transitions.claim_columns(sql)} FROM {JOB}
             WHERE state = 'running' AND worker = %(worker)s {sql.skip_locked if lock else ""}""",
         {"worker": worker},
+    )
+    return [Claim(*row) for row in rows]
+
+
+def take_to_cancel(job_ids: Collection[int], reason: str) -> list[Claim]:
+    """Claim those of these jobs that wait. The caller has locked them, and ends them next."""
+    sql, how = db.dialect(), transitions.CLAIM_TO_CANCEL
+    rows = db.query(
+        f"""UPDATE {JOB} SET {transitions.assignments(how, sql)}, cancel = %(reason)s
+            WHERE id {sql.among(f"SELECT id FROM {sql.rows(id='bigint')}")}
+                AND state || '' IN ({", ".join(f"'{state}'" for state in how.source)})
+            RETURNING {transitions.claim_columns(sql)}""",
+        {"reason": reason, **transitions.claim_params(A_PERSON)},
+        [{"id": job_id} for job_id in job_ids],
     )
     return [Claim(*row) for row in rows]
 

@@ -30,7 +30,7 @@ def pass_time(seconds: float) -> None:
         expires_at=F("expires_at") - seconds, state_changed_at=F("state_changed_at") - back
     )
     Effect.objects.filter(state=Effect.State.WAITING).update(due_at=F("due_at") - seconds)
-    Effect.objects.filter(state=Effect.State.STARTED).update(started_at=F("started_at") - back)
+    Effect.objects.update(started_at=F("started_at") - back)
     Event.objects.update(sent_at=F("sent_at") - back)
     Replay.objects.filter(finished_at=None).update(start_at=F("start_at") - back)
     for key in Key.objects.exclude(kind__in=[Key.Kind.IDEMPOTENCY, Key.Kind.ORDERING]):

@@ -16,6 +16,7 @@ from ...models.job import TERMINAL
 from ...services import job_controls, roles, selection
 from ...services.exceptions import BadReason, Refused
 from ...services.job_controls import Cancellation
+from ...store.sets import id_set
 from .base import RowAction
 from .scope import ScopedAction
 
@@ -49,13 +50,23 @@ class CancelJobsAction(ScopedAction):
             return self.refuse_preview()
         try:
             done = job_controls.cancel_selection(
-                chosen, user=self.user, reason=self.posted("reason")
+                chosen,
+                user=self.user,
+                reason=self.posted("reason"),
+                with_members=bool(self.posted("members")),
             )
         except Refused as error:
             return self._render(job_controls.review_cancellation(chosen, self.user), str(error))
         causes = list(done.left_out.values())[:_EXAMPLES]
         if done.jobs:
             self._tell_outcome(done.jobs)
+            if done.members:
+                text = ngettext(
+                    "Cancelled %(count)s member too.",
+                    "Cancelled %(count)s members too.",
+                    done.members,
+                )
+                self.tell(text % {"count": done.members})
         elif (again := job_controls.review_cancellation(chosen, self.user)).jobs:
             problem = gettext("Things have changed since the preview, so nothing was cancelled.")
             return self._render(again, " ".join([problem, *causes]))
@@ -63,7 +74,8 @@ class CancelJobsAction(ScopedAction):
         return HttpResponseRedirect(self.back_url)
 
     def repeated(self, event: AuditEvent) -> HttpResponse:
-        self._tell_left_out(len(self.chosen) - event.subjects.count())
+        named = event.subjects.filter(job_id__in=id_set(self.chosen))
+        self._tell_left_out(len(self.chosen) - named.count())
         return super().repeated(event)
 
     def _render(self, plan: Cancellation, error: str = "") -> HttpResponse:
@@ -83,6 +95,7 @@ class CancelJobsAction(ScopedAction):
             groups=groups,
             causes=list(plan.left_out.values())[:_EXAMPLES],
             more_causes=_more(plan.left_out),
+            members=len(job_controls.members_to_cancel(plan.selection, self.user)),
             most=job_controls.MOST_AT_ONCE,
             selection=selection.sign(plan.selection, self.name),
         )
@@ -127,7 +140,7 @@ class RunNowAction(RowAction):
 
     @classmethod
     def is_offered(cls, user: Any, row: Job) -> bool:
-        return _may_control(user, row)
+        return job_controls.waits_for_time(row) and _may_control(user, row)
 
     def check_permission(self) -> None:
         roles.require_for_job(self.user, self.permission, self.row.pk)

@@ -21,6 +21,19 @@ def add_job(parser: ArgumentParser, verb: str) -> None:
     _choosing.add_decision(parser, verb)
 
 
+def add_members(parser: ArgumentParser) -> None:
+    about = "also cancel the members of its gathers, unless another parent waits for them"
+    parser.add_argument("--members", action="store_true", help=about)
+
+
+def about_members(count: int, options: Namespace) -> list[str]:
+    """Return what becomes of so many members that have not ended, in a line or none."""
+    fate = "They run on, unless they are cancelled too, as --members does."
+    if options.members:
+        fate = "They were cancelled too." if options.yes else "They would be cancelled too."
+    return [f"Gathered members that had not ended: {count:,}. {fate}"] if count else []
+
+
 def add_target(parser: ArgumentParser, verb: str, required: bool) -> Any:
     one = parser.add_mutually_exclusive_group(required=required)
     one.add_argument("--queue", type=str.strip, help="a queue's name")

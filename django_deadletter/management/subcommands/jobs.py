@@ -15,7 +15,7 @@ from ...monitoring import waits
 from ...monitoring.inspection import next_steps
 from ...services import auditing, job_controls, redacted, roles
 from ...store.sets import id_set, one_of
-from . import Exit, Report, _choosing, _filters, _story
+from . import Exit, Report, _choosing, _controlling, _filters, _story
 from ._choosing import capped
 from ._terminal import progress, table
 
@@ -33,6 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--limit", type=_filters.number, help="list at most this many (default: 50)")
     _story.add_arguments(parser)
     _choosing.add_decision(parser, "cancel them")
+    _controlling.add_members(parser)
 
 
 def run(options: Namespace) -> Report:
@@ -42,6 +43,7 @@ def run(options: Namespace) -> Report:
         "attempt": "show",
         "yes": "cancel",
         "reason": "cancel",
+        "members": "cancel",
     }.items():
         if getattr(options, name) and options.verb != verb:
             raise CommandError(f"--{name} goes with {verb}.", returncode=Exit.USAGE)
@@ -118,6 +120,9 @@ def _cancel(options: Namespace) -> Report:
     if options.yes:
         auditing.checked_reason(options.reason)
     ids = list(job_controls.in_cancelling_order(_matching(options)).values_list("pk", flat=True))
+    members = len(job_controls.members_to_cancel(ids, user))
+    if decision:
+        decision["with_members"] = options.members
     size = job_controls.MOST_AT_ONCE
     batches = (ids[start : start + size] for start in range(0, len(ids), size))
     found = (row for batch in batches for row in _cancel_batch(batch, user, decision))
@@ -130,6 +135,7 @@ def _cancel(options: Namespace) -> Report:
     lines += capped([f"  {count:>7,}  {share}" for share, count in shares.most_common()], 50)
     if left_out:
         lines += ["Left out:", *capped(left_out)]
+    lines += _controlling.about_members(members if ready else 0, options)
     if ready and options.yes:
         lines.append(f"Cancelled {_counted(len(ready))}.")
         if stopping := sum(row["state"] not in TERMINAL for row in ready):
@@ -140,6 +146,7 @@ def _cancel(options: Namespace) -> Report:
         lines.append("This was a preview. To cancel, add --yes --as USERNAME --reason TEXT.")
     done = len(ready) if options.yes else 0
     data = {"matched": len(rows), "ready": len(ready), "cancelled": done, "jobs": rows}
+    data["members"] = members
     # A filter may match some that have just ended. An id was asked for by name.
     if options.yes and left_out and (options.ids or not done):
         return Report(data, lines, Exit.LEFT_OUT, f"{_counted(len(left_out))} not cancelled.")

@@ -1,4 +1,4 @@
-"""Preview running a scheduled job now, and with --yes confirm it."""
+"""Preview running a scheduled or sleeping job now, and with --yes confirm it."""
 
 from argparse import ArgumentParser, Namespace
 

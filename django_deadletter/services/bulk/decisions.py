@@ -1,6 +1,6 @@
 """Store a decision for the workers to carry out, and read how far they have come."""
 
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from typing import Any
 
 from django.db.models import F, QuerySet
@@ -9,8 +9,8 @@ from django.db.models.functions import Now
 from ...models import AuditEvent, BulkDecision
 from ...store import audit, db
 from ...store.audit import Actor
-from .. import roles
-from ..plans import Receipt
+from .. import auditing, roles
+from ..plans import Plan, Receipt
 from ..selection import Selection, pack, unpack
 from ..visibility import visible
 
@@ -21,6 +21,22 @@ _SHOWN = 10
 
 def is_large(selection: Sized) -> bool:
     return len(selection) > BATCH
+
+
+def decide(
+    action: AuditEvent.Action,
+    selection: Selection,
+    carry_out: Callable[[], Plan],
+    user: roles.User,
+    reason: str,
+    wait: bool,
+    **details: Any,
+) -> Receipt:
+    """Carry a decision out and audit it. Without `wait`, a large one is left to the workers."""
+    if not wait and is_large(selection):
+        return store(action, selection, user, reason, details)
+    with db.transaction():
+        return auditing.receipt_for(action, carry_out(), user, reason, **details)
 
 
 def store(

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
 from django.utils.translation import gettext as _
@@ -13,7 +14,6 @@ from ...errors import UnknownTask
 from ...models import AuditEvent, DeadLetter, Effect, Job
 from ...payloads import encoding
 from ...payloads.arguments import Arguments
-from ...store import db
 from ...store.audit import Actor
 from ...store.dead_letters import letter_effects, replays
 from ...store.sets import id_set
@@ -106,11 +106,9 @@ def settle(
     reason = auditing.checked_reason(reason, selection)
     # The result itself stays out, because the log is kept for years and cannot be corrected.
     details = {"effect": name, "happened": happened, "with_result": bool(result)}
-    if not (wait or result) and decisions.is_large(selection):
-        return decisions.store(AuditEvent.Action.SETTLE, selection, user, reason, details)
-    with db.transaction():
-        plan = settle_now(selection, name, bool(happened), Actor.of(user).name, result)
-        return auditing.receipt_for(AuditEvent.Action.SETTLE, plan, user, reason, **details)
+    now = partial(settle_now, selection, name, bool(happened), Actor.of(user).name, result)
+    wait = wait or bool(result)
+    return decisions.decide(AuditEvent.Action.SETTLE, selection, now, user, reason, wait, **details)
 
 
 def settle_now(selection: Selection, name: str, happened: bool, by: str, result: str = "") -> Plan:

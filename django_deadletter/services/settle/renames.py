@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 from django.db.models import F
@@ -9,7 +10,6 @@ from django.utils.translation import gettext as _
 
 from ...execution.renames import NewEffect
 from ...models import AuditEvent, DeadLetter, Effect
-from ...store import db
 from ...store.dead_letters import letter_effects, replays
 from ...store.sets import id_set
 from .. import auditing, plans, roles, verdicts
@@ -67,11 +67,8 @@ def answer(
     roles.require(user, roles.SETTLE, selection)
     reason = auditing.checked_reason(reason, selection)
     details = {"effect": new, "same_as": same_as}
-    if not wait and decisions.is_large(selection):
-        return decisions.store(AuditEvent.Action.SETTLE, selection, user, reason, details)
-    with db.transaction():
-        plan = answer_now(selection, new, same_as)
-        return auditing.receipt_for(AuditEvent.Action.SETTLE, plan, user, reason, **details)
+    now = partial(answer_now, selection, new, same_as)
+    return decisions.decide(AuditEvent.Action.SETTLE, selection, now, user, reason, wait, **details)
 
 
 def answer_now(selection: Selection, new: str, same_as: str | None) -> Plan:
