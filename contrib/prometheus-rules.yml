@@ -100,6 +100,12 @@ groups:
         annotations:
           summary: Jobs in {{ $labels.queue }} wait behind a dead job with their ordering key.
 
+      - alert: DeadletterWaitingForPerson
+        expr: max by (job, queue) (deadletter_waiting_for_person) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Jobs in {{ $labels.queue }} wait for a member or an undo job that is dead.
+
       - alert: DeadletterBreakerTripped
         expr: >
           max by (job, task, service) (

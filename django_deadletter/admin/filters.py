@@ -17,7 +17,7 @@ from django.utils.translation import gettext_lazy as _
 
 from ..core.text import one_line
 from ..errors import Category
-from ..models import DeadLetter, Job, ReplayItem
+from ..models import DeadLetter, Job, Member, ReplayItem
 from ..monitoring import groups
 from ..monitoring.inspection import search
 from ..store import tags
@@ -324,6 +324,22 @@ class ParentFilter(Filter):
         return rows.filter(parent__in=self.given["parent"].values())
 
 
+class GatherFilter(Filter):
+    """A filter by gather, with which a parent's page links to its members."""
+
+    title = _("member of gather")
+    template = None
+    parameters = ["gather"]
+
+    def read(self, name: str, text: str) -> Any:
+        return _read_number(text)
+
+    def matching(self, rows: QuerySet[Any]) -> QuerySet[Any]:
+        members = Member.objects.filter(gather_id__in=self.given["gather"].values())
+        column = "pk" if rows.model is Job else "job_id"
+        return rows.filter(Q((f"{column}__in", members.values("job_id"))))
+
+
 class ReplayFilter(Filter):
     """A filter by replay and outcome, with which a replay's page links to its dead letters."""
 
@@ -387,6 +403,7 @@ OF_LETTERS = [
     by("queue", _("queue"), counted_with=_FEW),
     by("source", _("source"), counted_with=_FEW),
     ReplayFilter,
+    GatherFilter,
 ]
 # Counting the values of a million jobs would take too long.
 OF_JOBS = [
@@ -398,5 +415,6 @@ OF_JOBS = [
     by("worker", _("worker"), template=None),
     AttemptsFilter,
     ParentFilter,
+    GatherFilter,
     by("request_id", _("request id"), template=None),
 ]

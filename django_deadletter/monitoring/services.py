@@ -8,6 +8,7 @@ from django.db.models import Count, QuerySet
 from ..core.conf import Service, config
 from ..core.records import limits_of
 from ..models import Job
+from ..store.status import gauges
 
 
 class ServiceStats(NamedTuple):
@@ -32,7 +33,7 @@ def stats(jobs: QuerySet[Job]) -> list[ServiceStats]:
 
 def _by_service(jobs: QuerySet[Job], state: str) -> Counter[str]:
     counts = Counter[str]()
-    limited = jobs.filter(state=state, limits__gt="")
+    limited = gauges.in_unfinished_state(jobs, state).filter(limits__gt="")
     for limits, count in limited.values_list("limits").annotate(Count("pk")):
         counts.update(dict.fromkeys(limits_of(limits).services, count))
     return counts

@@ -13,13 +13,13 @@ from django.db.models import Count, Min, Q, QuerySet, Sum
 
 from ..models import BacklogPeak, DeadLetter, Job, TaskActivity
 from ..models.base import as_aware
+from ..models.job import UNFINISHED_STATES
 from ..services import roles
 from ..store import counters, db
 from ..store.activity import COLUMNS, LONGEST, OUTCOMES, SHORTEST, Activity, Span
 
 # Maintenance folds the counters about once a second.
 _LATE_SECONDS = 30
-_UNFINISHED = (Job.State.QUEUED, Job.State.BLOCKED, Job.State.SCHEDULED, Job.State.RUNNING)
 
 
 class History:
@@ -140,11 +140,11 @@ def backlogs(user: Any, task: str | None = None) -> dict[str, Backlog]:
     found: dict[str, Backlog] = defaultdict(Backlog)
     jobs = roles.within(user, roles.VIEW, Job.objects.filter(chosen), "pk")
     # Each state is counted by itself, from its partial index.
-    for state in _UNFINISHED:
+    for state in UNFINISHED_STATES:
         rows = jobs.filter(state=state).values_list("task", "queue")
         for name, queue, count, run_at in rows.annotate(Count("pk"), Min("run_at")):
             backlog = found[name]
-            backlog.jobs[state.value] += count
+            backlog.jobs[state] += count
             backlog.queues.add(queue)
             if state in (Job.State.QUEUED, Job.State.BLOCKED):
                 backlog.due_since = min(as_aware(run_at), backlog.due_since or as_aware(run_at))

@@ -279,9 +279,11 @@ def behind(job: Job) -> int | None:
     )
 
 
-def ahead(job: Job, key: Key) -> int | None:
-    """Return the id of the job that a blocked job waits for, where there is just one."""
-    if key.kind not in (Kind.ORDERING, Kind.IDEMPOTENCY):
+def ahead(job: Job, key: Key | None) -> int | None:
+    """Return the id of the job that a blocked job or an undo job waits for, if it is just one."""
+    if job.waits_for and not job.waits_in:
+        return job.waits_for
+    if not key or key.kind not in (Kind.ORDERING, Kind.IDEMPOTENCY):
         return None
     if key.holders or key.kind == Kind.IDEMPOTENCY:
         return next(iter(key.holders), None)

@@ -84,7 +84,7 @@ def test_the_backlog_is_what_is_due_and_every_count_links_to_as_many_rows(client
     assert words(row).endswith("2 oldest 3 hours and 1 scheduled 1 open")
     assert "Paused task" in row and "Paused" not in row_of(listed(client), ECHO)
     links = re.findall(r'href="([^"]*\?task=[^"]*)">(\d+)', row + page_of(client, SCRIPTED).text)
-    assert [int(count) for _, count in links] == [2, 1, 1, 1, 1, 0, 1]
+    assert [int(count) for _, count in links] == [2, 1, 1, 1, 1, 0, 0, 1]
     for address, count in links:
         assert client.get(unescape(address)).context["cl"].result_count == int(count)
 

@@ -188,3 +188,70 @@ def test_a_task_whose_retry_enqueues_again_is_found(code, work):
 def test_right_code_is_left_alone(code, options, work):
     code(f"{CHILDREN}@task({options})\n{work}")
     assert findings() == []
+
+
+WAITS = """
+import requests
+from django.core.mail import send_mail
+from tests.testapp.models import Entry
+
+@task
+def ship(): ...
+
+@task(side_effects=[])
+def warm(): ...
+
+def rest():
+    sleep("rest", 5)
+
+def tell():
+    send_mail()
+
+@task(max_attempts=1, idempotency_key="order:{n}")
+def pay(n):
+    """
+
+
+@pytest.mark.parametrize(
+    ("body", "work"),
+    [
+        ("ship.enqueue(); wait_for('paid', timeout=5)", "enqueues clinic.ship"),
+        ("tell(); rest()", "calls send_mail()"),
+        ("Entry.objects.create(); gather('all', ship.enqueue)", "calls Entry.objects.create()"),
+        ("for _ in n: rest(); requests.post(n)", "calls requests.post()"),
+        ("if n: tell()\n    if n > 1: rest(); return", "calls send_mail()"),
+    ],
+)
+def test_work_that_is_done_again_after_a_wait_is_named(code, body, work):
+    code(WAITS + body)
+    assert only("work_before_wait").startswith(f"clinic.pay: It {work} before a wait")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "step('ship', ship.enqueue); effect('tell', lambda key: tell()); rest()",
+        "rest(); ship.enqueue(); tell()",
+        "warm.enqueue(); requests.get(n); Entry.objects.count(); rest()",
+        "if n: tell(); return\n    rest()",
+        "if n: tell()\n    else: rest()",
+        "try: rest()\n    except OSError: tell(); raise\n    sleep('more', 5)",
+    ],
+)
+def test_work_that_no_wait_repeats_is_left_alone(code, body):
+    code(WAITS + body)
+    assert findings() == []
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("step('ship', lambda: ship.enqueue().id)", []),
+        ("gather('all', lambda: None)", []),
+        ("sleep('rest', 0)", ["side_effects_unguarded"]),
+    ],
+)
+def test_a_step_guards_work_and_a_sleep_does_not_and_neither_is_an_effect(code, body, expected):
+    code("@task\ndef ship(): ...\n" + pay("side_effects=['writes']", body=body))
+    run(7)
+    assert [finding.code for finding in findings()] == expected

@@ -305,7 +305,7 @@ def test_stats_gives_the_same_numbers_to_people_and_to_programs(script, deadlett
     code, text = deadletter("stats")
     lines = [" ".join(line.split()) for line in text.splitlines()]
     assert code == 0
-    assert {"default 0 0 1 0 0 0 0 1", "default 0 3 hours - - STALLED"} <= set(lines)
+    assert {"default 0 0 0 1 0 0 0 0 1", "default 0 3 hours - - STALLED"} <= set(lines)
 
     data = deadletter("stats", "--json")[1]
     assert data["queues"]["default"]["open_dead_letters"] == 1

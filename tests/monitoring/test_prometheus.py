@@ -62,6 +62,7 @@ TROUBLE = {
     "ReplayWaiting": {'replays{state="halted"}': "0x150 1x29"},
     "SkipsRising": {'jobs{queue="mail",state="skipped"}': "0x150 0+5x29"},
     "JobsReaped": {f"reaped_jobs_total{QUEUE}": "0x175 1x4"},
+    "WaitingForPerson": {f"waiting_for_person{QUEUE}": "0x175 1x4"},
     "OrderingKeyStopped": {f"stopped_ordering_keys{QUEUE}": "0x175 1x4"},
     "BreakerTripped": {'tripped_breakers{task="sync"}': "_x170 1x10"},
     "PausedTooLong": {

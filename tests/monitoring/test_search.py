@@ -84,7 +84,7 @@ def test_a_key_has_all_its_effects_and_further_keys_are_on_further_pages(client,
     Effect.objects.filter(name="mail 20").update(state="started")
     shown = page(client, "order 800")
     assert [row.name for row, _kept in shown.context["page"][0].effects] == ["charge", "mail 20"]
-    assert "It has more effects" in shown.text
+    assert "Its journal has more entries" in shown.text
 
 
 def test_a_tag_finds_the_effects_of_a_job_that_was_pruned(client, monkeypatch):

@@ -159,7 +159,7 @@ def test_an_export_reads_in_batches_and_cuts_large_arguments(script):
     with CaptureQueriesContext(connection) as queries:
         ids = list(DeadLetter.objects.order_by("pk").values_list("pk", flat=True))
         lines = list(export.lines(export.records(ids), "jsonl"))
-    assert (len(lines), len(queries)) == (21, 5)
+    assert (len(lines), len(queries)) == (21, 6)
     assert "begins lorem" in lines[-1]
     assert len(lines[-1]) < 12_000
 

@@ -9,6 +9,7 @@ from django.http import HttpRequest
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
+from ...client.progress import get_progress
 from ...core.figures import number
 from ...models import DeadLetter, Job, Key
 from ...models.job import TERMINAL
@@ -112,7 +113,8 @@ class JobAdmin(ReadOnlyAdmin):
             **job_context(request, obj),
             "letter": DeadLetter.objects.filter(job=obj).first(),
             "next_step": next_steps.for_job(obj, key),
-            "ahead": key and waits.ahead(obj, key),
+            "ahead": waits.ahead(obj, key),
+            "progress": get_progress(obj.pk),
             "is_paused": bool(waits.InForce().on_job(obj)),
             "last_start": _last_start(obj),
             "may": self.offered_actions(request, obj),
@@ -121,7 +123,7 @@ class JobAdmin(ReadOnlyAdmin):
 
 
 def _last_start(job: Job) -> Mapping[str, Any] | None:
-    """Return when and where a job last ran. A waiting job's own fields may be of a mere claim."""
-    if not job.finished_at and job.state != Job.State.RUNNING:
+    """Return when and where a job last ran. Until it runs, its fields may be of a mere claim."""
+    if not job.finished_at and job.state not in (Job.State.RUNNING, Job.State.WAITING):
         return job.history.values("worker", at=F("started_at")).last()
     return {"worker": job.worker, "at": job.attempted_at} if job.attempted_at else None

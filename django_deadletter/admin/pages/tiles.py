@@ -72,10 +72,13 @@ def of_jobs(jobs: QuerySet[Job], link: Link) -> Iterator[Tile]:
         (_("Running"), {"state__exact": "running"}),
         (_("Queued"), {"state__exact": "queued"}),
         (_("Blocked"), {"state__exact": "blocked"}),
+        (_("Waiting"), {"state__exact": "waiting"}),
         (_("Waiting for a retry"), {"state__exact": "scheduled", "attempts__gt": 0}),
     ]
     for label, filters in kinds:
-        yield Tile(label, number(jobs.filter(**filters).count()), link(**filters))
+        # Many projects have no job that ever waits.
+        if (count := jobs.filter(**filters).count()) or filters["state__exact"] != "waiting":
+            yield Tile(label, number(count), link(**filters))
 
 
 def of_replays(items: QuerySet[ReplayItem], now: datetime, link: Link) -> Tile:

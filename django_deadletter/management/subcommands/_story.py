@@ -8,8 +8,8 @@ from django.core.management import CommandError
 
 from ...core import log_lines
 from ...core.text import as_json
-from ...models import Attempt, Job
-from ...monitoring.inspection import lineage, timeline
+from ...models import Attempt, Effect, Job
+from ...monitoring.inspection import journal, lineage, timeline
 from ...policy.definitions import find_definition
 from ...services import redacted
 from ...store import effects
@@ -58,11 +58,13 @@ def attempts(job: Job, wanted: int | Literal["all"]) -> Report:
 
 def of(job: Job, options: Namespace) -> tuple[dict[str, Any], Sections]:
     values = redacted.values_of(job, redacted.SHOWN)
-    recorded = redacted.effects_of(job, effects.of_job(job, find_definition(job.task).names), 1000)
     errors = Attempt.objects.filter(job=job).values(*_ERROR)
     first, last = errors.first(), errors.last()
     user = _choosing.user(options)
     entries, family = timeline.of(job, user), lineage.of(job, user)
+    stored = list(effects.of_job(job, find_definition(job.task).names))
+    recorded = journal.rows(job, stored)
+    journal.add_other_jobs(recorded, stored, user)
     data = {
         **values,
         "parent": None if family.is_parent_hidden else job.parent,
@@ -71,7 +73,9 @@ def of(job: Job, options: Namespace) -> tuple[dict[str, Any], Sections]:
         "children": list(map(asdict, family.children)),
         "children_by_state": None if family.is_uncounted else family.children_by_state,
         "log": _log_data(job.log),
-        "effects": recorded,
+        "member_of": [{"gather": name, "job": parent.id} for name, parent in family.gathers],
+        "effects": [row for row in recorded if row["kind"] == Effect.Kind.EFFECT],
+        "journal": recorded,
         "first_error": _with_log(first),
         "last_error": _with_log(last),
         "timeline": list(map(asdict, entries)),
@@ -85,8 +89,9 @@ def of(job: Job, options: Namespace) -> tuple[dict[str, Any], Sections]:
                 "request_id": job.request_id,
             }
         ),
+        "Member of": [f"The gather {name!r} of {parent}" for name, parent in family.gathers],
         "Jobs that it enqueued": _children(job, family),
-        "Effects": _effects(recorded),
+        "Journal": _journal(job, recorded),
         "Log": _log(job.log),
         "Last error": _error(last),
         "First error": _error(first != last and first),
@@ -114,9 +119,28 @@ def _title(name: str) -> str:
     return name.replace("_", " ").capitalize()
 
 
-def _effects(rows: list[dict[str, Any]]) -> list[str]:
-    cells = [(row["name"], row["state"], row["key"], row["started_at"]) for row in rows]
-    return table(["effect", "state", "provider key", "started"], cells) if rows else []
+def _journal(job: Job, rows: list[journal.Row]) -> list[str]:
+    cells = [
+        (row["kind"], row["name"], journal.status(job, row), row["started_at"], _details(row))
+        for row in rows
+    ]
+    return table(["kind", "name", "state", "started", "details"], cells, widest=400) if rows else []
+
+
+def _details(row: journal.Row) -> str:
+    found = [f"provider key {row['key']}"] if row["key"] else []
+    if row["event"] not in (None, row["name"]):
+        found.append(f"event {row['event']}")
+    if row["until"] and row["state"] == Effect.State.WAITING:
+        found.append(f"until {cell(row['until'])}")
+    if undo := row["undo_job"]:
+        found.append(f"undo job {undo['id']} ({undo['state']})")
+    if members := row["members"]:
+        found += [text for _, _, text in journal.parts(members)] or ["no members"]
+        found += ["of those that you may see"] if members["is_narrowed"] else []
+        if members["dead_letters"]:
+            found.append(f"dead letters {' '.join(map(str, members['dead_letters']))}")
+    return ", ".join(found)
 
 
 def _error(error: Any) -> list[str]:

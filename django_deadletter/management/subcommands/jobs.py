@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import asdict
 from textwrap import wrap
 from typing import Any
 
@@ -14,6 +15,7 @@ from ...models.job import TERMINAL
 from ...monitoring import waits
 from ...monitoring.inspection import next_steps
 from ...services import auditing, job_controls, redacted, roles
+from ...store.progress import Progress, of_jobs
 from ...store.sets import id_set, one_of
 from . import Exit, Report, _choosing, _controlling, _filters, _story
 from ._choosing import capped
@@ -58,8 +60,12 @@ def _list(options: Namespace) -> Report:
     jobs = _matching(options)
     matched = jobs.count()
     rows = _records([*jobs.defer(*redacted.LARGE_FIELDS).order_by("-pk")[: options.limit or 50]])
-    cells = ([str(row["id"]), *(row[name] for name in _LISTED)] for row in rows)
+    cells = [[str(row["id"]), *(row[name] for name in _LISTED)] for row in rows]
     headings = ["id", "state", "enqueued", "task", "queue", "attempts", "next"]
+    if any(row["progress"] for row in rows):
+        headings.insert(-1, "progress")
+        for row, line in zip(rows, cells, strict=True):
+            line.insert(-1, _bar(row["progress"] and row["progress"] | {"note": ""}))
     lines = table(headings, cells, widest=200) if rows else []
     lines.append(f"{_counted(matched)}.")
     if matched > len(rows):
@@ -80,6 +86,7 @@ def _show(options: Namespace) -> Report:
     story, told = _story.of(job, options)
     facts = {k: v for k, v in record.items() if k not in ("id", "state", "task", "next_step")}
     facts |= {"tags": ", ".join(record["tags"]), "dead_letter": str(letter or "")}
+    facts["progress"] = _bar(record["progress"])
     facts["waits_for_job"] = str(record["waits_for_job"] or "")
     sections = {
         "What happens next": [record["next_step"]] if record["next_step"] else [],
@@ -96,7 +103,7 @@ def _records(jobs: Sequence[Job]) -> list[dict[str, Any]]:
     tagged = Tag.objects.filter(one_of("job_id", [job.pk for job in jobs])).order_by("name")
     for job_id, name in tagged.values_list("job", "name"):
         tags[job_id].append(name)
-    records = []
+    records, reported = [], of_jobs([job.pk for job in jobs])
     steps = dict(zip(jobs, next_steps.for_jobs(jobs), strict=True))
     for job in progress(jobs, len(jobs), "Reading"):
         key = keys.get(job.blocked_on)
@@ -106,10 +113,19 @@ def _records(jobs: Sequence[Job]) -> list[dict[str, Any]]:
                 "worker": job.worker if job.state == Job.State.RUNNING else None,
                 "tags": tags[job.pk],
                 "next_step": steps[job],
-                "waits_for_job": waits.ahead(job, key) if key else None,
+                "waits_for_job": waits.ahead(job, key),
+                "progress": asdict(reported[job.pk]) if job.pk in reported else None,
             }
         )
     return records
+
+
+def _bar(reported: dict[str, Any] | None) -> str:
+    if not reported:
+        return ""
+    if (percent := (made := Progress(**reported)).percent) is None:
+        return str(made)
+    return f"[{'#' * (percent // 10):.<10}] {made}"
 
 
 def _cancel(options: Namespace) -> Report:

@@ -16,6 +16,7 @@ _CHECKS = (
     repeated_work.unguarded_side_effects,
     repeated_work.effects_without_keys,
     repeated_work.repeated_enqueues,
+    repeated_work.work_before_waits,
     repeated_work.changed_keys,
     repeated_work.renamed_tasks,
     history.tight_timeouts,

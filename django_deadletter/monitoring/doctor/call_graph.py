@@ -1,5 +1,5 @@
 """
-Follows the calls in a task's source, to see whether it has effects and which tasks it enqueues.
+Follows the calls in a task's source, to see its journal's entries and the work outside them.
 
 Names are followed only where they are certain, so this can miss a call but does not invent one.
 """
@@ -17,34 +17,60 @@ from importlib import import_module
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from django.db.models.manager import ManagerDescriptor
+
 from ...backend import enqueue_many
 from ...client.effects import aeffect, effect
+from ...client.steps import astep, step
+from ...client.waits import agather, asleep, await_for, gather, sleep, wait_for
 from ...core.compat import Task
+from .paths import WAIT, Choice, Path, work_before_waits
 
 # How many calls deep to look: enough for a handler, a service, a gateway and its helper.
 _DEPTH = 4
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
+# The kind of entry that each of our functions makes.
+_KINDS: dict[Any, str] = {
+    **dict.fromkeys([effect, aeffect], "effect"),
+    **dict.fromkeys([step, astep], "step"),
+    **dict.fromkeys([sleep, asleep], "sleep"),
+    **dict.fromkeys([wait_for, await_for], "event"),
+    **dict.fromkeys([gather, agather], "gather"),
+}
+# What does something more at each call: functions by their package, and a manager's methods.
+_ACTIONS = {
+    "django": ("send_mail", "send_mass_mail", "mail_admins", "mail_managers"),
+    "httpx": ("post", "patch"),
+    "requests": ("post", "patch"),
+}
+_INSERTS = ("create", "acreate", "bulk_create", "abulk_create")
 
 
 @dataclass
 class TaskCalls:
-    has_effects: bool = False
-    # Tasks by name. Those enqueued inside an effect are left out, because that happens once.
+    kinds: set[str] = field(default_factory=set)
+    # Tasks by name. Those enqueued inside an entry are left out, because that happens once.
     enqueued: "dict[str, Task[Any, Any]]" = field(default_factory=dict)
+    # The names of the tasks and the actions that come before a wait, outside any entry.
+    before_waits: set[str] = field(default_factory=set)
 
 
 def calls_of(handler: Callable[..., Any]) -> TaskCalls:
     calls, package = TaskCalls(), handler.__module__.partition(".")[0]
-    seen: set[FunctionType] = set()
+    paths: dict[FunctionType, Path] = {}
     functions: list[tuple[Any, Any]] = [(inspect.unwrap(handler), None)]
     for _ in range(_DEPTH):
         callers, functions = functions, []
         for function, owner in callers:
-            if type(function) is FunctionType and function not in seen:
-                seen.add(function)
+            if type(function) is FunctionType and function not in paths:
+                paths[function] = []
                 if _is_in_project(function, package) and (tree := _tree(function)):
-                    functions += _FunctionVisitor(function, owner, tree, calls).functions
+                    visitor = _FunctionVisitor(function, owner, tree, calls)
+                    functions += visitor.functions
+                    paths[function] = visitor.path
+    if calls.kinds & {"sleep", "event", "gather"}:
+        calls.before_waits = work_before_waits(inspect.unwrap(handler), paths)
     return calls
 
 
@@ -72,6 +98,7 @@ class _FunctionVisitor(ast.NodeVisitor):
     def __init__(self, function: FunctionType, owner: Any, tree: _Function, calls: TaskCalls):
         # Each comes with the class or the instance that it was looked up on, if there is one.
         self.functions: list[tuple[Any, Any]] = []
+        self.path: Path = []
         self._calls = calls
         self._known = dict(function.__globals__)
         cells = function.__closure__ or ()
@@ -89,18 +116,53 @@ class _FunctionVisitor(ast.NodeVisitor):
 
     def visit_Call(self, node: ast.Call) -> None:
         called = self._resolve(node.func)
-        if called is effect or called is aeffect:
-            self._calls.has_effects = True
-            return
+        if type(called) is FunctionType:
+            if kind := _KINDS.get(called):
+                self._calls.kinds.add(kind)
+                self.path += [] if kind in ("effect", "step") else [WAIT]
+                return
+            if called.__name__ in _ACTIONS.get(str(called.__module__).partition(".")[0], ()):
+                self.path.append(ast.unparse(node.func))
         if called is enqueue_many and node.args:
             self._enqueues(self._resolve(node.args[0]))
         self.generic_visit(node)
+
+    def visit_If(self, node: ast.If) -> None:
+        self.visit(node.test)
+        self._add_choice([node.body, node.orelse])
+
+    def visit_Match(self, node: ast.Match) -> None:
+        self.visit(node.subject)
+        self._add_choice([[], *(case.body for case in node.cases)])
+
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> None:
+        self._add_choice([[], node.body])
+
+    def visit_For(self, node: ast.For | ast.AsyncFor | ast.While) -> None:
+        """Add a loop twice, because the end of one round comes before the start of the next."""
+        start = len(self.path)
+        self.generic_visit(node)
+        self.path += self.path[start:]
+
+    visit_AsyncFor = visit_While = visit_For
+
+    def _add_choice(self, blocks: list[list[ast.stmt]]) -> None:
+        outer, choice = self.path, Choice([], [])
+        for block in blocks:
+            self.path = []
+            for statement in block:
+                self.visit(statement)
+            leaves = block and isinstance(block[-1], ast.Return | ast.Raise)
+            (choice.leaving if leaves else choice.going_on).append(self.path)
+        self.path = [*outer, choice]
 
     def visit_Attribute(self, node: ast.Attribute) -> None:
         # A reference counts without a call, as in `on_commit(partial(send.enqueue, 1))`.
         owner = self._resolve(node.value)
         if node.attr in ("enqueue", "aenqueue"):
             self._enqueues(owner)
+        elif node.attr in _INSERTS and type(owner) is ManagerDescriptor:
+            self.path.append(ast.unparse(node))
         self._refers_to(self._resolve(node), owner)
         self.generic_visit(node)
 
@@ -129,6 +191,7 @@ class _FunctionVisitor(ast.NodeVisitor):
     def _enqueues(self, task: Any) -> None:
         if issubclass(type(task), Task):
             self._calls.enqueued[task.module_path] = task
+            self.path.append(task.module_path)
 
     def _refers_to(self, value: Any, owner: Any) -> None:
         if type(value) is MethodType:
@@ -136,6 +199,7 @@ class _FunctionVisitor(ast.NodeVisitor):
         if type(value) in (FunctionType, staticmethod, classmethod):
             is_module = issubclass(type(owner), ModuleType)
             self.functions.append((inspect.unwrap(value), None if is_module else owner))
+            self.path.append(inspect.unwrap(value))
 
     def _find_locals(self, tree: _Function) -> None:
         assigned: dict[ast.AST, ast.AST] = {}

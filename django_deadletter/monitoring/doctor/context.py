@@ -10,15 +10,17 @@ from ...backend import DeadLetterBackend
 from ...core.compat import Task
 from ...core.conf import config
 from ...errors import UnknownTask
-from ...models import Job
+from ...models import Effect, Job
 from ...models.job import OWN_SOURCE
 from ...policy.definitions import Definition, define
 from ...policy.names import declared_tasks, find_task
+from ...store import effects
 from .call_graph import TaskCalls, calls_of
 
 SAMPLE = 10_000
 # How many jobs are read at once. It is small, because one payload may take megabytes.
 BATCH = 50
+_OWNERS = 500
 
 
 @dataclass(frozen=True)
@@ -56,17 +58,27 @@ class Context:
     def calls(self) -> dict[str, TaskCalls]:
         return {name: calls_of(task.func) for name, task in self.tasks.items()}
 
-    def has_effects(self, definition: Definition) -> bool:
-        """Return whether a task's source or a recent job shows an effect. Either can miss one."""
-        in_source = self.calls[definition.name].has_effects
-        return in_source or any(job.has_effects for job in self.history_of(definition))
+    def kinds(self, definition: Definition) -> set[str]:
+        """Return the kinds of entry in a task's source or recent jobs. Either can miss some."""
+        recorded = {kind for task, kind in self._recorded_kinds if task in definition.names}
+        return self.calls[definition.name].kinds | recorded
+
+    @cached_property
+    def _recorded_kinds(self) -> set[tuple[str, str]]:
+        jobs = (job for jobs in self.history.values() for job in jobs if job.has_effects)
+        owners = [effects.owner_of(job) for job in jobs]
+        found: set[tuple[str, str]] = set()
+        for start in range(0, len(owners), _OWNERS):
+            entries = Effect.objects.filter(owner__in=owners[start : start + _OWNERS])
+            found.update(entries.values_list("task", "kind").distinct())
+        return found
 
     @cached_property
     def history(self) -> dict[str, list[Any]]:
         """The newest jobs that succeeded or were skipped, by their stored task name."""
         ended = Job.objects.filter(state__in=["succeeded", "skipped"], source=OWN_SOURCE)
         rows = ended.order_by("-pk").values_list(
-            *("task", "state", "attempted_at", "finished_at", "has_effects"),
+            *("id", "task", "state", "attempted_at", "finished_at", "has_effects"),
             *("idempotency_key", "key_digest", "duplicate_of"),
             named=True,
         )

@@ -82,6 +82,7 @@ def unserved_queues(context: Context) -> Iterator[Finding]:
         unserved.filter(state=Job.State.QUEUED),
         unserved.filter(state=Job.State.RUNNING),
         unserved.filter(state=Job.State.SCHEDULED, run_at__lte=Now()),
+        unserved.filter(state=Job.State.WAITING, run_at__lte=Now(), waits_for=None),
     ):
         waiting.update(dict(jobs.values_list("queue").annotate(Count("pk"))))
     for queue, count in waiting.items():

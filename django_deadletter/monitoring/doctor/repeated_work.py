@@ -17,6 +17,7 @@ from ...core.conf import config
 from ...errors import UnknownTask
 from ...execution.dry_run import rolled_back
 from ...models import Effect, Job, Key
+from ...models.effect import HAS_BEGUN
 from ...models.job import OWN_SOURCE
 from ...payloads.arguments import Arguments
 from ...payloads.redaction import MASK, Redactor
@@ -27,19 +28,22 @@ from .context import BATCH, Context, Finding
 
 # For this long, workers with a task's old name may have run beside those with its new one.
 _LONGEST_DEPLOY = timedelta(days=1)
+# The kinds of entry that do work, and so keep it from being done again.
+_WORK = {Effect.Kind.EFFECT, Effect.Kind.STEP, Effect.Kind.GATHER}
 
 
 def unguarded_side_effects(context: Context) -> Iterator[Finding]:
     for definition in context.definitions:
         policy = definition.policy
         is_guarded = policy.idempotency_key or policy.atomic
-        if policy.side_effects and not is_guarded and not context.has_effects(definition):
+        if policy.side_effects and not is_guarded and not context.kinds(definition) & _WORK:
             yield Finding(
                 "warning",
                 "side_effects_unguarded",
                 definition.name,
                 f"It {' and '.join(policy.side_effects)}, but has no idempotency_key, and no call "
-                "of effect() was found. A retry, a replay or a second enqueue does it again.",
+                "of effect() or step() was found. A retry, a replay or a second enqueue does it "
+                "again.",
                 "Wrap each action in effect(), and give the task an idempotency_key.",
             )
 
@@ -48,7 +52,7 @@ def effects_without_keys(context: Context) -> Iterator[Finding]:
     for definition in context.definitions:
         # Each tick of a schedule is enqueued once, and is meant to do its effects anew.
         needs_none = definition.policy.idempotency_key or definition.policy.schedule
-        if not needs_none and context.has_effects(definition):
+        if not needs_none and Effect.Kind.EFFECT in context.kinds(definition):
             yield Finding(
                 "warning",
                 "effects_without_key",
@@ -67,15 +71,32 @@ def repeated_enqueues(context: Context) -> Iterator[Finding]:
             continue
         enqueued = context.calls[definition.name].enqueued
         if names := sorted(n for n, task in enqueued.items() if not _may_repeat(define(task))):
-            can_be_atomic = not definition.is_async and not context.has_effects(definition)
+            can_be_atomic = not definition.is_async and not context.kinds(definition)
             yield Finding(
                 "warning",
                 "enqueues_again",
                 definition.name,
                 f"It enqueues {', '.join(names)} and is not atomic, so a retry after that point "
                 "enqueues the same work again, and both jobs run.",
-                "Give what it enqueues an idempotency_key, or side_effects=[] if running twice "
-                "does no harm." + (" Or give this task atomic=True." if can_be_atomic else ""),
+                "Enqueue it in a step(), or give what it enqueues an idempotency_key, or "
+                "side_effects=[] if running twice does no harm."
+                + (" Or give this task atomic=True." if can_be_atomic else ""),
+            )
+
+
+def work_before_waits(context: Context) -> Iterator[Finding]:
+    for definition in context.definitions:
+        calls = context.calls[definition.name]
+        harmless = {name for name, task in calls.enqueued.items() if _may_repeat(define(task))}
+        if names := sorted(calls.before_waits - harmless):
+            work = (f"enqueues {n}" if n in calls.enqueued else f"calls {n}()" for n in names)
+            yield Finding(
+                "warning",
+                "work_before_wait",
+                definition.name,
+                f"It {', '.join(work)} before a wait, outside any step or effect. A handler that "
+                "goes on after a wait runs from its top, so every job does that again.",
+                "Put database writes and enqueues in step(), and other actions in effect().",
             )
 
 
@@ -210,7 +231,7 @@ def renamed_tasks(context: Context) -> Iterator[Finding]:
 def _uses_of_keys() -> dict[str, list[Any]]:
     """Return, by task, the first and last times of the stored keys under which work was done."""
     succeeded = Key.objects.filter(kind=Key.Kind.IDEMPOTENCY, succeeded_by__isnull=False)
-    begun = Effect.objects.exclude(idempotency_key="").exclude(state=Effect.State.NOT_PERFORMED)
+    begun = Effect.objects.filter(HAS_BEGUN, kind__in=_WORK).exclude(idempotency_key="")
     uses: dict[str, list[Any]] = defaultdict(list)
     for rows, time in (succeeded, "used_at"), (begun, "started_at"):
         for task, *times in rows.values_list("task").annotate(Min(time), Max(time)):

@@ -5,16 +5,18 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from django.db.models import Exists, OuterRef
 from django.utils import timezone
 from django.utils.text import get_text_list
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
+from ...client.results import moment
 from ...core.figures import age, number
 from ...core.records import limits_of
 from ...errors import Category, ResultMissing
 from ...execution.conflicts import Difference, KeyCheck
-from ...models import DeadLetter, Job, Key, Replay, ReplayItem, Worker
+from ...models import DeadLetter, Effect, Job, Key, Member, Replay, ReplayItem, Worker
 from ...models.base import as_aware
 from ...models.key import BREAKERS
 from ...policy.definitions import find_definition
@@ -179,18 +181,40 @@ def for_job(job: Job, waits_for: Key | None = None) -> str:
     """Return what happens next to a job, with all that it waits for. Its key is read if needed."""
     if job.blocked_on and waits_for is None:
         waits_for = Key.objects.filter(pk=job.blocked_on).first()
-    return _for_job(job, waits_for, _Surroundings())
+    return _for_job(job, waits_for, _Surroundings([job]))
 
 
 def for_jobs(jobs: Sequence[Job]) -> list[str]:
     """Return `for_job` of each job, reading the keys, holds and workers only once."""
     keys = Key.objects.in_bulk({job.blocked_on for job in jobs if job.blocked_on})
-    around = _Surroundings()
+    around = _Surroundings(jobs)
     return [_for_job(job, keys.get(job.blocked_on), around) for job in jobs]
 
 
 class _Surroundings:
-    """The holds and the workers, each read when it is first needed."""
+    """The holds, the workers and what some jobs wait in, each read when it is first needed."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self._jobs = jobs
+
+    @cached_property
+    def entries(self) -> dict[int, Effect]:
+        return Effect.objects.in_bulk([job.waits_in for job in self._jobs if job.waits_in])
+
+    @cached_property
+    def held_gathers(self) -> set[int]:
+        """The ids of those gathers that a member's open dead letter holds."""
+        open_letters = DeadLetter.objects.filter(state=DeadLetter.State.OPEN).values("job_id")
+        dead = Member.objects.filter(gather_id=OuterRef("pk"), job_id__in=open_letters)
+        gathers = Effect.objects.filter(pk__in=self.entries, kind="gather", accepts_dead=False)
+        return set(gathers.filter(Exists(dead)).values_list("pk", flat=True))
+
+    @cached_property
+    def dead_ahead(self) -> set[int]:
+        """The ids of the jobs that they wait for and that have an open dead letter."""
+        ahead = [job.waits_for for job in self._jobs if job.waits_for]
+        letters = DeadLetter.objects.filter(job_id__in=ahead, state=DeadLetter.State.OPEN)
+        return set(letters.values_list("job_id", flat=True))
 
     @cached_property
     def in_force(self) -> waits.InForce:
@@ -219,7 +243,10 @@ def _for_job(job: Job, waits_for: Key | None, around: _Surroundings) -> str:
     if job.state == Job.State.RUNNING or job.cancel:
         return _about_running(job, around)
     holds = around.in_force.on_job(job)
-    own = _about_own_wait(job, waits_for, is_held=bool(holds))
+    if job.state == Job.State.WAITING:
+        own = _about_waiting(job, around)
+    else:
+        own = _about_own_wait(job, waits_for, is_held=bool(holds))
     return " ".join(filter(None, [own, for_holds(holds), _about_workers(job, around.live)]))
 
 
@@ -231,8 +258,7 @@ def for_holds(holds: Sequence[waits.Hold]) -> str:
     for hold in holds:
         if hold.until and hold.kind != "breaker":
             text = gettext("%(condition)s (at %(time)s at the latest)")
-            time = f"{timezone.localtime(as_aware(hold.until)):%Y-%m-%d %H:%M %Z}"
-            conditions.append(text % {"condition": _BY_HOLD[hold.kind], "time": time})
+            conditions.append(text % {"condition": _BY_HOLD[hold.kind], "time": _at(hold.until)})
         else:
             conditions.append(str(_BY_HOLD[hold.kind]))
     runs = gettext("It runs only when %(conditions)s.")
@@ -319,6 +345,40 @@ def _about_running(job: Job, around: _Surroundings) -> str:
         text = gettext("The last heartbeat was %(span)s ago.")
         steps.append(text % {"span": age(worker.heartbeat_at, now)})
     return " ".join(steps)
+
+
+def _at(time: datetime) -> str:
+    return f"{timezone.localtime(as_aware(time)):%Y-%m-%d %H:%M %Z}"
+
+
+def _about_waiting(job: Job, around: _Surroundings) -> str:
+    if not job.waits_in:
+        if job.waits_for in around.dead_ahead:
+            return gettext(
+                "The undo job before it is dead, so it waits for a person. It goes on when that "
+                "job is replayed and succeeds, or its dead letter is closed."
+            )
+        return gettext("It waits for the undo job before it, because the last effect goes first.")
+    if not (entry := around.entries.get(job.waits_in)):
+        return gettext("Its wait is over, and it is about to go on.")
+    until = "" if entry.due_at is None else _at(moment(entry.due_at))
+    values = {"name": entry.name, "event": entry.event_name, "time": until}
+    if entry.kind == Effect.Kind.SLEEP:
+        return gettext("It sleeps in “%(name)s” until %(time)s, and then goes on.") % values
+    if entry.kind == Effect.Kind.EVENT:
+        steps = [gettext("It waits for the event “%(event)s”, and goes on when that is sent.")]
+    else:
+        steps = [gettext("It waits for the members of its gather “%(name)s” to end.")]
+        if entry.pk in around.held_gathers:
+            steps.append(
+                gettext(
+                    "Members with open dead letters hold it, so it waits for a person: replay "
+                    "them, or close their dead letters."
+                )
+            )
+    if until:
+        steps.append(gettext("The wait expires at %(time)s."))
+    return " ".join(steps) % values
 
 
 def _about_own_wait(job: Job, key: Key | None, is_held: bool) -> str:

@@ -121,9 +121,10 @@ class Search:
 
     def effects(self, rows: QuerySet[Effect], most: int) -> list[int]:
         """Like `jobs`, return the ids of the effects that no matching job would lead to."""
-        # The states are listed because the index of provider keys leaves one of them out.
-        states = Q(*(("state", state) for state in Effect.State.values), _connector=Q.OR)
-        sent = Q(states, key__in=self.spellings)
+        # An effect's states are listed because the index of provider keys leaves one of them out.
+        states = Q(state="started") | Q(state="done") | Q(state="not_performed")
+        # Other entries have an empty key.
+        sent = Q(states, key__in=list(filter(None, self.spellings)))
         return self._gather(rows, most, sent, self._owns_effects(), self._is_tag("tags__name"))
 
     def _gather(self, rows: QuerySet[Any], most: int, *indexed: Q) -> list[int]:

@@ -32,6 +32,7 @@ _QUEUE_GAUGES = {
     "effects_in_doubt": ("effects_in_doubt", "Effects whose outcome a person has to record."),
     "paused_for": ("queue_paused_seconds", "For how long the queue has been paused, or 0."),
     "stopped_ordering_keys": ("stopped_ordering_keys", "Keys whose jobs wait behind a dead job."),
+    "waiting_for_person": ("waiting_for_person", "Waiting jobs that an open dead letter holds."),
 }
 # The keys are kinds of `Key`.
 _SERVICE_HOLDS = {

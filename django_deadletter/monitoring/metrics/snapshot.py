@@ -10,7 +10,7 @@ from ...models import Job, Key, Replay, Worker
 from ...models.job import TERMINAL
 from ...services import pausing
 from ...store import counters, db, pauses
-from ...store.status import gauges, stalls
+from ...store.status import gauges, held, stalls
 from .. import health, services, waits
 
 UNFINISHED = tuple(state for state in Job.State.values if state not in TERMINAL)
@@ -31,6 +31,7 @@ class QueueStats:
     effects_in_doubt: int = 0
     paused_for: float = 0.0
     stopped_ordering_keys: int = 0
+    waiting_for_person: int = 0
 
 
 class SlotStats(NamedTuple):
@@ -105,6 +106,8 @@ def _add_dead_letters(queues: _Queues) -> None:
         queue.oldest_open_age = max(queue.oldest_open_age, age)
     for name, count in gauges.effects_in_doubt():
         queues[name].effects_in_doubt += count
+    for each in held.by_task_and_queue():
+        queues[each.queue].waiting_for_person += each.jobs
 
 
 def _add_blockers(

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from django.db.models import QuerySet
+from django.db.models.expressions import RawSQL
 from django.db.transaction import atomic
 
-from ...models import Effect, Replay
+from ...models import Effect, Job, Replay
 from .. import db
 from ..db import JOB, LETTER
 
@@ -45,6 +47,14 @@ def jobs(state: str) -> list[tuple[str, int, float, float]]:
                 WHERE state = '{state}' GROUP BY is_brokered, queue
             ) AS parts GROUP BY queue"""
     )
+
+
+def in_unfinished_state(rows: QuerySet[Job], state: str) -> QuerySet[Job]:
+    """Filter jobs through a state's index, which SQLite ignores after an ANALYZE of a backlog."""
+    if (sql := db.dialect()) is db.POSTGRES:
+        return rows.filter(state=state)
+    indexed = sql.indexed_by(f"deadletter_job_{state}")
+    return rows.filter(pk__in=RawSQL(f"SELECT id FROM {JOB} {indexed} WHERE state = '{state}'", ()))
 
 
 def open_letters() -> list[tuple[str, int, float]]:

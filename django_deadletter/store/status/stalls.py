@@ -129,14 +129,19 @@ def _since_pause(queue: str, task: str) -> float:
 
 
 def overdue(longer_than: float) -> list[tuple[str, int, float]]:
-    """Return by queue how many scheduled jobs should have been queued, and the longest delay."""
+    """Return by queue how many jobs should have been queued by now, and the longest delay."""
     sql = db.dialect()
     cutoff = sql.after(f"{-longer_than}")
+    # While a job waits for other jobs, its `run_at` is only when maintenance looks at it next.
+    by_state = (
+        f"""SELECT queue, run_at FROM {JOB} {sql.indexed_by(f"deadletter_job_{state}")}
+            WHERE state = '{state}' AND run_at < {cutoff} AND state_changed_at < {cutoff}
+                AND waits_for IS NULL AND {_not_paused()}"""
+        for state in ("scheduled", "waiting")
+    )
     return db.query(
-        f"""SELECT queue, count(*), {sql.age("min(run_at)")} FROM {JOB}
-            WHERE state = 'scheduled' AND run_at < {cutoff} AND state_changed_at < {cutoff}
-                AND {_not_paused()}
-            GROUP BY queue"""
+        f"""SELECT queue, count(*), {sql.age("min(run_at)")}
+            FROM ({" UNION ALL ".join(by_state)}) AS due GROUP BY queue"""
     )
 
 

@@ -1,7 +1,9 @@
-"""Alerts about what holds jobs back: pauses and stopped ordering keys."""
+"""Alerts about what holds jobs back: pauses, stopped ordering keys and dead members."""
 
 from datetime import UTC, datetime
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 
 from django.db.models import Count, Max
 
@@ -17,10 +19,11 @@ from ....policy.definitions import find_definition
 from ....services.pausing import name_of
 from ....store import db, pauses
 from ....store.gate.rules import breaker_of
+from ....store.status import held
 from ... import waits
 from ..alert import Alert, link
 from ..storing import store_due
-from .base import DAY, Interval, detector
+from .base import DAY, Interval, ago, detector
 
 
 @detector("ordering_key_stopped", interval=Interval.FAST)
@@ -44,6 +47,27 @@ def stopped_ordering_keys() -> int:
     rows = waits.stopping_letters().values_list("task").annotate(n=Count("*"), latest=Max("pk"))
     problems = {task: partial(describe, count, latest) for task, count, latest in rows}
     return store_due("ordering", problems, config().ALERT_DIGEST_INTERVAL)
+
+
+@detector("waiting_for_person", interval=Interval.MEDIUM)
+def jobs_waiting_for_a_person() -> int:
+    def describe(task: str, by_queue: list[held.Held]) -> Alert:
+        count, first = sum(each.jobs for each in by_queue), min(by_queue, key=attrgetter("first"))
+        return Alert(
+            "waiting_for_person",
+            f"Jobs of {task} wait for a person, behind a dead member or undo job: {count}",
+            count,
+            ago(max(each.seconds for each in by_queue)),
+            link("job_change", first.first),
+            task=task,
+            queue=first.queue,
+            job_id=first.first,
+            owner=find_definition(task).policy.owner,
+        )
+
+    by_task = groupby(sorted(held.by_task_and_queue()), attrgetter("task"))
+    problems = {task: partial(describe, task, list(rows)) for task, rows in by_task}
+    return store_due("person", problems, config().ALERT_DIGEST_INTERVAL)
 
 
 @detector("long_pause", interval=Interval.SLOW)
