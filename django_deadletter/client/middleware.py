@@ -33,6 +33,12 @@ def instances() -> list[Any]:
     return made
 
 
+def enter_worker() -> None:
+    """Load the middleware before a worker forks, so that every child has what it sets up."""
+    for hook in hooks("_enter_worker"):
+        hook()
+
+
 def capture(task: "Task[Any, Any]") -> str:
     """Return the metadata that the middleware gives a new job, as stored text."""
     metadata: dict[str, Any] = {}

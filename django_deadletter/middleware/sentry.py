@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
 import sentry_sdk
 from sentry_sdk.scope import add_global_event_processor
 
-from ..client import middleware
+from ..client import enqueuer, middleware
 from ..client.context import CurrentJob
 from ..core.compat import Task
 from ..execution.logs import logger
@@ -39,7 +40,10 @@ class SentryMiddleware:
     def capture(self, task: "Task[Any, Any]") -> dict[str, Any]:
         if not sentry_sdk.is_initialized():
             return {}
-        headers = dict(sentry_sdk.get_current_scope().iter_trace_propagation_headers())
+        headers = {}
+        # Elsewhere the trace is as old as the process, and all its ticks would share it.
+        if _tracing().get_current_span() or enqueuer.current(""):
+            headers = dict(sentry_sdk.get_current_scope().iter_trace_propagation_headers())
         return {_KEY: {"headers": headers, "queue": task.queue_name}}
 
     @contextmanager
@@ -64,6 +68,11 @@ class SentryMiddleware:
         if raised:  # It is raised outside the span, which would take a skip for an error.
             raise raised
 
+    def _enter_worker(self) -> None:
+        """Put the worker in an unsampled trace, or each of its own queries would be a root span."""
+        if _streams_spans():
+            _tracing().continue_trace({"sentry-trace": f"{uuid4().hex}-{uuid4().hex[:16]}-0"})
+
     def _report(self, dead_letter: DeadLetter, attempt: int, **kwargs: Any) -> None:
         # A test that changes the settings may leave an earlier instance connected.
         if self not in middleware.instances() or not sentry_sdk.is_initialized():
@@ -79,7 +88,9 @@ class SentryMiddleware:
             headers = encoding.load(job.metadata)[_KEY]["headers"]
         with sentry_sdk.isolation_scope() as scope:
             scope.clear_breadcrumbs()
-            (_sdk.traces if _streams_spans() else _sdk).continue_trace(headers)
+            current = sentry_sdk.get_current_scope()
+            current.span = None  # The SDK wraps a signal's receiver in a span of another trace.
+            current.generate_propagation_context(headers)
             _sdk.capture_event(event)
         # The signal counts as delivered on return, and the SDK's queue holds only 100 events.
         _flush()
@@ -112,6 +123,10 @@ def _start_span(job: CurrentJob) -> Any:
     for name, value in attributes.items():
         span.set_data(name, value)
     return _sdk.start_transaction(span)
+
+
+def _tracing() -> Any:
+    return _sdk.traces if _streams_spans() else _sdk
 
 
 def _streams_spans() -> bool:

@@ -183,6 +183,15 @@ def test_a_signal_that_is_sent_again_gives_the_same_event(script, sentry, settin
     assert first["event_id"] == second["event_id"]
 
 
+def test_jobs_from_outside_any_request_or_span_have_traces_of_their_own(script, sentry):
+    script[:] = ["ok", "ok"]
+    scripted.enqueue()
+    scripted.enqueue()
+    run_jobs()
+    sentry_sdk.flush()
+    assert len({trace for name, trace, _ in sentry.attempts() if name == "scripted"}) == 2
+
+
 def test_without_init_jobs_run_and_store_nothing_more(script, settings):
     settings.DEADLETTER = ON
     script[:] = [ValueError()]

@@ -74,7 +74,7 @@ class Command(BaseCommand):
         for warning in checks.unknown_queues(queues):
             self.stderr.write(warning)
         _show_the_log(options["verbosity"])
-        middleware.instances()  # Before the fork, so that every child has their receivers.
+        middleware.enter_worker()
         supervisor = Supervisor(
             Options(
                 options["processes"],
