@@ -57,7 +57,7 @@ class Waits(Steps):
             self._resume(entry, call, {"accepts_dead": call.accept_dead})
             if entry.state == State.WAITING:
                 # Counting may take long, so it does not hold up the connection that slots share.
-                with in_usual_scope(db.connection()):
+                with db.transaction(), in_usual_scope(db.connection()):
                     _end_if_over(entry)
                 self._go_on_or_suspend(entry)
             return entry.pk, self._ended(entry)
