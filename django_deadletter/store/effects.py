@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from ..core.records import Claim
 from ..models import Effect, Job
+from ..models.base import InstantField
 from ..payloads import encoding, encryption
 from . import db, jobs, key_uses
 from .connections import shared
@@ -26,6 +27,8 @@ State = Effect.State
 NO_WAIT_FOR_DISK = "set_config('synchronous_commit', 'off', true)"
 _WAIT_FOR_DISK = """CASE current_setting('synchronous_commit')
     WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"""
+# The columns that an attempt reads. It leaves the times to the database.
+_READ = [field.attname for field in Effect._meta.fields if not isinstance(field, InstantField)]
 
 
 def owner_of(job: Job | Claim | Moved) -> str:
@@ -57,8 +60,16 @@ def disown(job_ids: Collection[int]) -> None:
 
 @shared.borrow()
 def read(claim: Claim, names: Collection[str]) -> list[Effect]:
-    """Return `of_job` as a list, for the job's own attempt."""
-    return list(of_job(claim, names))
+    """Return `of_job` as a list, for its own attempt. It is SQL, as each wake-up waits for it."""
+    rows = db.query(
+        f"""SELECT {", ".join(_READ)} FROM {EFFECT} WHERE owner = %(owner)s
+            AND (%(has_key)s OR (SELECT has_effects FROM {JOB} WHERE id = %(id)s))""",
+        {"owner": owner_of(claim), "has_key": bool(claim.key_digest), "id": claim.id},
+        prepare=Prepare.IF_DEDICATED,
+    )
+    tasks, alias = {claim.task, *claim.key_scope.split(), *names}, db.connection().alias
+    found = (Effect.from_db(alias, _READ, row) for row in sorted(rows))
+    return [effect for effect in found if effect.task in tasks]
 
 
 @shared.borrow()

@@ -131,6 +131,9 @@ def end_if_over(entry: Effect) -> None:
     sql = db.dialect()
     in_time = f"""FROM {EVENT} WHERE digest = {EFFECT}.event
         AND {sql.epoch("sent_at")} <= {EFFECT}.due_at"""
+    # If a crash undoes "done", the next run comes to the same. An event may yet overtake an expiry.
+    is_alone = sql is POSTGRES and db.connection().get_autocommit()
+    no_wait = f"CASE state WHEN 'done' THEN {effects.NO_WAIT_FOR_DISK} END" if is_alone else 1
     ended = db.query(
         f"""UPDATE {EFFECT} SET state_changed_at = {sql.now},
                 state = CASE WHEN event IS NULL OR EXISTS (SELECT 1 {in_time})
@@ -138,12 +141,12 @@ def end_if_over(entry: Effect) -> None:
                 result = coalesce((SELECT value {in_time}), 'null')
             WHERE id = %(id)s AND state || '' = 'waiting'
                 AND (due_at <= {sql.epoch(sql.now)} OR EXISTS (SELECT 1 {in_time}))
-            RETURNING state, result""",
+            RETURNING state, result, {no_wait}""",
         {"id": entry.pk},
         prepare=db.Prepare.IF_DEDICATED,
     )
     if ended:
-        entry.state, entry.result = ended[0]
+        entry.state, entry.result, _ = ended[0]
 
 
 def end(entry: Effect, state: State, result: str = "") -> None:
