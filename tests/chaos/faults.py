@@ -47,6 +47,8 @@ class Faults:
         self.drained = []
         # For each immediate stop of PostgreSQL: the times just before and after.
         self.crashes = []
+        # From when to when a full disk was being given room again.
+        self.freed = []
 
     def kill_child(self, dice):
         with self._crew.taking(self._at_work(dice)) as post:
@@ -120,7 +122,9 @@ class Faults:
                 was_refused = self._soon(lambda: cluster.count_in_log(_NO_ROOM) > before)
                 time.sleep(dice.choice([self._lease / 2, self._lease * 1.2]))
             finally:
+                began = time.time()
                 cluster.disk.free()
+                self.freed.append((began, time.time()))
         return was_refused
 
     def drop_connections(self, dice):

@@ -9,6 +9,10 @@ SERVICE_CONCURRENCY = 3
 # The seconds for which the provider of notices is down, which outlast the attempts, and then up.
 DOWN, UP = 3, 9
 RATE, PERIOD = 5, 1
+# The seconds of a sleep, and of an impatient wait for an event.
+NAP = 0.3
+# The flaws of a gather's members. Each gather has the first few, and one that gathers has two.
+MEMBERS = ["", "", "flaky", "gathers", "skips", "", "broken", "hopeless"]
 
 _OWN_FLAWS = {
     "": 962,
@@ -22,9 +26,12 @@ _PROVIDER_FLAWS = {"": 88, "refused": 4, "answer_lost": 4, "request_lost": 4}
 _TWO_REQUEST_FLAWS = {"": 50, "refused": 15, "second_refused": 35}
 # It fails after its effect, so that another release may get its next attempt.
 _LATE_FLAWS = {"": 10, "flaky": 40, "broken": 35, "refused": 5, "answer_lost": 5, "request_lost": 5}
+_STEP_FLAWS = {"": 78, "flaky": 15, "broken": 5, "skips": 2}
+_SENDER_FLAWS = {"": 50, "late": 50}
+_WAITER_FLAWS = {"": 60, "impatient": 25, "flaky": 10, "broken": 5}
 # For each task: its share of the jobs, how many come together with one key, and its flaws.
 _MIX = {
-    "plain": (820, 1, _OWN_FLAWS),
+    "plain": (760, 1, _OWN_FLAWS),
     "atomic": (40, 1, _OWN_FLAWS),
     "ordered": (35, 10, _OWN_FLAWS),
     "limited": (25, 12, _OWN_FLAWS),
@@ -37,6 +44,10 @@ _MIX = {
     "transfer": (10, 1, _LATE_FLAWS),
     "notice": (20, 8, {"": 1}),
     "bill": (8, 2, _PROVIDER_FLAWS),
+    "stepper": (15, 1, _STEP_FLAWS),
+    "sleeper": (10, 1, _STEP_FLAWS),
+    "waiter": (28, 4, _WAITER_FLAWS),
+    "gatherer": (7, 1, _STEP_FLAWS),
 }
 # One in so many jobs, and at least one. Each costs several processes, or several leases.
 _POISON = {"kills_child": 2500, "hangs": 5000, "kills_worker": 25_000}
@@ -67,6 +78,15 @@ def make(seed, size):
             # Jobs with one idempotency key, whose `key` is the amount.
             item = Item(task, key, 0, _pick(dice, flaws), _seconds(dice, task))
             items += [item._replace(key=dice.choice([100, 500])) for _ in range(dice.randint(1, 3))]
+        elif task == "waiter":
+            # A sender comes first, so that no run ends with waiters that have none.
+            names = ["sender", *dice.choices(["waiter", "sender"], [4, 1], k=together - 1)]
+            for ref, name in enumerate(names, key):
+                flaw = _pick(dice, flaws if name == task else _SENDER_FLAWS)
+                items.append(Item(name, ref, key, flaw, _seconds(dice, name)))
+        elif task == "gatherer":
+            members = dice.randint(0, len(MEMBERS))
+            items.append(Item(task, key, members, _pick(dice, flaws), _seconds(dice, task)))
         else:
             refs = range(key, key + together)
             items += [Item(task, n, key, _pick(dice, flaws), _seconds(dice, task)) for n in refs]

@@ -7,6 +7,10 @@ _TABLES = """
     -- Written during the run.
     CREATE TABLE chaos.batch (number int PRIMARY KEY);
     CREATE TABLE chaos.write (ref int);
+    CREATE TABLE chaos.step (
+        job_id bigint, name text, value text,
+        at float8 DEFAULT date_part('epoch', clock_timestamp())
+    );
     CREATE TABLE chaos.beat (worker text, good_until timestamptz, seen_at timestamptz);
     CREATE FUNCTION chaos.note_beat() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
         INSERT INTO chaos.beat
@@ -31,7 +35,9 @@ _TABLES = """
     CREATE TABLE chaos.mark (job_id bigint, attempt int, skew int, began float8, ended float8);
     CREATE TABLE chaos.done (task text, ref int, amount int);
     CREATE TABLE chaos.call (key text, called float8, went_on float8);
+    CREATE TABLE chaos.seen (job_id bigint, name text, value text, at float8);
     CREATE TABLE chaos.crash (began float8, ended float8);
+    CREATE TABLE chaos.freed (began float8, ended float8);
     CREATE TABLE chaos.killed (supervisor int, began float8, ended float8);
     CREATE TABLE chaos.drained (supervisor int, began float8);
 """
@@ -47,16 +53,18 @@ def drop():
         cursor.execute("DROP SCHEMA chaos CASCADE")
 
 
-def load(enqueued, folder, done, killed=(), drained=(), crashes=()):
-    """`enqueued` has the planned item of each job id. The last three are from `Faults`."""
+def load(enqueued, folder, done, killed=(), drained=(), crashes=(), freed=()):
+    """`enqueued` has the planned item of each job id. The last four are from `Faults`."""
     tables = {
         "plan": ((job_id, *item[:4]) for job_id, item in enqueued.items()),
         "mark": _read(folder / "runs"),
         "call": _read(folder / "calls"),
+        "seen": _read(folder / "seen"),
         "done": done,
         "killed": killed,
         "drained": drained,
         "crash": crashes,
+        "freed": freed,
     }
     with connection.cursor() as cursor:
         for table, rows in tables.items():

@@ -2,7 +2,7 @@
 
 -- rule: no job lost
 SELECT p.job_id, job.task FROM chaos.plan p FULL JOIN job ON job.id = p.job_id
-WHERE job.task IS DISTINCT FROM coalesce(p.task, 'follow_up');
+WHERE (job.task = p.task OR p.task IS NULL AND job.task IN ('follow_up', 'member')) IS NOT TRUE;
 
 -- rule: nothing stuck
 SELECT 'job' AS what, id, state || ' ' || reason AS state FROM job WHERE finished IS NULL
@@ -83,6 +83,69 @@ FULL JOIN (
 LATERAL (SELECT (state IS NOT DISTINCT FROM 'succeeded')::int AS expected) e
 WHERE (coalesce(writes, 0), coalesce(follow_ups, 0)) <> (expected, expected);
 
+-- rule: no step twice
+-- The step "after" is rolled back in a job that does not succeed.
+SELECT id, name, state, coalesce(times, 0) AS times FROM (
+    SELECT id, name, state, (name <> 'after' OR state = 'succeeded')::int AS expected
+    FROM job, unnest(ARRAY['before', 'send', 'after']) AS name
+    WHERE task IN ('stepper', 'sleeper', 'sender', 'waiter', 'gatherer', 'member')
+        AND (name <> 'send' OR task = 'sender')
+) planned
+FULL JOIN (SELECT job_id AS id, name, count(*) AS times FROM chaos.step GROUP BY 1, 2) s
+    USING (id, name)
+WHERE coalesce(times, 0) IS DISTINCT FROM expected;
+
+-- rule: every run gets the same from a step or a wait
+SELECT job_id, name, array_agg(DISTINCT value) AS got FROM (
+    SELECT job_id, name, value FROM seen UNION ALL SELECT job_id, name, value FROM chaos.step
+) given GROUP BY 1, 2 HAVING count(DISTINCT coalesce(value, '')) > 1;
+
+-- rule: no lost wake-up
+-- Every sleep ends, every event is sent and every member ends, so each wait has to be passed. An
+-- event that committed before the deadline wins.
+SELECT id, task, state, seen.value FROM job
+LEFT JOIN seen ON job_id = id AND name IN ('nap', 'event', 'members')
+LEFT JOIN chaos.step before ON (before.job_id, before.name) = (id, 'before')
+LEFT JOIN sent USING (key)
+WHERE (task IN ('sleeper', 'waiter', 'gatherer') OR flaw IN ('late', 'gathers')) AND (
+    seen.value IS NULL OR seen.value = 'expired' AND (
+        flaw <> 'impatient' OR sent.at < before.at + {NAP}
+    )
+);
+
+-- rule: no wait ends before its time
+SELECT job_id, seen.name, seen.at - before.at AS seconds
+FROM seen JOIN chaos.step before USING (job_id)
+WHERE seen.value IN ('over', 'expired') AND before.name = 'before' AND seen.at < before.at + {NAP};
+
+-- rule: the first event wins
+SELECT 'firsts of key' AS what, key AS id, count(value)::text AS value
+FROM (SELECT DISTINCT key FROM job WHERE task = 'sender') keys LEFT JOIN sent USING (key)
+GROUP BY key HAVING count(value) <> 1
+UNION ALL SELECT 'value of job', id, seen.value
+FROM seen JOIN job ON id = job_id LEFT JOIN sent USING (key)
+WHERE name = 'event' AND seen.value <> 'expired' AND seen.value IS DISTINCT FROM sent.value;
+
+-- rule: no parent goes on early
+-- A dead member holds it until its dead letter is closed. Its counts are how the members ended.
+SELECT job_id, value, at FROM seen LEFT JOIN job member ON parent = job_id WHERE name = 'members'
+GROUP BY 1, 2, 3 HAVING bool_or(
+    id IS NOT NULL AND (CASE state WHEN 'dead' THEN closed ELSE finished END <= at) IS NOT TRUE
+) OR value <> concat_ws(
+    ' ', count(*) FILTER (WHERE state = 'succeeded'), count(*) FILTER (WHERE state = 'skipped'),
+    count(*) FILTER (WHERE state = 'dead')
+);
+
+-- rule: no parent gathers or goes on twice
+-- The `key` of a gatherer is how many members it has.
+SELECT id, members, went_on FROM job
+LEFT JOIN (SELECT parent AS id, count(*) AS members FROM job WHERE task = 'member' GROUP BY 1) m
+    USING (id)
+LEFT JOIN (SELECT job_id AS id, count(*) AS went_on FROM chaos.step WHERE name = 'after' GROUP BY 1) s
+    USING (id),
+LATERAL (SELECT CASE WHEN task = 'gatherer' THEN key WHEN flaw = 'gathers' THEN 2 END AS planned) p
+WHERE coalesce(members, 0) <> coalesce(planned, 0) OR planned IS NOT NULL AND went_on > 1;
+
 -- rule: no order broken
 SELECT id, before, began, free_at FROM (
     SELECT id, began, lag(id) OVER w AS before,
@@ -132,6 +195,10 @@ SELECT job_id, number, worker FROM failure f WHERE cause = 'lease_ended' AND NOT
 SELECT id, task, flaw, number, outcome, category, cause FROM failure f JOIN job ON id = job_id
 WHERE outcome <> 'suspect' AND NOT is_stopped AND NOT CASE cause
     WHEN 'database_unavailable' THEN true
+    -- The disk had room again when the worker looked, as it has after a job that fills it by itself.
+    WHEN 'database_full' THEN EXISTS (
+        SELECT FROM chaos.freed WHERE began < f.finished AND ended > f.claimed
+    )
     WHEN 'exited with code 66' THEN flaw = 'kills_child'
     WHEN 'down' THEN task = 'notice'
     WHEN 'timed_out' THEN flaw = 'hangs'

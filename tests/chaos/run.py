@@ -32,7 +32,7 @@ _RESERVE = 500
 _PATIENCE = 60
 
 _SEEN = {
-    "jobs, with follow-ups": "django_deadletter_job",
+    "jobs, with follow-ups and members": "django_deadletter_job",
     "attempts lost with their worker": "failure WHERE cause = 'lease_ended'",
     "attempts lost with their child": "failure WHERE cause ~ '^(killed|exited)'",
     "attempts that lost the database": "failure WHERE cause = 'database_unavailable'",
@@ -47,6 +47,13 @@ _SEEN = {
     "second requests refused": "failure WHERE cause = 'second_refused'",
     "jobs stopped at a renamed effect": "failure WHERE category = 'effect_changed'",
     "jobs stopped for other arguments": "failure WHERE category = 'key_conflict'",
+    "steps": "chaos.step",
+    "sleeps": "seen WHERE name = 'nap'",
+    "events received": "seen WHERE name = 'event' AND value <> 'expired'",
+    "events repeated": "seen WHERE value = 'repeat'",
+    "waits expired": "seen WHERE value = 'expired'",
+    "gathers": "seen WHERE name = 'members'",
+    "members replayed": "job WHERE task = 'member' AND replays > 0",
     "duplicates skipped": "job WHERE duplicate_of IS NOT NULL",
     "jobs replayed": "job WHERE replays > 0",
 }
@@ -84,7 +91,7 @@ class Run:
                 faults = self._set_up(stack, cluster)
                 self._storm(faults)
             _connect_to(cluster.port)
-            dealt = faults.killed, faults.drained, faults.crashes
+            dealt = faults.killed, faults.drained, faults.crashes, faults.freed
             record.load(self._enqueued, self._folder, self._books.done, *dealt)
             with connection.cursor() as cursor:
                 violations = checker.violations(cursor)

@@ -13,32 +13,28 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 from django.conf import settings
 from django.db import connection
-from time_machine import escape_hatch
 
-from django_deadletter import current_job, effect, errors, task
+from django_deadletter import current_job, effect, enqueue_many, errors, task
 from django_deadletter.models import Job
 
-from . import plan
+from . import flows, plan
+from .clock import true_time
 
 _POLICY = {"max_attempts": plan.MAX_ATTEMPTS, "backoff": [0.05, 0.5], "replay_rate": 500}
 _opener = build_opener(ProxyHandler({}))
 
 
-def _true_time():
-    return escape_hatch.time.time() if escape_hatch.is_travelling() else time.time()
-
-
 @contextmanager
 def _witnessed(ref):
     """Yields the job's result, which names the attempt that it came from."""
-    job, began = current_job(), _true_time()
+    job, began = current_job(), true_time()
     run = f"{job.id},{job.attempt},{round(time.time() - began)},{began}"
     with open(Path(settings.CHAOS_FOLDER, "runs"), "ab", buffering=0) as marks:
         marks.write(f"{run},\n".encode())
         try:
             yield [ref, job.attempt]
         finally:
-            marks.write(f"{run},{_true_time()}\n".encode())
+            marks.write(f"{run},{true_time()}\n".encode())
 
 
 def _work(flaw, seconds):
@@ -114,10 +110,10 @@ def _note_call(key, called, went_on=""):
 
 
 def _sender(resource, ref, flaw, seconds, **data):
-    began = _true_time()
+    began = true_time()
 
     def send(key):
-        send.call = key, _true_time()
+        send.call = key, true_time()
         _note_call(*send.call)
         time.sleep(seconds / 2)
         answer = _ask(resource, key, ref=ref, flaw=flaw, began=began, **data)
@@ -133,7 +129,7 @@ def _act(name, ref, flaw, seconds, **options):
     with _witnessed(ref) as result:
         effect(name, send, **options)
         if send.call:
-            _note_call(*send.call, went_on=_true_time())
+            _note_call(*send.call, went_on=true_time())
         return result
 
 
@@ -174,7 +170,7 @@ def payout(ref, key, flaw, seconds):
 @task(**_POLICY)
 def booking(ref, key, flaw, seconds):
     """One effect with two requests. It says nothing of `performed`, so that is observed."""
-    body = json.dumps({"ref": ref, "flaw": flaw, "began": _true_time()}).encode()
+    body = json.dumps({"ref": ref, "flaw": flaw, "began": true_time()}).encode()
 
     def book(key):
         for resource in "booking", "confirmation":
@@ -216,6 +212,64 @@ def bill(ref, key, flaw, seconds):
     send = _sender("bill", ref, flaw, seconds, amount=key)
     with _witnessed(ref) as result:
         effect("bill", send)
+        return result
+
+
+@contextmanager
+def _between_steps(ref, flaw, seconds):
+    """The job's flaw shows after the block, inside a step that has already written."""
+    with _witnessed(ref) as result:
+        flows.write("before")
+        yield result
+        flows.write("after", then=lambda: _work(flaw, seconds))
+
+
+@task(idempotency_key="{ref}", **_POLICY)
+def stepper(ref, key, flaw, seconds):
+    with _between_steps(ref, flaw, seconds) as result:
+        return result
+
+
+@task(**_POLICY)
+def sleeper(ref, key, flaw, seconds):
+    with _between_steps(ref, flaw, seconds) as result:
+        flows.nap()
+        return result
+
+
+@task(**_POLICY)
+def sender(ref, key, flaw, seconds):
+    with _between_steps(ref, flaw, 0) as result:
+        if flaw == "late":
+            flows.nap()
+        flows.send(key, ref, seconds)
+        return result
+
+
+@task(**_POLICY)
+def waiter(ref, key, flaw, seconds):
+    with _between_steps(ref, flaw, seconds) as result:
+        flows.await_event(key, plan.NAP if flaw == "impatient" else 3600)
+        return result
+
+
+def _enqueue_members(ref, flaws, seconds):
+    return enqueue_many(member, [{"ref": ref, "flaw": flaw, "seconds": seconds} for flaw in flaws])
+
+
+@task(**_POLICY)
+def gatherer(ref, key, flaw, seconds):
+    """Its `key` is how many members it has."""
+    with _between_steps(ref, flaw, seconds) as result:
+        flows.await_members(lambda: _enqueue_members(ref, plan.MEMBERS[:key], seconds))
+        return result
+
+
+@task(**_POLICY)
+def member(ref, flaw, seconds):
+    with _between_steps(ref, flaw, seconds) as result:
+        if flaw == "gathers":
+            flows.await_members(lambda: _enqueue_members(ref, plan.MEMBERS[:2], seconds))
         return result
 
 

@@ -6,14 +6,16 @@ import pytest
 from django.db import connection
 from provider import Provider
 
-from django_deadletter.models import DeadLetter
+from django_deadletter.maintenance.waker import Waker
+from django_deadletter.models import DeadLetter, Job
 from django_deadletter.services.replay import driver
+from django_deadletter.store import waiting
 from tests.support import inline
 from tests.support.letters import person
 
 from . import checker, people, record
 from .books import Books
-from .plan import RATE, Item
+from .plan import MEMBERS, RATE, Item
 
 pytestmark = pytest.mark.postgres
 
@@ -31,6 +33,13 @@ ITEMS = [
     *[Item("limited", ref, 20) for ref in (20, 21, 22)],
     # With a key each, so that none has to wait.
     *[Item("rated", ref, ref) for ref in range(30, 31 + RATE)],
+    Item("stepper", 40, 40, "flaky"),
+    Item("sleeper", 41, 41),
+    Item("waiter", 42, 42),
+    *[Item("sender", ref, 42) for ref in (43, 44)],
+    # Nobody sends its event.
+    Item("waiter", 45, 45, "impatient"),
+    Item("gatherer", 46, len(MEMBERS)),
 ]
 
 
@@ -107,6 +116,39 @@ DOCTORED = {
         f"DELETE FROM {JOB} WHERE task LIKE '%follow_up'",
         f"UPDATE {JOB} SET state = 'dead' WHERE id IN {of(4)}",
     ],
+    "no step twice": [
+        f"INSERT INTO chaos.step SELECT * FROM chaos.step WHERE job_id IN {of(40)}",
+        f"DELETE FROM chaos.step WHERE name = 'after' AND job_id IN {of(40)}",
+        f"INSERT INTO chaos.step SELECT id, 'after' FROM {JOB} WHERE payload ~ 'hopeless'",
+    ],
+    "every run gets the same from a step or a wait": [
+        f"UPDATE chaos.step SET value = 'another' WHERE job_id IN {of(40)}",
+        f"INSERT INTO chaos.seen SELECT job_id, 'event', '43' FROM {of(45)} AS expired",
+    ],
+    "no lost wake-up": [
+        *(f"DELETE FROM chaos.seen WHERE name = '{name}'" for name in ("nap", "event", "members")),
+        "UPDATE chaos.seen SET value = 'expired' WHERE name = 'event'",
+        """UPDATE chaos.plan SET key = 42 WHERE ref = 45;
+            UPDATE chaos.seen SET at = 0 WHERE name = 'send'""",
+    ],
+    "no wait ends before its time": [
+        f"UPDATE chaos.seen SET at = at - 60 WHERE job_id IN {of(ref)}" for ref in (41, 45)
+    ],
+    "the first event wins": [
+        "UPDATE chaos.step SET value = 'first' WHERE name = 'send'",
+        "UPDATE chaos.step SET value = 'repeat' WHERE name = 'send'",
+        f"UPDATE chaos.seen SET value = '44' WHERE job_id IN {of(42)}",
+    ],
+    "no parent goes on early": [
+        f"UPDATE {JOB} SET finished_at = now() + '1 h' WHERE parent IN {of(46)}",
+        "UPDATE django_deadletter_deadletter SET state_changed_at = now() + '1 h'",
+        f"UPDATE {JOB} SET state = 'queued', finished_at = NULL WHERE payload ~ 'hopeless'",
+        "UPDATE chaos.seen SET value = '8 0 0' WHERE name = 'members'",
+    ],
+    "no parent gathers or goes on twice": [
+        f"UPDATE {JOB} SET parent = {of(46)} WHERE task LIKE '%member'",
+        f"INSERT INTO chaos.step SELECT * FROM chaos.step WHERE job_id IN {of(46)}",
+    ],
     "no order broken": [at_once(11), at_once(10, 11)],
     "no concurrency limit broken": [
         at_once(20, 21, 22),
@@ -126,6 +168,7 @@ DOCTORED = {
         blame(2, "reason = 'killed by SIGKILL'"),
         blame(2, "reason = 'timed_out'"),
         blame(2, "reason = 'deadlock'"),
+        blame(2, "reason = 'database_full'"),
         blame(5, "reason = 'effect ''mail'' in doubt'"),
         "UPDATE django_deadletter_attempt SET reason = 'lease_ended', finished_at = now()",
     ],
@@ -158,10 +201,11 @@ def honest_record(check, settings, tmp_path):
         settings.CHAOS_FOLDER, settings.CHAOS_PROVIDER_PORT = tmp_path, provider.server_port
         enqueued = people.enqueue(0, ITEMS)
         inline.drain()
-        while DeadLetter.objects.filter(state__in=["open", "replaying"]).exists():
+        letters = DeadLetter.objects.filter(state__in=["open", "replaying"])
+        while letters.exists() or Job.objects.filter(finished_at=None).exists():
             people.attend(user, books, random.Random(0))
             inline.drain()
-            driver.drive()
+            driver.drive(), Waker().run(), waiting.check_parents()
     record.load(enqueued, tmp_path, books.done)
 
 
