@@ -12,7 +12,8 @@ a shorter one would improve this figure at the cost of that one.
 
 import random
 import time
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from statistics import quantiles
 
@@ -21,16 +22,22 @@ from django.conf import settings
 from .. import peers
 from ..support import drain, marks, report
 from ..support.run import Run
+from ..support.site import Site
 
 JOBS = 200
 WARM_UP = 15
 
 
 def send(name: str, jobs: int) -> list[float]:
-    enqueue_one, gaps, sent = peers.load(name).enqueue_one, random.Random(0), []
+    return at_random_moments(partial(peers.load(name).enqueue_one, "noop"), jobs)
+
+
+def at_random_moments(start_job: Callable[[int], object], jobs: int) -> list[float]:
+    """Call it with each job's number, and return the times of the calls."""
+    gaps, sent = random.Random(0), []
     for number in range(jobs):
         sent.append(time.time())
-        enqueue_one("noop", number)
+        start_job(number)
         if not number:
             _wait_for_workers()
         time.sleep(gaps.uniform(0.010, 0.020))
@@ -47,6 +54,12 @@ def _wait_for_workers() -> None:
     time.sleep(0.3)
 
 
+def percentiles(site: Site, sent: list[float]) -> dict[str, float]:
+    waits = [1000 * (at - sent[n]) for n, at in marks.read(site.marks) if n >= WARM_UP]
+    cuts = quantiles(waits, n=100, method="inclusive")
+    return {"p50": cuts[49], "p99": cuts[98]}
+
+
 @cache
 def trickle(run: Run) -> dict[str, dict[str, list[float]]]:
     """Each queue's p50, p99 and MiB afterwards, by figure and then by queue."""
@@ -60,9 +73,7 @@ def trickle(run: Run) -> dict[str, dict[str, list[float]]]:
             site.wait_until(lambda: marks.count(site.marks) >= jobs, timeout=60)
             memory = site.memory()
             drain.finish(site, "noop", jobs, peer.successes)
-            waits = [1000 * (at - sent[n]) for n, at in marks.read(site.marks) if n >= WARM_UP]
-        percentiles = quantiles(waits, n=100, method="inclusive")
-        return {"p50": percentiles[49], "p99": percentiles[98], "MiB": memory}
+            return {**percentiles(site, sent), "MiB": memory}
 
     rounds = run.rounds(run.peers(), once)
     return {

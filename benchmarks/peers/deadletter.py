@@ -16,6 +16,7 @@ JOBS = {
     "insert": 6_000,
     "sleep": 2_000,
     "protected": 3_000,
+    "steps": 3_000,
     "keyed": 25_000,
     "fair": 40_000,
     "ordered": 8_000,

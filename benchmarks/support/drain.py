@@ -54,7 +54,7 @@ def finish(
     if kind in INSERTING:
         rows = databases.query(site.database, "SELECT number FROM app_row")
         check_once((number for (number,) in rows), jobs, "rows were inserted")
-    if kind == "protected":
+    if kind in ("protected", "steps"):
         check_once((mark.number for mark in marks.read(site.steps)), 2 * jobs, "steps ran")
     if keys := ORDERING_KEYS.get(kind):
         for key in range(keys):
