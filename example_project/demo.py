@@ -42,6 +42,7 @@ def main() -> None:
         staging.create_logins()
         staging.start_incidents(provider)
         unfinished = Job.objects.filter(finished_at=None, pk__lte=Job.objects.latest("pk").pk)
+        staging.start_flows()
         newsletters = staging.start_outage(provider)
         outage_ends = time.monotonic() + float(os.environ.get("OUTAGE_SECONDS", 90))
 
@@ -58,11 +59,12 @@ def main() -> None:
 """
             print(f"{banner}\nThe provider is having a bad day. Watch the jobs fail.\n", flush=True)
 
-            wait(process, until=lambda: not unfinished.exists())
+            wait(process, until=lambda: not unfinished.exists() and staging.flows_are_at_rest())
             staging.ask_for_approval()
             count = DeadLetter.objects.filter(state="open").count()
             # Once more, because the worker's log has pushed it off the screen.
             print(f"{banner}\n{staging.story_of_the_flaky_order(provider)}")
+            print(staging.story_of_the_flows())
             print(f"{count} dead letters are open, and the provider is still down.")
             print("The shop's page lists things to try. Ctrl-C stops everything.\n", flush=True)
 

@@ -81,13 +81,13 @@ def submit(browser, url, **fields):
     return browser.post(url, data={"csrfmiddlewaretoken": browser.cookies["csrftoken"], **fields})
 
 
-def test_the_demos_jobs_really_die_in_seven_ways_and_its_replays_halt_and_succeed(demo):
+def test_the_demos_jobs_really_die_in_eight_ways_and_its_replays_halt_and_succeed(demo):
     with demo.running(), new_browser() as browser:
         demo.printed("is still down")
         letters = demo.rows("SELECT category, reason, task FROM django_deadletter_deadletter")
         assert {category for category, _, _ in letters} == {
             *["transient", "throttled", "invalid_input"],
-            *["unauthorized", "worker_lost", "timeout", "effect_in_doubt"],
+            *["unauthorized", "worker_lost", "timeout", "effect_in_doubt", "wait_expired"],
         }
         assert set(letters) >= {
             ("transient", "http_503", "shop.tasks.send_welcome_email"),
@@ -99,10 +99,13 @@ def test_the_demos_jobs_really_die_in_seven_ways_and_its_replays_halt_and_succee
         orders = dict(demo.rows("SELECT email, status FROM shop_order"))
         assert orders["customer@flaky.example"] == "paid" != orders["buyer@outage.example"]
         assert "charged once" in (demo.folder / "log").read_text()
+        demo.printed("got its webhook, and is shipped")
+        demo.printed("The billing is waiting, with 1 of its bills dead")
 
         tagged = """SELECT DISTINCT task FROM django_deadletter_job WHERE id IN (
             SELECT job_id FROM django_deadletter_tag WHERE name GLOB 'order:*') ORDER BY task"""
         assert [task.removeprefix("shop.tasks.") for (task,) in demo.rows(tagged)] == [
+            "shop.flows.fulfil_order",
             "archive_invoice",
             "pay_order",
             "refund_order",
@@ -123,6 +126,10 @@ def test_the_demos_jobs_really_die_in_seven_ways_and_its_replays_halt_and_succee
         decide(f"replay {welcomes} --now --yes")
         wait_until(lambda: replays() == [("awaiting_approval",), ("halted",)])
         assert "healthy again" in submit(browser, demo.printed(r"Shop +(\S+)")[1], mend="").text
+        ((late,),) = demo.rows("SELECT id FROM shop_order WHERE status = 'settling'")
+        token = {"csrfmiddlewaretoken": browser.cookies["csrftoken"]}
+        webhook = demo.printed(r"Shop +(\S+)")[1] + f"webhook/{late}/"
+        assert f"Order {late} has settled" in browser.post(webhook, data=token).text
         decide("replays approve 1")
         decide("replays resume 2")
         decide("replay --all --force --now --yes")
@@ -130,10 +137,13 @@ def test_the_demos_jobs_really_die_in_seven_ways_and_its_replays_halt_and_succee
         hopeless = [("effect_in_doubt", "open"), ("invalid_input", "open")]
         wait_until(lambda: sorted(demo.rows(left)) == hopeless)
 
+        billing = "SELECT state FROM django_deadletter_job WHERE task GLOB '*bill_everyone'"
+        wait_until(lambda: demo.rows(billing) == [("succeeded",)])
         demo.printed("40 readers got 40 mails, and 0 of its jobs died")
         counts = browser.get(demo.printed(r"Provider +(\S+)")[1]).json()
-        paid = demo.rows("SELECT id FROM shop_order WHERE status = 'paid'")
-        assert counts["done"]["charges"] == len(paid) == 4
+        paid = demo.rows("SELECT id FROM shop_order WHERE status IN ('paid', 'shipped')")
+        assert counts["done"]["charges"] == len(paid) == 10
+        assert (counts["done"]["parcels"], counts["recipients"]["finance@example.com"]) == (2, 1)
         assert counts["done"]["refunds"] == 1
         assert counts["recipients"]["customer1@outage.example"] == 1
         assert counts["recipients"]["customer@slow.example"] == 1
@@ -145,6 +155,9 @@ def test_the_demo_takes_orders_and_every_login_sees_the_dead_letters(demo):
         assert "new@example.com" in submit(browser, demo.printed(r"Shop +(\S+)")[1], **order).text
         status = "SELECT status FROM shop_order WHERE email = 'new@example.com'"
         wait_until(lambda: demo.rows(status) == [("paid",)])
+
+        export = submit(browser, demo.printed(r"Shop +(\S+)")[1], export="").url
+        wait_until(lambda: "<progress" in browser.get(export).text)
 
         admin = demo.printed(r"Admin +(\S+)")[1]
         for username in ["admin", "viewer", "operator", "supervisor"]:

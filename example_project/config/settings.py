@@ -40,6 +40,7 @@ DEADLETTER = {
         "shop.tasks.send_newsletter": {"retry_window": None, "uses": ["newsletters"]},
     },
     "SERVICES": {"newsletters": {"rate_limit": "20/s", "concurrency_limit": 2}},
+    "TASK_MODULES": ["shop.flows"],
     "CODE_VERSION": "1.0.0",
     # The demo listens on loopback only. A real site sets METRICS_TOKEN instead.
     "METRICS_PUBLIC": True,

@@ -5,6 +5,7 @@ The provider's HTTP side, on loopback. Bodies are JSON or a form.
     POST /v1/refunds    charge, amount; honours Idempotency-Key
     POST /v1/mail       to, subject
     POST /v1/invoices   order
+    POST /v1/parcels    order
     POST /mode          mode, and optionally only, retry_after, delay
     GET  /counts
 """

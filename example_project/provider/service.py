@@ -86,6 +86,8 @@ class Service:
                 case "invoices":
                     document = "\0" if fault.mode == "corrupt" else f"%PDF {data.get('order')}"
                     answer = self._create("invoices", document=document)
+                case "parcels":
+                    answer = self._create("parcels")
                 case _:
                     answer = refusal(404, "resource_missing")
             # The work is done, but the first two answers for each key are lost on the way.

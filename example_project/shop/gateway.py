@@ -55,6 +55,10 @@ def send_mail(address: str, subject: str) -> dict[str, Any]:
         raise
 
 
+def book_parcel(order: Order) -> dict[str, Any]:
+    return _post("parcels", {"order": order.pk, "email": order.email})
+
+
 def fetch_invoice(order: Order) -> str:
     return str(_post("invoices", {"order": order.pk, "email": order.email})["document"])
 

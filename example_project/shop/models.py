@@ -5,6 +5,7 @@ class Customer(models.Model):
     # Not an EmailField, so that you can see what becomes of a bad address.
     email = models.CharField(max_length=254)
     welcomed = models.BooleanField(default=False)
+    subscribed = models.BooleanField(default=False)
 
     def __str__(self) -> str:
         return self.email
@@ -14,6 +15,8 @@ class Order(models.Model):
     class Status(models.TextChoices):
         PLACED = "placed"
         PAID = "paid"
+        SETTLING = "settling"
+        SHIPPED = "shipped"
         DECLINED = "declined"
         REFUNDED = "refunded"
 

@@ -4,10 +4,10 @@ from django.contrib.auth.models import Group, User
 from provider import Provider
 
 from django_deadletter import console, enqueue_many
-from django_deadletter.models import DeadLetter
+from django_deadletter.models import DeadLetter, Job
 
-from . import services, tasks
-from .models import Order
+from . import flows, services, tasks
+from .models import Customer, Order
 
 FLAKY = "customer@flaky.example"
 READERS = "@readers.example"
@@ -60,6 +60,36 @@ def start_incidents(provider: Provider) -> None:
     # The card is charged and the answer is a 503, twice. The order is paid, with one charge.
     services.place_order(FLAKY, "tok_visa")
     services.place_order("customer@example.com", "tok_declined")
+
+
+def start_flows() -> None:
+    """Order two parcels, of which one gets its webhook, and bill the subscribers."""
+    # This webhook comes before its wait begins, which is no harm.
+    services.settle(services.order_parcel("parcel@example.com"))
+    services.order_parcel("no-webhook@example.com", patience=2)
+    for email in (
+        *(f"subscriber{n}@example.com" for n in range(3)),
+        "subscriber@outage.example",
+    ):
+        Customer.objects.get_or_create(email=email, subscribed=True)
+    flows.bill_everyone.enqueue()
+
+
+def flows_are_at_rest() -> bool:
+    """Whether all that is left of them waits for a person."""
+    unfinished = Job.objects.filter(finished_at=None, task__startswith=f"{flows.__name__}.")
+    return not unfinished.exclude(task=flows.bill_everyone.module_path, state="waiting").exists()
+
+
+def story_of_the_flows() -> str:
+    shipped = Order.objects.filter(email="parcel@example.com").latest("pk")
+    forgotten = Order.objects.filter(email="no-webhook@example.com").latest("pk")
+    billing = Job.objects.filter(task=flows.bill_everyone.module_path).latest("pk")
+    dead = DeadLetter.objects.filter(job__parent=billing.pk, state="open").count()
+    return (
+        f"{shipped} got its webhook, and is {shipped.status}. {forgotten} got none, and is still "
+        f"{forgotten.status}.\nThe billing is {billing.state}, with {dead} of its bills dead."
+    )
 
 
 def start_outage(provider: Provider) -> list[str]:

@@ -1,4 +1,5 @@
 import logging
+import time
 from datetime import timedelta
 
 from django.core.validators import validate_email
@@ -99,6 +100,17 @@ def add_up_takings() -> int:
     """The settings give it a schedule. Its result is in cents."""
     paid = Order.objects.filter(status=Order.Status.PAID)
     return int(paid.aggregate(total=Sum("cents", default=0))["total"])
+
+
+@task(side_effects=[], owner="accounts")
+def export_orders() -> str:
+    """Its result is CSV. The shop's page shows its progress."""
+    orders, lines = Order.objects.order_by("pk"), ["order,cents,status"]
+    for done, order in enumerate(orders, 1):
+        lines.append(f"{order.pk},{order.cents},{order.status}")
+        time.sleep(min(0.3, 5 / len(orders)))  # So that you can watch.
+        current_job().set_progress(done, len(orders), note=f"Order {order.pk}")
+    return "\n".join(lines)
 
 
 @task(ordering_key="customer:{customer_id}", side_effects=[], owner="marketing")
