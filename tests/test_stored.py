@@ -15,7 +15,7 @@ from django.core.management import call_command
 from django.db import connection
 from django.db.migrations.recorder import MigrationRecorder
 
-from django_deadletter import console, errors
+from django_deadletter import console, errors, send_event
 from django_deadletter.bridges.streams import consume
 from django_deadletter.maintenance import outbox
 from django_deadletter.models import (
@@ -100,7 +100,10 @@ def test_a_released_database_is_whole_after_migrate(jobs, client, caplog, monkey
     """One test, because each step goes on from the one before."""
     user = User.objects.create_superuser("today")
     client.force_login(user)
-    assert {job.state for job in jobs.values()} == set(Job.State.values)
+    # Release 0.1.0 had no jobs that wait.
+    has_flows = "gathering" in jobs
+    unused = set(Job.State.values) - {job.state for job in jobs.values()}
+    assert unused == (set() if has_flows else {"waiting"})
     results_open(jobs)
     pages_render(jobs, client)
     counters_go_on(jobs)
@@ -108,6 +111,8 @@ def test_a_released_database_is_whole_after_migrate(jobs, client, caplog, monkey
     assert tasks.reindex.enqueue(1).id == str(jobs["unique"].pk)
     maintenance_goes_on(jobs, caplog)
     waiting_jobs_run(jobs)
+    if has_flows:
+        flows_go_on(jobs, user)
     messages_go_back(jobs, user, monkeypatch)
     dead_letters_replay(jobs, user)
     keys_still_count(jobs)
@@ -197,6 +202,30 @@ def waiting_jobs_run(jobs):
     assert [step[1] for step in tasks.steps if step[0] == "book"] == [1, 2, 3]
     assert {("charge", n, f"card-of-order-{n}") for n in (5, 6)} <= set(tasks.steps)
     assert jobs["replaying_2"].dead_letter.state == "resolved"
+
+
+def flows_go_on(jobs, user):
+    def reserved(order):
+        return [order, f"card-of-order-{order}"]
+
+    assert result_of(jobs["sleeping"]).return_value == [reserved(11), tasks.AWKWARD]
+    assert {state_of(jobs[part]) for part in ("awaiting", "gathering")} == {"waiting"}
+    # Their digests are the stored ones, or the first would be news and the others wake nobody.
+    sent = [send_event(f"paid:{order}", "today") for order in (11, 12, 13)]
+    assert sent == [False, True, True]
+    new = tasks.ship.enqueue(14, "a card")
+    letters = DeadLetter.objects.filter(reason__in=["no address", "event did not come in time"])
+    preview = console.preview(letters, user=user)
+    console.replay(preview, user=user, reason="after the upgrade", now=True, force=True)
+    run_jobs()
+
+    assert result_of(jobs["awaiting"]).return_value == [reserved(12), "today"]
+    assert result_of(jobs["expired"]).return_value == [reserved(13), "today"]
+    new.refresh()
+    assert new.return_value[1] == {"password": "card-of-order-14"}
+    assert result_of(jobs["gathering"]).return_value == [[1, [1]], [2, [2, 3]]]
+    done = [step[:2] for step in tasks.steps if step[0].startswith(("reserve", "hold", "bill"))]
+    assert sorted(done) == [("bill 3",), ("hold", 14), ("reserve", 14)]
 
 
 def messages_go_back(jobs, user, monkeypatch):

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 from django.test import RequestFactory, override_settings
 
-from django_deadletter import console, errors
+from django_deadletter import console, errors, send_event
 from django_deadletter.bridges.delivery import Delivery, Message
 from django_deadletter.bridges.streams import consume
 from django_deadletter.client import enqueuer
@@ -42,7 +42,7 @@ def tell():
         inline.run_once()
         return DeadLetter.objects.filter(job=job).first()
 
-    for part in _pruned, _finished, _logged, _dead, _ticking, _waiting:
+    for part in _pruned, _finished, _logged, _dead, _flows, _ticking, _waiting:
         part(add, run, by)
     jobs["brokered"] = _brokered()
     for name, delivery in ("celery", bridged.from_celery()), ("q2", bridged.from_q2()):
@@ -111,6 +111,21 @@ def _dead(add, run, by):
     inline.run_once()
     for number in range(3):
         run(f"replaying_{number}", tasks.echo, number, echo=outage_for_good())
+
+
+def _flows(add, run, by):
+    run("sleeping", tasks.ship, 11, "card-of-order-11")
+    send_event("paid:11", tasks.AWKWARD)
+    inline.run_once()
+    run("awaiting", tasks.ship, 12, "card-of-order-12")
+    run("expired", tasks.ship, 13, "card-of-order-13", False)
+    # No job waits for this one yet. Its value is stored encrypted.
+    send_event("paid:14", {"password": "card-of-order-14"})
+
+    tasks.errors["bill 3"] = errors.InvalidInput(reason="no address")
+    add("gathering", tasks.bill_everyone)
+    while inline.run_once():
+        pass
 
 
 def _ticking(add, run, by):

@@ -1,9 +1,10 @@
 """The project that the dumps come from. Stored jobs name these tasks, so none may go or move."""
 
 import logging
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
-from django_deadletter import current_job, effect, task
+import django_deadletter
+from django_deadletter import current_job, effect, enqueue_many, gather, sleep, task, wait_for
 from django_deadletter.policy import sources
 
 SETTINGS = {
@@ -21,6 +22,7 @@ SETTINGS = {
 }
 AWKWARD = {"z": "é\0\ud800'\"\\\n🙂", "a": [2**70, 0.1, None, True]}
 BYTES = b"\xff\x00card-of-order-7"
+FAR_OFF = datetime(2100, 1, 1, tzinfo=UTC)
 
 # The error that each step raises next, and the steps that were reached.
 errors = {}
@@ -85,6 +87,37 @@ def pay(order: int, card: str, note: str = ""):
     step("between")
     effect("receipt", lambda key: step("receipt", order))
     return {"charge": charge, "card": card, "note": note, **found}
+
+
+@task
+def release(hold):
+    step("release", hold)
+
+
+@task(idempotency_key="parcel:{order}", secret_args=["card"])
+def ship(order: int, card: str, is_patient: bool = True):
+    # It repeats the secret, and so is stored encrypted.
+    reserved = django_deadletter.step("reserve", lambda: step("reserve", order, card))
+    effect("hold", lambda key: step("hold", order), undo=release)
+    current_job().set_progress(1, 3, "reserved")
+    paid = wait_for(f"paid:{order}", timeout=FAR_OFF if is_patient else 0)
+    sleep("cool off", FAR_OFF)
+    return [reserved, paid]
+
+
+@task
+def bill(customer: int):
+    step(f"bill {customer}")
+    return customer
+
+
+@task
+def bill_everyone():
+    def bills(*customers):
+        return lambda: enqueue_many(bill, [{"customer": each} for each in customers])
+
+    ended = gather("first", bills(1)), gather("rest", bills(2, 3), timeout=FAR_OFF)
+    return [[each.succeeded, [result.return_value for result in each.results()]] for each in ended]
 
 
 @task(keep_log=True)
