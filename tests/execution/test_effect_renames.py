@@ -9,7 +9,9 @@ import pytest
 
 from django_deadletter import console, effect, errors
 from django_deadletter.core import conf
-from django_deadletter.models import AuditEvent, Effect
+from django_deadletter.models import AuditEvent, DeadLetter, Effect
+from django_deadletter.services.settle import renames
+from django_deadletter.testing import run_jobs
 from tests.support.effects import ended, replayed, verdict
 from tests.support.letters import hidden_in, url
 
@@ -245,3 +247,23 @@ def test_a_renamed_step_or_gather_stops_its_job_unless_it_has_an_alias(
     job = ended(deploy(code % ("'charge'", [])).enqueue(7))
     deploy(code % ("'bill'", aliases))
     assert (replayed(job, lead).state, len(charges)) == (state, 1)
+
+
+@pytest.mark.parametrize("kind", ["step", "gather"])
+def test_a_renamed_step_or_gather_fails_the_dry_run_and_a_person_can_answer(deploy, lead, kind):
+    code = f"django_deadletter.{kind}('NAME', lambda: charge(1))\ndjango_deadletter.sleep('NAP', 0)"
+    deploy(code.replace("NAME", "old")).enqueue(1)
+    run_jobs()
+    letters, who = DeadLetter.objects.all(), {"user": lead, "reason": "x"}
+    deploy(code.replace("NAME", "old").replace("NAP", "rest"))
+    assert console.dry_run(letters, user=lead) == {}
+
+    deploy(code.replace("NAME", "new"))
+    assert "'old' is gone" in console.dry_run(letters, user=lead)[letters.get().pk]
+    console.replay(console.preview(letters, user=lead), **who)
+    run_jobs()
+    (question,) = renames.preview(letters)
+    renames.answer(question.plan.selection, "new", same_as="old", **who)
+    console.replay(console.preview(letters, user=lead), **who)
+    run_jobs()
+    assert (letters.get().state, charges) == ("resolved", [1])

@@ -144,3 +144,17 @@ def test_only_a_missing_value_of_a_step_or_an_event_can_be_corrected(unpaid):
     assert not corrections.correctable(letter)
     Effect.objects.update(result="")
     assert [entry.name for entry in corrections.correctable(letter)] == ["reserve", "charge"]
+
+
+def test_a_gather_that_missed_a_fixed_time_goes_on_once_its_members_have_ended(flow, lead):
+    deadline = timezone.now() - timedelta(days=1)
+
+    @flow
+    def parent(n):
+        gather("bills", member.enqueue, timeout=deadline)
+
+    result = parent.enqueue()
+    run_jobs()
+    assert state_of(result) == "dead"
+    replay(lead)
+    assert state_of(result) == "succeeded"

@@ -12,7 +12,7 @@ from msgspec import Struct
 from ...errors import Category
 from ...models import DeadLetter, Effect, Event
 from ...policy.definitions import find_definition
-from .. import db, entries
+from .. import db, entries, members
 from ..sets import grouped, id_set, ids_of, one_of
 
 # This is `effects.owner_of` in SQL.
@@ -127,12 +127,20 @@ def settle(effect_ids: Collection[int], state: Effect.State, result: str, note: 
     )
 
 
-def receive_late_events(job_ids: Collection[int]) -> None:
-    """End the waits that these jobs died of whose events have come since, whatever the deadline."""
-    event = Event.objects.filter(digest=OuterRef("event"))
-    entries.reopenable(job_ids).filter(Exists(event)).update(
+def accept_late_ends(job_ids: Collection[int]) -> None:
+    """
+    Let these jobs pass the waits that they died of, if their events or members have come since.
+
+    A time-out that is a fixed time would otherwise expire again in every replay.
+    """
+    waits, event = entries.reopenable(job_ids), Event.objects.filter(digest=OuterRef("event"))
+    waits.filter(Exists(event)).update(
         state=Effect.State.DONE, result=Subquery(event.values("value")), state_changed_at=Now()
     )
+    gathers = waits.filter(kind=Effect.Kind.GATHER).values_list("pk", "accepts_dead")
+    if ended := [pk for pk, accepts_dead in gathers if not members.last_pending(pk, accepts_dead)]:
+        # The handler counts the members, and finds none that ended after this deadline.
+        waits.filter(pk__in=id_set(ended)).update(state=Effect.State.WAITING, due_at=db.now() + 1)
 
 
 def rename(effect: Effect, *, name: str, name_digest: str, named_by: str) -> None:

@@ -120,7 +120,7 @@ def release(letter_ids: Collection[int]) -> None:
         transitions.REPLAY, letters(letter_ids).values_list("job_id", flat=True)
     )
     with_journal = [job.id for job in moved if job.has_effects or job.key_digest]
-    letter_effects.receive_late_events(with_journal)
+    letter_effects.accept_late_ends(with_journal)
     entries.reopen(with_journal)
     by_queue = Counter(job.queue for job in moved)
     counters.add({("finished", queue, "dead"): -count for queue, count in by_queue.items()})
