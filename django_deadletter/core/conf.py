@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 KIB = 1024
 MIB = 1024 * KIB
+_NEVER_NONE = "never None"
 
 
 def option(default: T, check: Callable[[Any], Any], mark: str = "") -> T:
@@ -30,13 +31,16 @@ def option(default: T, check: Callable[[Any], Any], mark: str = "") -> T:
 
 def checked(schema: Any, given: dict[str, Any], kind: str) -> dict[str, Any]:
     """Return the checked values of `given`, whose keys must be `option` fields of `schema`."""
-    checks = {item.name: item.metadata["check"] for item in fields(schema)}
+    options = {item.name: item.metadata for item in fields(schema) if item.metadata}
+    none_is_unset = getattr(schema, "none_is_unset", False)
     result = {}
     for name, value in values.mapping(given).items():
-        if name not in checks:
-            raise ValueError(values.unknown(kind, name, checks))
+        if name not in options:
+            raise ValueError(values.unknown(kind, name, options))
+        if value is None and none_is_unset and options[name]["mark"] != _NEVER_NONE:
+            continue
         try:
-            result[name] = checks[name](value)
+            result[name] = options[name]["check"](value)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from error
     return result
@@ -103,11 +107,14 @@ class Config:
     A new key also needs a row in the reference docs, and a line in tests/public.txt.
     """
 
+    # So that a setting can be `os.environ.get(...)`.
+    none_is_unset: ClassVar[bool] = True
+
     # The lease outlasts a database failover, and a killed job is still back within a minute.
     LEASE: float = option(30.0, values.positive_seconds)
     POLL_INTERVAL: float = option(1.0, values.positive_seconds)
-    POLICY: dict[str, Any] = option({}, values.mapping)
-    OVERRIDES: dict[str, dict[str, Any]] = option({}, values.mapping)
+    POLICY: dict[str, Any] = option({}, values.mapping, _NEVER_NONE)
+    OVERRIDES: dict[str, dict[str, Any]] = option({}, values.mapping, _NEVER_NONE)
     SERVICES: dict[str, Service] = option({}, _services)
     # How long an outage holds retries back. They then go on, and die as usual.
     OUTAGE_LIMIT: float = option(_DAY, values.seconds)
@@ -131,6 +138,10 @@ class Config:
     METRICS_TOKEN: str = option("", values.token)
     # The path of a function that narrows people's permissions to some tasks or tags.
     ACCESS: str = option("", values.text)
+    # The tasks whose schedules people may add and change in the admin.
+    SCHEDULABLE_TASKS: tuple[str, ...] = option(
+        (), lambda given: tuple(name.strip() for name in values.texts(given))
+    )
     # The delay gives people time to notice a mistake before thousands of jobs run.
     BULK_REPLAY_DELAY: float = option(60.0, values.seconds)
     # Ten jobs are enough to tell an outage from bad luck, and few enough to do little harm.
@@ -139,8 +150,9 @@ class Config:
     REPLAY_HALT_SHARE: float = option(0.25, values.share)
     # The default is longer than a deploy, during which nothing runs.
     STALL_AFTER: float = option(300.0, values.positive_seconds)
+    # None is refused, because whoever means "for ever" by it would lose rows to the defaults.
     RETENTION: Retention = option(
-        Retention(), lambda given: Retention(**checked(Retention, given, "period"))
+        Retention(), lambda given: Retention(**checked(Retention, given, "period")), _NEVER_NONE
     )
     ALERT_BASE_URL: str = option("", lambda value: values.web_address(value).rstrip("/"))
     # Django's error pages and mails hide a setting that has SECRET in its name.

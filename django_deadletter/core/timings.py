@@ -61,6 +61,8 @@ class Timings:
         self.schedule_mark = lease / 4
         # A schedule that no worker has marked for this long is in no running code.
         self.schedule_unseen = lease
+        # The longest wait before a named schedule's failed tick is tried again.
+        self.schedule_retry = lease * 10
 
         # Bridges
 

@@ -1,22 +1,26 @@
-"""The service that enqueues the ticks of periodic tasks."""
+"""The service that enqueues the ticks of schedules, both declared and named."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
-from datetime import UTC, datetime
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 from ..backend import DeadLetterBackend
+from ..client import ticks
 from ..core.compat import Task
 from ..core.timings import timings
+from ..errors import UnknownTask
 from ..execution.logs import brief, log_error, logger
 from ..models import Schedule
+from ..payloads.arguments import Arguments
 from ..policy import names
-from ..policy.definitions import define
+from ..policy.definitions import define, find_definition, load_definition
 from ..store import db, schedules
 from ..store.schedules import Periodic
-from .base import RunResult, Service
+from .base import PolledService, RunResult
 from .loading import TimedImport
 
 # The wait without schedules, when all there is to do is to forget those that are gone.
@@ -27,7 +31,7 @@ _SOON = 0.1
 _IMPORT_WAIT = 0.1
 
 
-class Ticker(Service):
+class Ticker(PolledService):
     name = "ticked"
 
     def __init__(self) -> None:
@@ -37,15 +41,36 @@ class Ticker(Service):
         self._periodic: list[tuple[Task[Any, Any], Periodic]] = []
         self._failing: set[str] = set()
         self._rest_until = 0.0
+        # When a named schedule is due, as far as this worker knows.
+        self._named_at = 0.0
 
     @property
     def interval(self) -> float:
         return timings().service_interval
 
+    def wake_in(self, seconds: float) -> None:
+        self._named_at = min(self._named_at, time.monotonic() + seconds)
+        super().wake_in(seconds)
+
     def run(self) -> RunResult:
         """Enqueue or skip each tick that is due, once the tasks' modules have been imported."""
         if not self._finder.import_more():
             return RunResult(0, again_in=0.0)
+        declared, named = self._run_declared(), self._run_named()
+        return RunResult(declared.done + named.done, min(declared.again_in, named.again_in))
+
+    def _run_named(self) -> RunResult:
+        if (rest := self._named_at - time.monotonic()) > 0:
+            return RunResult(0, rest)
+        done = handled = 0
+        if (rest := schedules.seconds_until_due()) <= 0:
+            done, handled = _tick_named()
+            # If others have locked all the rows, there is no point in trying again at once.
+            rest = 0.0 if handled else _SOON
+        self._named_at = time.monotonic() + rest
+        return RunResult(done, rest)
+
+    def _run_declared(self) -> RunResult:
         # A slow module may finish its import at any time.
         if (missing := self._finder.missing.copy()) != self._missing:
             self._periodic = [
@@ -63,7 +88,7 @@ class Ticker(Service):
         return result
 
     def _check_schedules(self, missing: set[str]) -> RunResult:
-        now, rows = db.now(), list(Schedule.objects.all())
+        now, rows = db.now(), schedules.declared()
         since = now - (time.monotonic() - self._started)
         count = 0
         rest = timings().schedule_check if self._periodic else _SELDOM
@@ -78,8 +103,7 @@ class Ticker(Service):
             try:
                 count += _tick(task, periodic, own, since)
             except Exception as error:
-                if db.is_outage(error) and not db.connection().is_usable():
-                    raise
+                _raise_if_disconnected(error)
                 # The tick stays due, and the other schedules go on.
                 if task.module_path not in self._failing:
                     log_error(f"The tick of {task.module_path} could not be enqueued", error)
@@ -103,16 +127,64 @@ def _tick(task: "Task[Any, Any]", periodic: Periodic, known: list[Schedule], sin
         if (row := periodic.lock(known, since, now)) is None:
             return False
         if is_due := row.next_at <= now:
-            tick = periodic.timetable.latest(row.next_at, now)
-            row.next_at = periodic.timetable.after(tick)
-            if reason := periodic.why_skip(row, now - tick):
-                schedules.record_skip(task, tick, reason)
-                row.skips += 1
-            else:
-                result = task.using(run_after=datetime.fromtimestamp(tick, UTC)).enqueue()
-                row.last_at, row.job_id, row.skips = tick, int(result.id), 0
+            ticks.run_due(task, [ticks.prepare(row, periodic.timetable, define(task))], now)
         row.save()
         return is_due
+
+
+def _tick_named() -> tuple[int, int]:
+    """Deal with a batch of due named schedules. Return how many ticked, and how many were tried."""
+    due = schedules.due(db.now())
+    # An import may be slow, so it comes before any lock.
+    for name in set(due.values()):
+        with suppress(UnknownTask):
+            load_definition(name)
+    with db.transaction():
+        now = db.now()
+        if not (rows := schedules.lock_due(due, now)):
+            return 0, 0
+        alike = defaultdict(list)
+        for row in rows:
+            alike[row.task, str(row.using)].append(row)
+        for group in alike.values():
+            _tick_alike(group, now)
+        schedules.save_progress(rows)
+    return sum(not row.problem for row in rows), len(rows)
+
+
+def _tick_alike(rows: list[Schedule], now: float) -> None:
+    """Tick named schedules that share a task. One that fails stays due, and the others go on."""
+    failed: dict[Schedule, Exception] = {}
+    try:
+        task, ready = ticks.task_of(rows[0]), []
+        with db.transaction():
+            for row in rows:
+                try:
+                    ready.append(ticks.prepare(row, row.timetable, define(task)))
+                except Exception as error:
+                    failed[row] = error
+            ticks.run_due(task, ready, now)
+    except Exception as error:
+        _raise_if_disconnected(error)
+        failed = dict.fromkeys(rows, error) | failed
+    definition, news = find_definition(rows[0].task), []
+    for row in rows:
+        if row not in failed:
+            schedules.note_success(row)
+            continue
+        if not row.problem:
+            news.append(row)
+        redactor = definition.redactor(Arguments.load_what_can_be(row.payload, row.secrets))
+        schedules.note_problem(row, redactor.brief(failed[row]), now)
+    if news:
+        more = f" (and of {len(news) - 1} more)" if news[1:] else ""
+        text = "The tick of the schedule %r%s could not be enqueued: %s"
+        logger.error(text, news[0].name, more, news[0].problem)
+
+
+def _raise_if_disconnected(error: Exception) -> None:
+    if db.is_outage(error) and not db.connection().is_usable():
+        raise error
 
 
 class _TaskFinder:

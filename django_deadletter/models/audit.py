@@ -81,6 +81,12 @@ class AuditEvent(_AppendOnly):
         RESET_BREAKER = "reset_breaker", _("Breaker reset")
         CANCEL_JOB = "cancel_job", _("Cancelled")
         RUN_NOW = "run_now", _("Brought forward")
+        ADD_SCHEDULE = "add_schedule", _("Schedule added")
+        EDIT_SCHEDULE = "edit_schedule", _("Schedule edited")
+        STOP_SCHEDULE = "stop_schedule", _("Schedule switched off")
+        START_SCHEDULE = "start_schedule", _("Schedule switched on")
+        RUN_SCHEDULE = "run_schedule", _("Schedule run by hand")
+        DELETE_SCHEDULE = "delete_schedule", _("Schedule deleted")
         ERASE = "erase", _("Erased")
         PRUNE = "prune", _("Pruned while open")
 

@@ -1,4 +1,4 @@
-"""Who may do what, and the three groups that `migrate` makes."""
+"""Who may do what, and the groups that `migrate` makes."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -31,6 +31,7 @@ EDIT = "edit_deadletter"
 REVEAL = "reveal_deadletter"
 APPROVE = "approve_deadletter"
 ERASE = "erase_deadletter"
+SCHEDULE = "schedule_deadletter"
 
 M = TypeVar("M", bound=Model)
 # The tasks and the tags that the ACCESS hook names.
@@ -41,6 +42,7 @@ _VIEW = (VIEW, "view_job", "view_replay", "view_auditevent")
 GROUPS: dict[str, tuple[str, ...] | None] = {
     "Dead letter viewers": _VIEW,
     "Dead letter operators": (*_VIEW, REPLAY, BULK_REPLAY, DISMISS, CONTROL),
+    "Dead letter schedulers": (*_VIEW, SCHEDULE),
     "Dead letter supervisors": None,
 }
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ..models import AlertDelivery, BulkDecision, CounterBatch, Replay
-from . import claims, db, gate, leases, waiting
+from . import claims, db, gate, leases, schedules, waiting
 
 
 class PendingWork(NamedTuple):
@@ -30,11 +30,12 @@ def read(queues: Collection[str]) -> PendingWork:
             (SELECT CASE WHEN count(*) > 1 OR count(added_at) > 0 THEN 0 END FROM (
                 SELECT added_at FROM {CounterBatch._meta.db_table} ORDER BY id LIMIT 2
             ) AS oldest),
+            ({schedules.next_due_sql()}),
             ({claims.peek_sql(queues)}) IS NOT NULL,
             EXISTS (SELECT 1 FROM {AlertDelivery._meta.db_table})""",
         rows=db.queue_rows(queues),
     )
-    services = "reaped", "promoted", "woken", "admitted", "replayed", "folded"
+    services = "reaped", "promoted", "woken", "admitted", "replayed", "folded", "ticked"
     waits = (math.inf if wait is None else float(wait) for wait in seconds)
     return PendingWork(
         dict(zip(services, waits, strict=True)), bool(has_queued), bool(has_deliveries)

@@ -1,13 +1,14 @@
 """Encrypting stored secrets with the newest key, and those that an older release left in clear."""
 
 from collections import Counter
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from django.db.models import Model, QuerySet
 
 from ..errors import UnknownTask
-from ..models import Effect, Event, Job, Key
+from ..models import Effect, Event, Job, Key, Schedule
 from ..payloads import encoding, encryption
 from ..payloads.arguments import Arguments, without_secrets
 from ..policy.decoding import UNDECODED
@@ -24,6 +25,7 @@ _ENCRYPTED: list[tuple[type[Model], str]] = [
     (Effect, "result"),
     (Event, "value"),
     (Key, "arguments"),
+    (Schedule, "secrets"),
 ]
 _ARGUMENTS = (("payload", "secrets"), ("original_payload", "original_secrets"))
 _VALUES = ("metadata", "checkpoint", "result")
@@ -75,6 +77,13 @@ def _protect_all() -> int:
     for pk in _ids(Effect.objects.exclude(result="")):
         if effect := Effect.objects.filter(pk=pk).first():
             changed += _protect_effect(effect, Arguments([], {}), is_needed=True)
+    for pk in _ids(Schedule.objects.exclude(name=None)):
+        if row := Schedule.objects.filter(pk=pk).first():
+            with suppress(UnknownTask, TypeError, ValueError):
+                arguments = Arguments.load(row.payload, row.secrets)
+                payload, secrets = arguments.dump(secret_args(row.task))
+                if _shown(payload) != _shown(row.payload):
+                    changed += _update(row, {"payload": payload, "secrets": secrets})
     return changed
 
 

@@ -24,10 +24,10 @@ from django.http import QueryDict
 from django.test import Client
 from django.utils import timezone
 
-from django_deadletter import effect
+from django_deadletter import effect, schedules
 from django_deadletter.admin.actions.base import ConsoleAction
 from django_deadletter.admin.actions.scope import ScopedAction
-from django_deadletter.models import AuditEvent, DeadLetter, Effect, Job, Key, Replay
+from django_deadletter.models import AuditEvent, DeadLetter, Effect, Job, Key, Replay, Schedule
 from django_deadletter.services import dismissing, pausing
 from django_deadletter.store import submissions
 from tests.support import doubts, inline, undos
@@ -35,7 +35,7 @@ from tests.support.forms import address_of, form_on, told
 from tests.support.letters import dead, person, preview, replay, url
 from tests.testapp import tasks
 
-pytestmark = pytest.mark.usefixtures("policy", "script")
+pytestmark = pytest.mark.usefixtures("policy", "script", "schedulable")
 
 ACTIONS = {
     f"{page.opts.model_name}_{action.name}": action
@@ -45,9 +45,19 @@ ACTIONS = {
 BULK = [name for name, action in ACTIONS.items() if issubclass(action, ScopedAction)]
 every_action = pytest.mark.parametrize("name", ACTIONS)
 # What has to be typed besides the fields that a form requires.
-TYPED = {"deadletter_edit": {"value.n": "2"}, "deadletter_correct": {"result": "{}"}}
+TYPED = {
+    "deadletter_edit": {"value.n": "2"},
+    "deadletter_correct": {"result": "{}"},
+    "schedule_new": {"name": "new", "cron": "@daily"},
+}
 # Stopping a replay is safe whatever has happened to it, so nothing may slow that down.
 NEVER_ASK = {"replay_pause", "replay_cancel"}
+
+
+@pytest.fixture
+def schedulable(settings, policy):
+    given = getattr(settings, "DEADLETTER", {})
+    settings.DEADLETTER = given | {"SCHEDULABLE_TASKS": [tasks.scripted.module_path]}
 
 
 def other():
@@ -67,6 +77,10 @@ def subject(name):
     if model == "pause":
         pausing.pause(Key.Kind.QUEUE_PAUSE, "mail", user=other(), reason="a migration")
         return Key.objects.get(task="mail").pk
+    if model == "schedule":
+        schedules.set(name, tasks.scripted, cron="@daily")
+        Schedule.objects.filter(name=name).update(is_on=action != "switch_on")
+        return Schedule.objects.get(name=name).pk
     # A job that an earlier action queued would be run in place of the new one.
     Job.objects.filter(state="queued").update(priority=-100)
     if action == "settle":
@@ -94,7 +108,7 @@ def subject(name):
 def address_for(name):
     if name == "pause_new":
         return f"{url(name)}?what=task:{tasks.flows.module_path}"
-    return url(name, subject(name))
+    return url(name) if name == "schedule_new" else url(name, subject(name))
 
 
 def change_the_subject(name):
@@ -102,6 +116,8 @@ def change_the_subject(name):
         what = (Key.Kind.QUEUE_PAUSE, "mail")
         what = (Key.Kind.TASK_PAUSE, tasks.flows.module_path) if name == "pause_new" else what
         pausing.pause(*what, user=other(), reason="another incident")
+    if name.startswith("schedule"):
+        schedules.set("new" if name == "schedule_new" else name, tasks.scripted, every=60)
     DeadLetter.objects.update(revision=F("revision") + 1)
     Effect.objects.update(starts=F("starts") + 1)
     if name.startswith("job"):
@@ -205,7 +221,7 @@ def test_a_form_whose_subject_has_changed_does_nothing_and_says_so(client, lead,
     change_the_subject(name)
     answer = form.send(client)
     assert entries() == 0
-    assert any(words in answer.text for words in ("changed", "left out", "not waiting"))
+    assert any(words in answer.text for words in ("changed", "left out", "not waiting", "exists"))
 
 
 @every_action
@@ -261,7 +277,9 @@ def test_an_address_that_names_no_rows_offers_none(client, lead, name):
         assert answer.url.partition("?")[0] == list_of(name)
 
 
-@pytest.mark.parametrize("name", [name for name in ACTIONS if not name.startswith("pause")])
+@pytest.mark.parametrize(
+    "name", [n for n in ACTIONS if not n.startswith(("pause", "schedule_del"))]
+)
 def test_an_action_on_one_row_keeps_the_way_back_to_the_filtered_list(client, lead, name):
     kept = "?" + urlencode({"_changelist_filters": "task=x&p=2"})
     answer = ready(client, name, kept).send(client)

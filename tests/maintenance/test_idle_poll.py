@@ -52,4 +52,12 @@ def test_when_the_poll_fails_every_service_looks_for_itself(db):
     with pytest.raises(DatabaseError), transaction.atomic():
         poll.run()
 
-    assert due(services) == {"reaped", "promoted", "admitted", "replayed", "folded"}
+    assert due(services) == {
+        "reaped",
+        "promoted",
+        "woken",
+        "admitted",
+        "replayed",
+        "folded",
+        "ticked",
+    }

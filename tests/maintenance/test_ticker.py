@@ -127,6 +127,26 @@ def test_an_hourly_job_keeps_its_pace_when_the_clocks_change(day):
     assert {later - earlier for earlier, later in pairwise(found)} == {HOUR}
 
 
+@pytest.mark.parametrize(
+    ("days", "expected"),
+    [
+        ("SAT-SUN", {6, 7}),
+        ("mon-sun", {1, 2, 3, 4, 5, 6, 7}),
+        ("WED,6-0", {3, 6, 7}),
+        ("FRI-MON", {5, 6, 7, 1}),
+        ("MON-SUN/2", {1, 3, 5, 7}),
+        ("0-7", {1, 2, 3, 4, 5, 6, 7}),
+        ("SUN-SUN", {7}),
+    ],
+)
+def test_a_range_of_days_may_go_through_sunday(days, expected):
+    rule = timetable({"cron": f"0 9 * * {days}", "timezone": " europe/paris\n"})
+    found = rule.upcoming(rule.after(START), 14)
+    assert {
+        datetime.fromtimestamp(at, ZoneInfo(rule.zone)).isoweekday() for at in found
+    } == expected
+
+
 def test_old_and_new_code_neither_double_a_tick_nor_take_turns_and_a_rollback_works(look):
     old, new = {"every": 10, "overlap": True}, {"every": 20, "overlap": True}
     look(1, old), look(10, old)
@@ -190,7 +210,7 @@ def test_reap_enqueues_a_due_tick_and_run_jobs_does_not(look):
 
 def test_without_schedules_a_worker_looks_once(db, django_assert_num_queries):
     ticker = Ticker()
-    with django_assert_num_queries(2):
+    with django_assert_num_queries(3):
         for _ in range(100):
             ticker.run()
 
@@ -199,6 +219,9 @@ def test_without_schedules_a_worker_looks_once(db, django_assert_num_queries):
     ("schedule", "part"),
     [
         ("61 * * * *", "bad minute"),
+        ("*/90 * * * *", "Use an interval instead"),
+        ("0 */36 * * *", "more than 24 in its hour"),
+        ({"cron": "@daily", "anchor": 5}, "unknown key"),
         ("* * * * * *", "five fields"),
         ("@dayly", "did you mean '@daily'"),
         ("0 0 31 2 *", "bad day-of-month"),

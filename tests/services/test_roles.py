@@ -10,8 +10,8 @@ from django.db import transaction
 from django.urls import get_resolver
 from django.utils import timezone
 
-from django_deadletter import effect
-from django_deadletter.models import AuditEvent, DeadLetter, Effect, Key, Replay
+from django_deadletter import effect, schedules
+from django_deadletter.models import AuditEvent, DeadLetter, Effect, Key, Replay, Schedule
 from django_deadletter.payloads import encryption
 from django_deadletter.services import dismissing, pausing, roles
 from tests.support import docs, doubts, undos
@@ -35,6 +35,12 @@ RULES = {
     "worker/": READ,
     "overview/*/": READ,
     "schedule/": READ,
+    "schedule/new/": SUPERVISE,
+    "schedule/*/change/": DETAIL,
+    **{
+        f"schedule/*/{name}/": SUPERVISE
+        for name in ("edit", "switch-off", "switch-on", "run-now", "delete")
+    },
     "taskactivity/": READ,
     "taskactivity/task/": READ,
     "deadletter/search/": READ,
@@ -93,7 +99,7 @@ def everything():
 
 
 @pytest.fixture
-def requests(script, admin_client, admin_user):
+def requests(script, admin_client, admin_user, settings):
     """For each route, its address and fields that work. Only the role can make them fail."""
     letter, closed, doubted = dead(n=1), dead(), doubts.in_doubt()
     dismissing.dismiss(preview(closed).selection, user=admin_user, reason="old")
@@ -109,6 +115,12 @@ def requests(script, admin_client, admin_user):
     ids["auditevent"] = AuditEvent.objects.latest("pk").pk
     pausing.pause(Key.Kind.QUEUE_PAUSE, "mail", user=admin_user, reason="a migration")
     paused = Key.objects.get(task="mail").pk
+
+    settings.DEADLETTER = {"SCHEDULABLE_TASKS": [tasks.scripted.module_path]}
+    for name in "schedule", "switch-on":
+        schedules.set(name, tasks.scripted, cron="@daily")
+        ids[name] = Schedule.objects.get(name=name).pk
+    Schedule.objects.filter(name="switch-on").update(is_on=False)
 
     def signed(action, one):
         return {"selection": selection_in(admin_client.get(url(f"deadletter_{action}", one.pk)))}
@@ -142,9 +154,11 @@ def requests(script, admin_client, admin_user):
     found = {}
     for route in set(routes()):
         model, last = route.split("/")[0], route.split("/")[-2]
-        pk = ids.get(last if model == "replay" else model, ids.get(model))
+        pk = ids.get(last if model == "replay" or last == "switch-on" else model, ids.get(model))
         pk = paused if model == "pause" else special.get(last, pk)
         fields = {"reason": "because", "post": "yes", **acts.get(last, {})}
+        if model == "schedule":
+            fields |= {"name": "new", "task": tasks.scripted.module_path, "cron": "@hourly"}
         query = f"?name={letter.task}" if last == "task" else ""
         scope = "?scope=list" if route == f"{model}/{last}/" and last in acts else ""
         found[route] = ROOT + route.replace("*", str(pk)) + query + scope, fields

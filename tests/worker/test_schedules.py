@@ -6,9 +6,10 @@ from datetime import timedelta
 from django.db.models import F
 from django.utils import timezone
 
+from django_deadletter import schedules
 from django_deadletter.models import Job, Schedule, Worker
 from tests.support.workers import SHORT_LEASE, wait_for, wait_until
-from tests.testapp import worker_tasks
+from tests.testapp import periodic, worker_tasks
 
 # Once armed, it stops one worker between a tick's insert and its commit.
 TICKING = """
@@ -70,3 +71,12 @@ def test_modules_that_raise_or_hang_stop_no_other_schedule_and_no_maintenance(wo
     wait_for(worker_tasks.quick.using(run_after=soon).enqueue(), "succeeded")
     worker.stop()
     assert "raises cannot be loaded" in worker.log and "hangs is slow to load" in worker.log
+
+
+def test_a_running_worker_picks_up_a_schedule_that_is_set_later(workers):
+    workers.start("--processes", 1, lease=SHORT_LEASE)
+    wait_until(Worker.objects.exists)
+    schedules.set("later", periodic.bill, every=0.2, kwargs={"shop": 1})
+    wait_until(lambda: Job.objects.filter(state="succeeded").count() >= 3)
+    ticks = list(Job.objects.values_list("scheduled_at", flat=True))
+    assert len(set(ticks)) == len(ticks)

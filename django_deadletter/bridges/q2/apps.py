@@ -4,6 +4,7 @@ from typing import Any
 
 from django.apps import AppConfig
 from django.core import checks
+from django.db import DatabaseError
 
 from ..requirements import require
 
@@ -21,6 +22,7 @@ class Q2BridgeConfig(AppConfig):
         from . import cluster, packages
 
         checks.register(check_cluster)
+        checks.register(check_schedules, checks.Tags.database)
         sources.register(packages.Q2Source())
         cluster.switch_on()
 
@@ -40,3 +42,21 @@ def check_cluster(**kwargs: Any) -> list[checks.CheckMessage]:
         hint = "In settings for tests, add this id to SILENCED_SYSTEM_CHECKS."
         found.append(checks.Warning(problem, hint, id="django_deadletter.W005"))
     return found
+
+
+def check_schedules(databases: Any = None, **kwargs: Any) -> list[checks.CheckMessage]:
+    """Warn of schedules that run in both systems. `migrate` runs this, and so does every deploy."""
+    if not databases:
+        return []
+    from . import schedules
+
+    try:
+        twins = list(schedules.running_in_both())
+    except DatabaseError:  # The tables are not migrated yet.
+        return []
+    if not twins:
+        return []
+    listed = "; ".join(f"{pk}, because {why}" for pk, why in twins[:5])
+    problem = f"Schedules of django-q2 also run in django-deadletter ({len(twins)}): {listed}."
+    hint = "Delete them in django-q2, and the code that creates them there."
+    return [checks.Warning(problem, hint, id="django_deadletter.W020")]
