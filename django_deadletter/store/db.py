@@ -200,8 +200,18 @@ def transaction(lock_timeout: float | None = None) -> Iterator[None]:
     else:
         with atomic(using=db.alias):
             if not postgres_session.is_dedicated(db):
-                query(f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {_set_local(lock_timeout)}")
+                set_up_transaction("ISOLATION LEVEL READ COMMITTED", _timeouts(lock_timeout))
             yield
+
+
+def set_up_transaction(mode: str, settings: Mapping[str, object]) -> None:
+    """Give a new PostgreSQL transaction its mode and settings, in one round trip if possible."""
+    statements = [f"SET TRANSACTION {mode}"]
+    statements += [f"SET LOCAL {name} = {value}" for name, value in settings.items()]
+    # With this option psycopg may prepare whatever it is given, which has to be one statement.
+    may_prepare = connection().settings_dict["OPTIONS"].get("server_side_binding")
+    for statement in statements if may_prepare else ["; ".join(statements)]:
+        query(statement)
 
 
 def after_commit(work: Callable[[], object]) -> None:
@@ -243,11 +253,6 @@ def limit_idling_sql() -> str:
     """Return an expression that limits how long a project's transaction may idle with our locks."""
     ((name, value),) = _timeouts(None).items()
     return f"set_config('{name}', '{value}', true)"
-
-
-def _set_local(lock_timeout: float | None) -> str:
-    timeouts = _timeouts(lock_timeout).items()
-    return "; ".join(f"SET LOCAL {name} = {value}" for name, value in timeouts)
 
 
 def _timeouts(lock_timeout: float | None) -> dict[str, int]:

@@ -14,6 +14,7 @@ from django_deadletter.core.records import Ending, Outcome
 from django_deadletter.models import Effect, Job
 from django_deadletter.store import claims, db, effects, pending_work, turns
 from django_deadletter.store.connections import postgres_session
+from django_deadletter.store.status import gauges
 from tests.support import inline
 from tests.support.network import find_pgbouncer, pgbouncer
 from tests.testapp import tasks
@@ -297,3 +298,16 @@ def test_an_atomic_jobs_plan_is_replaced_when_a_small_table_has_grown():
 def test_the_idle_poll_does_not_read_another_queues_backlog():
     add_backlog()
     assert rows_read(lambda: pending_work.read(["mail"])) < BACKLOG / 4
+
+
+def test_a_connection_that_prepares_everything_runs_jobs_and_reads_gauges():
+    with connected(OPTIONS={"server_side_binding": True, "prepare_threshold": 0}):
+        in_turn.enqueue(1)
+        with db.transaction(lock_timeout=2):
+            assert sql("SHOW lock_timeout") == [("2001ms",)]
+        with gauges.reading():
+            assert sql("SHOW transaction_read_only") == [("on",)]
+            assert [row[:2] for row in gauges.jobs("queued")] == [("default", 1)]
+        for claim in claims.take("worker", ["default"], 1, claims.MAY_SHARE)[0]:
+            inline.run(claim)
+        assert Job.objects.get().state == "succeeded"

@@ -165,7 +165,7 @@ def test_everything_works_through_pgbouncer_in_transaction_mode(workers, cluster
         {"OPTIONS": {"pool": True}},
         {"CONN_MAX_AGE": 0},
         {"CONN_MAX_AGE": None, "AUTOCOMMIT": False},
-        {"OPTIONS": {"server_side_binding": True, "isolation_level": 3}},
+        {"OPTIONS": {"server_side_binding": True, "prepare_threshold": 0, "isolation_level": 3}},
     ],
     ids=str,
 )

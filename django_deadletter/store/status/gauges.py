@@ -23,13 +23,10 @@ def reading() -> Iterator[None]:
     if db.dialect() is db.SQLITE or not connection.get_autocommit():
         yield
         return
-    with atomic(using=connection.alias), connection.cursor() as cursor:
+    with atomic(using=connection.alias):
         # Statistics from the time of a backlog would have the planner scan the table long after.
-        cursor.execute(
-            f"""SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY;
-                SET LOCAL enable_seqscan = off;
-                SET LOCAL statement_timeout = {int(STATEMENT_TIMEOUT * 1000)}"""
-        )
+        settings = {"enable_seqscan": "off", "statement_timeout": int(STATEMENT_TIMEOUT * 1000)}
+        db.set_up_transaction("ISOLATION LEVEL REPEATABLE READ READ ONLY", settings)
         # The cost that forbids a scan would set off the compiler, for the tables with no index.
         with db.for_large_joins():
             yield
