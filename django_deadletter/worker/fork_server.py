@@ -20,9 +20,11 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from glob import glob
+from logging.handlers import QueueListener
 from typing import NoReturn
 
 from ..core.processes import readable
+from . import log_listeners
 from .slot_table import DUMP_STACK
 
 # A message is a child's number, then a command (an entry point's index, _KILL or _DUMP) on the way
@@ -42,12 +44,13 @@ class ForkServer:
     def __init__(self, entry_points: Sequence[EntryPoint]) -> None:
         self._entry_points = entry_points
         self._socket, theirs = socket.socketpair()
+        listeners = log_listeners.running()
         # The garbage collector would otherwise write to, and so copy, every shared page.
         gc.freeze()
         self.pid = _fork()
         if not self.pid:
             self._socket.close()
-            _exit_after(lambda: _ForkServerProcess(theirs, entry_points).serve())
+            _exit_after(lambda: _ForkServerProcess(theirs, entry_points, listeners).serve())
         theirs.close()
 
     def fileno(self) -> int:
@@ -78,7 +81,13 @@ class ForkServer:
 class _ForkServerProcess:
     """The loop inside the fork server."""
 
-    def __init__(self, control: socket.socket, entry_points: Sequence[EntryPoint]) -> None:
+    def __init__(
+        self,
+        control: socket.socket,
+        entry_points: Sequence[EntryPoint],
+        listeners: list[QueueListener],
+    ) -> None:
+        self._listeners = listeners
         self._control = control
         self._entry_points = entry_points
         self._pids: dict[int, int] = {}
@@ -151,6 +160,7 @@ class _ForkServerProcess:
             if os.getppid() == parent:
                 if isinstance(sys.stdout, io.TextIOWrapper):
                     sys.stdout.reconfigure(line_buffering=True)
+                log_listeners.restart(self._listeners)
                 entry_point(fds)
                 # Do what an interpreter does as it exits, because `os._exit` skips that.
                 threading._shutdown()  # type: ignore[attr-defined]
