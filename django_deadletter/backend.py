@@ -6,10 +6,11 @@ therefore imported inside a function.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from itertools import repeat, starmap
 from typing import Any
 
-from .core.compat import BaseTaskBackend, Task, TaskResult, TaskResultDoesNotExist
+from .core.compat import BaseTaskBackend, InvalidTask, Task, TaskResult, TaskResultDoesNotExist
 from .policy.names import check_runs_as_declared
 
 
@@ -20,6 +21,14 @@ class DeadLetterBackend(BaseTaskBackend):
     supports_priority = True
     # Our tasks hand this backend their arguments as they were passed, and not as JSON.
     _converts_arguments = True
+
+    def validate_task(self, task: "Task[Any, Any]") -> None:
+        if not isinstance(task.run_after, datetime | None):
+            raise InvalidTask(
+                f"run_after is a datetime, not {task.run_after!r}. For a delay, pass "
+                "`timezone.now() + timedelta(...)`."
+            )
+        super().validate_task(task)
 
     def enqueue(
         self, task: "Task[Any, Any]", args: Sequence[Any], kwargs: Mapping[str, Any]

@@ -1,17 +1,18 @@
 """Django's `task` decorator, plus a policy."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from ..core import compat, values
-from ..core.compat import Task, TaskContext
+from ..core.compat import Task
 from ..policy.annotations import signature_of
 from ..policy.definitions import OPTIONS_ATTRIBUTE
 from ..policy.keys import fields_of
 from ..policy.names import declare_once, renamed
 from ..policy.options import ARGUMENT_NAMES, KEY, TEMPLATES, check_options, options_marked
 from .hinted_task import as_hinted_task
+from .task_options import TaskOptions
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -23,14 +24,62 @@ class BadOption(TypeError):
     """An option of `@task` is wrong. The system checks tell this from other import errors."""
 
 
-@overload
-def task(function: Callable[P, R], **options: Any) -> "Task[P, R]": ...
+class _Decorator(Protocol):
+    """What `task(...)` returns. An async task's result is what its coroutine returns."""
+
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> "Task[P, R]": ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> "Task[P, R]": ...
+
+
+class _DecoratorWithContext(Protocol):
+    """The same, for a function whose first argument is not passed to `enqueue`."""
+
+    @overload
+    def __call__(
+        self, function: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]], /
+    ) -> "Task[P, R]": ...
+    @overload
+    def __call__(self, function: Callable[Concatenate[Any, P], R], /) -> "Task[P, R]": ...
+
+
 @overload
 def task(
-    *, takes_context: Literal[True], **options: Any
-) -> Callable[[Callable[Concatenate["TaskContext[Any, Any]", P], R]], "Task[P, R]"]: ...
+    *, takes_context: Literal[True], **options: Unpack[TaskOptions]
+) -> _DecoratorWithContext: ...
 @overload
-def task(**options: Any) -> Callable[[Callable[P, R]], "Task[P, R]"]: ...
+def task(
+    *, takes_context: Literal[False] = False, **options: Unpack[TaskOptions]
+) -> _Decorator: ...
+@overload
+def task(
+    function: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]],
+    *,
+    takes_context: Literal[True],
+    **options: Unpack[TaskOptions],
+) -> "Task[P, R]": ...
+@overload
+def task(
+    function: Callable[Concatenate[Any, P], R],
+    *,
+    takes_context: Literal[True],
+    **options: Unpack[TaskOptions],
+) -> "Task[P, R]": ...
+@overload
+def task(
+    function: Callable[P, Coroutine[Any, Any, R]],
+    *,
+    takes_context: Literal[False] = False,
+    **options: Unpack[TaskOptions],
+) -> "Task[P, R]": ...
+@overload
+def task(
+    function: Callable[P, R],
+    *,
+    takes_context: Literal[False] = False,
+    **options: Unpack[TaskOptions],
+) -> "Task[P, R]": ...
 def task(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     """Make a function a task. It takes Django's options and those of a policy."""
     for_django = {name: options.pop(name) for name in _DJANGO_OPTIONS if name in options}

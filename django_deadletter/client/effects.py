@@ -2,10 +2,10 @@
 
 import inspect
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypedDict, TypeVar, Unpack, overload
 from uuid import uuid4
 
 from asgiref.sync import async_to_sync, sync_to_async
@@ -19,7 +19,24 @@ from ..policy.names import check_runs_as_declared
 from . import calls
 from .context import EffectCall, EffectRunner
 
+Json = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
+# A result that comes back from the journal as it went in. Any other is converted, and is `Any`.
+J = TypeVar("J", bound=Json)
+# Any result. With `object` in its place, mypy would find every call with a lambda ambiguous.
+T = TypeVar("T")
 
+
+class _Options(TypedDict, total=False):
+    repeat_within: float | timedelta | None
+    reconcile: Callable[[str], Any] | None
+    aliases: Sequence[str]
+    undo: "Task[Any, Any] | None"
+
+
+@overload
+def effect(name: str, fn: Callable[[str], J], **options: Unpack[_Options]) -> J: ...
+@overload
+def effect(name: str, fn: Callable[[str], T], **options: Unpack[_Options]) -> Any: ...
 def effect(
     name: str,
     fn: Callable[[str], Any],
@@ -42,6 +59,14 @@ def effect(
     return _run(journal, call)
 
 
+@overload
+async def aeffect(
+    name: str, fn: Callable[[str], Coroutine[Any, Any, J]], **options: Unpack[_Options]
+) -> J: ...
+@overload
+async def aeffect(name: str, fn: Callable[[str], J], **options: Unpack[_Options]) -> J: ...
+@overload
+async def aeffect(name: str, fn: Callable[[str], T], **options: Unpack[_Options]) -> Any: ...
 async def aeffect(
     name: str,
     fn: Callable[[str], Any],

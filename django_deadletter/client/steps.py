@@ -2,9 +2,9 @@
 
 import inspect
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from types import GeneratorType
-from typing import Any
+from typing import Any, overload
 
 from asgiref.sync import async_to_sync, sync_to_async
 from django.db import transaction
@@ -13,8 +13,13 @@ from ..core import values
 from ..payloads import encoding
 from . import calls
 from .context import EffectRunner, StepCall
+from .effects import J, T
 
 
+@overload
+def step(name: str, fn: Callable[[], J], *, aliases: Sequence[str] = ()) -> J: ...
+@overload
+def step(name: str, fn: Callable[[], T], *, aliases: Sequence[str] = ()) -> Any: ...
 def step(name: str, fn: Callable[[], Any], *, aliases: Sequence[str] = ()) -> Any:
     """
     Call `fn()` in a transaction with the record of that, and return its result as JSON.
@@ -26,6 +31,14 @@ def step(name: str, fn: Callable[[], Any], *, aliases: Sequence[str] = ()) -> An
     return _run(journal, checked(journal, "step", name, fn, aliases, is_async=False))
 
 
+@overload
+async def astep(
+    name: str, fn: Callable[[], Coroutine[Any, Any, J]], *, aliases: Sequence[str] = ()
+) -> J: ...
+@overload
+async def astep(name: str, fn: Callable[[], J], *, aliases: Sequence[str] = ()) -> J: ...
+@overload
+async def astep(name: str, fn: Callable[[], T], *, aliases: Sequence[str] = ()) -> Any: ...
 async def astep(name: str, fn: Callable[[], Any], *, aliases: Sequence[str] = ()) -> Any:
     """Do what `step` does, in an async handler. `fn` may use the ORM, or return an awaitable."""
     journal = calls.find_journal()
