@@ -11,6 +11,7 @@ from django.conf import settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import find_commands
+from django.db import DEFAULT_DB_ALIAS
 from django.urls import get_resolver
 
 from ..backend import DeadLetterBackend
@@ -25,6 +26,8 @@ from ..policy.definitions import define
 from ..policy.names import declared_tasks, find_task, import_task_modules, scheduled_in_settings
 from ..policy.options import check_options
 from ..store import db
+from .doctor.context import Context
+from .doctor.database import atomic_across_databases
 from .metrics.access import HOW_TO_OPEN, is_closed
 
 # The tag of the checks that a worker runs. They import no task, because its supervisor must not.
@@ -155,6 +158,17 @@ def check_tasks(**kwargs: Any) -> list[checks.CheckMessage]:
             except TypeError as error:
                 problems.add(f"{name} has a schedule, so it cannot need arguments. {error}")
     return [checks.Error(problem, id="django_deadletter.E003") for problem in sorted(problems)]
+
+
+@checks.register()
+def check_routing(**kwargs: Any) -> list[checks.CheckMessage]:
+    """Warn of atomic tasks whose success cannot commit together with their writes."""
+    if db.connection().alias == DEFAULT_DB_ALIAS or check_settings():
+        return []
+    return [
+        checks.Warning(f"{each.subject}: {each.problem}", each.fix, id="django_deadletter.W007")
+        for each in atomic_across_databases(Context())
+    ]
 
 
 @checks.register()

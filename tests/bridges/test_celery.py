@@ -9,6 +9,7 @@ from collections import Counter
 from datetime import datetime, timedelta
 from types import SimpleNamespace
 
+import celery
 import pytest
 from celery import chain, signals
 from celery.exceptions import InvalidTaskError
@@ -20,6 +21,7 @@ from django.db.models import F
 from kombu import Message
 from kombu.transport.native_delayed_delivery import calculate_routing_key
 
+from django_deadletter.bridges.celery import internals, signal_handlers
 from django_deadletter.bridges.celery.received import Received
 from django_deadletter.maintenance import outbox, services
 from django_deadletter.models import Attempt, DeadLetter, Job
@@ -575,3 +577,25 @@ def test_a_project_that_does_not_load_its_app_is_told_so(workers):
     command = workers.launch("check", INSTALLED_APPS=APPS)
     command.wait()
     assert "W004" in command.log
+
+
+def messages_about_celery():
+    found = checks.run_checks(databases=[])
+    return [(m.id[-4:], m.msg) for m in found if m.id[-4:] in ("E005", "W008")]
+
+
+def test_a_check_says_when_the_version_of_celery_is_untested(monkeypatch):
+    monkeypatch.setattr(celery, "VERSION", (*internals.NEWEST, 9))
+    assert messages_about_celery() == []
+    monkeypatch.setattr(celery, "VERSION", (internals.NEWEST[0], internals.NEWEST[1] + 1, 0))
+    ((id_, text),) = messages_about_celery()
+    assert id_ == "W008" and "untested" in text
+
+
+def test_a_private_name_that_celery_has_dropped_fails_the_check_and_stops_its_worker(monkeypatch):
+    monkeypatch.delattr(Request, "_already_revoked")
+    monkeypatch.setattr(Request, "on_failure", Request.on_success)
+    ((id_, text),) = messages_about_celery()
+    assert id_ == "E005" and "_already_revoked" in text and "return_ok" in text
+    with pytest.raises(SystemExit, match=r"cannot start.*_already_revoked"):
+        signal_handlers.bridge_tasks(SimpleNamespace(app=project.app))

@@ -4,6 +4,7 @@ import pytest
 from django.core import checks
 
 from django_deadletter.policy.definitions import OPTIONS_ATTRIBUTE
+from django_deadletter.store import db
 from tests.testapp import tasks
 
 
@@ -112,3 +113,12 @@ def test_a_task_that_uses_an_unknown_service_is_an_error(settings, monkeypatch):
     settings.DEADLETTER = {}
     ((code, text),) = messages()
     assert code == "E003" and "echo uses an unknown service 'bank'" in text
+
+
+def test_an_atomic_task_is_named_if_a_router_keeps_the_jobs_elsewhere(settings, monkeypatch):
+    settings.DEADLETTER = {"OVERRIDES": {tasks.echo.module_path: {"atomic": True}}}
+    assert messages() == []
+    monkeypatch.setattr(db.connection(), "alias", "jobs")
+    found = {text.partition(":")[0]: (id_, text) for id_, text in messages()}
+    id_, text = found[tasks.echo.module_path]
+    assert id_ == "W007" and "'jobs'" in text and tasks.keyed.module_path not in found

@@ -14,7 +14,9 @@ class CeleryBridgeConfig(AppConfig):
         require(self.name, module="celery", extra="celery", installed_apps=[])
         from ...policy import sources
         from . import signal_handlers  # noqa: F401
+        from .internals import check_celery
         from .source import CelerySource, check_app
 
         checks.register(check_app)
+        checks.register(check_celery)
         sources.register(CelerySource())

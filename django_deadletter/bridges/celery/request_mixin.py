@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import msgspec
-from billiard.einfo import ExceptionWithTraceback
+from billiard import einfo
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
 from celery.utils.saferepr import saferepr
 from django.db import connections
@@ -68,7 +68,8 @@ class RequestMixin:
         # With `return_ok`, the process that ran the task has recorded the failure.
         if not options.get("return_ok"):
             error = exc_info.exception
-            _record_loss(self, error.exc if isinstance(error, ExceptionWithTraceback) else error)
+            is_wrapped = isinstance(error, einfo.ExceptionWithTraceback)
+            _record_loss(self, error.exc if is_wrapped else error)
         return super().on_failure(exc_info, *args, **options)  # type: ignore[misc]
 
 

@@ -4,7 +4,7 @@ import secrets
 from typing import Any
 
 from celery import current_app, signals
-from celery.app.trace import build_tracer
+from celery.app import trace
 from kombu.utils.imports import symbol_by_name
 
 from ... import errors
@@ -13,6 +13,7 @@ from ...maintenance import outbox
 from .. import spool
 from ..delivery import Start
 from ..message import definition_without_function
+from .internals import problem_with_names
 from .received import HEADER, SOURCE, Received
 from .request_mixin import RequestMixin, in_main_process
 from .task_mixin import TaskMixin
@@ -34,6 +35,8 @@ def bridge_tasks(sender: Any, **kwargs: Any) -> None:
     """
     try:
         config()
+        if problem := problem_with_names():
+            raise RuntimeError(problem)
         _add_mixins(sender.app)
     except Exception as error:
         raise SystemExit(f"The django-deadletter bridge cannot start: {error}") from None
@@ -43,7 +46,7 @@ def bridge_tasks(sender: Any, **kwargs: Any) -> None:
 def bridge_tasks_after_spawn(**kwargs: Any) -> None:
     """Add the mixins in a child that was not forked, and so has imported its tasks anew."""
     for task in _add_mixins(current_app):
-        task.__trace__ = build_tracer(task.name, task, task.app.loader, app=task.app)
+        task.__trace__ = trace.build_tracer(task.name, task, task.app.loader, app=task.app)
 
 
 def _add_mixins(app: Any) -> list[Any]:

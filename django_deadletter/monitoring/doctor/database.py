@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from django.db import DEFAULT_DB_ALIAS
+
 from ...payloads.redaction import Redactor
 from ...store import db
 from ...store.status import server
@@ -22,6 +24,22 @@ def unreadable(error: Exception) -> Finding:
         f"The history and the stored jobs were not examined in full. {Redactor().brief(error)}",
         "Check that the database is up, and run `manage.py migrate django_deadletter`.",
     )
+
+
+def atomic_across_databases(context: Context) -> Iterator[Finding]:
+    if (alias := db.connection().alias) == DEFAULT_DB_ALIAS:
+        return
+    for definition in context.definitions:
+        if definition.policy.atomic:
+            yield Finding(
+                "warning",
+                "atomic_across_databases",
+                definition.name,
+                f"It is atomic, but a router keeps the jobs in {alias!r}. Its writes to 'default' "
+                "commit before its success does, so a crash between the two repeats them.",
+                "Keep the app django_deadletter in 'default', or make the writes safe to repeat, "
+                "such as with a unique constraint.",
+            )
 
 
 def sqlite_options(context: Context) -> Iterator[Finding]:
