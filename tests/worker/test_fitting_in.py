@@ -105,7 +105,8 @@ def test_jobs_run_once_although_their_module_asks_gevent_to_patch(workers):
 @needs_gevent
 def test_a_worker_that_gevent_has_patched_refuses_to_start(workers):
     worker_tasks.queries.enqueue()
-    worker = workers.start("--burst", "--threads", 3, env=settings_with(workers, PATCH))
+    (workers.folder / "sitecustomize.py").write_text(PATCH)  # As early as manage.py would.
+    worker = workers.start("--burst", "--threads", 3)
 
     assert worker.wait() == 1
     assert "gevent has patched" in worker.log and "Traceback" not in worker.log
