@@ -21,6 +21,7 @@ from ..models import DeadLetter, Job, Member, ReplayItem
 from ..monitoring import groups
 from ..monitoring.inspection import search
 from ..store import tags
+from ..store.sets import ids_of, one_of
 
 _OFFERED = 6
 _SUGGESTED = 50
@@ -337,7 +338,7 @@ class GatherFilter(Filter):
     def matching(self, rows: QuerySet[Any]) -> QuerySet[Any]:
         members = Member.objects.filter(gather_id__in=self.given["gather"].values())
         column = "pk" if rows.model is Job else "job_id"
-        return rows.filter(Q((f"{column}__in", members.values("job_id"))))
+        return rows.filter(one_of(column, ids_of(members, "job_id")))
 
 
 class ReplayFilter(Filter):

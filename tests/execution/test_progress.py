@@ -9,8 +9,7 @@ from asgiref.sync import sync_to_async
 from django.db import OperationalError, connection, transaction
 from django.test.utils import CaptureQueriesContext
 
-from django_deadletter import current_job, errors, sleep, step
-from django_deadletter.client.progress import get_progress
+from django_deadletter import current_job, errors, get_progress, sleep, step
 from django_deadletter.execution import progress as writing
 from django_deadletter.models import Job, JobProgress
 from django_deadletter.store import progress

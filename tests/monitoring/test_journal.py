@@ -9,6 +9,7 @@ from django.db.models import F
 from django.utils.html import strip_tags
 
 from django_deadletter import (
+    console,
     current_job,
     effect,
     enqueue_many,
@@ -25,7 +26,7 @@ from django_deadletter.monitoring import health
 from django_deadletter.monitoring.inspection import next_steps
 from django_deadletter.services import dismissing
 from django_deadletter.testing import clock, run_jobs
-from tests.support import inline, letters
+from tests.support import inline, letters, undos
 from tests.support.flows import DAY, member
 from tests.support.letters import url
 from tests.support.metrics import scrape
@@ -201,29 +202,27 @@ def test_a_gather_that_accepts_dead_members_waits_for_no_person(flow):
     )
 
 
-def test_an_undo_job_in_line_says_what_it_waits_for(client, lead, flow, new_alerts):
-    @flow
-    def member(n):
-        raise errors.InvalidInput
+def test_undone_effects_link_to_undo_jobs_which_say_what_they_wait_for(
+    client, lead, flow, new_alerts
+):
+    letter = undos.half_done()
+    console.undo([letter.pk], user=lead, reason="it cannot ship")
+    first, second, third = Job.objects.exclude(pk=letter.job_id).order_by("pk")
+    page = words(client.get(url("job_change", second.pk)))
+    assert "It waits for the undo job before it" in page and f"waits for: Job {first.pk}" in page
 
-    ahead, behind = member.enqueue(), member.enqueue()
-    Job.objects.filter(pk=behind.id).update(state="waiting", waits_for=ahead.id)
-    page = words(client.get(url("job_change", behind.id)))
-    assert "It waits for the undo job before it" in page and f"waits for: Job {ahead.id}" in page
-    run_jobs()
-    assert "is dead, so it waits for a person" in next_step(behind)
-    assert ("waiting_for_person", int(behind.id)) in [(a.kind, a.job_id) for a in new_alerts()]
-
-
-def test_an_undone_effect_links_to_its_undo_job(client, lead, order):
-    run_jobs(advance=2 * DAY)
-    undo = member.enqueue()
-    Effect.objects.filter(name="charge").update(undo_job=undo.id)
-    page = words(client.get(url("job_change", order.id)))
-    assert f"an undo was asked for Undo: Job {undo.id} (queued)" in page
+    inline.run_once()
+    undos.BROKEN.add("release")
+    try:
+        run_jobs()
+    finally:
+        undos.BROKEN.clear()
+    assert "is dead, so it waits for a person" in next_step(third)
+    assert ("waiting_for_person", third.pk) in [(each.kind, each.job_id) for each in new_alerts()]
+    page = words(client.get(url("deadletter_change", letter.pk)))
+    assert f"Undone Undo: Job {first.pk} (succeeded)" in page
+    assert f"an undo was asked for Undo: Job {second.pk} (dead)" in page
     assert "a replay skips it" not in page and "If it runs again" not in page
-    run_jobs()
-    assert "charge Effect Undone" in words(client.get(url("job_change", order.id)))
 
 
 def test_waiting_jobs_are_counted_and_are_no_backlog(client, lead, order, deadletter):

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from django.db.models import Count, Max, Min
+from django.db.models import Case, Count, OuterRef, Subquery, TextField, When
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ...client.results import moment
 from ...core.figures import number
 from ...models import DeadLetter, Effect, Job, Member
-from ...models.deadletter import UNCLOSED
 from ...services import redacted, roles
 from ...services.visibility import visible
-from ...store import db, members
+from ...store import db
+from ...store.sets import in_state
 from . import lineage
 
 Kind = Effect.Kind
@@ -31,6 +31,13 @@ PARTS = {
     "failed": _("%(count)s failed"),
     "dead": _("%(count)s with an open dead letter"),
     "unfinished": _("%(count)s still to end"),
+}
+# By the state of a member or, if it is dead, of its dead letter.
+_PART_BY_STATE = {
+    "succeeded": "succeeded",
+    "skipped": "skipped",
+    "open": "dead",
+    **dict.fromkeys(["cancelled", "resolved", "dismissed"], "failed"),
 }
 
 
@@ -102,10 +109,7 @@ def _members(gather: Effect, result: Any, user: Any) -> Row:
     counts = Counter(result) if is_frozen else _count(gather, user)
     letters: list[int] = []
     if (counts["failed"] or counts["dead"]) and (user is None or roles.may(user, roles.VIEW)):
-        of_gather = Member.objects.filter(gather_id=gather.pk).values("job_id")
-        dead = DeadLetter.objects.filter(state=DeadLetter.State.OPEN, job_id__in=of_gather)
-        # Asked to sort them, the database would walk through every dead letter.
-        letters = sorted(visible(user, dead).values_list("pk", flat=True)[:_LETTERS_SHOWN])
+        letters = _open_letters(gather, user)
     return {
         **{name: counts[name] for name in PARTS},
         "total": counts.total(),
@@ -116,18 +120,23 @@ def _members(gather: Effect, result: Any, user: Any) -> Row:
 
 @db.for_large_joins()
 def _count(gather: Effect, user: Any) -> Counter[str]:
-    # Members' ids lie close together. With their range, the database need not look up each one.
-    own = Member.objects.filter(gather_id=gather.pk)
-    ends = own.aggregate(first=Min("job_id", default=0), last=Max("job_id", default=0))
-    jobs = visible(user, members.jobs_of([gather.pk]).filter(pk__range=list(ends.values())))
-    by_state = Counter(dict(jobs.values_list("state").annotate(Count("pk"))))
-    counts = Counter({name: by_state.pop(name, 0) for name in ("succeeded", "skipped")})
-    dead, by_letter = by_state.pop(Job.State.DEAD, 0), Counter[str]()
-    if dead:
-        letters = DeadLetter.objects.filter(state__in=UNCLOSED, job__state=Job.State.DEAD)
-        letters = visible(user, letters.filter(job_id__in=own.values("job_id")))
-        by_letter.update(dict(letters.values_list("state").annotate(Count("pk"))))
-    counts["dead"] = by_letter[DeadLetter.State.OPEN]
-    counts["failed"] = by_state.pop(Job.State.CANCELLED, 0) + max(dead - by_letter.total(), 0)
-    counts["unfinished"] = by_state.total() + by_letter[DeadLetter.State.REPLAYING]
+    # Each member is looked up by itself. A join would be planned for what the tables held before
+    # the gather, and could take minutes.
+    letter = DeadLetter.objects.filter(job=OuterRef("pk")).values("state")[:1]
+    state = Case(When(state=Job.State.DEAD, then=letter), default="state", output_field=TextField())
+    job = visible(user, Job.objects.filter(pk=OuterRef("job_id"))).values(own=state)[:1]
+    members = Member.objects.filter(gather_id=gather.pk).annotate(own=Subquery(job))
+    counts = Counter[str]()
+    for own, count in members.values_list("own").annotate(Count("pk")):
+        if own:  # Otherwise it is hidden.
+            counts[_PART_BY_STATE.get(own, "unfinished")] += count
     return counts
+
+
+@db.for_large_joins()
+def _open_letters(gather: Effect, user: Any) -> list[int]:
+    own = in_state(DeadLetter.objects.filter(job=OuterRef("job_id")), DeadLetter.State.OPEN)
+    letter = Subquery(visible(user, own).values("pk")[:1])
+    members = Member.objects.filter(gather_id=gather.pk).annotate(letter=letter)
+    dead = members.filter(letter__isnull=False).order_by("gather_id", "pk")
+    return list(dead.values_list("letter", flat=True)[:_LETTERS_SHOWN])

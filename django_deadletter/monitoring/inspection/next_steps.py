@@ -5,7 +5,6 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from django.db.models import Exists, OuterRef
 from django.utils import timezone
 from django.utils.text import get_text_list
 from django.utils.translation import gettext, ngettext
@@ -16,7 +15,7 @@ from ...core.figures import age, number
 from ...core.records import limits_of
 from ...errors import Category, ResultMissing
 from ...execution.conflicts import Difference, KeyCheck
-from ...models import DeadLetter, Effect, Job, Key, Member, Replay, ReplayItem, Worker
+from ...models import DeadLetter, Effect, Job, Key, Replay, ReplayItem, Worker
 from ...models.base import as_aware
 from ...models.key import BREAKERS
 from ...policy.definitions import find_definition
@@ -25,6 +24,7 @@ from ...services.replay import progress
 from ...services.verdicts import Cause, Verdict
 from ...store import claims, db
 from ...store.gate import rules
+from ...store.status import held
 from .. import health, trends, waits
 from ..groups import ADVICE, SETTLED
 
@@ -202,19 +202,8 @@ class _Surroundings:
         return Effect.objects.in_bulk([job.waits_in for job in self._jobs if job.waits_in])
 
     @cached_property
-    def held_gathers(self) -> set[int]:
-        """The ids of those gathers that a member's open dead letter holds."""
-        open_letters = DeadLetter.objects.filter(state=DeadLetter.State.OPEN).values("job_id")
-        dead = Member.objects.filter(gather_id=OuterRef("pk"), job_id__in=open_letters)
-        gathers = Effect.objects.filter(pk__in=self.entries, kind="gather", accepts_dead=False)
-        return set(gathers.filter(Exists(dead)).values_list("pk", flat=True))
-
-    @cached_property
-    def dead_ahead(self) -> set[int]:
-        """The ids of the jobs that they wait for and that have an open dead letter."""
-        ahead = [job.waits_for for job in self._jobs if job.waits_for]
-        letters = DeadLetter.objects.filter(job_id__in=ahead, state=DeadLetter.State.OPEN)
-        return set(letters.values_list("job_id", flat=True))
+    def waiting_for_a_person(self) -> set[int]:
+        return held.among([job.pk for job in self._jobs])
 
     @cached_property
     def in_force(self) -> waits.InForce:
@@ -353,7 +342,7 @@ def _at(time: datetime) -> str:
 
 def _about_waiting(job: Job, around: _Surroundings) -> str:
     if not job.waits_in:
-        if job.waits_for in around.dead_ahead:
+        if job.pk in around.waiting_for_a_person:
             return gettext(
                 "The undo job before it is dead, so it waits for a person. It goes on when that "
                 "job is replayed and succeeds, or its dead letter is closed."
@@ -369,7 +358,7 @@ def _about_waiting(job: Job, around: _Surroundings) -> str:
         steps = [gettext("It waits for the event “%(event)s”, and goes on when that is sent.")]
     else:
         steps = [gettext("It waits for the members of its gather “%(name)s” to end.")]
-        if entry.pk in around.held_gathers:
+        if job.pk in around.waiting_for_a_person:
             steps.append(
                 gettext(
                     "Members with open dead letters hold it, so it waits for a person: replay "
