@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import errors
+    from . import errors, schedules
     from .backend import enqueue_many
     from .client.context import current_job
     from .client.decorator import task
@@ -37,6 +37,7 @@ __all__ = [
     "errors",
     "gather",
     "get_progress",
+    "schedules",
     "send_event",
     "sleep",
     "step",
@@ -61,8 +62,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "errors":
-        return import_module(".errors", __name__)
+    if name in ("errors", "schedules"):
+        return import_module(f".{name}", __name__)
     if name in _MODULES:
         return getattr(import_module(f".{_MODULES[name]}", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
