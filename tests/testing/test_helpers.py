@@ -1,5 +1,6 @@
 """The helpers that we ship for projects' own tests."""
 
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from uuid import uuid4
 
@@ -12,7 +13,7 @@ from django.test import TestCase
 from django.utils import timezone
 from provider import API_KEY, Provider
 
-from django_deadletter import current_job, effect, errors, task
+from django_deadletter import current_job, effect, errors, gather, sleep, step, task
 from django_deadletter.models import Job
 from django_deadletter.testing import (
     assert_enqueued,
@@ -167,3 +168,19 @@ def test_assert_not_enqueued_fails_for_an_unfinished_job_with_those_arguments(db
         assert_not_enqueued(flows.member, m=1)
     run_jobs()
     assert_not_enqueued(flows.member)
+
+
+def test_steps_and_waits_in_a_thread_see_the_tests_transaction(flow):
+    def work():
+        step("write", lambda: Entry.objects.create().pk)
+        sleep("a while", 60)
+        return gather("all", flows.member.enqueue).succeeded
+
+    @flow
+    def parent(n):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(work).result()
+
+    parent.enqueue()
+
+    assert (run_jobs(limit=10)[0].return_value, Entry.objects.count()) == (1, 1)
