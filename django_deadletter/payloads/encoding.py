@@ -13,6 +13,7 @@ from django.core.serializers.json import DjangoJSONEncoder
 from django.db.models import Model, QuerySet
 from django.utils.functional import Promise
 
+from ..core.compat import TaskResult
 from ..core.conf import config
 from . import encryption
 
@@ -118,6 +119,8 @@ def _simplified(value: Any) -> Any:
         return value.total_seconds()
     if isinstance(value, Set):
         return in_order(value)
+    if isinstance(value, TaskResult):  # What `step(name, lambda: task.enqueue())` returns.
+        return value.id
     if _is_dataclass_instance(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value

@@ -5,11 +5,12 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from django_deadletter import task
+from django_deadletter import step, task
 from django_deadletter.core.compat import signals
 from django_deadletter.models import Job
 from django_deadletter.store.dead_letters import erasing
 from django_deadletter.testing import run_jobs
+from tests.support import flows
 
 pytestmark = pytest.mark.django_db
 
@@ -88,3 +89,14 @@ def test_a_result_whose_key_is_gone_says_so(settings):
     result = finished(charge.enqueue(1, "4242-secret"))
     settings.SECRET_KEY = "another"
     assert_gone(result, "SECRET_KEY_FALLBACKS")
+
+
+def test_a_step_or_a_job_that_returns_what_enqueue_did_keeps_the_jobs_id(flow):
+    @flow
+    def parent(n):
+        return [step("mail", lambda: flows.member.enqueue()), flows.member.enqueue()]
+
+    parent.enqueue()
+
+    first, *others = run_jobs()
+    assert first.return_value == [other.id for other in others]
