@@ -1,5 +1,6 @@
 """Numbers and durations, rounded and formatted for people."""
 
+import math
 from datetime import datetime, timedelta
 
 from django.template.defaultfilters import floatformat
@@ -39,6 +40,8 @@ def duration(span: timedelta) -> str:
 
 def interval(seconds: float) -> str:
     """Return a period exactly, in the largest unit that divides it."""
+    if seconds == math.inf:
+        return gettext("for ever")
     if seconds % 1:
         return gettext("%(count)s seconds") % {"count": f"{seconds:g}"}
     size, text = next((unit for unit in _UNITS if seconds % unit[0] == 0), (1, _SECONDS))

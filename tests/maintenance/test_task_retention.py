@@ -10,6 +10,8 @@ from django.utils import timezone
 
 from django_deadletter import current_job, effect, gather, send_event, sleep, step, task, wait_for
 from django_deadletter.models import DeadLetter, Job
+from django_deadletter.monitoring.inspection import policies
+from django_deadletter.policy.definitions import define
 from django_deadletter.store import db as store
 from django_deadletter.store import events, retention
 from django_deadletter.testing import run_jobs
@@ -78,6 +80,12 @@ def test_none_is_for_ever_also_for_jobs_that_ended_before_it_was_set(given):
     assert after_days(20_000).keys() == {"audit_entries"}
     given(retention=DAY)
     assert after_days(0)["jobs"] == 2
+
+
+def test_the_tasks_page_shows_for_ever_in_words(given):
+    given(retention=None)
+
+    assert ("retention", "for ever", "OVERRIDES", True) in policies.describe(define(bill))
 
 
 def test_a_key_and_its_journal_stay_as_long_as_a_dead_letter_keeps_their_job(settings):
