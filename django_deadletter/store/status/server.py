@@ -74,15 +74,15 @@ def snapshot_holders(seconds: float, jobs: int = 0) -> list[SnapshotHolder]:
             NULL, age(xmin), false
         FROM pg_replication_slots"""
     # Of those that reach back equally far, the writer is the cause.
-    rows = db.query(
-        f"""SELECT name, details, seconds FROM (
+    statement = f"""SELECT name, details, seconds FROM (
                 SELECT DISTINCT ON (xids) name, details, {sql.age("since")} AS seconds, xids
                 FROM ({holders}) AS holders WHERE xids IS NOT NULL
                 ORDER BY xids, is_writer IS NOT TRUE, since
             ) AS causes
             WHERE CASE WHEN coalesce(seconds > %(seconds)s, {predates(long_ago, 0)})
                 THEN {predates("true", jobs - 1) if jobs else "true"} END
-            ORDER BY xids DESC LIMIT 10""",
-        {"seconds": seconds},
-    )
+            ORDER BY xids DESC LIMIT 10"""
+    # The planner prices the jobs of every task, and would compile for seconds.
+    with db.for_large_joins(parallel=False):
+        rows = db.query(statement, {"seconds": seconds})
     return [SnapshotHolder(one_line(name), one_line(details), age) for name, details, age in rows]
