@@ -5,9 +5,11 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
+from django_deadletter import sleep, task
 from django_deadletter.maintenance import services
 from django_deadletter.models import Job
 from django_deadletter.models.job import TERMINAL
+from django_deadletter.testing.clock import pass_time
 from tests.support import inline
 from tests.testapp import tasks
 
@@ -31,10 +33,23 @@ def blocked():
     return result
 
 
+@task
+def naps():
+    sleep("a nap", 60)
+
+
+def waiting():
+    result = naps.enqueue()
+    inline.run_once()
+    pass_time(60)
+    return result
+
+
 # For each state, how a job is left in it with nobody to send a message.
 STRANDED = {
     "scheduled": scheduled,
     "blocked": blocked,
+    "waiting": waiting,
     "queued": tasks.echo.enqueue,
     "running": running,
 }
@@ -58,7 +73,7 @@ def test_every_state_that_is_not_terminal_has_a_way_out(settings, script, state)
 
 
 def test_reap_prints_a_count_under_the_name_of_each_service(db, deadletter):
-    moving = ["reaped", "promoted", "admitted", "closed", "replayed"]
+    moving = ["reaped", "promoted", "woken", "admitted", "closed", "replayed"]
     others = ["folded", "sampled", "pruned", "ticked", "alerted", "delivered"]
     code, counts = deadletter("reap", "--json")[:2]
     assert code == 0

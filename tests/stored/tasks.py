@@ -105,7 +105,7 @@ def ship(order: int, card: str, is_patient: bool = True):
     return [reserved, paid]
 
 
-@task
+@task(retention=None)
 def bill(customer: int):
     step(f"bill {customer}")
     return customer
