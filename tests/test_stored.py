@@ -117,6 +117,8 @@ def test_a_released_database_is_whole_after_migrate(jobs, client, caplog, monkey
     dead_letters_replay(jobs, user)
     keys_still_count(jobs)
     effects_and_groups_go_on(jobs, user)
+    if has_flows:
+        named_schedules_go_on()
 
 
 def result_of(job):
@@ -188,6 +190,14 @@ def maintenance_goes_on(jobs, caplog):
     # What was stored is sent, and what was told is not news again.
     assert caplog.text.count("A new failure") == unsent > 0
     assert not AlertDelivery.objects.exists()
+
+
+def named_schedules_go_on():
+    assert Schedule.objects.filter(name="order:21").update(next_at=1, check_at=1)
+    command("reap"), run_jobs()
+    job = Job.objects.get(pk=Schedule.objects.get(name="order:21").job_id)
+    assert (job.state, job.priority) == ("succeeded", 3)
+    assert ("charge", 21, "card-of-order-21") in tasks.steps
 
 
 def waiting_jobs_run(jobs):

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 from django.test import RequestFactory, override_settings
 
-from django_deadletter import console, errors, send_event
+from django_deadletter import console, errors, schedules, send_event
 from django_deadletter.bridges.delivery import Delivery, Message
 from django_deadletter.bridges.streams import consume
 from django_deadletter.client import enqueuer
@@ -42,7 +42,7 @@ def tell():
         inline.run_once()
         return DeadLetter.objects.filter(job=job).first()
 
-    for part in _pruned, _finished, _logged, _dead, _flows, _ticking, _waiting:
+    for part in _pruned, _finished, _logged, _dead, _flows, _scheduled, _ticking, _waiting:
         part(add, run, by)
     jobs["brokered"] = _brokered()
     for name, delivery in ("celery", bridged.from_celery()), ("q2", bridged.from_q2()):
@@ -126,6 +126,12 @@ def _flows(add, run, by):
     add("gathering", tasks.bill_everyone)
     while inline.run_once():
         pass
+
+
+def _scheduled(add, run, by):
+    # Its first tick is in 2069, so it stays out of the story until the test makes it due.
+    call = {"order": 21, "card": "card-of-order-21", "note": tasks.AWKWARD["z"]}
+    schedules.set("order:21", tasks.pay.using(priority=3), every=100 * 365 * 86400, kwargs=call)
 
 
 def _ticking(add, run, by):
