@@ -11,6 +11,7 @@ from django.contrib.auth.models import User
 from django.core.exceptions import ValidationError
 from shop.models import Order
 
+from django_deadletter import console
 from django_deadletter.execution.dry_run import dry_run
 from django_deadletter.models import DeadLetter, Job
 from django_deadletter.payloads.redaction import Redactor
@@ -186,3 +187,28 @@ def test_the_secrets_page_masks_what_it_says(settings):
     settings.DEADLETTER = page.DEADLETTER
     shown = Redactor().value({"customerTaxNumber": 1, "note": "ACME-12345678, voucher X1"})
     assert shown == {"customerTaxNumber": "[redacted]", "note": "[redacted], voucher [redacted]"}
+
+
+def test_the_waits_page_ships_a_paid_order_once_and_refunds_an_unpaid_one(order, mailoutbox):
+    page = load("docs/how-to/waits.md")
+    page.fulfil.enqueue(order.pk, "tok_visa")
+    run_jobs()
+    assert (states(Job), len(mailoutbox)) == (["waiting"], 0)
+    page.on_webhook("charges_1")
+    run_jobs()
+    assert (states(Job), Order.objects.get().status, len(mailoutbox)) == (["succeeded"], "paid", 1)
+
+    page.fulfil.enqueue(Order.objects.create().pk, "tok_visa")
+    run_jobs(advance=4 * 24 * 3600)
+    console.undo([DeadLetter.objects.get().pk], user=person(), reason="never paid")
+    assert [result.status for result in run_jobs()] == ["SUCCESSFUL"]
+
+
+def test_the_waits_page_bills_everyone_and_sends_one_summary(order, mailoutbox):
+    page = load("docs/how-to/waits.md")
+    Order.objects.create(email="other@example.com")
+    assert_replay_safe(page.bill_everyone)
+    mailoutbox.clear()
+    page.bill_everyone.enqueue()
+    run_jobs()
+    assert [mail.body for mail in mailoutbox] == ["", "", "2 bills for 3800 cents. 0 failed."]
