@@ -8,9 +8,16 @@ from ..core import compat, values
 from ..core.compat import Task
 from ..policy.annotations import signature_of
 from ..policy.definitions import OPTIONS_ATTRIBUTE
-from ..policy.keys import fields_of
+from ..policy.keys import check_debounce, fields_of
 from ..policy.names import declare_once, renamed
-from ..policy.options import ARGUMENT_NAMES, KEY, TEMPLATES, check_options, options_marked
+from ..policy.options import (
+    ARGUMENT_NAMES,
+    KEY,
+    TEMPLATES,
+    build_policy,
+    check_options,
+    options_marked,
+)
 from .hinted_task import as_hinted_task
 from .task_options import TaskOptions
 
@@ -89,6 +96,10 @@ def task(function: Callable[..., Any] | None = None, **options: Any) -> Any:
         try:
             declared = check_options(options)
             check_against(function, declared)
+            # The settings may give the key.
+            policy = build_policy(made.module_path, declared) if "debounce" in declared else None
+            if policy and policy.debounce:
+                check_debounce(policy.unique_key, policy.ordering_key)
             declare_once(function, options)
         except ValueError as error:
             raise BadOption(f"@task on {made.module_path}: {error}") from None

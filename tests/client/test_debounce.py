@@ -236,3 +236,8 @@ def test_racing_callers_and_workers_never_overlap_and_the_last_request_runs(
 
     assert (overlaps, states()) == ([], ["succeeded"] * len(stored_in))
     assert (len(RAN), RAN[-1][1]) == (len(stored_in), 29)
+
+
+def test_the_decorator_refuses_it_without_a_unique_key():
+    with pytest.raises(TypeError, match="debounce needs a unique_key"):
+        task(debounce=5)(states)
