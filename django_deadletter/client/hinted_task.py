@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.compat import BaseTaskBackend, ImmediateBackend, Task, TaskResult, TaskResultStatus
 from ..payloads import encoding
+from ..policy.celery_options import METHOD_ADVICE
 from ..policy.definitions import define
 
 if TYPE_CHECKING:
@@ -38,6 +39,13 @@ class HintedTask(_Task):
     async def acall(self, /, *args: Any, **kwargs: Any) -> Any:
         given, named = self._as_hinted(args, kwargs)
         return await super().acall(*given, **named)
+
+    if not TYPE_CHECKING:  # A type checker would then accept any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if name in METHOD_ADVICE:
+                raise AttributeError(f".{name}() is Celery's method. {METHOD_ADVICE[name]}")
+            return object.__getattribute__(self, name)
 
     def _as_hinted(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if not (definition := define(self)).converts:

@@ -48,3 +48,16 @@ def refuse(names: Iterable[str]) -> None:
     """Raise a `ValueError` with the advice for each of these options that is Celery's."""
     if found := [f"{name} is Celery's option. {ADVICE[name]}" for name in names if name in ADVICE]:
         raise ValueError("\n".join(found))
+
+
+_METHODS = {
+    ("delay",): "Use .enqueue().",
+    ("apply_async",): "Use .enqueue(), after .using(run_after=..., queue_name=...) if need be.",
+    ("apply", "run"): "Use .call().",
+    ("s", "si", "signature", "subtask", "map", "starmap", "chunks"): (
+        "Use enqueue_many() for a group, gather() for a chord, and step() for a chain."
+    ),
+    ("retry",): "Raise errors.Transient in the handler.",
+    ("AsyncResult",): "Use .get_result().",
+}
+METHOD_ADVICE = {name: advice for names, advice in _METHODS.items() for name in names}

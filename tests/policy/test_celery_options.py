@@ -8,6 +8,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django_deadletter import task
 from django_deadletter.policy.celery_options import ADVICE
 from django_deadletter.policy.options import Policy, build_policy
+from tests.support import flows
 
 
 def handler():
@@ -39,3 +40,11 @@ def test_each_setting_of_a_celery_task_is_ours_or_has_advice():
 
     assert {name for name, _ in celery.Task.from_config} - ours <= ADVICE.keys()
     assert ours.isdisjoint(ADVICE)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("delay", "Use .enqueue"), ("s", "gather"), ("other", "has no attribute")]
+)
+def test_a_method_of_celery_names_ours(name, words):
+    with pytest.raises(AttributeError, match=words):
+        getattr(flows.member, name)
