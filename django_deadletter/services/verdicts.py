@@ -197,8 +197,11 @@ def unanswered_renames(letters: Letters) -> dict[int, list[Effect]]:
 def _overtaken(letters: Letters) -> dict[int, int]:
     """Return, by dead letter, the latest job with its ordering key, if that came after its own."""
     ordering = Key.objects.filter(kind=Key.Kind.ORDERING, last_job__isnull=False)
-    # A dead job stops its ordering key, so only one that was closed and reopened can be overtaken.
-    revised = letters.filter(revision__gte=2, job__order_digest__gt="")
+    # A dead job stops its ordering key, so only one that was closed and reopened can be overtaken,
+    # or one that is debounced.
+    names = letters.values_list("task", flat=True).distinct()
+    debounced = [name for name in names if find_definition(name).policy.debounce]
+    revised = letters.filter(Q(revision__gte=2) | Q(task__in=debounced), job__order_digest__gt="")
     later = ordering.filter(digest=OuterRef("job__order_digest"), last_job__gt=OuterRef("job_id"))
     return dict(
         revised.filter(Exists(later)).values_list("pk", Subquery(later.values("last_job")[:1]))

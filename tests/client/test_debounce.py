@@ -15,7 +15,7 @@ from django_deadletter.store import claims, gate, outcomes
 from django_deadletter.testing import run_jobs
 from django_deadletter.testing.clock import pass_time
 from tests.support import inline
-from tests.support.letters import outage, person, replay
+from tests.support.letters import outage, person, preview, replay
 
 RAN, NEXT = [], []
 
@@ -162,7 +162,8 @@ def test_a_death_does_not_stop_the_key_and_its_replay_waits_for_a_run():
     pass_time(61), claims.promote()
     (running,) = inline.claim()
 
-    replay(person(), DeadLetter.objects.get())
+    assert [verdict.cause for verdict in preview().verdicts] == ["overtaken"]
+    replay(person(), DeadLetter.objects.get(), force=True)
 
     assert (after(600), states()) == (["dies"], ["blocked", "running"])
     inline.run(running)

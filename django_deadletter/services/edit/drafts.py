@@ -97,7 +97,7 @@ class Draft:
             return "" if name in policy.editable else _("The task does not list it as editable.")
         if isinstance(rule, str) and name in keys.fields_of(rule):
             return _("The idempotency key is made from it.")
-        flow = policy.ordering_key, policy.concurrency_key
+        flow = policy.ordering_key, policy.concurrency_key, policy.debounce and policy.unique_key
         if any(isinstance(rule, str) and name in keys.fields_of(rule) for rule in flow):
             return _("An ordering or concurrency key is made from it.")
         return _("It is a secret.") if name in {*policy.secret_args, *self.arguments.secret} else ""
@@ -171,7 +171,8 @@ class Draft:
 
     def _check_key(self, after: Self, changed: Mapping[str, Any]) -> None:
         """Refuse an edit that would change the job's ordering, concurrency or idempotency key."""
-        for option in "ordering_key", "concurrency_key":
+        debounced = ["unique_key"] if self.definition.policy.debounce else []
+        for option in "ordering_key", "concurrency_key", *debounced:
             if self._digest(self.arguments, option) not in (
                 None,
                 self._digest(after.arguments, option),
