@@ -76,6 +76,8 @@ class EffectRunner(Protocol):
 
     def protect(self, text: str) -> str: ...
 
+    def learn_secrets(self, value: Any) -> None: ...
+
     def stop(self, error: Exception) -> Exception:
         """Make the attempt fail with this error, even if the handler catches it, and return it."""
 

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
@@ -11,8 +12,9 @@ from asgiref.sync import sync_to_async
 
 from ..core import values
 from ..core.compat import TaskResult
+from ..errors import UnknownTask
 from ..models.base import as_aware
-from ..payloads import encoding
+from ..payloads import encoding, encryption
 from ..payloads.arguments import Arguments
 from ..policy import keys
 from ..store import events, members
@@ -37,10 +39,15 @@ class Gathered:
     skipped: int
     failed: int
     _entry: int = field(repr=False, compare=False)
+    _journal: EffectRunner = field(repr=False, compare=False)
 
     def results(self) -> "Iterator[TaskResult[Any, Any]]":
         """Yield each member's result as it is now, in the order in which they were enqueued."""
-        return map(results.of_job, members.in_order(self._entry))
+        for job in members.in_order(self._entry):
+            if encryption.is_encrypted(job.result):
+                with suppress(UnknownTask):  # The result says that its key is missing.
+                    self._journal.learn_secrets(encoding.load(job.result))
+            yield results.of_job(job)
 
 
 def sleep(name: str, duration_or_time: Until) -> None:
@@ -136,7 +143,7 @@ def _gather(
             **vars(made), seconds=seconds, at=at, accept_dead=values.flag(accept_dead)
         )
     entry, counts = journal.gather(call)
-    return Gathered(**counts, _entry=entry)
+    return Gathered(**counts, _entry=entry, _journal=journal)
 
 
 def _event_call(journal: EffectRunner, event: str, timeout: Until, name: str | None) -> WaitCall:

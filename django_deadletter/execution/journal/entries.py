@@ -246,12 +246,15 @@ class Entries:
     def _value(self, effect: Effect, result: str, note: str) -> Any:
         if not result:
             return MissingResult(effect.name, note, self.stop)
-        value = encoding.load(result)
+        self.learn_secrets(value := encoding.load(result))
+        return value
+
+    def learn_secrets(self, value: Any) -> None:
+        """Mask from now on the recognised secrets in a value that the handler is given."""
         if new := storage.named_secrets({"": [value]}) - self.secrets:
             self.secrets |= new
             if self.on_new_secrets:
                 self.on_new_secrets()
-        return value
 
     @cached_property
     def _fallbacks(self) -> Fallbacks:
