@@ -13,6 +13,7 @@ from ..models import (
     BulkDecision,
     EffectTag,
     FailureGroup,
+    JobProgress,
     Replay,
     ReplayItem,
     Tag,
@@ -66,6 +67,7 @@ def _delete_parts_of_jobs(ids: Sequence[int]) -> None:
     tags.leave_to_effects(ids)
     _delete(ATTEMPT, "job_id", ids)
     _delete(MEMBER, "job_id", ids)
+    _delete(JobProgress._meta.db_table, "job_id", ids)
     _delete(Tag._meta.db_table, "job_id", ids)
 
 

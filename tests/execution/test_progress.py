@@ -12,7 +12,7 @@ from django.test.utils import CaptureQueriesContext
 from django_deadletter import current_job, errors, get_progress, sleep, step
 from django_deadletter.execution import progress as writing
 from django_deadletter.models import Job, JobProgress
-from django_deadletter.store import progress
+from django_deadletter.store import progress, retention
 from django_deadletter.store.dead_letters import erasing
 from django_deadletter.store.progress import Progress
 from django_deadletter.testing import run_jobs
@@ -247,6 +247,18 @@ def test_it_is_harmless_outside_a_job_and_after_one(flow):
 @pytest.mark.parametrize("job_id", ["", "abc", "0", -1, 2**63, 12345])
 def test_an_id_that_no_job_has_gives_none(db, job_id):
     assert get_progress(job_id) is None
+
+
+def test_it_is_pruned_with_its_job(flow):
+    @flow
+    def parent(n):
+        count_to(1)
+
+    old, new = parent.enqueue(), parent.enqueue()
+    run_jobs()
+    Job.objects.filter(pk=old.id).update(finished_at="2020-01-01T00:00Z")
+    assert retention.prune_batch(retention.RULES[0]) == 1
+    assert JobProgress.objects.get().pk == int(new.id)
 
 
 def test_it_is_erased_with_its_job(flow):
