@@ -122,3 +122,11 @@ def test_a_module_that_patches_one_part_is_refused_and_harms_no_other_job(worker
 
     assert (job_of(refused).state, job_of(other).state) == ("scheduled", "succeeded")
     assert "gevent may not patch" in worker.log and not workers.marks("ran")
+
+
+@pytest.mark.parametrize(("level", "shows_successes"), [("DEBUG", True), ("WARNING", False)])
+def test_a_level_that_the_project_gives_our_logger_is_kept(workers, level, shows_successes):
+    worker_tasks.queries.enqueue()
+    loggers = {"django_deadletter": {"level": level}}
+    log = workers.burst(LOGGING={"version": 1, "loggers": loggers}).log
+    assert ("succeeded" in log, "started" in log) == (shows_successes, shows_successes)

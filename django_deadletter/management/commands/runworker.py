@@ -129,7 +129,7 @@ def _show_the_log(verbosity: int) -> None:
         handler = logging.StreamHandler(sys.stderr)
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
+        logger.setLevel(logger.level or logging.INFO)
     if logging.lastResort:  # Python prints with it the warnings that no handler takes.
         logging.lastResort.setFormatter(_JobFormatter())
     if verbosity != 1:
