@@ -126,6 +126,29 @@ def test_an_effect_that_the_code_hides_is_seen_in_the_history(code):
     only("effects_without_key")
 
 
+ROUTED = """
+@task(atomic=True)
+def whole(): pass
+
+@task
+def in_steps(): step("reserve", lambda: 1)
+"""
+
+
+def test_atomic_tasks_and_steps_are_named_if_a_router_keeps_the_jobs_elsewhere(code, monkeypatch):
+    def named():
+        found = doctor.examine(doctor.Context())
+        return [(each.code, each.subject) for each in found if each.subject.startswith("clinic")]
+
+    code(ROUTED)
+    assert named() == []
+    monkeypatch.setattr(doctor.database, "DEFAULT_DB_ALIAS", "another")
+    assert named() == [
+        ("steps_across_databases", "clinic.in_steps"),
+        ("atomic_across_databases", "clinic.whole"),
+    ]
+
+
 def test_a_project_with_django_prometheus_is_told_of_closed_metrics_until_it_chooses(
     settings, monkeypatch
 ):

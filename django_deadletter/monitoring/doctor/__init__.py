@@ -24,6 +24,8 @@ _CHECKS = (
     history.unserved_queues,
     history.unowned_letters,
     stored_jobs.incompatible_jobs,
+    database.atomic_across_databases,
+    database.steps_across_databases,
     database.sqlite_options,
     database.bloat,
     database.long_transactions,

@@ -42,6 +42,20 @@ def atomic_across_databases(context: Context) -> Iterator[Finding]:
             )
 
 
+def steps_across_databases(context: Context) -> Iterator[Finding]:
+    if (alias := db.connection().alias) == DEFAULT_DB_ALIAS:
+        return
+    for name, calls in context.calls.items():
+        if calls.kinds & {"step", "gather"}:
+            yield Finding(
+                "error",
+                "steps_across_databases",
+                name,
+                f"It has a step or a gather, which fails while a router keeps jobs in {alias!r}.",
+                "Keep the app django_deadletter in 'default'.",
+            )
+
+
 def sqlite_options(context: Context) -> Iterator[Finding]:
     connection = db.connection()
     if connection.vendor != "sqlite":
