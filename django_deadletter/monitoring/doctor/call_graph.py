@@ -32,11 +32,11 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 # The kind of entry that each of our functions makes.
 _KINDS: dict[Any, str] = {
-    **dict.fromkeys([effect, aeffect], "effect"),
-    **dict.fromkeys([step, astep], "step"),
-    **dict.fromkeys([sleep, asleep], "sleep"),
-    **dict.fromkeys([wait_for, await_for], "event"),
-    **dict.fromkeys([gather, agather], "gather"),
+    **dict.fromkeys((effect, aeffect), "effect"),
+    **dict.fromkeys((step, astep), "step"),
+    **dict.fromkeys((sleep, asleep), "sleep"),
+    **dict.fromkeys((wait_for, await_for), "event"),
+    **dict.fromkeys((gather, agather), "gather"),
 }
 # What does something more at each call: functions by their package, and a manager's methods.
 _ACTIONS = {
