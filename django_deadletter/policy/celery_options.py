@@ -19,7 +19,8 @@ _ADVICE = {
     ("countdown", "eta"): "Use .using(run_after=...) when you enqueue.",
     ("name", "shadow"): "A task is named by its dotted path. Use aliases for its old names.",
     ("expires",): (
-        "Use retry_window to bound the retries, and precheck to skip a job that has become stale."
+        "Use retry_window to bound the retries. To drop a job that has become stale, raise "
+        "errors.Skip if current_job().scheduled_at is too long ago."
     ),
     ("result_expires",): "Use retention.",
     ("base", "on_failure", "on_success", "on_retry", "before_start", "after_return"): (

@@ -21,6 +21,7 @@ from ...models.key import BREAKERS
 from ...policy.definitions import find_definition
 from ...services import job_controls, redacted
 from ...services.replay import progress
+from ...services.undo import undoing
 from ...services.verdicts import Cause, Verdict
 from ...store import claims, db
 from ...store.gate import rules
@@ -134,6 +135,8 @@ def _about_closed(letter: DeadLetter) -> str:
     job = Job.objects.defer(*redacted.LARGE_FIELDS).get(pk=letter.job_id)
     if job.erased_at:
         return str(_ERASED)
+    if undoing.is_undone(job):
+        return gettext("Its effects were undone, so it cannot be replayed.")
     advice = str(_BY_LETTER_STATE[letter.state])
     return advice if job.finished_at else f"{advice} {for_job(job)}"
 
