@@ -178,8 +178,11 @@ class Job(Model):
                 fields=["blocked_on", "-priority", "id"],
                 condition=Q(state="blocked"),
             ),
+            # Millions may wait, so this index has every column that they are counted by.
             models.Index(
-                name="deadletter_job_waiting", fields=["run_at"], condition=Q(state="waiting")
+                name="deadletter_job_waiting",
+                fields=["run_at", "is_brokered", "queue", "task", "state_changed_at"],
+                condition=Q(state="waiting"),
             ),
             models.Index(
                 name="deadletter_job_waits_for",
