@@ -100,10 +100,10 @@ def test_a_released_database_is_whole_after_migrate(jobs, client, caplog, monkey
     """One test, because each step goes on from the one before."""
     user = User.objects.create_superuser("today")
     client.force_login(user)
-    # Release 0.1.0 had no jobs that wait.
-    has_flows = "gathering" in jobs
+    # That release had no jobs that wait, and stored no arguments with a key.
+    is_0_1_0 = "gathering" not in jobs
     unused = set(Job.State.values) - {job.state for job in jobs.values()}
-    assert unused == (set() if has_flows else {"waiting"})
+    assert unused == ({"waiting"} if is_0_1_0 else set())
     results_open(jobs)
     pages_render(jobs, client)
     counters_go_on(jobs)
@@ -111,13 +111,13 @@ def test_a_released_database_is_whole_after_migrate(jobs, client, caplog, monkey
     assert tasks.reindex.enqueue(1).id == str(jobs["unique"].pk)
     maintenance_goes_on(jobs, caplog)
     waiting_jobs_run(jobs)
-    if has_flows:
+    if not is_0_1_0:
         flows_go_on(jobs, user)
     messages_go_back(jobs, user, monkeypatch)
     dead_letters_replay(jobs, user)
-    keys_still_count(jobs)
+    keys_still_count(jobs, note="another" if is_0_1_0 else "")
     effects_and_groups_go_on(jobs, user)
-    if has_flows:
+    if not is_0_1_0:
         named_schedules_go_on()
 
 
@@ -166,9 +166,10 @@ def pages_render(jobs, client):
 
 def counters_go_on(jobs):
     assert scrape()["skipped_jobs_total", "declined", jobs["skipped"].task] == 1
-    # The stored counts have no time, so they must not look like today's work.
+    # Counts that were stored with no time must not look like today's work.
+    activity = list(TaskActivity.objects.order_by("pk").values())
     counters.fold()
-    assert not TaskActivity.objects.exists()
+    assert list(TaskActivity.objects.order_by("pk").values()) == activity
 
 
 def maintenance_goes_on(jobs, caplog):
@@ -224,7 +225,7 @@ def flows_go_on(jobs, user):
     sent = [send_event(f"paid:{order}", "today") for order in (11, 12, 13)]
     assert sent == [False, True, True]
     new = tasks.ship.enqueue(14, "a card")
-    letters = DeadLetter.objects.filter(reason__in=["no address", "event did not come in time"])
+    letters = [jobs["expired"].dead_letter.pk, DeadLetter.objects.get(reason="no address").pk]
     preview = console.preview(letters, user=user)
     console.replay(preview, user=user, reason="after the upgrade", now=True, force=True)
     run_jobs()
@@ -236,6 +237,12 @@ def flows_go_on(jobs, user):
     assert result_of(jobs["gathering"]).return_value == [[1, [1]], [2, [2, 3]]]
     done = [step[:2] for step in tasks.steps if step[0].startswith(("reserve", "hold", "bill"))]
     assert sorted(done) == [("bill 3",), ("hold", 14), ("reserve", 14)]
+
+    after_undo = tasks.ship.enqueue(15, "card-of-order-15", False)
+    run_jobs()
+    letter = DeadLetter.objects.get(job=after_undo.id)
+    assert letter.reason == "the work under its key was undone"
+    console.dismiss([letter.pk], user=user, reason="after the upgrade")
 
 
 def messages_go_back(jobs, user, monkeypatch):
@@ -275,9 +282,9 @@ def dead_letters_replay(jobs, user):
     }
 
 
-def keys_still_count(jobs):
+def keys_still_count(jobs, note):
     tasks.steps.clear()
-    again = Job.objects.get(pk=tasks.pay.enqueue(1, "another card", note="another").id)
+    again = Job.objects.get(pk=tasks.pay.enqueue(1, "another card", note=note).id)
     run_jobs()
     assert (state_of(again), again.duplicate_of, tasks.steps) == ("skipped", jobs["paid"].pk, [])
 

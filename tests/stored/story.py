@@ -119,6 +119,8 @@ def _flows(add, run, by):
     inline.run_once()
     run("awaiting", tasks.ship, 12, "card-of-order-12")
     run("expired", tasks.ship, 13, "card-of-order-13", False)
+    console.undo([run("undone", tasks.ship, 15, "card-of-order-15", False).pk], **by)
+    inline.run_once()
     # No job waits for this one yet. Its value is stored encrypted.
     send_event("paid:14", {"password": "card-of-order-14"})
 
