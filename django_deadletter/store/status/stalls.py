@@ -86,6 +86,7 @@ def long_waits(longer_than: float) -> dict[str, list[LongWait]]:
         AND task NOT IN {pauses.names_sql(Key.Kind.TASK_PAUSE)}
         ORDER BY priority DESC, id LIMIT {_HEAD}"""
     # Each step of `levels` finds a queue's next priority, without reading the jobs in between.
+    # The age is computed, or the planner may expect few old jobs and read the whole table for them.
     statement = f"""WITH RECURSIVE {heads.queues_table(sql, every_queue=True)},
         levels(name, level) AS (
             SELECT name, (SELECT priority {queued} {highest}) FROM queues
@@ -97,7 +98,7 @@ def long_waits(longer_than: float) -> dict[str, list[LongWait]]:
         SELECT name, job.task, level, count(*), {sql.age("min(job.state_changed_at)")}
         FROM levels CROSS JOIN {JOB} AS job
         WHERE job.id {sql.among(head)} AND job.priority BETWEEN level AND level
-            AND job.state_changed_at < {sql.after(f"{-longer_than}")}
+            AND {sql.age("job.state_changed_at")} > {longer_than}
         GROUP BY name, job.task, level"""
     # PostgreSQL expects thousands of levels, and would spend a second on compiling the query.
     with db.for_large_joins(parallel=False):
