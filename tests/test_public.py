@@ -63,7 +63,9 @@ def parameters(name, function):
 def names():
     schemas = {"setting": Config, "option": Policy, "period": Retention, "schedule": Timetable}
     for kind, schema in {**schemas, "alert": Alert, "preview": console._Preview}.items():
-        yield from (f"{kind} {f.name}" for f in dataclasses.fields(schema) if f.name[0] != "_")
+        found = (f"{kind} {f.name}" for f in dataclasses.fields(schema) if f.name[0] != "_")
+        # An anchor is no option: only an import sets it.
+        yield from (name for name in found if name != "schedule anchor")
     yield from (f"current_job {name}" for name in dir(current_job()) if name[0] != "_")
     for model, fields in MODEL_FIELDS.items():
         yield from (f"field {model.__name__}.{model._meta.get_field(f).name}" for f in fields)

@@ -7,11 +7,9 @@ import pytest
 from django_deadletter.core.conf import Config, config
 from tests.monitoring.test_checks import messages
 
-NESTED = {"POLICY", "OVERRIDES", "RETENTION"}
-
 
 def test_a_setting_that_is_none_is_unset(settings):
-    settings.DEADLETTER = dict.fromkeys({field.name for field in fields(Config)} - NESTED)
+    settings.DEADLETTER = dict.fromkeys({field.name for field in fields(Config)} - {"RETENTION"})
     assert (config(), messages()) == (Config(), [])
 
 

@@ -113,8 +113,8 @@ class Config:
     # The lease outlasts a database failover, and a killed job is still back within a minute.
     LEASE: float = option(30.0, values.positive_seconds)
     POLL_INTERVAL: float = option(1.0, values.positive_seconds)
-    POLICY: dict[str, Any] = option({}, values.mapping, _NEVER_NONE)
-    OVERRIDES: dict[str, dict[str, Any]] = option({}, values.mapping, _NEVER_NONE)
+    POLICY: dict[str, Any] = option({}, values.mapping)
+    OVERRIDES: dict[str, dict[str, Any]] = option({}, values.mapping)
     SERVICES: dict[str, Service] = option({}, _services)
     # How long an outage holds retries back. They then go on, and die as usual.
     OUTAGE_LIMIT: float = option(_DAY, values.seconds)

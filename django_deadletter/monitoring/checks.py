@@ -63,6 +63,8 @@ def _problems_of(key: str, value: Any) -> Iterator[str]:
     where = f'DEADLETTER["{key}"]'
     if problems := list(_problem_from("DEADLETTER", checked, Config, {key: value}, "key")):
         yield from problems
+    elif value is None:
+        return
     elif key == "POLICY":
         yield from _problems_of_policy(where, value)
         if value.get("schedule"):

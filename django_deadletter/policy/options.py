@@ -143,7 +143,7 @@ class Policy:
     keep_log: bool = option(False, values.flag)
     # The seconds for which its ended jobs are kept. None is "not declared", and infinity for ever.
     retention: float | None = option(None, _retention)
-    owner: str = option("", values.text)
+    owner: str = option("", lambda value: "" if value is None else values.text(value))
     tags: tuple[Rule, ...] = option((), _tags, TEMPLATES)
     # None is every argument but the secrets and those that a key is made from.
     editable: tuple[str, ...] | None = option(None, values.optional(values.texts), ARGUMENT_NAMES)

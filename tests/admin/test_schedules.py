@@ -45,6 +45,7 @@ def test_a_preview_shows_the_next_runs_and_stores_nothing_until_it_is_saved(clie
     assert (entry["action"], entry["details"]["schedule"]) == ("add_schedule", "Acme")
     assert runs[0] in page.text and "Schedule added by planner" in page.text
     assert PIN not in f"{page.text}{entry}{Schedule.objects.values().get()}"
+    assert "Acme<br>" in client.get(url("auditevent_changelist") + "?q=acme").text
     clock(6 * 24 * HOUR), run_jobs()
     assert periodic.bills == [(7, Decimal("2.50"), PIN, "")]
 

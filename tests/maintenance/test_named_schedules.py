@@ -17,7 +17,7 @@ from django_deadletter.core.compat import signals
 from django_deadletter.maintenance.ticker import Ticker
 from django_deadletter.models import Job, Schedule
 from django_deadletter.monitoring.alerts.detectors.workers import overdue_ticks
-from django_deadletter.monitoring.doctor import Context
+from django_deadletter.monitoring.doctor import Context, examine
 from django_deadletter.monitoring.doctor.schedules import broken_schedules
 from django_deadletter.store import db as store_db
 from django_deadletter.store import pending_work, rekeying
@@ -204,6 +204,11 @@ def test_a_schedule_that_cannot_run_is_reported_holds_up_no_other_and_loses_no_t
     broken.update(**whole)
     assert (at(HOUR + 800), ticks(), broken.get().problem) == (1, [HOUR, HOUR], "")
     assert list(broken_schedules(Context())) == []
+
+
+def test_the_doctor_names_a_schedulable_task_that_does_not_exist(db, settings):
+    settings.DEADLETTER = {"SCHEDULABLE_TASKS": [f" {bill.module_path}\n", "shop.typo"]}
+    assert [f.subject for f in examine(Context()) if "schedul" in f.code] == ["shop.typo"]
 
 
 def test_task_enqueued_is_sent_and_its_error_leaves_the_tick_due(at):

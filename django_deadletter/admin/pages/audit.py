@@ -62,8 +62,8 @@ class AuditEventAdmin(ReadOnlyAdmin):
             named = gettext("Job %(id)s") % {"id": job_id}
         elif count := details.get("jobs"):
             named = gettext("%(count)s jobs") % {"count": number(count)}
-        elif details.get("key"):
-            named = details["key"]
+        elif details.get("key") or details.get("schedule"):
+            named = details.get("key") or details["schedule"]
         elif subject := event.only_subject:
             named = gettext("Dead letter %(id)s") % {"id": subject.letter_id}
             tasks = [subject.task]
@@ -119,5 +119,6 @@ def _mentions(word: str) -> Q:
         own
         | Q(details__queue__icontains=word)
         | Q(details__key__icontains=word)
+        | Q(details__schedule__icontains=word)
         | Q(pk__in=of_task)
     )

@@ -2,7 +2,7 @@
 
 from django.db import Error
 
-from . import code, database, history, repeated_work, stored_jobs
+from . import code, database, history, repeated_work, schedules, stored_jobs
 from .context import SAMPLE, Context, Finding
 
 __all__ = ["SAMPLE", "Context", "Finding", "examine"]
@@ -26,6 +26,7 @@ _CHECKS = (
     stored_jobs.incompatible_jobs,
     database.atomic_across_databases,
     database.steps_across_databases,
+    schedules.broken_schedules,
     database.sqlite_options,
     database.bloat,
     database.long_transactions,
