@@ -41,8 +41,9 @@ class Draft:
 
 def is_schedulable(task: str) -> bool:
     """Return whether the project lets people change this task's schedules."""
-    allowed = set(config().SCHEDULABLE_TASKS)
-    return bool(allowed) and not allowed.isdisjoint(find_definition(task).names)
+    # Finding a definition imports its name, and `task` may be any text that a person has typed.
+    allowed = config().SCHEDULABLE_TASKS
+    return task in allowed or any(task in find_definition(name).names for name in allowed)
 
 
 def may_schedule(user: Any, task: str) -> bool:

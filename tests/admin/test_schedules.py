@@ -159,3 +159,11 @@ def test_the_list_is_paged_and_searchable_and_points_to_failing_schedules(client
     page = client.get(url("schedule_changelist")).text
     assert "Some schedules cannot be enqueued" in page and "<b>shop" not in page
     assert names("?state=failing") == ["other"]
+
+
+def test_a_typed_task_name_is_never_imported(client, clock, tmp_path, monkeypatch):
+    (tmp_path / "one_off_script.py").write_text("open(__file__ + '.ran', 'w').close()")
+    monkeypatch.syspath_prepend(tmp_path)
+    page = form_for(client, "new").send(client, **NEW, task="one_off_script.main")
+    assert "not in SCHEDULABLE_TASKS" in page.context["error"]
+    assert not list(tmp_path.glob("*.ran"))
