@@ -45,13 +45,11 @@ def record(
     action: AuditEvent.Action,
     letter_ids: Collection[int],
     *,
-    actor: Actor | str,
-    actor_id: str = "",
+    actor: Actor,
     reason: str,
     details: dict[str, Any],
 ) -> AuditEvent:
     """Write an entry about dead letters. Call it in the transaction that makes the change."""
-    actor = Actor(actor, actor_id) if isinstance(actor, str) else actor
     event = _add(action, actor, reason, len(letter_ids), details)
     add_subjects(event, letter_ids)
     return event

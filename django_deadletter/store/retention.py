@@ -81,9 +81,8 @@ def _delete_letters_and_jobs(ids: Sequence[int]) -> None:
 def _audit_and_delete_letters(ids: Sequence[int]) -> None:
     days = (config().RETENTION.open_dead_letters or 0) / 86400
     reason = f"RETENTION keeps open dead letters for {days:g} days."
-    audit.record(
-        AuditEvent.Action.PRUNE, ids, actor="(retention)", actor_id="", reason=reason, details={}
-    )
+    actor = audit.Actor.system("retention")
+    audit.record(AuditEvent.Action.PRUNE, ids, actor=actor, reason=reason, details={})
     _delete_letters_and_jobs(ids)
 
 

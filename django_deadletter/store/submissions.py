@@ -53,6 +53,13 @@ def carrying_out(submission: Submission) -> Iterator[None]:
         _current.reset(token)
 
 
+@contextmanager
+def noting_first_entry() -> Iterator[Submission]:
+    """Learn the first audit entry of a command, which has no form and so is never a repeat."""
+    with carrying_out(submission := Submission(key="", window=timedelta())):
+        yield submission
+
+
 def save(event: AuditEvent) -> None:
     """Save a new audit entry, or raise `Repeated` if the form at hand has one already."""
     submission = _current.get()

@@ -241,8 +241,7 @@ def test_one_timeline_has_attempts_edits_notes_and_replays(client, user, script)
         audit.record(
             AuditEvent.Action(action),
             [letter.pk],
-            actor="bo",
-            actor_id="",
+            actor=audit.Actor("bo"),
             reason="why",
             details=details,
         )

@@ -3,7 +3,6 @@
 import os
 from argparse import SUPPRESS, Namespace
 from collections.abc import Iterable
-from datetime import timedelta
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
@@ -75,7 +74,7 @@ class Command(BaseCommand):
 
     def _run(self, options: Namespace) -> Report:
         """Run the subcommand, and warn if the audit log has masked part of its reason."""
-        with submissions.carrying_out(submission := submissions.Submission("", timedelta())):
+        with submissions.noting_first_entry() as submission:
             report: Report = SUBCOMMANDS[options.subcommand].run(options)
         typed = getattr(options, "reason", "")
         stored = submission.event.reason if submission.event else ""
