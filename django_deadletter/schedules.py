@@ -37,7 +37,7 @@ def set(
         if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
             raise TypeError("kwargs is a dictionary of keyword arguments.")
         ticks = timetable({"cron": cron, "every": every, "timezone": timezone})
-        scheduling.store(name, task, ticks, scheduling.arguments_for(task, ((), kwargs)))
+        scheduling.store(name, task, ticks, kwargs)
     except Exception as error:
         error.add_note(f"While setting the schedule {name!r}. Nothing was stored.")
         raise

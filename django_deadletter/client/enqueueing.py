@@ -30,22 +30,22 @@ def enqueue(backend: BaseTaskBackend, task: "Task[Any, Any]", call: Call) -> "Ta
     (arguments,), (stored,) = _store(backend, task, [call], keep_arguments=True)
     if not stored.is_new:
         return backend.get_result(str(stored.id))
-    return _send_enqueued(backend, task, stored, arguments)
+    return send_enqueued(backend, task, stored, arguments)
 
 
 def enqueue_many(
     backend: BaseTaskBackend, task: "Task[Any, Any]", calls: Iterator[Call]
 ) -> list[str]:
-    if membership.current() and not _has_receivers():
+    if membership.current() and not has_receivers():
         return _enqueue_in_parts(backend, task, calls)
     if not (listed := list(calls)):
         return []
     # Thousands of arguments that stay in memory keep the garbage collector busy.
-    given, stored = _store(backend, task, listed, keep_arguments=_has_receivers())
+    given, stored = _store(backend, task, listed, keep_arguments=has_receivers())
     if given:
         for row, arguments in zip(stored, given, strict=True):
             if row.is_new:
-                _send_enqueued(backend, task, row, arguments)
+                send_enqueued(backend, task, row, arguments)
     return [str(row.id) for row in stored]
 
 
@@ -72,8 +72,8 @@ def _store(
     definition = define(task)
     policy, metadata = definition.policy, middleware.capture(task)
     if policy.debounce:
-        _check_debounce(definition)
-    rules = {name: rule for name in keys.OPTIONS if (rule := getattr(policy, name))}
+        check_debounce(definition)
+    rules = keys.rules_of(policy)
     has_keys = rules or policy.tags or policy.is_limited
     stored_metadata = metadata and Arguments([], {}).protect(metadata)
     parent = _parent_secrets()
@@ -107,14 +107,14 @@ def _store(
     return given, stored
 
 
-def _check_debounce(definition: Definition) -> None:
+def check_debounce(definition: Definition) -> None:
     try:
         keys.check_debounce(definition.policy.unique_key, definition.policy.ordering_key)
     except ValueError as error:
         raise ImproperlyConfigured(f"{definition.name}: {error}") from None
 
 
-def _send_enqueued(
+def send_enqueued(
     backend: BaseTaskBackend, task: "Task[Any, Any]", stored: jobs.Stored, arguments: Arguments
 ) -> "TaskResult[Any, Any]":
     result = results.of_new_job(task, stored.id, stored.enqueued_at, arguments)
@@ -122,8 +122,8 @@ def _send_enqueued(
     return result
 
 
-def _has_receivers() -> bool:
-    """Whether `task_enqueued` would do anything. Django's own receiver only logs at DEBUG."""
+def has_receivers() -> bool:
+    """Return whether `task_enqueued` does anything. Django's own receiver logs at DEBUG."""
     receivers = (entry[1] for entry in signals.task_enqueued.receivers)
     live = (each() if isinstance(each, weakref.ref) else each for each in receivers)
     has_others = any(receiver is not signals.log_task_enqueued for receiver in live)
@@ -155,6 +155,12 @@ def _parent_secrets() -> _ParentSecrets | None:
             parent = _ParentSecrets(Redactor(declared), Redactor(recognised), values)
         vars(job)["_as_parent"] = learned, parent
     return vars(job)["_as_parent"][1]  # type: ignore[no-any-return]
+
+
+def with_parent_secrets(arguments: Arguments) -> Arguments:
+    """Return the arguments, with what they repeat of the running job's secrets kept secret."""
+    parent = _parent_secrets()
+    return arguments.inheriting(parent.declared, parent.recognised) if parent else arguments
 
 
 def add_metadata(job: jobs.NewJob, metadata: str) -> None:

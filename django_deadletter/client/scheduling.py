@@ -28,13 +28,6 @@ def checked_name(name: object) -> str:
     return text
 
 
-def arguments_for(task: "Task[Any, Any]", call: enqueueing.Call) -> Arguments:
-    """Return a call as JSON. What it repeats of a running job's secrets stays secret."""
-    arguments = define(task).arguments(*call)
-    parent = enqueueing._parent_secrets()
-    return arguments.inheriting(parent.declared, parent.recognised) if parent else arguments
-
-
 def columns_for(task: "Task[Any, Any]", arguments: Arguments) -> dict[str, Any]:
     """Return the columns that store a call, or raise what `enqueue` would."""
     if task.run_after:
@@ -54,8 +47,11 @@ def columns_for(task: "Task[Any, Any]", arguments: Arguments) -> dict[str, Any]:
     }
 
 
-def store(name: str, task: "Task[Any, Any]", timetable: Timetable, arguments: Arguments) -> None:
+def store(
+    name: str, task: "Task[Any, Any]", timetable: Timetable, kwargs: Mapping[str, Any]
+) -> None:
     """Add or change a schedule. If it is as given already, nothing is written or locked."""
+    arguments = enqueueing.with_parent_secrets(define(task).arguments((), kwargs))
     columns = columns_for(task, arguments) | {"runs_left": None}
     row = Schedule.objects.filter(name=name).first()
     if not (row and schedules.has_timetable(row, timetable) and _has(row, columns)):

@@ -51,10 +51,10 @@ def new_job(definition: Definition, arguments: Arguments) -> jobs.NewJob:
     """Return the job for a call, with its keys, or raise what `enqueue` would."""
     policy = definition.policy
     if policy.debounce:
-        enqueueing._check_debounce(definition)
+        enqueueing.check_debounce(definition)
     job = jobs.NewJob(*arguments.dump(policy.secret_args))
     definition.check(arguments)
-    rules = {name: rule for name in keys.OPTIONS if (rule := getattr(policy, name))}
+    rules = keys.rules_of(policy)
     if rules or policy.tags or policy.is_limited:
         enqueueing.add_keys(job, definition, arguments, rules)
     return job
@@ -100,10 +100,10 @@ def enqueue(task: "Task[Any, Any]", ticks: Sequence[Tick], at: float) -> list[in
         enqueueing.add_metadata(tick.job, metadata)
     new_jobs, by = [tick.job for tick in ticks], enqueuer.current(metadata)
     stored = jobs.insert(new_jobs, task, define(task), task.backend, at, by)
-    if enqueueing._has_receivers():
+    if enqueueing.has_receivers():
         for tick, job in zip(ticks, stored, strict=True):
             if job.is_new:
-                enqueueing._send_enqueued(task.get_backend(), task, job, tick.arguments)
+                enqueueing.send_enqueued(task.get_backend(), task, job, tick.arguments)
     return [job.id for job in stored]
 
 

@@ -15,9 +15,6 @@ from ..store import db, jobs
 from ..store.connections import shared
 from ..store.jobs import NewJob
 
-# A message that has arrived is never merged into another.
-_KEYS = [name for name in keys.OPTIONS if name != "unique_key"]
-
 
 def as_job(definition: Definition, arguments: Arguments) -> NewJob:
     """Return the job for decoded arguments. They are not checked, so a bad one keeps its keys."""
@@ -28,7 +25,8 @@ def as_job(definition: Definition, arguments: Arguments) -> NewJob:
 
 def add_keys(job: NewJob, definition: Definition, arguments: Arguments) -> None:
     policy = definition.policy
-    rules = {name: rule for name in _KEYS if (rule := getattr(policy, name))}
+    # A message that has arrived is never merged into another.
+    rules = keys.rules_of(policy, keys.WITHOUT_UNIQUE)
     if rules or policy.tags or policy.is_limited:
         enqueueing.add_keys(job, definition, arguments, rules)
 

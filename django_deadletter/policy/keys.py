@@ -8,13 +8,20 @@ from typing import Any
 
 from ..core.text import one_line
 from ..payloads.redaction import MASK, Redactor
-from .options import KEY, Rule, options_marked
+from .options import KEY, Policy, Rule, options_marked
 
 # The names of the options that make a key.
 OPTIONS = options_marked(KEY)
+# Those of a job that must never be merged into another.
+WITHOUT_UNIQUE = tuple(name for name in OPTIONS if name != "unique_key")
 _MOST_TAGS = 100
 # How the digest begins of the ordering key that `debounce` makes from a `unique_key`.
 DEBOUNCED = "debounced:"
+
+
+def rules_of(policy: Policy, options: Iterable[str] = OPTIONS) -> dict[str, Rule]:
+    """Return by option the rules from which a policy makes keys."""
+    return {name: rule for name in options if (rule := getattr(policy, name))}
 
 
 def fields_of(template: str) -> set[str]:

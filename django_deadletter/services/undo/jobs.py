@@ -42,13 +42,12 @@ class UndoJob:
     row: jobs.NewJob
 
     def insert(self, dead_job: int) -> int:
-        by = Enqueuer(parent=dead_job)
-        return jobs.insert([self.row], self.task, define(self.task), self.task.backend, None, by)[
-            0
-        ].id
+        task, by = self.task, Enqueuer(parent=dead_job)
+        [stored] = jobs.insert([self.row], task, define(task), task.backend, None, by)
+        return stored.id
 
 
-class Maker:
+class UndoJobMaker:
     """Makes the undo jobs of one dead job. They inherit its secrets and its metadata."""
 
     def __init__(self, job: Job, journal: Sequence[Effect]) -> None:
@@ -96,8 +95,7 @@ class Maker:
         row = jobs.NewJob(*arguments.dump(policy.secret_args), self._metadata)
         definition.check(arguments)
         # Under a `unique_key`, one effect's result would replace another's.
-        options = (name for name in keys.OPTIONS if name != "unique_key")
-        rules = {name: rule for name in options if (rule := getattr(policy, name))}
+        rules = keys.rules_of(policy, keys.WITHOUT_UNIQUE)
         named = definition.with_defaults(arguments)
         for option, rule in rules.items():
             inherited = [value for value in self._declared if str(value) not in str(rule)]

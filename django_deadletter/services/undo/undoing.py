@@ -18,7 +18,7 @@ from ..plans import Plan, Receipt
 from ..selection import Selection
 from ..verdicts import Cause, Letters, Verdict
 from . import approval
-from .jobs import CannotUndo, Maker, UndoJob
+from .jobs import CannotUndo, UndoJob, UndoJobMaker
 
 
 @dataclass
@@ -133,7 +133,7 @@ def _inspect(verdict: Verdict) -> Undoing:
         verdict.cause = Cause.UNDONE if any(e.undo_job for e in begun) else Cause.NOTHING_TO_UNDO
     else:
         try:
-            found.jobs = list(map(Maker(job, journal).make, found.effects))
+            found.jobs = list(map(UndoJobMaker(job, journal).make, found.effects))
         except CannotUndo as error:
             verdict.cause, found.problem = error.cause, str(error)
     return found
