@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
 from types import CodeType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from django.utils import timezone
 
@@ -17,6 +17,8 @@ from ..payloads.redaction import Redactor
 # A worker's child sets this environment variable to the number of jobs that it runs at a time.
 # The processes that a handler starts inherit it, and so know that they are in a worker.
 SLOTS_VARIABLE = "DEADLETTER_WORKER_SLOTS"
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +121,15 @@ class CurrentJob:
         text = encoding.dump(value, "The checkpoint")
         self._store_checkpoint(text)
         self.checkpoint = encoding.load(text)
+
+
+def from_secrets(job: CurrentJob, make: Callable[[CurrentJob], T]) -> T:
+    """Return `make(job)`, which is slow and so is kept until the job learns of new secrets."""
+    known = len(job._journal.secrets) if job._journal else 0
+    kept: dict[Any, tuple[int, T]] = vars(job).setdefault("_from_secrets", {})
+    if make not in kept or kept[make][0] != known:
+        kept[make] = known, make(job)
+    return kept[make][1]
 
 
 running: ContextVar[CurrentJob | None] = ContextVar("django_deadletter.running", default=None)

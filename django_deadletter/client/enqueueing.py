@@ -143,18 +143,19 @@ def _parent_secrets() -> _ParentSecrets | None:
     """Return the secrets of the job whose handler enqueues, or None if there are none."""
     if (job := context.running.get() or context.started_by.get()) is None:
         return None
-    # They are cached on the job, as a handler may enqueue thousands and its payload may be large.
-    learned = len(job._journal.secrets) if job._journal else 0
-    if vars(job).get("_as_parent", [None])[0] != learned:
-        redactor, parent = job._redactor(), None
-        declared = storage.searchable(value for _, value in redactor.declared)
-        recognised = storage.searchable(redactor.recognised)
-        if declared or recognised:
-            own = find_definition(job.task).policy.secret_args
-            values = [value for name, value in redactor.declared if name in own]
-            parent = _ParentSecrets(Redactor(declared), Redactor(recognised), values)
-        vars(job)["_as_parent"] = learned, parent
-    return vars(job)["_as_parent"][1]  # type: ignore[no-any-return]
+    # A handler may enqueue thousands, and its payload may be large.
+    return context.from_secrets(job, _secrets_of)
+
+
+def _secrets_of(job: context.CurrentJob) -> _ParentSecrets | None:
+    redactor = job._redactor()
+    declared = storage.searchable(value for _, value in redactor.declared)
+    recognised = storage.searchable(redactor.recognised)
+    if not (declared or recognised):
+        return None
+    own = find_definition(job.task).policy.secret_args
+    values = [value for name, value in redactor.declared if name in own]
+    return _ParentSecrets(Redactor(declared), Redactor(recognised), values)
 
 
 def with_parent_secrets(arguments: Arguments) -> Arguments:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from sentry_sdk.utils import safe_repr
 
-from ..client.context import CurrentJob, job_here
+from ..client.context import CurrentJob, from_secrets, job_here
 from ..payloads.redaction import MASK, Redactor
 
 # The parts of an event, a log and a span that can hold text from a project's code.
@@ -20,7 +20,7 @@ _DEEPEST = 12
 
 
 def mask_event(job: CurrentJob, event: Any, hint: Any) -> Any:
-    redactor = _redactor(job)
+    redactor = from_secrets(job, _redactor)  # Each query of the handler may come here.
     return event | {part: _masked(event[part], redactor) for part in _TEXTS & event.keys()}
 
 
@@ -41,12 +41,7 @@ class _BeforeSend(NamedTuple):
 
 
 def _redactor(job: CurrentJob) -> Redactor:
-    """Return the job's redactor. It is kept until the job has new secrets, as each query asks."""
-    learned = len(job._journal.secrets) if job._journal else 0
-    if vars(job).get("_for_sentry", [None])[0] != learned:
-        vars(job)["_for_sentry"] = learned, job._redactor()
-    redactor: Redactor = vars(job)["_for_sentry"][1]
-    return redactor
+    return job._redactor()
 
 
 def _masked(value: Any, redactor: Redactor, depth: int = 0) -> Any:
