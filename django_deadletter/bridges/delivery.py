@@ -157,11 +157,9 @@ class Delivery(Pipeline):
 
     def succeed(self) -> None:
         if self.claim or self._job_claim.is_unsure:
-            report = AttemptReport(Ending.SUCCEED, self.seconds)
-            if success := self._success:
-                report.key_use, report.log = success.key_use, success.log
-                report.done_effects = success.done_effects
-            self._end(report)
+            report = self._success or AttemptReport(Ending.SUCCEED)
+            # The source may have run more of the task's code since, such as its callbacks.
+            self._end(replace(report, seconds=self.seconds, has_no_doubt=False))
 
     def fail(
         self, error: BaseException, retry_in: float | None = None, known: JobError | None = None

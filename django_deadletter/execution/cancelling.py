@@ -63,8 +63,7 @@ def cancel_locked(job_ids: Sequence[int], reason: str) -> Counter[str]:
 
 def _before_starts(taken: Sequence[Claim]) -> list[Outcome]:
     """Return `before_start` of each claim. Most need no query of their own, and locks are held."""
-    owners = [effects.owner_of(claim) for claim in taken if claim.has_effects or claim.key_digest]
-    begun = Effect.objects.filter(owner__in=owners, state=Effect.State.STARTED)
+    begun = effects.in_doubt_of(claim for claim in taken if claim.has_effects or claim.key_digest)
     letters = DeadLetter.objects.filter(job_id__in=id_set(claim.id for claim in taken))
     may_die = {*ids_of(begun, "job_id"), *ids_of(letters, "job_id")}
     return [

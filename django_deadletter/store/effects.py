@@ -1,6 +1,6 @@
 """The record of effects. Each write commits by itself, before or after the action."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from typing import Any
 from uuid import UUID, uuid4
@@ -44,6 +44,11 @@ def of_job(job: Job | Claim, names: Collection[str] = ()) -> QuerySet[Effect]:
         return found
     # Until the job has begun an effect, any under its id are those of an earlier job.
     return found.filter(Exists(Job.objects.filter(pk=job.id, has_effects=True)))
+
+
+def in_doubt_of(some: Iterable[Job | Claim]) -> QuerySet[Effect]:
+    """Return the effects that are begun and not finished under these jobs' owners, of any task."""
+    return Effect.objects.filter(owner__in=[owner_of(job) for job in some], state=State.STARTED)
 
 
 def disown(job_ids: Collection[int]) -> None:
