@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
 import django
-from django.contrib import admin, messages
+from django.contrib import admin
 from django.core.exceptions import PermissionDenied
 from django.db import DatabaseError
 from django.db.models import QuerySet
@@ -27,7 +27,7 @@ from ..payloads.redaction import MASK
 from ..services import auditing, roles
 from ..services.visibility import visible
 from ..store import db
-from . import lists, refusals
+from . import lists, refreshing, refusals
 
 if TYPE_CHECKING:
     from .actions.base import ConsoleAction
@@ -61,12 +61,6 @@ def list_filters(request: HttpRequest) -> str:
 def kept_filters(request: HttpRequest) -> str:
     """Return what to add to a link, so that the page behind it can lead back to the same list."""
     return f"?{urlencode({KEPT: query})}" if (query := list_filters(request)) else ""
-
-
-def _is_still(request: HttpRequest) -> bool:
-    """Return whether a page must not refresh itself: it was told so, or has a warning to show."""
-    levels = (told.level for told in messages.get_messages(request))
-    return "still" in request.GET or any(level >= messages.WARNING for level in levels)
 
 
 def badge(state: str, label: str) -> str:
@@ -259,7 +253,7 @@ class ReadOnlyAdmin(_ModelAdmin):
         """Render a page. `parents` are the breadcrumbs between the list and this page."""
         shared = {
             # Only a page that asks reads the messages, because reading uses them up.
-            "is_still": lambda: _is_still(request),
+            "is_still": lambda: refreshing.is_still(request),
             **self.admin_site.each_context(request),
             **self._frame(request, title, parents),
             "posted": {name: Unlogged(text) for name, text in request.POST.items()},

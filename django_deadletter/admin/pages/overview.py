@@ -22,11 +22,12 @@ from ...services.visibility import visible
 from ...store import db, leases
 from ...store.activity import SPANS
 from ...store.sets import ids_of, one_of
+from .. import refreshing
 from ..actions.dismiss import DismissAction
 from ..actions.replay import ReplayAction
 from ..actions.settle import SettleAction
 from ..base import ReadOnlyAdmin
-from . import charts, groups, pauses, refreshing, tiles
+from . import charts, groups, pauses, tiles
 
 _GROUPS_A_PAGE = 25
 _STOPPED_SHOWN = 10

@@ -21,8 +21,9 @@ from ...policy.definitions import define, find_definition
 from ...policy.names import declared_tasks
 from ...services import pausing, roles
 from ...store.activity import SPANS, Activity
+from .. import refreshing
 from ..base import ReadOnlyAdmin, task_name
-from . import charts, refreshing
+from . import charts
 
 _A_PAGE = 50
 _SPAN_LABELS = {"hour": _("Last hour"), "day": _("Last 24 hours"), "week": _("Last 7 days")}
