@@ -36,10 +36,16 @@ def owner_of(job: Job | Claim | Moved) -> str:
     return job.key_digest or f"job:{job.id}"
 
 
+def task_names(job: Job | Claim, names: Collection[str]) -> set[str]:
+    """Return the tasks whose effects count as a job's. `names` are its task's in today's code."""
+    return {job.task, *job.key_scope.split(), *names}
+
+
 def of_job(job: Job | Claim, names: Collection[str] = ()) -> QuerySet[Effect]:
     """Return a job's effects, oldest first. `names` are its task's in the running code."""
-    tasks = {job.task, *job.key_scope.split(), *names}
-    found = Effect.objects.filter(owner=owner_of(job), task__in=tasks).order_by("pk")
+    found = Effect.objects.filter(owner=owner_of(job), task__in=task_names(job, names)).order_by(
+        "pk"
+    )
     if job.key_digest:
         return found
     # Until the job has begun an effect, any under its id are those of an earlier job.
@@ -72,7 +78,7 @@ def read(claim: Claim, names: Collection[str]) -> list[Effect]:
         {"owner": owner_of(claim), "has_key": bool(claim.key_digest), "id": claim.id},
         prepare=Prepare.IF_DEDICATED,
     )
-    tasks, alias = {claim.task, *claim.key_scope.split(), *names}, db.connection().alias
+    tasks, alias = task_names(claim, names), db.connection().alias
     found = (Effect.from_db(alias, _READ, row) for row in sorted(rows))
     return [effect for effect in found if effect.task in tasks]
 

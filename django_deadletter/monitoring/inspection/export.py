@@ -137,7 +137,7 @@ def _journals(jobs: QuerySet[Job]) -> dict[int, list[journal.Row]]:
     found = {}
     for job, owner in owners.items():
         if entries_of_owner := by_owner[owner]:
-            tasks = {job.task, *job.key_scope.split(), *find_definition(job.task).names}
+            tasks = effects.task_names(job, find_definition(job.task).names)
             found[job.pk] = [journal.facts(x) for x in entries_of_owner if x.task in tasks]
     return found
 
