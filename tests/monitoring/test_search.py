@@ -116,7 +116,7 @@ def test_a_pruned_jobs_effects_are_found_by_its_key_its_id_and_the_provider_key(
 
     # Release 0.1.0 pruned without leaving the key, and its migration may be run twice.
     EffectTag.objects.all().delete()
-    migration = import_module("django_deadletter.migrations.0009_search_indexes")
+    migration = import_module("django_deadletter.migrations.0003_data_and_indexes")
     for _ in range(2):
         db.query(migration.KEYS_OF_PRUNED_JOBS)
     assert (keys(client, "700"), EffectTag.objects.count()) == (["order:700:instalment:300"], 1)
