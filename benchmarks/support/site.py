@@ -27,6 +27,8 @@ class Site:
 
     def __init__(self, peer: ModuleType, database: Database, python: str = sys.executable) -> None:
         self.python = python
+        # Where its processes import their code from.
+        self.root = ROOT
         self.database = database
         self.processes: list[Process] = []
         self._folder = tempfile.TemporaryDirectory()
@@ -57,10 +59,10 @@ class Site:
         with self.log.open("a") as log:
             process = subprocess.Popen(
                 command,
-                cwd=ROOT,
+                cwd=self.root,
                 env={
                     **os.environ,
-                    "PYTHONPATH": str(ROOT),
+                    "PYTHONPATH": str(self.root),
                     # Or ours alone, which pip has not compiled, might be compiled at each start.
                     "PYTHONDONTWRITEBYTECODE": "",
                     "DJANGO_SETTINGS_MODULE": "benchmarks.app.settings",
