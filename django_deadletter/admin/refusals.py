@@ -5,8 +5,9 @@ from typing import Any
 
 from django.core.exceptions import PermissionDenied
 
-from ..errors import Category, ResultMissing
+from ..errors import Category
 from ..models import DeadLetter
+from ..monitoring.inspection import next_steps
 from ..services import roles
 from ..services.verdicts import Cause, Verdict
 from ..store.dead_letters import replays
@@ -31,7 +32,7 @@ def denial(user: Any, error: PermissionDenied) -> dict[str, Any]:
 
 def handover(letter: DeadLetter, verdict: Verdict, may: dict[str, bool]) -> dict[str, Any]:
     """Return the context of casework/handover.html, if the next step is not this user's to take."""
-    lacks_result = letter.error_type.endswith(ResultMissing.__name__) and verdict.cause
+    lacks_result = next_steps.lacks_result(letter) and verdict.cause
     if lacks_result or verdict.cause in (Cause.EFFECT_IN_DOUBT, Cause.EFFECT_CHANGED):
         action, permission = "settle", roles.SETTLE
     elif (letter.category, verdict.cause) == (Category.INVALID_INPUT, Cause.NOT_RETRYABLE):

@@ -11,7 +11,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ...client import results
-from ...errors import Category, ResultMissing
+from ...errors import Category
 from ...models import DeadLetter, Job
 from ...models.deadletter import CLOSED
 from ...monitoring.inspection import arguments, next_steps, search
@@ -130,7 +130,6 @@ class DeadLetterAdmin(ReadOnlyAdmin):
         return {
             "awaited": late_events.awaited(obj),
             "is_undoable": undoing.has_undo_tasks(job),
-            "is_undone": undoing.is_undone(job),
             "undo_jobs": undo_jobs[:_UNDO_JOBS_SHOWN],
             **refusals.handover(obj, verdict, may),
             **job_context(request, job),
@@ -146,7 +145,7 @@ class DeadLetterAdmin(ReadOnlyAdmin):
             "in_doubt": any(effect.in_doubt for effect in verdict.effects),
             "needs_person": any(effect.needs_person for effect in verdict.effects),
             "is_correctable": corrections.correctable(obj).exists(),
-            "lacks_result": obj.error_type.endswith(ResultMissing.__name__) and verdict.cause,
+            "lacks_result": next_steps.lacks_result(obj) and verdict.cause,
             "differences": next_steps.differences(obj),
             "may": may,
         }

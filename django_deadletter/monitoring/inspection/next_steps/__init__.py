@@ -2,7 +2,7 @@
 
 from .holds import for_holds, for_replay, for_resuming
 from .jobs import for_job, for_jobs
-from .letters import differences, for_letter, later_jobs, why_it_gave_up
+from .letters import differences, for_letter, lacks_result, later_jobs, why_it_gave_up
 
 __all__ = [
     "differences",
@@ -12,6 +12,7 @@ __all__ = [
     "for_letter",
     "for_replay",
     "for_resuming",
+    "lacks_result",
     "later_jobs",
     "why_it_gave_up",
 ]

@@ -75,7 +75,7 @@ def for_letter(letter: DeadLetter, verdict: Verdict) -> list[str]:
         steps = [SETTLED]
     elif letter.corrected_at and letter.corrected_at > letter.died_at:
         steps = [_("One of its effects has been corrected, so it is ready to be replayed.")]
-    elif letter.error_type.endswith(f".{ResultMissing.__name__}"):
+    elif lacks_result(letter):
         steps = [_("It needs the result of an effect that happened. Supply that, then replay.")]
     elif letter.reason == "cannot_decode":
         steps = [_("Fix the task's decoder or what else refused the message, and then replay it.")]
@@ -87,6 +87,11 @@ def for_letter(letter: DeadLetter, verdict: Verdict) -> list[str]:
     if not verdict.is_blocked and (holds := _holds_on_replay(letter)):
         steps.append(f"{gettext('A replay would have to wait.')} {for_holds(holds)}")
     return [str(step) for step in (*steps, _about_order(letter)) if step]
+
+
+def lacks_result(letter: DeadLetter) -> bool:
+    """Return whether a job died for want of the result of an effect that happened."""
+    return letter.error_type.endswith(f".{ResultMissing.__name__}")
 
 
 def _holds_on_replay(letter: DeadLetter) -> list[waits.Hold]:
@@ -102,7 +107,7 @@ def _about_closed(letter: DeadLetter) -> str:
     if job.erased_at:
         return str(ERASED)
     if undoing.is_undone(job):
-        return gettext("Its effects were undone, so it cannot be replayed.")
+        return gettext("Its work has been undone, so it can never be replayed.")
     advice = str(_BY_LETTER_STATE[letter.state])
     return advice if job.finished_at else f"{advice} {for_job(job)}"
 
