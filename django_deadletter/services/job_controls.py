@@ -53,11 +53,11 @@ class Cancellation:
 
     def by_consequence(self) -> dict[tuple[str, ...], list[Job]]:
         """Group a preview's jobs by what would happen to them, in sentences."""
-        groups, owners = defaultdict(list), [effects.owner_of(job) for job in self.jobs]
-        begun = Effect.objects.filter(owner__in=owners, state=Effect.State.STARTED)
-        in_doubt = set(begun.values_list("owner", flat=True))
-        for job, owner in zip(self.jobs, owners, strict=True):
-            groups[tuple(preview_cancel(job, count_effects=owner in in_doubt))].append(job)
+        groups = defaultdict(list)
+        in_doubt = set(effects.in_doubt_of(self.jobs).values_list("owner", flat=True))
+        for job in self.jobs:
+            told = preview_cancel(job, count_effects=effects.owner_of(job) in in_doubt)
+            groups[tuple(told)].append(job)
         return dict(groups)
 
 

@@ -114,3 +114,9 @@ def test_a_refusal_cancels_nothing(deadletter, arguments, code):
     tasks.echo.enqueue()
     person("viewer", "viewers")
     assert (deadletter("jobs", *arguments)[0], states(Job)) == (code, ["queued"])
+
+
+def test_a_command_says_when_it_has_masked_part_of_its_reason(deadletter):
+    job = tasks.echo.enqueue()
+    _code, text = deadletter("cancel", job.id, *YES, "--reason", "leaked password=hunter2-4711")
+    assert "looked like a secret" in text and "hunter2" not in text

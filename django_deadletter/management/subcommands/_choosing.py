@@ -66,8 +66,8 @@ def chosen(options: Namespace) -> Letters:
     return _filters.letters(options, visible(options, DeadLetter.objects.all()))
 
 
-def counted(count: int) -> str:
-    return f"{count:,} dead letter{'' if count == 1 else 's'}"
+def counted(count: int, noun: str = "dead letter") -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def capped(lines: list[str], limit: int = EXAMPLES) -> list[str]:

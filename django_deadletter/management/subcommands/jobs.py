@@ -188,4 +188,4 @@ def _cancel_batch(
 
 
 def _counted(count: int) -> str:
-    return f"{count:,} job{'' if count == 1 else 's'}"
+    return _choosing.counted(count, "job")
