@@ -92,6 +92,8 @@ def commands():
                 words = action.option_strings or action.choices or [action.metavar]
                 yield from (f"flag {name} {word}" for word in words)
 
+    # Its flags are those of the project's own runserver.
+    yield "command rundev"
     for name in "deadletter", "runworker":
         yield from of(name, load_command_class("django_deadletter", name).create_parser("", name))
 
