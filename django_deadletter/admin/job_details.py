@@ -36,7 +36,9 @@ def shown_values(job: Job) -> list[tuple[Any, str]]:
     ]
 
 
-def shown_effects(job: Job, number: str | None = None, user: Any = None) -> dict[str, Any]:
+def shown_effects(
+    job: Job, number: str | None = None, user: Any = None, *, tell_of_replay: bool = True
+) -> dict[str, Any]:
     """Return a page of a job's journal. With a user, it has the members and the undo jobs too."""
     definition = find_definition(job.task)
     recorded = effects.of_job(job, definition.names)
@@ -52,7 +54,7 @@ def shown_effects(job: Job, number: str | None = None, user: Any = None) -> dict
         undone=Count("undo_job"),
         work=Count("pk", ~Q(kind__in=[Effect.Kind.SLEEP, Effect.Kind.EVENT])),
     )
-    may_run_again = job.may_run_again and not summary["undone"]
+    may_run_again = tell_of_replay and job.may_run_again and not summary["undone"]
     for row in rows:
         row["kind_label"] = Effect.Kind(row["kind"]).label
         row["status"] = journal.status(job, row, may_run_again and job.state == Job.State.DEAD)

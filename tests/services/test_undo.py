@@ -177,6 +177,13 @@ def test_one_effect_that_cannot_be_undone_stops_all_and_says_why(lead, change, w
     assert (DeadLetter.objects.get().state, undo_jobs().count()) == ("open", 0)
 
 
+def test_the_preview_does_not_say_what_a_replay_would_do(lead, client):
+    letter = with_key()
+    for page, is_said in ("deadletter_change", True), ("deadletter_undo", False):
+        text = client.get(url(page, letter.pk)).text
+        assert ("a replay skips it" in text, "If it runs again" in text) == (is_said, is_said)
+
+
 def test_with_nothing_to_undo_it_is_not_offered(lead, client):
     letter = dead()
     assert cause(letter) == "nothing_to_undo"

@@ -41,7 +41,7 @@ class UndoAction(LetterAction):
             found=self.found,
             approves=approves,
             has_asked=not approves and any(approval.is_own(each, self.user) for each in asked),
-            **shown_effects(Job.objects.get(pk=self.letter.job_id)),
+            **shown_effects(Job.objects.get(pk=self.letter.job_id), tell_of_replay=False),
         )
 
     def post(self) -> HttpResponse:
