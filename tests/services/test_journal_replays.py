@@ -72,6 +72,7 @@ def test_a_person_supplies_the_event_and_a_replay_goes_on(unpaid, lead, client, 
     address = url("deadletter_supply_event", letter.pk)
     form = form_on(client.get(address), address)
     assert "The value is not valid" in form.send(client, value="{by: card}").text
+    assert "text in double quotes" in form.send(client, value="paid").text
     page = form.send(client, value=' {"by": "card", "password": "hunter22"}\r\n')
     assert ("has come since" in page.text, "Supply the event…" in page.text) == (True, False)
     assert (AuditEvent.objects.get().action, state_of(result)) == ("send_event", "dead")

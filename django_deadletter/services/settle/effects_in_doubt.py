@@ -135,6 +135,9 @@ def typed_json(text: str, job_id: int, what: str) -> str:
     """Return the text to store for JSON that a person has typed for a job, or raise `BadAnswer`."""
     try:
         checked = encoding.dump(json.loads(text, parse_constant=_not_json), "JSON")
+    except json.JSONDecodeError as error:
+        problem = _("%(what)s is not valid JSON, which has text in double quotes. %(error)s")
+        raise BadAnswer(problem % {"what": what, "error": error}) from None
     except (ValueError, RecursionError) as error:
         problem = _("%(what)s is not valid. %(error)s") % {"what": what, "error": error}
         raise BadAnswer(problem) from None
