@@ -1,18 +1,25 @@
-"""What the calls that a handler makes to its journal share: finding it, and checking names."""
+"""What the calls that a handler makes to its journal share: finding it, and checking them."""
 
+import inspect
 import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from traceback import walk_stack
 from types import CodeType
+from typing import Any, TypeVar, cast
+
+from asgiref.sync import markcoroutinefunction
 
 from ..core.text import one_line
 from ..errors import Transient
 from . import context
 from .context import EffectRunner, running_as
+
+F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 
 _LONGEST_NAME = 200
 _NO_JOB = (
@@ -65,6 +72,23 @@ def checking(journal: EffectRunner | None) -> Iterator[None]:
         yield
     except (TypeError, ValueError) as misuse:
         raise (journal.stop(misuse) if journal else misuse) from None
+
+
+def must_be_awaited(function: F) -> F:
+    """Make a job fail if its handler calls this coroutine function and does not await it."""
+
+    @wraps(function)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        coroutine = function(*args, **kwargs)
+        if (job := context.job_here()) and job._journal:
+            name = args[0] if args else kwargs.get("event", kwargs.get("name"))
+            job._journal.expect_await(coroutine, name)
+        return coroutine
+
+    if sys.version_info < (3, 12):  # Its `inspect` knows no mark, and reads only this flag.
+        code = watched.__code__
+        watched.__code__ = code.replace(co_flags=code.co_flags | inspect.CO_COROUTINE)
+    return cast(F, markcoroutinefunction(watched))
 
 
 def check_name(name: object, whose: str) -> None:

@@ -67,6 +67,7 @@ async def aeffect(
 async def aeffect(name: str, fn: Callable[[str], J], **options: Unpack[_Options]) -> J: ...
 @overload
 async def aeffect(name: str, fn: Callable[[str], T], **options: Unpack[_Options]) -> Any: ...
+@calls.must_be_awaited
 async def aeffect(
     name: str,
     fn: Callable[[str], Any],

@@ -39,6 +39,7 @@ async def astep(
 async def astep(name: str, fn: Callable[[], J], *, aliases: Sequence[str] = ()) -> J: ...
 @overload
 async def astep(name: str, fn: Callable[[], T], *, aliases: Sequence[str] = ()) -> Any: ...
+@calls.must_be_awaited
 async def astep(name: str, fn: Callable[[], Any], *, aliases: Sequence[str] = ()) -> Any:
     """Do what `step` does, in an async handler. `fn` may use the ORM, or return an awaitable."""
     journal = calls.find_journal()

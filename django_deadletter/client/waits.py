@@ -56,6 +56,7 @@ def sleep(name: str, duration_or_time: Until) -> None:
     journal.wait(_wait_call(journal, name, duration_or_time))
 
 
+@calls.must_be_awaited
 async def asleep(name: str, duration_or_time: Until) -> None:
     """Do what `sleep` does, in an async handler."""
     journal = _journal()
@@ -72,6 +73,7 @@ def wait_for(event: str, *, timeout: Until, name: str | None = None) -> Any:
     return journal.wait(_event_call(journal, event, timeout, name))
 
 
+@calls.must_be_awaited
 async def await_for(event: str, *, timeout: Until, name: str | None = None) -> Any:
     """Do what `wait_for` does, in an async handler."""
     journal = _journal()
@@ -96,6 +98,7 @@ def gather(
     return _gather(journal, made, timeout, accept_dead)
 
 
+@calls.must_be_awaited
 async def agather(
     name: str,
     fn: Callable[[], Any],
@@ -123,6 +126,7 @@ def send_event(event: str, value: Any = None) -> bool:
     return events.send(keys.digest(event), protector.protect(text))
 
 
+@calls.must_be_awaited
 async def asend_event(event: str, value: Any = None) -> bool:
     """Do what `send_event` does, in async code."""
     return await sync_to_async(send_event)(event, value)

@@ -9,6 +9,8 @@ from functools import cached_property, partial
 from typing import Any
 
 import msgspec
+from django.core.exceptions import SynchronousOnlyOperation
+from django.utils.asyncio import async_unsafe
 
 from ...client import context
 from ...client.context import EntryCall
@@ -27,6 +29,7 @@ from .. import renames, threads
 from ..conflicts import KeyCheck
 from ..endings import in_doubt
 from .fallbacks import Fallbacks, refusal_to_repeat
+from .unawaited import Unawaited
 
 Kind = Effect.Kind
 State = Effect.State
@@ -77,6 +80,8 @@ class Entries:
         self._starts = 0
         self.done: list[int] = []
         self._needs_key_use = True
+        # It is made for the first async call.
+        self._unawaited: Unawaited | None = None
         self.pid = os.getpid()
 
     def __enter__(self) -> None:
@@ -88,6 +93,8 @@ class Entries:
                 changed.wait_for(lambda: not self._running)
         if error and self._used:
             self._fallbacks.end(error)
+        if self._unawaited and (problem := self._unawaited.at_end(error)):
+            self.stop(problem)
         if self._stopped_by and self._stopped_by is not error and not isinstance(error, ClaimLost):
             raise self._stopped_by
 
@@ -95,6 +102,12 @@ class Entries:
         """Make the attempt fail with this error, even if the handler catches it, and return it."""
         self._stopped_by = self._stopped_by or error
         return error
+
+    def expect_await(self, coroutine: Any, name: object) -> None:
+        """Note an async call, which fails the attempt if the handler does not await it."""
+        with changed:
+            self._unawaited = self._unawaited or Unawaited(self._shown)
+        self._unawaited.add(coroutine, name)
 
     def check_key(self) -> None:
         """Raise `KeyConflict` if the job's key was used with other arguments, or was undone."""
@@ -143,6 +156,12 @@ class Entries:
         """Raise if an entry of this kind cannot be recorded from here."""
         if os.getpid() != self.pid:
             raise RuntimeError("An effect cannot run in a process that its handler has forked.")
+        try:
+            _check_is_sync()
+        except SynchronousOnlyOperation:
+            call = "wait_for" if kind == Kind.EVENT else kind
+            problem = f"{call}() cannot be called from async code. Use `await a{call}(...)`."
+            raise self.stop(RuntimeError(problem)) from None
 
     def _use_name(self, kind: Kind, name: str, digests: list[str]) -> str:
         name = self._shown(name)
@@ -205,12 +224,18 @@ class Entries:
             self._needs_key_use = False
         return recorded
 
+    def _check_awaited(self) -> None:
+        """Raise if the handler has dropped an async call without awaiting it."""
+        if self._unawaited and (problem := self._unawaited.dropped()):
+            raise self.stop(problem)
+
     def _may_begin(self, entry: Effect, call: EntryCall, is_unread: bool) -> bool:
         """Raise if an entry must not begin. Return False if the journal has to be read first."""
         if self._stopped_by:
             raise self._stopped_by
         if self._doubted:
             raise in_doubt(self._doubted)
+        self._check_awaited()
         if entry.state != State.STARTED:
             if entry.kind in _WORK:
                 entry.named_by = renames.naming(call.name, self._definition, call.callers)
@@ -272,6 +297,11 @@ class Entries:
     @cached_property
     def _redactor(self) -> Redactor:
         return self._definition.redactor(self._arguments)
+
+
+@async_unsafe
+def _check_is_sync() -> None:
+    """Raise where Django would refuse a query, because an event loop runs in this thread."""
 
 
 def _undone(effect: Effect) -> KeyConflict:

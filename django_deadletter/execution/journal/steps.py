@@ -78,6 +78,7 @@ class Steps(Entries):
         try:
             with _transaction():
                 work()
+                self._check_awaited()
                 with in_usual_scope(db.connection()):
                     if stored:
                         is_written = entries.complete(claim, entry, deadline, key_use)
