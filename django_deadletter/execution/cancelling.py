@@ -3,11 +3,13 @@
 from array import array
 from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any
 
 from django.db.models import OuterRef, QuerySet, Subquery, TextField, Value
 from django.db.models.functions import Coalesce
 
-from ..core.records import Claim, Outcome
+from ..core.records import Claim, Ending, Outcome
 from ..core.text import one_line
 from ..models import Attempt, DeadLetter, Effect, Job
 from ..models.job import A_PERSON
@@ -49,31 +51,29 @@ def cancel_locked(job_ids: Sequence[int], reason: str) -> Counter[str]:
     for end in range(len(job_ids), 0, -_BATCH):
         batch = job_ids[max(0, end - _BATCH) : end]
         undos.leave_line(batch)
-        # A waiting job is claimed first, so that it ends by the same path as every other job.
-        taken = claims.take_to_cancel(batch, reason)
-        tasks.update(claim.task for claim in taken)
-        if running := set(batch).difference(claim.id for claim in taken):
-            rows = Job.objects.filter(pk__in=id_set(running))
-            rows.update(cancel=reason)
-            tasks.update(rows.values_list("task", flat=True))
-        outcomes.record(_before_starts(taken))
-        _restore_last_starts([claim.id for claim in taken])
+        rows = Job.objects.filter(pk__in=id_set(batch))
+        jobs = rows.values_list("id", "task", "state", "key_digest", "has_effects", named=True)
+        tasks.update(job.task for job in jobs)
+        if running := [job.id for job in jobs if job.state == Job.State.RUNNING]:
+            Job.objects.filter(pk__in=id_set(running)).update(cancel=reason)
+        waiting = [job for job in jobs if job.state != Job.State.RUNNING]
+        may_die = _may_die(waiting)
+        ended = partial(Outcome, reason=endings.cancelled_because(reason), is_cancelled=True)
+        plain = [ended(j.id, 0, Ending.CANCEL_UNSTARTED) for j in waiting if j.id not in may_die]
+        outcomes.record(plain, is_claimed=False)
+        if may_die:
+            # A dead letter needs an attempt, and so a claim.
+            outcomes.record([*map(before_start, claims.take_to_cancel(may_die, reason))])
+            _restore_last_starts(may_die)
     return tasks
 
 
-def _before_starts(taken: Sequence[Claim]) -> list[Outcome]:
-    """Return `before_start` of each claim. Most need no query of their own, and locks are held."""
-    begun = effects.in_doubt_of(claim for claim in taken if claim.has_effects or claim.key_digest)
-    letters = DeadLetter.objects.filter(job_id__in=id_set(claim.id for claim in taken))
-    may_die = {*ids_of(begun, "job_id"), *ids_of(letters, "job_id")}
-    return [
-        before_start(claim)
-        if claim.id in may_die
-        else endings.plain_cancellation(
-            endings.cancellation(claim.cancel, has_started=False), claim
-        )
-        for claim in taken
-    ]
+def _may_die(jobs: Sequence[Any]) -> set[int]:
+    """Return the ids of those of these jobs that have an effect in doubt or a dead letter."""
+    ids = {job.id for job in jobs}
+    begun = effects.in_doubt_of(job for job in jobs if job.has_effects or job.key_digest)
+    letters = DeadLetter.objects.filter(job_id__in=id_set(ids))
+    return ids & {*ids_of(begun, "job_id"), *ids_of(letters, "job_id")}
 
 
 def _restore_last_starts(job_ids: Collection[int]) -> None:

@@ -134,9 +134,13 @@ def cancellation(reason: str, *, has_started: bool, seconds: float = 0.0) -> Att
     return AttemptReport(Ending.CANCEL, seconds, reason, is_lost=has_started)
 
 
+def cancelled_because(reason: str) -> str:
+    return f"cancelled: {reason}"
+
+
 def plain_cancellation(report: AttemptReport, claim: Claim) -> Outcome:
     """Return a cancelled job's outcome, before its effects and its dead letter are looked at."""
-    reason = f"cancelled: {report.reason}"
+    reason = cancelled_because(report.reason)
     ending = Ending.CANCEL if report.is_lost else Ending.CANCEL_UNSTARTED
     return replace(report.as_outcome(claim), ending=ending, reason=reason, is_cancelled=True)
 

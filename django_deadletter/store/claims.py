@@ -105,7 +105,7 @@ def take_to_cancel(job_ids: Collection[int], reason: str) -> list[Claim]:
     rows = db.query(
         f"""UPDATE {JOB} SET {transitions.assignments(how, sql)}, cancel = %(reason)s
             WHERE id {sql.among(f"SELECT id FROM {sql.rows(id='bigint')}")}
-                AND state || '' IN ({", ".join(f"'{state}'" for state in how.source)})
+                AND state || '' IN {how.sources_sql}
             RETURNING {transitions.claim_columns(sql)}""",
         {"reason": reason, **transitions.claim_params(A_PERSON)},
         [{"id": job_id} for job_id in job_ids],

@@ -38,8 +38,14 @@ _ENDS = [ending for ending, transition in _TRANSITIONS.items() if transition.tar
 _plan = PlanWhileLarge(db.JOB)
 
 
-def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> list[Outcome]:
-    """Write outcomes in one transaction. Return those whose claim still held."""
+def record(
+    outcomes: Sequence[Outcome], lock_timeout: float | None = None, *, is_claimed: bool = True
+) -> list[Outcome]:
+    """
+    Write outcomes in one transaction. Return those whose claim still held.
+
+    Only a cancellation can do without a claim.
+    """
     if not outcomes:
         return []
     if len({outcome.id for outcome in outcomes}) < len(outcomes):
@@ -58,7 +64,8 @@ def record(outcomes: Sequence[Outcome], lock_timeout: float | None = None) -> li
         # A retry overwrites the time at which the attempt was due.
         waits = transitions.waits([outcome.id for outcome in by_ending[Ending.RETRY]])
         for ending, some in by_ending.items():
-            moved[ending] = transitions.apply(_TRANSITIONS[ending], _rows(ending, some))
+            how = _TRANSITIONS[ending] if is_claimed else transitions.CANCEL_UNCLAIMED
+            moved[ending] = transitions.apply(how, _rows(ending, some))
             held = {job.id: job for job in moved[ending]}
             if len(held) < len(some):
                 some[:] = [outcome for outcome in some if outcome.id in held]

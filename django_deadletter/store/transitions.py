@@ -26,6 +26,12 @@ class Transition:
     changes: str
 
     @cached_property
+    def sources_sql(self) -> str:
+        """The states that it leaves, as a list for `IN`."""
+        sources = self.source if isinstance(self.source, tuple) else [self.source]
+        return "(" + ", ".join(f"'{state}'" for state in sources) + ")"
+
+    @cached_property
     def columns(self) -> dict[str, str]:
         """The names and types of the columns of `v` that the assignments use."""
         used = re.findall(r"\bv\.(\w+)", assignments(self, db.POSTGRES))
@@ -48,7 +54,7 @@ SKIP_TICK = Transition(S.QUEUED, S.SKIPPED, "reason = v.reason")
 CLAIM = Transition(S.QUEUED, S.RUNNING, "{claim}")
 # A worker takes a job whose ordering key it has just freed. The job has then passed the gate.
 CLAIM_IN_TURN = Transition(S.BLOCKED, S.RUNNING, "{claim}, blocked_on = NULL, unique_digest = NULL")
-# A person takes a waiting job, which the same transaction then ends.
+# A person takes a waiting job that may have to end as a dead letter. The same transaction ends it.
 CLAIM_TO_CANCEL = Transition(
     (S.SCHEDULED, S.BLOCKED, S.WAITING, S.QUEUED),
     S.RUNNING,
@@ -112,6 +118,12 @@ DIE = Transition(S.RUNNING, S.DEAD, "token = NULL, reason = v.reason, overrides 
 CANCEL = Transition(S.RUNNING, S.CANCELLED, "token = NULL, reason = v.reason")
 # A person stopped the job before its handler began.
 CANCEL_UNSTARTED = Transition(S.RUNNING, S.CANCELLED, "{undo_claim}, reason = v.reason")
+# A person stopped a job that no worker has.
+CANCEL_UNCLAIMED = Transition(
+    CLAIM_TO_CANCEL.source,
+    S.CANCELLED,
+    "reason = v.reason, blocked_on = NULL, waits_in = NULL, waits_for = NULL",
+)
 
 # A replay queues a dead job. `shared_losses` stays, so one that kills workers still runs alone.
 REPLAY = Transition(
@@ -221,17 +233,18 @@ def apply_to_ids(transition: Transition, ids: Iterable[int]) -> list[Moved]:
 def apply_sql(transition: Transition, sql: Dialect) -> str:
     """Return the statement of `apply`."""
     fenced = transition.source == S.RUNNING
+    is_outcome = fenced or transition is CANCEL_UNCLAIMED
     # `|| ''` keeps the planner off the state's partial index, which it believes to be empty.
     return f"""
         UPDATE {JOB} SET {assignments(transition, sql)}
         FROM {sql.rows(id="bigint", token="bigint", **transition.columns)}
-        WHERE {db.by_id(JOB)} AND state || '' = '{transition.source}'
+        WHERE {db.by_id(JOB)} AND state || '' IN {transition.sources_sql}
             {f"AND {JOB}.token = v.token" if fenced else ""}
         RETURNING {JOB}.id, key_digest, order_digest, limit_digest, attempts, replays,
             has_effects, task, queue,
             {_waited(sql)},
             {sql.age("enqueued_at") if transition.target == S.DEAD else 0},
-            limits, parent, {f"task IN ({FAILING_TASKS})" if fenced else "false"}
+            limits, parent, {f"task IN ({FAILING_TASKS})" if is_outcome else "false"}
             {"" if transition is SUCCEED else f", source = '{OWN_SOURCE}'"}
     """
 
@@ -269,11 +282,10 @@ def claim_by_id(
     job_id: int, how: Transition = CLAIM_TO_CANCEL, worker: str = A_PERSON
 ) -> list[Claim]:
     """Claim one job if it is in a source state of `how`. Return its claim, or none."""
-    sources = how.source if isinstance(how.source, tuple) else [how.source]
-    sql, waiting = db.dialect(), ", ".join(f"'{state}'" for state in sources)
+    sql = db.dialect()
     rows = db.query(
-        f"""UPDATE {JOB} SET {assignments(how, sql)} WHERE id = %(id)s AND state IN ({waiting})
-            RETURNING {claim_columns(sql)}""",
+        f"""UPDATE {JOB} SET {assignments(how, sql)} WHERE id = %(id)s
+            AND state IN {how.sources_sql} RETURNING {claim_columns(sql)}""",
         {"id": job_id, **claim_params(worker)},
     )
     return [Claim(*row) for row in rows]

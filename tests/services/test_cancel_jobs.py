@@ -1,9 +1,11 @@
 """Cancelling jobs from application code."""
 
+import re
 from collections import Counter
 
 import pytest
-from django.db import transaction
+from django.db import connection, transaction
+from django.test.utils import CaptureQueriesContext
 
 from django_deadletter import cancel_jobs, enqueue_many, gather, task, wait_for
 from django_deadletter.execution import cancelling
@@ -113,3 +115,13 @@ def test_many_get_one_audit_entry_and_their_parent_goes_on(flow, monkeypatch, le
     assert (result.return_value, entry.actor, AuditSubject.objects.count()) == (30, "(code)", 1)
     assert "30 jobs" in client.get(url("auditevent_changelist")).text
     assert "Job None" not in client.get(url("auditevent_change", entry.pk)).text
+
+
+def test_each_waiting_job_is_written_once():
+    enqueue_many(member, numbered(3))
+    with CaptureQueriesContext(connection) as captured:
+        assert cancel_jobs(task=member, reason="not needed") == 3
+    writes = [q for q in captured if re.search(r'UPDATE "?django_deadletter_job\b', q["sql"])]
+    assert len(writes) == 1
+    ended = Job.objects.values_list("state", "reason", "attempts", "worker", "started_at")
+    assert set(ended) == {("cancelled", "cancelled: not needed", 0, "", None)}
