@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from django.db.models import Q, QuerySet
 from django.utils.translation import gettext as _
 
-from ..models import Attempt, AuditEvent, DeadLetter, Effect, EffectTag, Event, Job, Tag
+from ..models import Attempt, AuditEvent, DeadLetter, Effect, Job, Tag
 from ..models.deadletter import LetterState
 from ..policy.definitions import find_definition
 from ..store import audit, db, effects
@@ -48,9 +48,7 @@ def erase(job_id: int, *, user: roles.User, reason: str) -> AuditEvent:
         reason = redacted.opened(job)[1].text(reason)
         if plan.letter and plan.dismisses:
             replays.move([plan.letter], LetterState.OPEN, LetterState.DISMISSED)
-        Event.objects.filter(digest__in=_effects(job).values("event")).update(value="")
-        _effects(job).update(result="", idempotency_key="", note="")
-        EffectTag.objects.filter(effect__in=_effects(job)).delete()
+        erasing.erase_journal(job, _effects(job))
         erasing.erase(job)
         return audit.record_one(
             AuditEvent.Action.ERASE,

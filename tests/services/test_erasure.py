@@ -4,13 +4,23 @@ import pytest
 from django.apps import apps
 from django.core.exceptions import PermissionDenied
 
-from django_deadletter import effect, errors
+from django_deadletter import (
+    current_job,
+    effect,
+    errors,
+    gather,
+    send_event,
+    sleep,
+    step,
+    wait_for,
+)
 from django_deadletter.models import AuditEvent, DeadLetter, Effect, FailureGroup, Job
 from django_deadletter.services import casework, dismissing, erasure
 from django_deadletter.services.edit import editing
 from django_deadletter.services.exceptions import Refused
 from django_deadletter.services.replay import starting
 from django_deadletter.store import counters
+from django_deadletter.testing import run_jobs
 from tests.support import doubts, inline
 from tests.support.letters import dead, person, preview, replay, url
 from tests.testapp import tasks
@@ -55,6 +65,45 @@ def test_nothing_of_a_dead_job_is_left_in_any_table(settings, admin_user, admin_
     assert {admin_client.get(page).status_code for page in pages} == {200}
     result = tasks.keyed.get_result(str(letter.job_id))
     assert (result.status, result.args, result.attempts) == ("FAILED", [], 1)
+
+
+def test_no_entry_keeps_data_in_its_name_or_value_and_none_is_repeated(
+    flow, admin_user, admin_client
+):
+    done, ready = [], []
+
+    @flow
+    def keyed(n):
+        effect("charge", done.append)
+        effect(f"notify:{NAME}", done.append)
+        step(f"save:{NAME}", lambda: done.append("step") or NAME)
+        sleep(f"after {NAME}", 0)
+        wait_for(f"paid:{NAME}", timeout=60)
+        counts = gather(f"all of {NAME}", lambda: done.append("gather"))
+        if not ready:
+            current_job().set_progress(1, note=NAME)
+            raise errors.InvalidInput("not yet")
+        return counts.failed
+
+    send_event(f"paid:{NAME}", NAME)
+    first = keyed.enqueue(7)
+    run_jobs()
+    assert {"Effect", "Event", "JobProgress"} <= tables_with(NAME)
+    erase(first.id, admin_user)
+    assert tables_with(NAME) == set()
+    names = list(Effect.objects.order_by("pk").values_list("name", flat=True))
+    assert names[0] == "charge" and names[1].startswith("notify:") and len(set(names)) == 6
+    assert admin_client.get(url("job_change", first.id)).status_code == 200
+    ready.append(keyed.enqueue(7))
+    assert (run_jobs()[0].return_value, len(done)) == (0, 4)
+
+
+def test_the_audit_log_loses_the_name_of_a_settled_effect(admin_user):
+    letter = doubts.in_doubt(name=f"call {NAME}")
+    doubts.settle(admin_user, name=f"call {NAME}")
+    assert "AuditEvent" in tables_with(NAME)
+    erase(letter.job_id, admin_user)
+    assert tables_with(NAME) == set()
 
 
 def test_a_success_is_remembered_and_its_key_still_counts(script, admin_user, admin_client):

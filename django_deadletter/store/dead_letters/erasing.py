@@ -2,7 +2,9 @@
 
 import json
 import re
+from typing import Any
 
+import msgspec
 from django.db.models import F, Q, QuerySet
 from django.db.models.functions import Now
 
@@ -11,6 +13,9 @@ from ...models import (
     AuditEvent,
     CounterBatch,
     DeadLetter,
+    Effect,
+    EffectTag,
+    Event,
     FailureGroup,
     Job,
     JobProgress,
@@ -19,6 +24,7 @@ from ...models import (
 )
 from ...models.key import BREAKERS
 from ...payloads.arguments import Arguments
+from ...policy.effect_names.literals import Naming
 from .. import counters, db, effects, key_uses
 from ..gate import DUPLICATE
 
@@ -71,11 +77,43 @@ def erase(job: Job) -> None:
             {"field": re.split(r"[.\[]", change["field"])[0], "old": ERASED, "new": ERASED}
             for change in event.details.get("changes", ())
         ]
-        # This is raw SQL, because the model refuses every change.
-        db.query(
-            f"UPDATE {AuditEvent._meta.db_table} SET details = %(details)s WHERE id = %(id)s",
-            {"id": event.pk, "details": json.dumps(event.details | {"changes": changes})},
-        )
+        _rewrite(event, changes=changes)
+
+
+def erase_journal(job: Job, entries: QuerySet[Effect]) -> None:
+    """Erase the data in a job's entries. Their digests and states stay, so none is repeated."""
+    Event.objects.filter(digest__in=entries.values("event")).update(value="")
+    EffectTag.objects.filter(effect__in=entries).delete()
+    # The result of a sleep or a gather is ours: nothing, or counts.
+    entries.exclude(kind__in=[Effect.Kind.SLEEP, Effect.Kind.GATHER]).update(result="")
+    entries.update(idempotency_key="", note="", successor="")
+    found, new_names = list(entries.only("name", "named_by", "event_name")), {}
+    for entry in found:
+        old, entry.name = entry.name, _without_data(entry)
+        new_names[old] = entry.name
+        entry.event_name = entry.event_name and entry.name
+    Effect.objects.bulk_update(found, ["name", "event_name"], batch_size=200)
+    answers = AuditEvent.objects.filter(subjects__job_id=job.pk, action=AuditEvent.Action.SETTLE)
+    for event in answers:
+        if name := new_names.get(event.details.get("effect", "")):
+            _rewrite(event, effect=name)
+
+
+def _without_data(entry: Effect) -> str:
+    """Return what the code is known to have given of an entry's name. The rest may be data."""
+    parts = msgspec.json.decode(entry.named_by, type=Naming).literal if entry.named_by else ()
+    if entry.name == "".join(parts):
+        return entry.name
+    # The id keeps the names apart, because a person settles an effect by its name.
+    return f"{'…'.join(parts)} {ERASED} #{entry.pk}".lstrip()
+
+
+def _rewrite(event: AuditEvent, **details: Any) -> None:
+    # This is raw SQL, because the model refuses every change.
+    db.query(
+        f"UPDATE {AuditEvent._meta.db_table} SET details = %(details)s WHERE id = %(id)s",
+        {"id": event.pk, "details": json.dumps(event.details | details)},
+    )
 
 
 def _erase_counter_labels(job: Job, reasons: set[str]) -> None:
