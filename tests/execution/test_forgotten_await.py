@@ -86,6 +86,7 @@ def test_a_call_without_await_fails_the_job_at_the_handlers_end(flow, ending):
             kept.clear()
         if ending == "skips":
             raise errors.Skip
+        return None
 
     assert "aeffect('charge') was never awaited" in failure_of(in_async)
 

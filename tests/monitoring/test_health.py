@@ -13,7 +13,7 @@ from django.utils import timezone
 
 from django_deadletter import alive
 from django_deadletter.core.records import SlotState
-from django_deadletter.models import Job, Worker
+from django_deadletter.models import Effect, Job, Worker
 from django_deadletter.monitoring.health import stalled_queues
 from django_deadletter.store import db as store
 from django_deadletter.store import leases
@@ -113,6 +113,17 @@ def test_a_job_that_has_long_waited_for_a_connection_is_a_stall():
     slot.waiting_for = HOUR
     worker(slot)
     assert causes() == {"default": "no_connection"}
+
+
+def test_a_gather_is_a_stall_only_once_its_deadline_has_passed():
+    entry = Effect.objects.create(kind="gather", job_id=1, token=1, can_settle_itself=False)
+    job("waiting", age=9 * HOUR, waits_in=entry.pk, waits_for=1)
+    assert causes() == {}
+    Effect.objects.update(due_at=time.time() + HOUR)
+    assert causes() == {}
+    Effect.objects.update(due_at=time.time() - HOUR)
+    (stall,) = stalled_queues()
+    assert (stall.cause, round(stall.seconds / HOUR)) == ("no_worker", 1)
 
 
 def test_due_jobs_that_are_not_promoted_are_a_stall():

@@ -16,7 +16,7 @@ from ...models.job import FINISHED_SQL
 from ...policy import keys
 from .. import alerts, db, pauses, task_names
 from ..brokered import outbox
-from ..db import JOB, KEY, QUEUED_INDEX, WORKER
+from ..db import EFFECT, JOB, KEY, QUEUED_INDEX, WORKER
 from ..picking import heads
 
 # How many jobs `long_waits` reads at the head of each priority of each queue.
@@ -134,15 +134,17 @@ def overdue(longer_than: float) -> list[tuple[str, int, float]]:
     sql = db.dialect()
     cutoff = sql.after(f"{-longer_than}")
     # While a job waits for other jobs, its `run_at` is only when maintenance looks at it next.
+    gather = f"SELECT {sql.from_epoch('due_at')} FROM {EFFECT} WHERE id = waits_in"
+    due_at = f"CASE WHEN waits_for IS NULL THEN run_at ELSE ({gather}) END"
     by_state = (
-        f"""SELECT queue, run_at FROM {JOB} {sql.indexed_by(f"deadletter_job_{state}")}
+        f"""SELECT queue, {due_at} AS due_at FROM {JOB} {sql.indexed_by(f"deadletter_job_{state}")}
             WHERE state = '{state}' AND run_at < {cutoff} AND state_changed_at < {cutoff}
-                AND waits_for IS NULL AND {_not_paused()}"""
+                AND {_not_paused()}"""
         for state in ("scheduled", "waiting")
     )
     return db.query(
-        f"""SELECT queue, count(*), {sql.age("min(run_at)")}
-            FROM ({" UNION ALL ".join(by_state)}) AS due GROUP BY queue"""
+        f"""SELECT queue, count(*), {sql.age("min(due_at)")}
+            FROM ({" UNION ALL ".join(by_state)}) AS due WHERE due_at < {cutoff} GROUP BY queue"""
     )
 
 

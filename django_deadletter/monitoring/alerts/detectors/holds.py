@@ -1,4 +1,4 @@
-"""Alerts about what holds jobs back: pauses, stopped ordering keys and dead members."""
+"""Alerts about what holds jobs back: pauses, stopped ordering keys, dead members, deadlocks."""
 
 from datetime import UTC, datetime
 from functools import partial
@@ -19,7 +19,7 @@ from ....policy.definitions import find_definition
 from ....services.pausing import name_of
 from ....store import db, pauses
 from ....store.gate.rules import breaker_of
-from ....store.status import held
+from ....store.status import deadlocks, held
 from ... import waits
 from ..alert import Alert, link
 from ..storing import store_due
@@ -67,7 +67,25 @@ def jobs_waiting_for_a_person() -> int:
 
     by_task = groupby(sorted(held.by_task_and_queue()), attrgetter("task"))
     problems = {task: partial(describe, task, list(rows)) for task, rows in by_task}
+    stuck = deadlocks.parents_by_task().items()
+    problems |= {f"deadlock {task}": partial(_describe_deadlock, ids) for task, ids in stuck}
     return store_due("person", problems, config().ALERT_DIGEST_INTERVAL)
+
+
+def _describe_deadlock(job_ids: list[int]) -> Alert:
+    first = Job.objects.only("task", "queue", "state_changed_at").get(pk=job_ids[0])
+    return Alert(
+        "waiting_for_person",
+        f"Jobs of {first.task} wait for a person, because their members need keys that waiting "
+        f"parents hold: {len(job_ids)}",
+        len(job_ids),
+        as_aware(first.state_changed_at),
+        link("job_change", first.pk),
+        task=first.task,
+        queue=first.queue,
+        job_id=first.pk,
+        owner=find_definition(first.task).policy.owner,
+    )
 
 
 @detector("long_pause", interval=Interval.SLOW)
