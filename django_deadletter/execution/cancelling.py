@@ -20,6 +20,7 @@ from ..store.sets import id_set, ids_of
 from . import endings
 
 _BATCH = 1000
+_READ = ("id", "task", "state", "attempts", "key_digest", "has_effects")
 
 
 def cancel(job_id: int, reason: str) -> str | None:
@@ -52,7 +53,7 @@ def cancel_locked(job_ids: Sequence[int], reason: str) -> Counter[str]:
         batch = job_ids[max(0, end - _BATCH) : end]
         undos.leave_line(batch)
         rows = Job.objects.filter(pk__in=id_set(batch))
-        jobs = rows.values_list("id", "task", "state", "key_digest", "has_effects", named=True)
+        jobs: list[Any] = list(rows.values_list(*_READ, named=True))
         tasks.update(job.task for job in jobs)
         if running := [job.id for job in jobs if job.state == Job.State.RUNNING]:
             Job.objects.filter(pk__in=id_set(running)).update(cancel=reason)
@@ -64,7 +65,8 @@ def cancel_locked(job_ids: Sequence[int], reason: str) -> Counter[str]:
         if may_die:
             # A dead letter needs an attempt, and so a claim.
             outcomes.record([*map(before_start, claims.take_to_cancel(may_die, reason))])
-            _restore_last_starts(may_die)
+        if claimed := may_die | {job.id for job in waiting if job.attempts}:
+            _restore_last_starts(claimed)
     return tasks
 
 
@@ -77,7 +79,7 @@ def _may_die(jobs: Sequence[Any]) -> set[int]:
 
 
 def _restore_last_starts(job_ids: Collection[int]) -> None:
-    """Put back when and where jobs last ran, which the claims to cancel them have overwritten."""
+    """Put back when and where jobs last ran, which later claims may have overwritten."""
     ran = Attempt.objects.filter(job=OuterRef("pk")).exclude(worker=A_PERSON).order_by("-number")
     Job.objects.filter(pk__in=id_set(job_ids)).update(
         attempted_at=Subquery(ran.values("started_at")[:1]),
