@@ -91,6 +91,14 @@ def test_a_call_without_await_fails_the_job_at_the_handlers_end(flow, ending):
     assert "aeffect('charge') was never awaited" in failure_of(in_async)
 
 
+def test_a_task_that_the_handler_leaves_behind_fails_the_job(flow):
+    @flow
+    async def in_async(n):
+        asyncio.gather(aeffect("charge", str))
+
+    assert "aeffect('charge') was never awaited" in failure_of(in_async)
+
+
 def test_a_step_that_forgets_an_await_is_rolled_back(flow):
     @flow
     async def in_async(n):
@@ -119,6 +127,7 @@ def test_calls_may_be_awaited_later_or_together_or_be_cancelled(flow):
         await started
         await asleep("nap", 60)
         await later
+        asyncio.create_task(aeffect("cancelled last", str)).cancel()
 
     result = in_async.enqueue()
     run_jobs()

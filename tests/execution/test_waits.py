@@ -1,7 +1,7 @@
 """Sleeps and events."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import psycopg
@@ -316,6 +316,21 @@ def test_a_wait_that_cannot_work_says_why_even_if_it_is_caught(flow, policy, opt
     parent.enqueue()
     run_jobs()
     assert words in DeadLetter.objects.get().last_error.message
+
+
+class SleepsFirst:
+    @contextmanager
+    def wrap(self, job):
+        sleep("nap", 60)
+        yield
+
+
+def test_a_middleware_is_told_that_it_cannot_wait(paid, settings):
+    settings.DEADLETTER = {"MIDDLEWARE": [f"{__name__}.SleepsFirst"]}
+    paid.enqueue()
+    run_jobs()
+    assert "only in its handler" in DeadLetter.objects.get().last_error.message
+    assert journal() == []
 
 
 def test_outside_a_job_a_wait_says_how_to_run_one(paid):

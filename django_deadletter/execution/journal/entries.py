@@ -82,15 +82,18 @@ class Entries:
         self._needs_key_use = True
         # It is made for the first async call.
         self._unawaited: Unawaited | None = None
+        self._is_in_handler = False
         self.pid = os.getpid()
 
     def __enter__(self) -> None:
         threads.carry_jobs()
+        self._is_in_handler = True
 
     def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
         if self._running:
             with changed:
                 changed.wait_for(lambda: not self._running)
+        self._is_in_handler = False
         if error and self._used:
             self._fallbacks.end(error)
         if self._unawaited and (problem := self._unawaited.at_end(error)):
@@ -106,7 +109,7 @@ class Entries:
     def expect_await(self, coroutine: Any, name: object) -> None:
         """Note an async call, which fails the attempt if the handler does not await it."""
         with changed:
-            self._unawaited = self._unawaited or Unawaited(self._shown)
+            self._unawaited = self._unawaited or Unawaited(self._definition.function, self._shown)
         self._unawaited.add(coroutine, name)
 
     def check_key(self) -> None:

@@ -1,10 +1,14 @@
 """Finding the async calls, such as `await_for(...)`, that a handler has not awaited."""
 
+import asyncio
 import sys
 import threading
 from collections.abc import Callable
-from inspect import CORO_CREATED, getcoroutinestate
+from contextlib import suppress
+from inspect import CORO_CREATED, getcoroutinestate, unwrap
+from traceback import walk_stack
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from ...errors import Skip
 
@@ -29,21 +33,29 @@ _UNREFERENCED = _Call(object(), "").references
 
 class Unawaited:
     """
-    One attempt's async calls that have not started.
+    One attempt's async calls.
 
-    It keeps their coroutines alive, because one that is gone cannot say whether it was cancelled.
+    It keeps those alive that have not started, because one that is gone cannot say why.
     """
 
-    def __init__(self, shown: Callable[[str], str]) -> None:
-        self._shown = shown
+    def __init__(self, handler: Any, shown: Callable[[str], str]) -> None:
+        self._handler_code, self._shown = getattr(unwrap(handler), "__code__", None), shown
         self._calls: list[_Call] = []
         self._lock = threading.Lock()
+        # The names of all calls that still exist, whether or not they have started.
+        self._names = WeakKeyDictionary[Any, object]()
+        self._watches_handler = False
+        # The error for a call whose asyncio task the handler has left behind.
+        self._left_behind: RuntimeError | None = None
 
     def add(self, coroutine: Any, name: object) -> None:
         with self._lock:
             if self._calls and not self._calls[-1].is_untouched:
                 self._calls.pop()
             self._calls.append(_Call(coroutine, name))
+            self._names[coroutine] = name
+        if not self._watches_handler:
+            self._watch_handler()
 
     def dropped(self) -> RuntimeError | None:
         """Return an error for the first call that nothing can await any more."""
@@ -59,9 +71,25 @@ class Unawaited:
             problem = self._error(next(iter(self._untouched()), None))
         else:  # An error or a wait may have come between a call and its `await`.
             problem = self.dropped() if isinstance(raised, Skip) else None
+        if raised is None or isinstance(raised, Skip):
+            problem = problem or self._left_behind
         for call in self._untouched():
             call.coroutine.close()
         return problem
+
+    def _watch_handler(self) -> None:
+        """If this is the handler's own asyncio task, look at the other tasks when it ends."""
+        if any(frame.f_code is self._handler_code for frame, _ in walk_stack(sys._getframe())):
+            with suppress(RuntimeError):  # A sync handler has no event loop.
+                if task := asyncio.current_task():
+                    self._watches_handler = True
+                    task.add_done_callback(self._check_tasks)
+
+    def _check_tasks(self, handler: "asyncio.Task[Any]") -> None:
+        """Note a call that the loop's end is about to cancel, as after a bare `asyncio.gather`."""
+        for task in asyncio.all_tasks():
+            if (coroutine := task.get_coro()) in self._names and not task.cancelling():
+                self._left_behind = self._error(_Call(coroutine, self._names[coroutine]))
 
     def _untouched(self) -> list[_Call]:
         with self._lock:
@@ -74,6 +102,6 @@ class Unawaited:
         function = call.coroutine.__name__
         name = repr(self._shown(call.name)) if isinstance(call.name, str) else "..."
         return RuntimeError(
-            f"{function}({name}) was never awaited, so it did not run. Put `await` before it, or "
-            f"in code that is not async call {function.removeprefix('a')}(...)."
+            f"{function}({name}) was never awaited. Await it or its task, or in code that is not "
+            f"async call {function.removeprefix('a')}(...)."
         )

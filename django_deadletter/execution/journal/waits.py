@@ -73,6 +73,8 @@ class Waits(Steps):
                 "A task that Celery, django-q2 or a stream's consumer runs cannot wait. Enqueue a "
                 "job of a DeadLetterBackend to do that."
             )
+        if not self._is_in_handler:
+            return "A job can wait only in its handler, not in a middleware or a signal's receiver."
         if self._definition.policy.atomic:
             return "An atomic job cannot wait, as it is one transaction. Use steps for its writes."
         if db.in_transaction():
