@@ -15,7 +15,7 @@ from django.core.management import call_command
 from django.db import connection
 from django.db.migrations.recorder import MigrationRecorder
 
-from django_deadletter import console, errors, send_event
+from django_deadletter import console, errors, get_progress, send_event
 from django_deadletter.bridges.streams import consume
 from django_deadletter.maintenance import outbox
 from django_deadletter.models import (
@@ -109,10 +109,14 @@ def test_a_released_database_is_whole_after_migrate(jobs, client, caplog, monkey
     counters_go_on(jobs)
     # Its digest is the stored one, or this would be a second job.
     assert tasks.reindex.enqueue(1).id == str(jobs["unique"].pk)
+    if not is_0_1_0:
+        assert tasks.publish.enqueue(1, "today's").id == str(jobs["debounced"].pk)
+        logs_and_progress_show(jobs, client)
     maintenance_goes_on(jobs, caplog)
     waiting_jobs_run(jobs)
     if not is_0_1_0:
         flows_go_on(jobs, user)
+        held_jobs_go_on(jobs, user)
     messages_go_back(jobs, user, monkeypatch)
     dead_letters_replay(jobs, user)
     keys_still_count(jobs, note="another" if is_0_1_0 else "")
@@ -162,6 +166,14 @@ def pages_render(jobs, client):
     revealed = client.post(url("deadletter_reveal", letter.pk), {"reason": "a look", "post": "yes"})
     assert revealed.text.count("card-of-order-2") == 2
     assert [row["id"] for row in command("list", "--tag", "order:2")["dead_letters"]] == [letter.pk]
+
+
+def logs_and_progress_show(jobs, client):
+    assert "Said é" in client.get(url("deadletter_change", jobs["logged"].dead_letter.pk)).text
+    page = client.get(url("job_change", jobs["requested"].pk)).text
+    assert ("Said é" in page, "request-1" in page) == (True, True)
+    progress = get_progress(jobs["awaiting"].pk)
+    assert (progress.done, progress.total, progress.note) == (1, 3, "reserved")
 
 
 def counters_go_on(jobs):
@@ -243,6 +255,22 @@ def flows_go_on(jobs, user):
     letter = DeadLetter.objects.get(job=after_undo.id)
     assert letter.reason == "the work under its key was undone"
     console.dismiss([letter.pk], user=user, reason="after the upgrade")
+
+
+def held_jobs_go_on(jobs, user):
+    def taken(*names):
+        return sorted(step for step in tasks.steps if step[0] in names)
+
+    assert taken("deliver", "publish") == [("publish", "today's")]
+    by = "--yes", "--as", "today", "--reason", "after the upgrade"
+    command("resume", "--service", "courier", *by)
+    letter = jobs["renamed"].dead_letter.pk
+    command("renamed", str(letter), "--effect", "label", "--same-as", "sticker", *by)
+    console.replay(console.preview([letter], user=user), user=user, reason="renamed", now=True)
+    run_jobs()
+    assert taken("deliver") == [("deliver", shop) for shop in range(6)]
+    # Neither the refused effect nor those that were done have run again.
+    assert taken("text", "letter", "notified", "label", "packed") == [("notified",), ("packed",)]
 
 
 def messages_go_back(jobs, user, monkeypatch):

@@ -12,9 +12,9 @@ from django_deadletter.bridges.streams import consume
 from django_deadletter.client import enqueuer
 from django_deadletter.core.records import SlotState
 from django_deadletter.maintenance.ticker import Ticker
-from django_deadletter.models import AuditEvent, DeadLetter, Job, Key, Tag, Worker
+from django_deadletter.models import AuditEvent, DeadLetter, Effect, Job, Key, Tag, Worker
 from django_deadletter.monitoring.alerts.detectors import DETECTORS
-from django_deadletter.policy import sources
+from django_deadletter.policy import keys, sources
 from django_deadletter.policy.definitions import define_bridged
 from django_deadletter.services import casework, erasure, job_controls, pausing
 from django_deadletter.services.bulk import decisions
@@ -26,6 +26,8 @@ from tests.support import inline
 from tests.support.letters import person
 
 from . import bridged, tasks
+
+LONG_AGO = datetime(2001, 1, 1, tzinfo=UTC)
 
 
 def tell():
@@ -42,7 +44,8 @@ def tell():
         inline.run_once()
         return DeadLetter.objects.filter(job=job).first()
 
-    for part in _pruned, _finished, _logged, _dead, _flows, _scheduled, _ticking, _waiting:
+    parts = _pruned, _finished, _logged, _dead, _flows, _half_done, _scheduled, _ticking
+    for part in *parts, _outage, _waiting:
         part(add, run, by)
     jobs["brokered"] = _brokered()
     for name, delivery in ("celery", bridged.from_celery()), ("q2", bridged.from_q2()):
@@ -62,7 +65,7 @@ def _pruned(add, run, by):
     job = Job.objects.filter(pk=tasks.pay.enqueue(9, "card-of-order-9").id)
     Tag.objects.create(job=job.get(), name="invoice:9")
     inline.run_once()
-    job.update(finished_at=datetime(2001, 1, 1, tzinfo=UTC))
+    job.update(finished_at=LONG_AGO)
     with override_settings(DEADLETTER=tasks.SETTINGS["DEADLETTER"] | {"RETENTION": {}}):
         retention.prune_batch(retention.RULES[0])
 
@@ -130,6 +133,20 @@ def _flows(add, run, by):
         pass
 
 
+def _half_done(add, run, by):
+    later = errors.Transient(retry_after=86400)
+    run("fell_back", tasks.notify, text=errors.Throttled(performed=False), notified=later)
+
+    # Its effect is made to look as if earlier code had called it "sticker".
+    run("renamed", tasks.pack, packed=later)
+    label = Effect.objects.get(name="label")
+    label.name, label.name_digest = "sticker", keys.digest("sticker")
+    label.named_by = label.named_by.replace("label", "sticker")
+    label.save()
+    Job.objects.filter(pk=label.job_id).update(run_at=LONG_AGO)
+    inline.run_once()
+
+
 def _scheduled(add, run, by):
     # Its first tick is in 2069, so it stays out of the story until the test makes it due.
     call = {"order": 21, "card": "card-of-order-21", "note": tasks.AWKWARD["z"]}
@@ -141,6 +158,19 @@ def _ticking(add, run, by):
     while not Job.objects.filter(task=tasks.tick.module_path).exists():
         time.sleep(min(ticker.run()[1], 0.1))
     inline.run_once()
+
+
+def _outage(add, run, by):
+    for shop in range(5):
+        run(f"in_an_outage_{shop}", tasks.deliver, shop, deliver=errors.Transient(retry_after=600))
+    # Two retries are due. One of them may be a probe, and the outage holds the other.
+    deliveries = Job.objects.filter(task=tasks.deliver.module_path)
+    deliveries.filter(fair_key__in=["0", "1"]).update(run_at=LONG_AGO)
+    tasks.errors["deliver"] = errors.Transient()
+    inline.run_once()
+    tasks.errors.clear()
+    pausing.pause(Key.Kind.SERVICE_PAUSE, "courier", **by)
+    run("service_paused", tasks.deliver, 5)
 
 
 def _waiting(add, run, by):
@@ -170,6 +200,7 @@ def _waiting(add, run, by):
     add("queued", tasks.pay.using(priority=5), order=6, card="card-of-order-6")
     for _ in range(2):
         add("unique", tasks.reindex, 1)
+        add("debounced", tasks.publish, 1, "a draft")
 
 
 def _brokered():

@@ -18,6 +18,7 @@ SETTINGS = {
         "CODE_VERSION": "the dump's",
         "LEASE": 3,
         "REPLAY_CANARY": 1,
+        "SERVICES": {"courier": {"concurrency_limit": 5, "rate_limit": "100/s"}},
     },
 }
 AWKWARD = {"z": "é\0\ud800'\"\\\n🙂", "a": [2**70, 0.1, None, True]}
@@ -144,6 +145,31 @@ def sync(tenant: str):
 
 @task(unique_key="{product}")
 def reindex(product: int): ...
+
+
+@task(unique_key="{product}", debounce=timedelta(days=1))
+def publish(product: int, title: str):
+    step("publish", title)
+
+
+@task(uses=["courier"], fair_key="{shop}")
+def deliver(shop: int):
+    step("deliver", shop)
+
+
+@task
+def notify():
+    try:
+        effect("text", lambda key: step("text"))
+    except django_deadletter.errors.Throttled:
+        effect("letter", lambda key: step("letter"), repeat_within=60)
+    step("notified")
+
+
+@task
+def pack():
+    effect("label", lambda key: step("label"))
+    step("packed")
 
 
 @task(schedule=0.1)
