@@ -8,14 +8,14 @@ from django.db.models import QuerySet
 from ..core.compat import Task
 from ..core.text import one_line
 from ..execution import cancelling
-from ..models import AuditEvent, Job, Tag
+from ..models import AuditEvent, Job, Key, Tag
 from ..models.job import UNFINISHED
 from ..payloads.redaction import MASK, Redactor
 from ..policy.definitions import find_definition
 from ..store import audit, db
 from ..store.audit import Actor
 from ..store.sets import can_be_id, id_set
-from . import auditing
+from . import auditing, pausing
 
 # For so many jobs the audit entry names each, and their own secrets are masked in the reason.
 _MOST_NAMED = 20
@@ -59,7 +59,11 @@ def _matching(ids: Any, task: Any, tag: Any) -> QuerySet[Job]:
         jobs = jobs.filter(pk__in=id_set(filter(can_be_id, map(_id, given))))
     if task is not None:
         name = task.module_path if isinstance(task, Task) else _text(task, "task")
-        jobs = jobs.filter(task__in={name, *find_definition(name).names})
+        definition = find_definition(name)
+        if isinstance(task, str) and definition.function is None:
+            # This raises for a name that no job has either, which would cancel nothing in silence.
+            pausing.find(Key.Kind.TASK_PAUSE, name)
+        jobs = jobs.filter(task__in={name, *definition.names})
     if tag is not None:
         name = one_line(_text(tag, "tag"))
         if MASK in name or "***" in name or Redactor().text(name) != name:

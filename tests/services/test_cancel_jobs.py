@@ -23,6 +23,13 @@ pytestmark = pytest.mark.django_db
 def remind(customer, pin=""): ...
 
 
+def test_a_name_that_neither_the_code_nor_a_job_has_is_refused():
+    Job.objects.filter(pk=remind.enqueue(1).id).update(task="removed.task")
+    with pytest.raises(ValueError, match="Unknown task 'remind'"):
+        cancel_jobs(task="remind", reason="x")
+    assert cancel_jobs(task="removed.task", reason="x") == 1
+
+
 def test_it_takes_the_unfinished_jobs_that_match_all_that_is_given():
     remind.enqueue(1)
     run_jobs()
