@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "example_project"))
 import demo
 from provider import Provider
 
-WIDTH = 1100
+WIDTH = 1200
 WALK_WIDTH = 960
 
 

@@ -57,8 +57,9 @@ def limited(key): ...
 TASKS = {"free": free, "limited": limited}
 WORKERS = st.sampled_from("ab")
 # Deaths more often, because half of the rules need one.
-# Only the gate makes a claim a duplicate.
-_ANY = [ending for ending in Ending if ending is not Ending.DUPLICATE]
+# Only the gate makes a claim a duplicate. A hold needs an outage and a wait needs a journal, and
+# the model has neither.
+_ANY = [ending for ending in Ending if ending not in (Ending.DUPLICATE, Ending.HOLD, Ending.WAIT)]
 ENDINGS = st.sampled_from([Ending.DIE, Ending.HAND_BACK, *_ANY, Ending.DIE])
 PICKS = st.integers(0, 11)
 
