@@ -23,18 +23,6 @@ _BATCH = 1000
 _READ = ("id", "task", "state", "attempts", "key_digest", "has_effects")
 
 
-def cancel(job_id: int, reason: str) -> str | None:
-    """
-    Cancel a job in the caller's transaction. Return its new state, or None if it had ended.
-
-    A running job is only marked. Its worker stops it at the next heartbeat.
-    """
-    with db.transaction():
-        if not cancel_locked(lock(Job.objects.filter(pk=job_id)), reason):
-            return None
-        return Job.objects.values_list("state", flat=True).get(pk=job_id)
-
-
 def lock(jobs: QuerySet[Job]) -> Sequence[int]:
     """
     Lock those of these jobs that have not ended, and return their ids in order.

@@ -18,7 +18,9 @@ def settled(order_id: int) -> str:
     return f"settled:{order_id}"
 
 
-@task(side_effects=["pays money back"], owner="payments")
+@task(
+    idempotency_key=lambda charge: charge["id"], side_effects=["pays money back"], owner="payments"
+)
 def refund_charge(charge: dict[str, Any]) -> None:
     """It undoes the charge of `fulfil_order`, when a person chooses "Undo and close"."""
     order = Order.objects.get(pk=charge["order"])

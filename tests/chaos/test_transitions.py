@@ -31,6 +31,7 @@ from django_deadletter.services import casework, dismissing
 from django_deadletter.services.replay import driver, starting
 from django_deadletter.store import claims, counters, gate, leases, outcomes, pauses
 from tests.support import inline
+from tests.support.cancelling import cancel
 from tests.support.letters import person
 
 from .model import FINISHED, LIMIT, Model
@@ -220,7 +221,7 @@ class Queue(RuleBasedStateMachine):
     @rule(number=PICKS)
     def cancel(self, number):
         for job in pick(sorted(self.model.jobs.values(), key=lambda job: -job.replays), number):
-            assert (cancelling.cancel(job.id, "no") is None) == (job.state in FINISHED)
+            assert (cancel(job.id, "no") is None) == (job.state in FINISHED)
             job.is_cancelled = job.state not in FINISHED
             if job.state in ("waiting", "scheduled"):
                 self.model.start(job)

@@ -5,13 +5,13 @@ from django.db import transaction
 
 from django_deadletter import agather, enqueue_many, errors, gather, sleep
 from django_deadletter.client import enqueueing
-from django_deadletter.execution import cancelling
 from django_deadletter.models import DeadLetter, Job, Member
 from django_deadletter.services import dismissing
 from django_deadletter.services.replay import starting
 from django_deadletter.store import outcomes, retention, waiting
 from django_deadletter.testing import assert_replay_safe, run_jobs
 from tests.support import flows, inline, letters
+from tests.support.cancelling import cancel
 from tests.support.clock import work_for
 from tests.support.flows import DAY, member, state_of
 from tests.support.outages import numbered
@@ -133,7 +133,7 @@ def test_duplicates_are_skipped_cancelled_members_fail_and_results_keep_their_or
     def parent(n):
         def fan_out():
             keyed.enqueue(1), keyed.enqueue(1), member.enqueue(9), member.enqueue(9)
-            cancelling.cancel(int(member.enqueue(2).id), "no")
+            cancel(int(member.enqueue(2).id), "no")
             with transaction.atomic():
                 member.enqueue(3)
                 transaction.set_rollback(True)
@@ -217,7 +217,7 @@ def test_a_keys_next_job_takes_the_gather_over(flow):
 
     first = keyed.enqueue(7)
     run_jobs(only=keyed)
-    cancelling.cancel(int(first.id), "a mistake")
+    cancel(int(first.id), "a mistake")
     second = keyed.using(priority=5).enqueue(7)
     run_jobs()
     assert (counts(second), Job.objects.count()) == (2, 4)

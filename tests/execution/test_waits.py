@@ -19,7 +19,6 @@ from django_deadletter import (
     sleep,
     wait_for,
 )
-from django_deadletter.execution import cancelling
 from django_deadletter.maintenance.waker import Waker
 from django_deadletter.models import Attempt, DeadLetter, Effect, Event, Job
 from django_deadletter.services.replay import starting
@@ -27,6 +26,7 @@ from django_deadletter.store import db, events, outcomes
 from django_deadletter.testing import assert_replay_safe, run_jobs
 from django_deadletter.testing.clock import pass_time
 from tests.support import flows, inline, letters
+from tests.support.cancelling import cancel
 from tests.support.clock import work_for
 from tests.support.flows import DAY, journal, state_of
 
@@ -280,7 +280,7 @@ def test_a_cancelled_job_ends_and_its_keys_next_job_takes_the_wait_over(flow, wh
     ended = [inline.execute(claim) for claim in inline.claim()]
     if while_it == "waits":
         outcomes.record(ended)
-    cancelling.cancel(int(first.id), "a mistake")
+    cancel(int(first.id), "a mistake")
     outcomes.record(ended)
     second = keyed.enqueue(7)
     run_jobs()

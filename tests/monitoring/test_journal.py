@@ -20,13 +20,13 @@ from django_deadletter import (
     step,
     wait_for,
 )
-from django_deadletter.execution import cancelling
 from django_deadletter.models import DeadLetter, Effect, Job, Tag
 from django_deadletter.monitoring import health
 from django_deadletter.monitoring.inspection import next_steps
 from django_deadletter.services import dismissing
 from django_deadletter.testing import clock, run_jobs
 from tests.support import inline, letters, undos
+from tests.support.cancelling import cancel
 from tests.support.flows import DAY, member
 from tests.support.letters import url
 from tests.support.metrics import scrape
@@ -103,7 +103,7 @@ def test_a_jobs_page_has_one_timeline_with_what_it_waits_for(client, lead, order
     assert re.search("payment Event .* Done .* Ended .*card.* cool off Sleep Waiting Until", page)
     assert "It sleeps in “cool off” until" in page
 
-    cancelling.cancel(int(order.id), "x")
+    cancel(int(order.id), "x")
     assert "cool off Sleep Not waited for" in words(client.get(url("job_change", order.id)))
 
 

@@ -16,6 +16,7 @@ from django_deadletter.services.replay import starting
 from django_deadletter.store import db, gate, outcomes, pauses
 from django_deadletter.testing import run_jobs
 from tests.support import inline, letters
+from tests.support.cancelling import cancel
 from tests.testapp import tasks
 from tests.testapp.tasks import flows
 
@@ -139,7 +140,7 @@ def test_a_duplicate_in_line_behind_a_dead_job_does_not_block_its_replay(given, 
 def test_cancelling_a_duplicate_does_not_take_on_the_effect_of_the_job_ahead(given, script):
     given(idempotency_key="k")
     _, duplicate = flows.enqueue(), flows.enqueue()
-    script.append(lambda: effect("charge", lambda key: cancelling.cancel(int(duplicate.id), "x")))
+    script.append(lambda: effect("charge", lambda key: cancel(int(duplicate.id), "x")))
     inline.run(inline.claim()[0])
     assert states() == ["succeeded", "cancelled"]
 
@@ -254,10 +255,10 @@ def test_a_waiting_job_can_be_cancelled_and_those_behind_it_go_on(given, script)
     _, last = flows.enqueue(n=2), flows.enqueue(n=3)
     inline.claim(3)
 
-    assert cancelling.cancel(int(last.id), "a mistake") == "cancelled"
-    assert cancelling.cancel(int(later.id), "a mistake") == "cancelled"
+    assert cancel(int(last.id), "a mistake") == "cancelled"
+    assert cancel(int(later.id), "a mistake") == "cancelled"
 
-    assert cancelling.cancel(int(later.id), "again") is None
+    assert cancel(int(later.id), "again") is None
     assert states() == ["cancelled", "queued", "cancelled"]
     later.refresh()
     assert (later.status, later.attempts) == ("FAILED", 0)
@@ -268,7 +269,7 @@ def test_a_job_cancelled_while_it_ran_is_not_retried(script):
     result = tasks.scripted.enqueue()
 
     def fails_after_the_request():
-        assert cancelling.cancel(int(result.id), "stop") == "running"
+        assert cancel(int(result.id), "stop") == "running"
         raise errors.Transient
 
     script.append(fails_after_the_request)
@@ -286,9 +287,7 @@ def test_cancelling_hides_neither_an_effect_in_doubt_nor_a_replayed_dead_letter(
     inline.run_once()
     starting.replay(letters.preview(replayed).selection, user=letters.person(), reason="x")
 
-    assert [cancelling.cancel(pk, "stop") for pk in (replayed.job_id, int(in_doubt.id))] == [
-        "dead"
-    ] * 2
+    assert [cancel(pk, "stop") for pk in (replayed.job_id, int(in_doubt.id))] == ["dead"] * 2
     assert list(DeadLetter.objects.order_by("pk").values_list("state", "reason")) == [
         ("open", "the provider is down"),
         ("open", "effect 'charge' in doubt"),

@@ -10,11 +10,11 @@ from django.db import connection, transaction
 
 from django_deadletter import enqueue_many
 from django_deadletter.client.results import moment
-from django_deadletter.execution import cancelling
 from django_deadletter.models import Attempt, DeadLetter, Job, Key, Worker
 from django_deadletter.monitoring.inspection import timeline
 from django_deadletter.services import job_controls
 from django_deadletter.store import db, pauses
+from tests.support.cancelling import cancel
 from tests.support.workers import SHORT_LEASE, is_alive, job_of, wait_for, wait_until
 from tests.testapp import worker_tasks
 from tests.testapp.worker_tasks import spans
@@ -132,7 +132,7 @@ def test_a_running_job_that_is_cancelled_is_stopped_and_its_effect_is_in_doubt(w
     pids = [workers.wait_for_marks(name)[0]["pid"] for name in ("held", "sending")]
 
     for result in plain, sending:
-        cancelling.cancel(int(result.id), "wrong customer")
+        cancel(int(result.id), "wrong customer")
 
     assert wait_for(plain, "cancelled").reason == "cancelled: wrong customer"
     assert wait_for(sending, "dead").dead_letter.category == "effect_in_doubt"
@@ -146,7 +146,7 @@ def test_with_threads_a_cancellation_warns_of_its_neighbour_and_is_in_its_timeli
     warning = "Other jobs in its process at the last heartbeat: 1."
     wait_until(lambda: warning in " ".join(job_controls.preview_cancel(job_of(cancelled))))
 
-    cancelling.cancel(int(cancelled.id), "wrong customer")
+    cancel(int(cancelled.id), "wrong customer")
 
     assert timeline.of(wait_for(cancelled, "cancelled"))[-1].text == "Stopped by a person"
     workers.wait_for_marks("neighbour", 2)
