@@ -3,6 +3,7 @@
 import logging
 import threading
 from contextlib import closing, nullcontext
+from types import SimpleNamespace
 
 import pytest
 from django.db import connections
@@ -152,16 +153,16 @@ def test_an_outage_is_held_against_no_step(cluster, caplog):
 
 
 def test_the_sender_keeps_up_with_a_detector_that_has_more_to_raise(transactional_db, monkeypatch):
-    unsent = []
+    unsent, waits = [], []
 
     class Watching(Process):
         def wait_for_stop(self, seconds):
             unsent.append(AlertDelivery.objects.count())
-            return Watch.objects.filter(topic="group").count() == 6 or threading.Event().wait(
-                seconds
-            )
+            waits.append(max(seconds, 0))
+            return Watch.objects.filter(topic="group").count() == 6
 
-    monkeypatch.setattr(alerter, "_SENDING_SECONDS", 0.5)
+    # Only waiting takes time, so that a busy machine cannot hold the sender up.
+    monkeypatch.setattr(scheduler, "time", SimpleNamespace(monotonic=lambda: sum(waits)))
     monkeypatch.setattr(detectors.failures, "MOST_PER_CALL", 3)
     monkeypatch.setattr(alerter, "last_pass", lambda run: None)
     FailureGroup.objects.bulk_create(FailureGroup(str(n), deaths=1) for n in range(6))

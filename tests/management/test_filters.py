@@ -18,7 +18,16 @@ def test_every_subcommand_that_chooses_dead_letters_takes_the_same_options():
     parsers = Command().create_parser("", "")._subparsers._group_actions[0].choices
     flags = {name: set(parser._option_string_actions) for name, parser in parsers.items()}
     choosers = {name for name in flags if "--category" in flags[name]}
-    assert choosers == {"list", "export", "groups", "replay", "dismiss", "settle", "renamed"}
+    assert choosers == {
+        "list",
+        "export",
+        "groups",
+        "replay",
+        "dismiss",
+        "settle",
+        "renamed",
+        "undo",
+    }
     assert all(flags["list"] - flags[name] <= {"--limit"} for name in choosers)
 
 

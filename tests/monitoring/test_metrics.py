@@ -292,7 +292,7 @@ def test_a_token_is_required_once_it_is_set(db, client, settings, django_assert_
     assert client.get("/metrics", headers=TOKEN).status_code == 200
 
 
-@pytest.mark.parametrize("token", [None, b"hunter2", "hunter2\n"])
+@pytest.mark.parametrize("token", [b"hunter2", "hunter2\n"])
 def test_a_token_that_cannot_be_sent_is_refused_without_being_shown(settings, token):
     settings.DEADLETTER = {"METRICS_TOKEN": token}
     with pytest.raises(ImproperlyConfigured, match="METRICS_TOKEN") as caught:

@@ -39,6 +39,7 @@ READINGS = {
     "jobs": ["list --state all", "show JOB", "show JOB --attempt all", "cancel JOB"],
     "groups": ["", "--cleared"],
     "dismiss": ["--all", "LETTER --resolved"],
+    "undo": ["--all", "LETTER"],
     "cancel": [],
     "run-now": [],
     "pause": ["", "--queue default"],
