@@ -1,5 +1,6 @@
 """Cancel any number of jobs from application code."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..payloads.redaction import MASK, Redactor
 from ..policy.definitions import find_definition
 from ..store import audit, db
 from ..store.audit import Actor
+from ..store.dead_letters import replays
 from ..store.sets import can_be_id, id_set
 from . import auditing, pausing
 
@@ -32,29 +34,33 @@ def cancel_jobs(
     Cancel the unfinished jobs that match all that is given, and return how many.
 
     It works in the caller's transaction. A job that runs is stopped by its worker, a little later.
+    One that waits in a replay leaves it, and its dead letter is open again.
     """
     if ids is None and task is None and tag is None:
         raise ValueError("cancel_jobs() needs ids, a task or a tag. It never cancels every job.")
     reason = auditing.checked_reason(reason)
     jobs = _matching(ids, task, tag)
     with db.transaction():
-        if not (locked := cancelling.lock(jobs)):
+        # This comes first, so that a job which a replay releases meanwhile is locked below.
+        withdrawn = replays.withdraw(jobs)
+        uncancelled = jobs.filter(cancel="")
+        locked = cancelling.lock(uncancelled.filter(UNFINISHED) if ids is None else uncancelled)
+        if not (count := len(locked) + len(withdrawn)):
             return 0
-        reason = auditing.without_secrets_of(locked[:_MOST_NAMED], reason)
-        tasks = cancelling.cancel_locked(locked, reason)
+        named = [*locked[:_MOST_NAMED], *withdrawn][:_MOST_NAMED]
+        reason = auditing.without_secrets_of(named, reason)
+        tasks = cancelling.cancel_locked(locked, reason) + Counter(withdrawn.values())
         action, actor = AuditEvent.Action.CANCEL_JOB, Actor.system("code")
-        if len(locked) <= _MOST_NAMED:
-            audit.record_for_jobs(action, locked, actor=actor, reason=reason)
+        if count <= _MOST_NAMED:
+            audit.record_for_jobs(action, named, actor=actor, reason=reason)
         else:
             audit.record_for_tasks(action, tasks, actor=actor, reason=reason)
-    return len(locked)
+    return count
 
 
 def _matching(ids: Any, task: Any, tag: Any) -> QuerySet[Job]:
-    jobs = Job.objects.filter(cancel="")
-    if ids is None:
-        jobs = jobs.filter(UNFINISHED)
-    else:
+    jobs = Job.objects.all()
+    if ids is not None:
         given = ids if isinstance(ids, Iterable) and not isinstance(ids, str | bytes) else [ids]
         jobs = jobs.filter(pk__in=id_set(filter(can_be_id, map(_id, given))))
     if task is not None:

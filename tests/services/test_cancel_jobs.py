@@ -7,9 +7,9 @@ import pytest
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
-from django_deadletter import cancel_jobs, enqueue_many, gather, task, wait_for
+from django_deadletter import cancel_jobs, console, enqueue_many, gather, send_event, task, wait_for
 from django_deadletter.execution import cancelling
-from django_deadletter.models import AuditEvent, AuditSubject, Job
+from django_deadletter.models import AuditEvent, AuditSubject, DeadLetter, Job
 from django_deadletter.testing import run_jobs
 from tests.support import inline
 from tests.support.flows import DAY, member, state_of
@@ -132,3 +132,24 @@ def test_each_waiting_job_is_written_once():
     assert len(writes) == 1
     ended = Job.objects.values_list("state", "reason", "attempts", "worker", "started_at")
     assert set(ended) == {("cancelled", "cancelled: not needed", 0, "", None)}
+
+
+def test_a_job_that_waits_in_a_replay_leaves_it_and_the_others_go_on(flow, policy, lead):
+    policy(tags=["customer:{n}"])
+
+    @flow
+    def member(n):
+        wait_for("paid", timeout=1)
+
+    enqueue_many(member, numbered(3))
+    run_jobs(advance=2)
+    send_event("paid")
+    replay = console.replay(
+        console.preview(DeadLetter.objects.all(), user=lead), user=lead, reason="paid"
+    )
+    assert [cancel_jobs(tag="customer:1", reason="closed") for _ in "12"] == [1, 0]
+    run_jobs()
+    assert states(Job) == ["succeeded", "dead", "succeeded"]
+    assert DeadLetter.objects.get(state="open").job.state == "dead"
+    assert console.status(replay, user=lead)["state"] == "finished"
+    assert AuditEvent.objects.filter(action="cancel_job", reason="closed").count() == 1

@@ -7,7 +7,7 @@ from typing import Any
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Value
 from django.db.models.functions import Now
 
-from ...models import DeadLetter, Replay, ReplayItem
+from ...models import DeadLetter, Job, Replay, ReplayItem
 from ...models.deadletter import CLOSED, LetterState
 from .. import counters, entries, gate, transitions, wakeups
 from .. import waiting as waiting_jobs
@@ -103,6 +103,20 @@ def cancel(replay_id: int, letter_ids: Collection[int]) -> None:
     items = ReplayItem.objects.filter(one_of("letter_id", letter_ids), replay=replay_id)
     end_items(in_state(items, ReplayItem.State.WAITING), ReplayItem.State.CANCELLED)
     move(letter_ids, LetterState.REPLAYING, LetterState.OPEN)
+
+
+def withdraw(jobs: QuerySet[Job]) -> dict[int, str]:
+    """Take these jobs out of the replays that have yet to release them. Return their tasks."""
+    withdrawn: dict[int, str] = {}
+    unfinished = Replay.objects.filter(finished_at=None)
+    for replay_id in sorted(ids_of(unfinished)):
+        items = waiting(replay_id).filter(Exists(jobs.filter(pk=OuterRef("letter__job_id"))))
+        # The lock waits for a worker that is releasing jobs, and then keeps all workers out.
+        if items.exists() and unfinished.filter(pk=replay_id).select_for_update(no_key=True):
+            found = list(items.values_list("letter", "letter__job_id", "task"))
+            cancel(replay_id, [letter for letter, _job, _task in found])
+            withdrawn |= {job: task for _letter, job, task in found}
+    return withdrawn
 
 
 def finish(replay_id: int) -> int:
