@@ -101,7 +101,8 @@ def replay(
         shown=plan.chosen(force).digest,
     )
     if receipt.replay is None:
-        causes = "".join(f" {cause.label}." for cause in Plan(receipt.left_out).by_cause)
+        left_out = Plan([*plan.blocked, *receipt.left_out])
+        causes = "".join(f" {cause.label}." for cause in left_out.by_cause)
         raise Refused(_("There is nothing to replay.") + causes)
     return receipt.replay.pk
 

@@ -277,3 +277,12 @@ def test_the_mark_outlives_the_job_and_the_line_outlives_its_first_jobs(lead):
     run_jobs()
     prune()
     assert (UNDONE, with_key().category) == (ALL, "key_conflict")
+
+
+def test_a_replay_from_python_says_that_the_work_was_undone(lead):
+    letter = half_done()
+    undo(lead, letter)
+    console.reopen([letter.pk], user=lead, reason="a mistake")
+    previewed = console.preview([letter.pk], user=lead)
+    with pytest.raises(ValueError, match="Its work has been undone"):
+        console.replay(previewed, user=lead, reason="a mistake", force=True)
