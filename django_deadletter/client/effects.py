@@ -15,7 +15,7 @@ from ..core.compat import Task
 from ..errors import ResultMissing
 from ..payloads import encoding
 from ..policy.definitions import define
-from ..policy.names import check_runs_as_declared
+from ..policy.names import check_runs_as_declared, find_task
 from . import calls
 from .context import EffectCall, EffectRunner
 
@@ -164,6 +164,13 @@ def _name_of_undo(undo: object) -> str:
     if not isinstance(undo, Task):
         raise TypeError("`undo` is a task, which gets the effect's result as its argument.")
     check_runs_as_declared(undo)
+    declared = find_task(undo.module_path)
+    for option in ("queue_name", "priority", "backend", "run_after"):
+        if getattr(undo, option) != getattr(declared, option):
+            raise TypeError(
+                f"`undo` keeps only its task's name, so .using({option}=...) would be lost. "
+                "Give it a task that is declared with the options it needs."
+            )
     try:
         define(undo).signature.bind(None)
     except TypeError as error:

@@ -9,7 +9,7 @@ from django.core.exceptions import PermissionDenied
 from django.db import connection
 
 from django_deadletter import console, effect, errors, task
-from django_deadletter.models import AuditEvent, DeadLetter, Effect, Job, Key
+from django_deadletter.models import Attempt, AuditEvent, DeadLetter, Effect, Job, Key
 from django_deadletter.services import erasure, job_controls
 from django_deadletter.services.undo import undoing
 from django_deadletter.store import retention
@@ -286,3 +286,9 @@ def test_a_replay_from_python_says_that_the_work_was_undone(lead):
     previewed = console.preview([letter.pk], user=lead)
     with pytest.raises(ValueError, match="Its work has been undone"):
         console.replay(previewed, user=lead, reason="a mistake", force=True)
+
+
+def test_an_undo_task_with_options_that_would_be_lost_is_refused_before_the_effect():
+    doubts.run(lambda: effect("charge", lambda key: 1, undo=refund.using(priority=7)))
+    assert ".using(priority=...) would be lost" in Attempt.objects.get().message
+    assert not Effect.objects.exists()
