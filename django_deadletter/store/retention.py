@@ -108,6 +108,9 @@ _UNFINISHED_LIMITS = " UNION ".join(
 )
 # The journal of a long wait is older than its job's end, so the period counts from that too.
 _KEEPS_JOURNAL = f"({_MAY_RUN} OR job.finished_at >= {{cutoff}} OR {{has_retention}})"
+# An undo that is still under way must not meet new work under the same key.
+_IS_BEING_UNDONE = f"""{EFFECT} AS entry JOIN {JOB} AS job
+    ON job.id = entry.undo_job AND {_MAY_RUN}"""
 # A key is kept while any of its effects must be. Effects are deleted after their key and all
 # together, because if only some were left, a later job would repeat the rest.
 _KEY_IS_USED = f"""(
@@ -119,6 +122,7 @@ _KEY_IS_USED = f"""(
         WHERE owner = old.digest AND (state = 'started' OR state_changed_at >= {{cutoff}}))
     OR EXISTS (SELECT 1 FROM {EFFECT} AS entry JOIN {JOB} AS job ON job.id = entry.job_id
         WHERE entry.owner = old.digest AND entry.task = old.task AND {_KEEPS_JOURNAL})
+    OR EXISTS (SELECT 1 FROM {_IS_BEING_UNDONE} WHERE entry.owner = old.digest)
     OR {{has_retention}} AND EXISTS (SELECT 1 FROM {JOB} WHERE id = old.succeeded_by)
     OR old.kind = 'ordering' AND old.digest IN (
         SELECT order_digest FROM {JOB} WHERE {_HAS_UNCLOSED_LETTER})

@@ -3,10 +3,12 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from datetime import timedelta
 
 import pytest
 from django.core.exceptions import PermissionDenied
 from django.db import connection
+from django.db.models.functions import Now
 
 from django_deadletter import console, effect, errors, task
 from django_deadletter.models import Attempt, AuditEvent, DeadLetter, Effect, Job, Key
@@ -292,3 +294,19 @@ def test_an_undo_task_with_options_that_would_be_lost_is_refused_before_the_effe
     doubts.run(lambda: effect("charge", lambda key: 1, undo=refund.using(priority=7)))
     assert ".using(priority=...) would be lost" in Attempt.objects.get().message
     assert not Effect.objects.exists()
+
+
+def test_a_key_stays_undone_for_as_long_as_an_undo_job_may_run(lead):
+    BROKEN.add("release")
+    undo(lead, with_key())
+    run_jobs()
+    long_ago = Now() - timedelta(days=400)
+    Job.objects.exclude(finished_at=None).update(finished_at=long_ago)
+    Key.objects.update(used_at=long_ago)
+    for model in DeadLetter, Effect:
+        model.objects.update(state_changed_at=long_ago)
+    for rule in retention.RULES:
+        retention.prune_batch(rule)
+    assert set(Job.objects.all()) == set(undo_jobs())
+    assert Effect.objects.exclude(undo_job=None).count() == 3
+    assert with_key().category == "key_conflict"
