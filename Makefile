@@ -12,6 +12,8 @@ VENV ?= .venv
 # A release series. Left empty, it is the newest that this Python can run.
 DJANGO ?=
 TESTS ?=
+# More of pytest's flags, for the run on SQLite alone.
+SQLITE_TESTS ?=
 # Where `make bench` installs the queues.
 ENVIRONMENTS ?= .venv-bench
 
@@ -29,7 +31,7 @@ demo: $(INSTALLED)/demo
 test: test-sqlite test-postgres
 
 test-sqlite: $(INSTALLED)/test
-	TEST_DATABASE=sqlite $(PYTEST)
+	TEST_DATABASE=sqlite $(PYTEST) $(SQLITE_TESTS)
 
 test-postgres: $(INSTALLED)/test
 	@if $(BIN)/python -c 'from tests.support.postgres import *; exit(not find_programs())'; then \
