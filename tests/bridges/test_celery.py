@@ -466,7 +466,8 @@ def test_what_an_outage_holds_up_outlives_its_worker(workers, redis, stop):
     with Relay(connection.settings_dict["PORT"]) as relay:
         worker = start(workers, redis, "spooled", "-c1", database={"PORT": relay.port})
         send(project.keyed, "paid")
-        wait_until(lambda: states(Job) == ["succeeded"])
+        # The row is not enough: a worker that misses the commit's answer spools that report too.
+        wait_until(lambda: "succeeded in" in worker.log)
         relay.cut_off()
         for order in "paid", "new", "new":
             send(project.keyed, order)
@@ -541,8 +542,10 @@ def test_a_duplicate_ends_its_chord_and_a_cold_shutdown_is_a_dead_letter(workers
     wait_until(lambda: stored_result(redis, SimpleNamespace(id="body"))["status"] == "FAILURE")
     assert stored_result(redis, SimpleNamespace(id="duplicate"))["status"] == "REVOKED"
 
-    project.waiting.apply_async(queue="cold")
+    sent = project.waiting.apply_async(queue="cold")
     workers.wait_for_marks("waiting")
+    # Celery stops only the tasks whose start its main process has seen, and so acknowledged.
+    wait_until(lambda: sent.id.encode() not in b"".join(redis.client.hvals("unacked")))
     worker.process.send_signal(signal.SIGQUIT)
     assert (letters().task, letters().reason) == ("waiting", "cold_shutdown")
 

@@ -9,7 +9,7 @@ from .settings import INSTALLED_APPS
 
 INSTALLED_APPS = [*INSTALLED_APPS, f"{__name__}.Unfenced"]
 
-_GUARDS = r"state \|\| '' = 'running'", r"\w+\.token = v\.token"
+_GUARDS = r"state \|\| '' IN \('running'\)", r"\w+\.token = v\.token"
 
 
 class Unfenced(AppConfig):
