@@ -7,7 +7,6 @@ from enum import StrEnum
 from typing import Any
 
 import msgspec
-from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 from django.db.transaction import atomic
@@ -151,13 +150,6 @@ def to_json(rows: Any) -> str:
 def keep_session(lock_timeout: float) -> None:
     """Set up this thread's connection for running only our statements."""
     postgres_session.dedicate(connection(), _timeouts(lock_timeout))
-
-
-def require_migrations() -> None:
-    """Raise the database's own error unless each of our tables has all its columns."""
-    for model in apps.get_app_config("django_deadletter").get_models():
-        columns = (f'"{model._meta.db_table}"."{field.column}"' for field in model._meta.fields)
-        query(f"SELECT {', '.join(columns)} FROM {model._meta.db_table} WHERE false")
 
 
 def by_id(table: str) -> str:

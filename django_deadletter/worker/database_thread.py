@@ -10,7 +10,7 @@ from ..core.records import Claim, Ending, Outcome, SlotState
 from ..core.timings import timings
 from ..execution.logs import brief, log_outcome, logger
 from ..services.replay import driver
-from ..store import claims, db, gate, leases, waiting, writable
+from ..store import claims, db, gate, leases, schema, waiting, writable
 from ..store.connections import cut, discard, limits
 from ..store.picking.picker import Picker
 from ..store.wakeups import Listener
@@ -214,7 +214,7 @@ class RequestHandler:
 
     def _connect(self) -> Listener:
         if not self._has_started:
-            db.require_migrations()
+            schema.require_migrations()
         if self._listener is None:
             db.keep_session(lock_timeout=timings().connection_timeout / 5)
             self._listener = Listener()
