@@ -23,8 +23,10 @@ def connect():
 
 
 @pytest.fixture
-def new_alerts(connect):
+def new_alerts(connect, monkeypatch):
     """A function that runs every detector once, and returns the alerts that were sent."""
+    # On a busy machine, a pass would run out of time in the middle of a flood.
+    monkeypatch.setattr(alerter, "LAST_PASS_SECONDS", 150)
     heard = []
     connect(alert_raised, lambda alert, **kwargs: heard.append(alert))
 

@@ -199,6 +199,12 @@ def sends(name="sending"):
 
 
 @task
+def sends_later():
+    hold("before")
+    return effect("send", lambda key: "sent")
+
+
+@task
 def reads_then_writes(number):
     Entry.objects.update_or_create(label=str(number))
 

@@ -169,3 +169,22 @@ def test_a_backoff_keeps_its_length_when_the_clocks_change(workers, use_tz):
     job = job_of(result)
     assert abs(job.run_at - job.state_changed_at - timedelta(days)) < timedelta(seconds=1)
     assert abs(job.state_changed_at - now) < timedelta(minutes=5)
+
+
+@postgres
+def test_an_effect_that_waits_long_for_a_lock_costs_no_attempt(workers):
+    result, waiters = worker_tasks.sends_later.enqueue(), set()
+
+    def has_asked_again():
+        # The statement's connection is replaced after each time-out.
+        sql("SELECT pg_stat_clear_snapshot()")
+        waiters.update(sql("SELECT pid FROM pg_stat_activity WHERE wait_event = 'transactionid'"))
+        return len(waiters) >= 3
+
+    workers.start("--processes", 1, lease=SHORT_LEASE)
+    workers.wait_for_marks("before")
+    with transaction.atomic():
+        Job.objects.select_for_update().get()
+        workers.release("before")
+        wait_until(has_asked_again)
+    assert wait_for(result, "succeeded").attempts == 1

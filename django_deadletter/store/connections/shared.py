@@ -17,6 +17,7 @@ from django.db import Error, connections
 
 from ...core.processes import readable
 from ...core.timings import timings
+from ...policy.recognise import recognise
 from .. import db
 from . import read_only
 from .bound import ConnectionBound
@@ -153,7 +154,7 @@ def patiently(work: Callable[[], T], only_if_refused: bool = False) -> T:
 
     It is for a write that must not be given up. The job's time-out ends the wait, but stands still
     while writes are refused. `only_if_refused` is for a write that must not be made twice, because
-    after any other error it may have been made.
+    after any error but a refusal or a lock's time-out it may have been made.
     """
     delay, is_waiting = 0.05, False
     with ExitStack() as waits:
@@ -162,7 +163,8 @@ def patiently(work: Callable[[], T], only_if_refused: bool = False) -> T:
                 return work()
             except Error as error:
                 is_refused = db.refusal_in(error) is not None
-                if not (is_refused or (db.is_outage(error) and not only_if_refused)):
+                may_repeat = not only_if_refused or _gave_up_on_lock(error)
+                if not (is_refused or (db.is_outage(error) and may_repeat)):
                     raise
                 if db.connection().in_atomic_block:
                     raise
@@ -173,3 +175,9 @@ def patiently(work: Callable[[], T], only_if_refused: bool = False) -> T:
                 is_waiting = True
             time.sleep(delay)
             delay = min(delay * 2, 2)
+
+
+def _gave_up_on_lock(error: Error) -> bool:
+    """Return whether the shared connection's own `lock_timeout` has rolled a statement back."""
+    known = recognise(error)
+    return is_enabled() and known is not None and known.reason == "lock_timeout"
