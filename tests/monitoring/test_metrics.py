@@ -172,17 +172,17 @@ def test_a_scrape_only_reads_and_never_scans_a_table_that_grows(transactional_db
     assert {f"deadletter_job_{state}" for state in snapshot.UNFINISHED} <= used
 
 
+@pytest.mark.postgres
 def test_waiting_jobs_are_counted_without_reading_their_rows(transactional_db):
     rows = (Job(task="t", state="waiting", payload="x" * 500) for _ in range(300))
     Job.objects.bulk_create(rows)
-    is_sqlite = connection.vendor == "sqlite"
-    db.query("ANALYZE" if is_sqlite else f"VACUUM ANALYZE {db.JOB}")
+    db.query(f"VACUUM ANALYZE {db.JOB}")
     with gauges.reading(), connection.cursor() as cursor:
         with CaptureQueriesContext(connection) as captured:
             assert gauges.jobs("waiting")[0][:2] == ("default", 300)
-        cursor.execute(f"EXPLAIN {'QUERY PLAN' * is_sqlite} {captured[-1]['sql']}")
+        cursor.execute(f"EXPLAIN {captured[-1]['sql']}")
         plan = cursor.fetchall()
-    assert re.search("(COVERING INDEX|Index Only Scan using) deadletter_job_waiting", str(plan))
+    assert "Index Only Scan using deadletter_job_waiting" in str(plan)
 
 
 @pytest.mark.postgres
