@@ -191,12 +191,12 @@ def test_max_same_error_still_ends_a_job(outside, declare):
 
 @pytest.mark.parametrize(("task", "error"), [(sync, refused), (charge, bad_gateway)])
 def test_a_job_with_a_window_of_its_own_is_never_run_after_it(outside, declare, task, error):
-    declare(POLICY={"retry_window": 60, "ordering_key": "{n}"})
+    declare(POLICY={"retry_window": 300, "ordering_key": "{n}"})
     begin_outage(outside, 20, task, error)
-    work_for(59)
+    work_for(240)
     assert states()["blocked"] > 5
 
-    pass_time(2)
+    pass_time(61)
     outside.error = None
     work_for(HOUR)
 

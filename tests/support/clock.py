@@ -11,7 +11,11 @@ from tests.support import inline
 
 
 def work_for(seconds, slots=2):
-    """Be a worker for so long. Each batch of `slots` jobs is claimed, run and then recorded."""
+    """
+    Be a worker for so long. Each batch of `slots` jobs is claimed, run and then recorded.
+
+    The real time that this takes passes too, so stop well short of a moment that must not come.
+    """
     picker = Picker(for_worker=True)
     while True:
         claims.promote(), Waker().run(), gate.check_due()
