@@ -16,7 +16,7 @@ from ..policy.definitions import find_definition
 from ..services import redacted, roles
 from ..services.plans import TaskShare
 from ..services.visibility import visible
-from ..store import effects
+from ..store import journals
 
 _ATTEMPTS_SHOWN = 20
 _EFFECTS_SHOWN = 50
@@ -41,7 +41,7 @@ def shown_effects(
 ) -> dict[str, Any]:
     """Return a page of a job's journal. With a user, it has the members and the undo jobs too."""
     definition = find_definition(job.task)
-    recorded = effects.of_job(job, definition.names)
+    recorded = journals.of_job(job, definition.names)
     # In a long list, those in doubt and the one that it waits in are on the first page.
     matters = Q(state=Effect.State.STARTED) | Q(pk=job.waits_in)
     ordered = recorded.order_by(Case(When(matters, then=0), default=1), "pk")

@@ -21,7 +21,7 @@ from .context import EffectRunner, running_as
 
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 
-_LONGEST_NAME = 200
+LONGEST_NAME = 200
 _NO_JOB = (
     "An effect was called in a thread or a process whose job cannot be known, so it did not run. "
     "Call it from the handler, or hand it to a ThreadPoolExecutor from there."
@@ -92,8 +92,15 @@ def must_be_awaited(function: F) -> F:
 
 
 def check_name(name: object, whose: str) -> None:
-    if not isinstance(name, str) or not name or one_line(name, _LONGEST_NAME) != name:
-        raise ValueError(f"{whose} name is one line of 1 to {_LONGEST_NAME} characters.")
+    if not isinstance(name, str) or not name or one_line(name, LONGEST_NAME) != name:
+        raise ValueError(f"{whose} name is one line of 1 to {LONGEST_NAME} characters.")
+
+
+def stripped_name(name: object, whose: str) -> str:
+    """Check a name that two places have to agree on, and drop the spaces around it."""
+    text = name.strip() if isinstance(name, str) else ""
+    check_name(text, whose)
+    return text
 
 
 def callers() -> list[tuple[str, CodeType]]:

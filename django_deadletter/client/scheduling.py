@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any
 
 from ..core.compat import Task
-from ..core.text import one_line
 from ..errors import UnknownTask
 from ..models import Schedule
 from ..payloads import encoding
@@ -14,18 +13,14 @@ from ..policy import names
 from ..policy.definitions import define
 from ..policy.schedules import Timetable
 from ..store import schedules
-from . import enqueueing, ticks
+from . import calls, new_jobs
 
-LONGEST_NAME = 200
 # What `Task.using` can change for every tick.
 _USING = ("queue_name", "priority", "backend")
 
 
 def checked_name(name: object) -> str:
-    text = name.strip() if isinstance(name, str) else ""
-    if not text or one_line(text, LONGEST_NAME) != text:
-        raise ValueError(f"A schedule's name is one line of 1 to {LONGEST_NAME} characters.")
-    return text
+    return calls.stripped_name(name, "A schedule's")
 
 
 def columns_for(task: "Task[Any, Any]", arguments: Arguments) -> dict[str, Any]:
@@ -34,7 +29,7 @@ def columns_for(task: "Task[Any, Any]", arguments: Arguments) -> dict[str, Any]:
         raise ValueError("A schedule says when its task runs, so the task cannot have run_after.")
     names.check_runs_as_declared(task)
     definition = define(task)
-    job, declared = ticks.new_job(definition, arguments), names.find_task(definition.name)
+    job, declared = new_jobs.maker(definition)(arguments), names.find_task(definition.name)
     # Only what differs is stored, so that the ticks follow later changes to the task.
     using = {k: getattr(task, k) for k in _USING if getattr(task, k) != getattr(declared, k)}
     return {
@@ -51,7 +46,7 @@ def store(
     name: str, task: "Task[Any, Any]", timetable: Timetable, kwargs: Mapping[str, Any]
 ) -> None:
     """Add or change a schedule. If it is as given already, nothing is written or locked."""
-    arguments = enqueueing.with_parent_secrets(define(task).arguments((), kwargs))
+    arguments = new_jobs.with_parent_secrets(define(task).arguments((), kwargs))
     columns = columns_for(task, arguments) | {"runs_left": None}
     row = Schedule.objects.filter(name=name).first()
     if not (row and schedules.has_timetable(row, timetable) and _has(row, columns)):

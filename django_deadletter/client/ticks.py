@@ -9,11 +9,11 @@ from ..backend import DeadLetterBackend
 from ..core.compat import InvalidTask, Task
 from ..models import Schedule
 from ..payloads.arguments import Arguments
-from ..policy import keys, names
+from ..policy import names
 from ..policy.definitions import Definition, define, load_definition
 from ..policy.schedules import Timetable
 from ..store import jobs, schedules
-from . import enqueueing, enqueuer, middleware
+from . import enqueueing, enqueuer, middleware, new_jobs
 
 OVERLAP = "previous tick has not finished"
 MISSED = "missed tick"
@@ -47,22 +47,9 @@ def arguments_of(row: Schedule, definition: Definition) -> Arguments:
     return definition.upgraded(Arguments.load(row.payload, row.secrets), row.task_version)
 
 
-def new_job(definition: Definition, arguments: Arguments) -> jobs.NewJob:
-    """Return the job for a call, with its keys, or raise what `enqueue` would."""
-    policy = definition.policy
-    if policy.debounce:
-        enqueueing.check_debounce(definition)
-    job = jobs.NewJob(*arguments.dump(policy.secret_args))
-    definition.check(arguments)
-    rules = keys.rules_of(policy)
-    if rules or policy.tags or policy.is_limited:
-        enqueueing.add_keys(job, definition, arguments, rules)
-    return job
-
-
 def prepare(row: Schedule, timetable: Timetable, definition: Definition) -> Tick:
     arguments = arguments_of(row, definition)
-    return Tick(row, timetable, arguments, new_job(definition, arguments))
+    return Tick(row, timetable, arguments, new_jobs.maker(definition)(arguments))
 
 
 def run_due(task: "Task[Any, Any]", due: Sequence[Tick], now: float) -> None:
@@ -75,9 +62,9 @@ def run_due(task: "Task[Any, Any]", due: Sequence[Tick], now: float) -> None:
         by_time[latest(tick.timetable, tick.row.next_at, now)].append(tick)
     job_ids: dict[int, int] = {}
     for at, group in by_time.items():
-        skipped = [(t, why) for t in group if (why := _why_skip(t, now - at, unfinished))]
-        wanted = [t for t in group if not _why_skip(t, now - at, unfinished)]
-        _skip(task, skipped, at)
+        reasons = [(tick, _why_skip(tick, now - at, unfinished)) for tick in group]
+        _skip(task, [(tick, why) for tick, why in reasons if why], at)
+        wanted = [tick for tick, why in reasons if not why]
         job_ids |= zip((t.row.pk for t in wanted), enqueue(task, wanted, at), strict=True)
     # The rows change last, so that an error above leaves every tick due.
     for at, group in by_time.items():
@@ -97,13 +84,12 @@ def enqueue(task: "Task[Any, Any]", ticks: Sequence[Tick], at: float) -> list[in
     names.check_runs_as_declared(task)
     metadata = middleware.capture(task)
     for tick in ticks:
-        enqueueing.add_metadata(tick.job, metadata)
-    new_jobs, by = [tick.job for tick in ticks], enqueuer.current(metadata)
-    stored = jobs.insert(new_jobs, task, define(task), task.backend, at, by)
+        new_jobs.add_metadata(tick.job, metadata)
+    rows, by = [tick.job for tick in ticks], enqueuer.current(metadata)
+    stored = jobs.insert(rows, task, define(task), task.backend, at, by)
     if enqueueing.has_receivers():
-        for tick, job in zip(ticks, stored, strict=True):
-            if job.is_new:
-                enqueueing.send_enqueued(task.get_backend(), task, job, tick.arguments)
+        given = [tick.arguments for tick in ticks]
+        enqueueing.send_for_new(task.get_backend(), task, stored, given)
     return [job.id for job in stored]
 
 

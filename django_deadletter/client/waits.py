@@ -157,10 +157,7 @@ def _event_call(journal: EffectRunner, event: str, timeout: Until, name: str | N
 
 
 def _event_name(event: str) -> str:
-    """Check an event's name. Spaces around it are dropped, or the sender might wake nobody."""
-    name = event.strip() if isinstance(event, str) else event
-    calls.check_name(name, "An event's")
-    return name
+    return calls.stripped_name(event, "An event's")
 
 
 def _wait_call(

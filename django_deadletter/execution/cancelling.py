@@ -14,7 +14,7 @@ from ..core.text import one_line
 from ..models import Attempt, DeadLetter, Effect, Job
 from ..models.job import A_PERSON
 from ..policy.definitions import find_definition
-from ..store import claims, db, effects, outcomes, transitions, wakeups
+from ..store import claims, db, journals, outcomes, transitions, wakeups
 from ..store.dead_letters import undos
 from ..store.sets import id_set, ids_of
 from . import endings
@@ -61,7 +61,7 @@ def cancel_locked(job_ids: Sequence[int], reason: str) -> Counter[str]:
 def _may_die(jobs: Sequence[Any]) -> set[int]:
     """Return the ids of those of these jobs that have an effect in doubt or a dead letter."""
     ids = {job.id for job in jobs}
-    begun = effects.in_doubt_of(job for job in jobs if job.has_effects or job.key_digest)
+    begun = journals.in_doubt_of(job for job in jobs if job.has_effects or job.key_digest)
     letters = DeadLetter.objects.filter(job_id__in=id_set(ids))
     return ids & {*ids_of(begun, "job_id"), *ids_of(letters, "job_id")}
 

@@ -18,7 +18,7 @@ from ..payloads import encoding
 from ..payloads.arguments import Arguments
 from ..payloads.redaction import Redactor
 from ..policy.definitions import Definition
-from ..store import effects, key_uses
+from ..store import journals, key_uses
 from ..store.connections import shared
 from ..store.key_uses import Call, KeyUse
 
@@ -84,7 +84,7 @@ class KeyCheck:
         claim = self._claim
         if not claim.key_was_used:
             return None
-        begun = effects.of_job(claim, self._definition.names).filter(HAS_BEGUN)
+        begun = journals.of_job(claim, self._definition.names).filter(HAS_BEGUN)
         with shared.borrow():
             return key_uses.read(claim) if claim.duplicate_of or begun.exists() else None
 

@@ -16,7 +16,7 @@ from ..payloads.arguments import Arguments
 from ..payloads.envelopes import Envelope
 from ..policy.classification import classify
 from ..policy.definitions import load_definition
-from ..store import claims, effects
+from ..store import claims, journals
 from . import renames
 from .endings import AttemptReport
 from .failures import describe
@@ -73,7 +73,7 @@ class DryRun(Pipeline):
     def check_key(self) -> None:
         """Raise what would stop the replay. A duplicate goes on, as the preview reports that."""
         super().check_key()
-        recorded = effects.of_job(self._row, self.definition.names).defer("result")
+        recorded = journals.of_job(self._row, self.definition.names).defer("result")
         renames.check_ahead(list(recorded), self.definition)
 
     def call(self, handler: HandlerCall) -> AttemptReport:

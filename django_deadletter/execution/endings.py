@@ -19,7 +19,7 @@ from ..payloads.envelopes import Envelope
 from ..policy import retries
 from ..policy.definitions import Definition
 from ..policy.options import Policy, for_one_run
-from ..store import effects
+from ..store import journals
 from ..store.connections import shared
 from .failures import describe_loss, fingerprint
 
@@ -201,7 +201,7 @@ def _after_doubt(outcome: Outcome, claim: Claim, definition: Definition) -> Outc
         return outcome
     if outcome.failure and outcome.failure.category in _STOPPED_BEFORE_DOUBT:
         return replace(outcome, ending=Ending.DIE)
-    unsettled = effects.of_job(claim, definition.names).filter(state=Effect.State.STARTED)
+    unsettled = journals.of_job(claim, definition.names).filter(state=Effect.State.STARTED)
     if outcome.ending is Ending.CANCEL_UNSTARTED:  # Another job with its key may be at work.
         unsettled = unsettled.filter(job_id=claim.id)
     name = None
@@ -229,7 +229,7 @@ def _after_doubt(outcome: Outcome, claim: Claim, definition: Definition) -> Outc
 
 
 def _first_name(found: QuerySet[Effect]) -> str | None:
-    return shared.patiently(lambda: effects.first_name(found))
+    return shared.patiently(lambda: journals.first_name(found))
 
 
 def _died(outcome: Outcome, failure: Failure, policy: Policy) -> Outcome:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from msgspec.structs import asdict
 
-from ..client import enqueueing
+from ..client import new_jobs
 from ..core.records import Claim
 from ..models import Tag
 from ..payloads.arguments import Arguments
@@ -28,7 +28,7 @@ def add_keys(job: NewJob, definition: Definition, arguments: Arguments) -> None:
     # A message that has arrived is never merged into another.
     rules = keys.rules_of(policy, keys.WITHOUT_UNIQUE)
     if rules or policy.tags or policy.is_limited:
-        enqueueing.add_keys(job, definition, arguments, rules)
+        new_jobs.add_keys(job, definition, arguments, rules)
 
 
 def as_it_came(definition: Definition, body: decoding.Body, known: Arguments | None) -> NewJob:
@@ -37,7 +37,7 @@ def as_it_came(definition: Definition, body: decoding.Body, known: Arguments | N
     if known and (rule := definition.policy.ordering_key):
         untagged = replace(definition, policy=replace(definition.policy, tags=()))
         with suppress(Exception):
-            enqueueing.add_keys(job, untagged, known, {"ordering_key": rule})
+            new_jobs.add_keys(job, untagged, known, {"ordering_key": rule})
     return job
 
 

@@ -107,7 +107,7 @@ class Policy:
     OVERRIDES settings and the system checks then accept and check it. The tests also need a row
     in the table of options in the reference docs, and the line `option <name>` in
     tests/public.txt. A KEY is stored with its job, so it also needs a column, which
-    `client.enqueueing.add_keys` fills.
+    `client.new_jobs.add_keys` fills.
     """
 
     max_attempts: dict[str, int] = option(_DEFAULT_ATTEMPTS, _attempts)

@@ -8,7 +8,7 @@ from django.utils.translation import gettext as _
 from ..models import Attempt, AuditEvent, DeadLetter, Effect, Job, Tag
 from ..models.deadletter import LetterState
 from ..policy.definitions import find_definition
-from ..store import audit, db, effects
+from ..store import audit, db, journals
 from ..store.audit import Actor
 from ..store.dead_letters import erasing, replays
 from . import auditing, redacted, roles
@@ -68,7 +68,7 @@ def _find(job_id: int) -> Job:
 
 
 def _effects(job: Job) -> QuerySet[Effect]:
-    return effects.of_job(job, find_definition(job.task).names)
+    return journals.of_job(job, find_definition(job.task).names)
 
 
 def _plan(job: Job) -> Erasure:
@@ -80,7 +80,7 @@ def _plan(job: Job) -> Erasure:
         raise Refused(text % {"id": job.pk})
     recorded = _effects(job)
     if job.key_digest and recorded.exclude(result="").exists():
-        tasks = {job.task, *job.key_scope.split(), *find_definition(job.task).names}
+        tasks = journals.task_names(job, find_definition(job.task).names)
         sharing = Job.objects.filter(key_digest=job.key_digest, key_digest__gt="", task__in=tasks)
         may_run = Q(finished_at=None) | Q(dead_letter__state__in=["open", "replaying"])
         if other := sharing.filter(may_run).exclude(pk=job.pk).values_list("pk", flat=True).first():

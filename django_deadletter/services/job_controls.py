@@ -11,7 +11,7 @@ from ..execution import cancelling
 from ..models import AuditEvent, Effect, Job
 from ..models.job import UNFINISHED
 from ..policy.definitions import find_definition
-from ..store import audit, db, effects, families, leases
+from ..store import audit, db, families, journals, leases
 from ..store.audit import Actor
 from ..store.sets import id_set, ids_of
 from . import auditing, redacted, roles, visibility
@@ -54,9 +54,9 @@ class Cancellation:
     def by_consequence(self) -> dict[tuple[str, ...], list[Job]]:
         """Group a preview's jobs by what would happen to them, in sentences."""
         groups = defaultdict(list)
-        in_doubt = set(effects.in_doubt_of(self.jobs).values_list("owner", flat=True))
+        in_doubt = set(journals.in_doubt_of(self.jobs).values_list("owner", flat=True))
         for job in self.jobs:
-            told = preview_cancel(job, count_effects=effects.owner_of(job) in in_doubt)
+            told = preview_cancel(job, count_effects=journals.owner_of(job) in in_doubt)
             groups[tuple(told)].append(job)
         return dict(groups)
 
@@ -170,7 +170,7 @@ def preview_cancel(job: Job, count_effects: bool = True) -> list[str]:
 
 
 def _unfinished_effects(job: Job) -> int:
-    begun = effects.of_job(job, find_definition(job.task).names)
+    begun = journals.of_job(job, find_definition(job.task).names)
     return begun.filter(state=Effect.State.STARTED).count()
 
 

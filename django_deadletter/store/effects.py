@@ -1,24 +1,22 @@
-"""The record of effects. Each write commits by itself, before or after the action."""
+"""The writes of effects. Each commits by itself, before or after the action."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any
-from uuid import UUID, uuid4
+from uuid import UUID
 
-from django.db.models import CharField, Exists, F, OuterRef, QuerySet, Value
-from django.db.models.functions import Concat, Now
+from django.db.models import F
+from django.db.models.functions import Now
 from django.utils.crypto import salted_hmac
 from msgspec import Struct
 
 from ..core.records import Claim
 from ..models import Effect, Job
-from ..models.base import InstantField
-from ..payloads import encoding, encryption
-from . import db, jobs, key_uses
+from ..payloads import encoding
+from . import db, jobs, journals, key_uses
 from .connections import shared
 from .connections.group_commit import GroupCommit
 from .db import EFFECT, JOB, KEY, Prepare
-from .transitions import Moved
 
 State = Effect.State
 
@@ -27,66 +25,6 @@ State = Effect.State
 NO_WAIT_FOR_DISK = "set_config('synchronous_commit', 'off', true)"
 _WAIT_FOR_DISK = """CASE current_setting('synchronous_commit')
     WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"""
-# The columns that an attempt reads. It leaves the times to the database.
-_READ = [field.attname for field in Effect._meta.fields if not isinstance(field, InstantField)]
-
-
-def owner_of(job: Job | Claim | Moved) -> str:
-    """Return the `Effect.owner` of a job's effects."""
-    return job.key_digest or f"job:{job.id}"
-
-
-def task_names(job: Job | Claim, names: Collection[str]) -> set[str]:
-    """Return the tasks whose effects count as a job's. `names` are its task's in today's code."""
-    return {job.task, *job.key_scope.split(), *names}
-
-
-def of_job(job: Job | Claim, names: Collection[str] = ()) -> QuerySet[Effect]:
-    """Return a job's effects, oldest first. `names` are its task's in the running code."""
-    found = Effect.objects.filter(owner=owner_of(job), task__in=task_names(job, names)).order_by(
-        "pk"
-    )
-    if job.key_digest:
-        return found
-    # Until the job has begun an effect, any under its id are those of an earlier job.
-    return found.filter(Exists(Job.objects.filter(pk=job.id, has_effects=True)))
-
-
-def in_doubt_of(some: Iterable[Job | Claim]) -> QuerySet[Effect]:
-    """Return the effects that are begun and not finished under these jobs' owners, of any task."""
-    return Effect.objects.filter(owner__in=[owner_of(job) for job in some], state=State.STARTED)
-
-
-def disown(job_ids: Collection[int]) -> None:
-    """
-    Detach the effects that are stored under these jobs' ids, if the job has begun none itself.
-
-    An effect outlives its job, and a database that was moved or restored gives out ids again.
-    """
-    if job_ids:
-        new = Job.objects.filter(pk=OuterRef("job_id"), has_effects=False)
-        stale = Effect.objects.filter(Exists(new), owner__in=[f"job:{pk}" for pk in job_ids])
-        stale.update(owner=Concat("owner", Value(f":{uuid4().hex}"), output_field=CharField()))
-
-
-@shared.borrow()
-def read(claim: Claim, names: Collection[str]) -> list[Effect]:
-    """Return `of_job` as a list, for its own attempt. It is SQL, as each wake-up waits for it."""
-    rows = db.query(
-        f"""SELECT {", ".join(_READ)} FROM {EFFECT} WHERE owner = %(owner)s
-            AND (%(has_key)s OR (SELECT has_effects FROM {JOB} WHERE id = %(id)s))""",
-        {"owner": owner_of(claim), "has_key": bool(claim.key_digest), "id": claim.id},
-        prepare=Prepare.IF_DEDICATED,
-    )
-    tasks, alias = task_names(claim, names), db.connection().alias
-    found = (Effect.from_db(alias, _READ, row) for row in sorted(rows))
-    return [effect for effect in found if effect.task in tasks]
-
-
-@shared.borrow()
-def first_name(found: QuerySet[Effect]) -> str | None:
-    """Return the name of the first of these effects, or None if there is none."""
-    return found.values_list("name", flat=True).first()
 
 
 @shared.borrow()
@@ -94,11 +32,6 @@ def age(effect: Effect) -> float:
     """Return the seconds since the effect's `started_at`."""
     statement = f"SELECT {db.dialect().age('started_at')} FROM {EFFECT} WHERE id = %(id)s"
     return float(db.query(statement, {"id": effect.pk})[0][0])
-
-
-def may_skip_reading(claim: Claim) -> bool:
-    """Return whether the job is unlikely to have effects, and `begin` can check that."""
-    return not (claim.has_effects or claim.key_was_used) and db.dialect() is db.POSTGRES
 
 
 def begin(claim: Claim, effect: Effect, key_use: str, is_unread: bool) -> Effect | None:
@@ -191,7 +124,7 @@ def _start_in_one_statement(
     start = _Start(
         claim.id,
         claim.token,
-        owner_of(claim),
+        journals.owner_of(claim),
         effect.name,
         effect.name_digest,
         effect.named_by,
@@ -200,7 +133,7 @@ def _start_in_one_statement(
         effect.settles_within,
         effect.undo,
         key_use,
-        must_be_first=is_unread or may_find_stale(claim),
+        must_be_first=is_unread or journals.may_find_stale(claim),
     )
     if (pk := _starts.write(start)) is None:
         return None
@@ -208,18 +141,13 @@ def _start_in_one_statement(
     return effect
 
 
-def may_find_stale(claim: Claim) -> bool:
-    """Return whether any effects under the job's owner would be an earlier job's."""
-    return not (claim.has_effects or claim.key_digest)
-
-
 @shared.borrow()
 def _start_in_transaction(claim: Claim, effect: Effect, key_use: str) -> Effect | None:
     with db.transaction():
         if db.dialect() is db.POSTGRES:
             db.query(f"SELECT {_WAIT_FOR_DISK}")
-        if may_find_stale(claim):
-            disown([claim.id])
+        if journals.may_find_stale(claim):
+            journals.disown([claim.id])
         jobs.update_held(claim, has_effects=True)
         if key_use:
             key_uses.write_for(claim, key_use)
@@ -231,7 +159,7 @@ def _start_new(claim: Claim, effect: Effect) -> Effect | None:
     new = _started_columns(claim, effect) | {"name": effect.name, "named_by": effect.named_by}
     new |= {"key": _provider_key(claim, effect), "idempotency_key": label}
     stored, is_new = Effect.objects.get_or_create(
-        new, owner=owner_of(claim), task=claim.task, name_digest=effect.name_digest
+        new, owner=journals.owner_of(claim), task=claim.task, name_digest=effect.name_digest
     )
     return stored if is_new else None
 
@@ -350,21 +278,3 @@ def withdraw(effect: Effect, claim: Claim, renews_key: bool = False) -> None:
     Effect.objects.filter(pk=effect.pk, state=State.STARTED, token=claim.token).update(
         state=State.NOT_PERFORMED, renews_key=renews_key, state_changed_at=Now()
     )
-
-
-def erase_secrets(succeeded: Sequence[Moved], given_up: Sequence[Moved]) -> None:
-    """
-    Erase the secrets in the results that no job can need again.
-
-    A job that was skipped or cancelled leaves its effects to the next one with its key.
-    """
-    done = [job for job in succeeded if job.has_effects or job.key_digest]
-    done += (job for job in given_up if job.has_effects and not job.key_digest)
-    if done:
-        db.query(
-            f"""UPDATE {EFFECT} SET result = {encryption.readable_copy_sql("result")}
-                FROM {db.dialect().rows(job_owner="text", job_task="text")}
-                WHERE owner = job_owner AND task = job_task
-                    AND substr(result, 1, 1) = '{encryption.PREFIX}'""",
-            rows=[{"job_owner": owner_of(job), "job_task": job.task} for job in done],
-        )

@@ -10,7 +10,7 @@ from django.db.models.functions import Now
 from ..core.records import Claim
 from ..errors import Category
 from ..models import DeadLetter, Effect
-from . import db, effects, jobs, key_uses
+from . import db, effects, jobs, journals, key_uses
 from .db import EFFECT, EVENT, JOB, KEY, POSTGRES, Dialect
 from .plans import PlanWhileLarge
 from .sets import id_set
@@ -37,10 +37,10 @@ def add(claim: Claim, entry: Effect, deadline: Deadline, key_use: str, is_unread
     there already, or the journal `is_unread` and has others.
     """
     sql = db.dialect()
-    if not is_unread and effects.may_find_stale(claim):
-        effects.disown([claim.id])
+    if not is_unread and journals.may_find_stale(claim):
+        journals.disown([claim.id])
     params = {name: getattr(entry, name) for name in _GIVEN} | deadline._asdict()
-    params |= {"id": claim.id, "token": claim.token, "owner": effects.owner_of(claim)}
+    params |= {"id": claim.id, "token": claim.token, "owner": journals.owner_of(claim)}
     params |= {"key_use": key_use, "is_unread": is_unread}
     if sql is POSTGRES:
         rows = _plans[bool(key_use)].query(_add_sql(bool(key_use)), params, None)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from ..models import Effect, Job, Member
-from . import effects
+from . import journals
 from .sets import id_set, ids_of
 
 
@@ -36,7 +36,7 @@ def left_without_parent(job_ids: Collection[int]) -> set[int]:
 
 def _gathers_of(job_ids: Collection[int]) -> set[int]:
     parents = Job.objects.filter(pk__in=id_set(job_ids), has_effects=True).only("key_digest")
-    owners = [effects.owner_of(job) for job in parents]
+    owners = [journals.owner_of(job) for job in parents]
     found = Effect.objects.filter(owner__in=owners, job_id__in=id_set(job_ids), kind="gather")
     return set(ids_of(found)) if owners else set()
 

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from ..core.records import Claim, Ending, Outcome
 from ..models.job import TERMINAL
-from . import counters, db, effects, gate, transitions, waiting, wakeups
+from . import counters, db, effects, gate, journals, transitions, waiting, wakeups
 from .dead_letters import opening
 from .plans import PlanWhileLarge
 
@@ -80,7 +80,7 @@ def record(
         gate.release(recorded, jobs)
         given_up = moved[Ending.SKIP] + moved[Ending.CANCEL] + moved[Ending.CANCEL_UNSTARTED]
         effects.restore_done([pk for outcome in recorded for pk in outcome.done_effects])
-        effects.erase_secrets(moved[Ending.SUCCEED], given_up)
+        journals.erase_secrets(moved[Ending.SUCCEED], given_up)
         opening.join_stored_groups(by_ending[Ending.DIE], jobs)
         opening.add_history(recorded)
         _keep_logs(recorded)
@@ -113,7 +113,7 @@ def record_success(claim: Claim, outcome: Outcome) -> bool:
     for _, *row in _plan.query(statement, params, _rows(Ending.SUCCEED, [outcome])):
         job = transitions.Moved(*row)
         gate.release_in_handler(outcome, job)
-        effects.erase_secrets([job], [])
+        journals.erase_secrets([job], [])
         opening.resolve([job])
         _keep_logs([outcome])
         if job.parent:  # Under REPEATABLE READ, the handler's transaction sees an old parent.

@@ -13,7 +13,7 @@ from ..payloads import encoding, encryption
 from ..payloads.arguments import Arguments, without_secrets
 from ..policy.decoding import UNDECODED
 from ..policy.definitions import find_definition
-from . import effects
+from . import journals
 
 _ENCRYPTED: list[tuple[type[Model], str]] = [
     (Job, "secrets"),
@@ -113,7 +113,7 @@ def _protect_effects(job: Job, secret_args: tuple[str, ...]) -> int:
     # Until its key has succeeded, a later job with that key gets these results.
     is_over = job.state == Job.State.SUCCEEDED or (job.state in _OVER and not job.key_digest)
     arguments = _with_secrets(job, secret_args)
-    return sum(_protect_effect(each, arguments, not is_over) for each in effects.of_job(job))
+    return sum(_protect_effect(each, arguments, not is_over) for each in journals.of_job(job))
 
 
 def _protect_effect(effect: Effect, arguments: Arguments, is_needed: bool) -> int:

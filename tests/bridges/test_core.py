@@ -21,7 +21,7 @@ from django.core.management import call_command
 from django.db import transaction
 from django.db.models import F
 
-from django_deadletter import current_job, effect, errors
+from django_deadletter import cancel_jobs, current_job, effect, errors
 from django_deadletter.bridges import spool
 from django_deadletter.bridges.delivery import Delivery, Message, Start
 from django_deadletter.bridges.job_claim import JobClaim
@@ -447,12 +447,16 @@ def test_deliveries_that_go_unanswered_are_counted_up_to_their_bound(broker):
         each.succeed()
 
 
-def test_a_pause_holds_a_replay_and_a_cancel_reopens_it(broker):
+@pytest.mark.parametrize("by_code", [False, True])
+def test_a_pause_holds_a_replay_and_a_cancel_reopens_it(broker, by_code):
     letter, user = dead(), person("boss", "supervisors")
     pausing.pause(Key.Kind.TASK_PAUSE, "their-task", user=user, reason="not now")
     replayed(broker)
     assert (broker.run_all(), states(Job)) == ([Start.DROP], ["blocked"])
-    job_controls.cancel(Job.objects.get(pk=letter.job_id), user=user, reason="never mind")
+    if by_code:
+        assert cancel_jobs(task="their-task", reason="never mind") == 1
+    else:
+        job_controls.cancel(Job.objects.get(pk=letter.job_id), user=user, reason="never mind")
     assert (states(DeadLetter), len(calls)) == (["open"], 1)
 
 

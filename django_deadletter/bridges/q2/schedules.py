@@ -11,7 +11,7 @@ from django.db.transaction import atomic
 from django_q.conf import Conf
 from django_q.models import Schedule as Q2Schedule
 
-from ...client import scheduling, ticks
+from ...client import calls, scheduling, ticks
 from ...core.compat import InvalidTask, Task
 from ...core.text import one_line
 from ...errors import UnknownTask
@@ -110,7 +110,7 @@ def import_schedules(dry_run: bool) -> Iterator[ImportResult]:
 
 
 def _import(row: Q2Schedule, here: _Here, dry_run: bool) -> ImportResult:
-    name = one_line(f"{_PREFIX}{row.pk} {row.name or ''}".strip(), scheduling.LONGEST_NAME)
+    name = one_line(f"{_PREFIX}{row.pk} {row.name or ''}".strip(), calls.LONGEST_NAME)
     if row.repeats == 0 or row.next_run is None:
         return ImportResult(row.pk, name, "known" if row.pk in here.imported else "stopped")
     try:

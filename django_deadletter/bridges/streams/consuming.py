@@ -11,7 +11,7 @@ from django.core.cache import caches
 from django.db import connections
 from django.db.transaction import TransactionManagementError
 
-from ...client import enqueueing, middleware, results
+from ...client import middleware, new_jobs, results
 from ...core.compat import Task, TaskContext
 from ...errors import RETRYABLE, ClaimLost, Skip
 from ...execution import undecoded
@@ -99,7 +99,7 @@ def _decode(message: _StreamMessage, task: "Task[Any, Any]", body: decoding.Body
         job = undecoded.as_it_came(definition, body, arguments)
         message = replace(message, refusal=error, job_version=decoding.UNDECODED)
     metadata = middleware.capture(task)
-    enqueueing.add_metadata(job, metadata)
+    new_jobs.add_metadata(job, metadata)
     return replace(message, job=job, metadata=metadata, priority=int(task.priority))
 
 

@@ -23,7 +23,7 @@ from ...payloads.arguments import Arguments
 from ...payloads.redaction import Redactor, storage
 from ...policy import guessable, keys
 from ...policy.definitions import Definition
-from ...store import db, effects
+from ...store import db, effects, journals
 from ...store.connections import shared
 from .. import renames, threads
 from ..conflicts import KeyCheck
@@ -185,7 +185,7 @@ class Entries:
         """Return whether to assume that the job has no earlier entries, which saves a query."""
         claim = self._get_claim()
         with changed:
-            if self._recorded is None and effects.may_skip_reading(claim):
+            if self._recorded is None and journals.may_skip_reading(claim):
                 self._recorded, self._is_unread = {}, True
             return self._is_unread
 
@@ -212,7 +212,7 @@ class Entries:
             raise self.stop(RuntimeError(problem))
 
     def _read(self) -> dict[str, Effect]:
-        read = partial(effects.read, self._get_claim(), self._definition.names)
+        read = partial(journals.read, self._get_claim(), self._definition.names)
         rows = sorted(shared.patiently(read), key=_how_little_is_known)
         if undone := next((row for row in rows if row.undo_job), None):
             raise self.stop(_undone(undone))

@@ -12,7 +12,7 @@ from ...models import Attempt, Effect, Job
 from ...monitoring.inspection import journal, lineage, timeline
 from ...policy.definitions import find_definition
 from ...services import redacted
-from ...store import effects
+from ...store import journals
 from . import Report, _choosing, _filters
 from ._terminal import cell, table, timeline_entry
 
@@ -62,7 +62,7 @@ def of(job: Job, options: Namespace) -> tuple[dict[str, Any], Sections]:
     first, last = errors.first(), errors.last()
     user = _choosing.user(options)
     entries, family = timeline.of(job, user), lineage.of(job, user)
-    stored = list(effects.of_job(job, find_definition(job.task).names))
+    stored = list(journals.of_job(job, find_definition(job.task).names))
     recorded = journal.rows(job, stored)
     journal.add_other_jobs(recorded, stored, user)
     data = {

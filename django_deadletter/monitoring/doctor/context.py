@@ -14,7 +14,7 @@ from ...models import Effect, Job
 from ...models.job import OWN_SOURCE
 from ...policy.definitions import Definition, define
 from ...policy.names import declared_tasks, find_task
-from ...store import effects
+from ...store import journals
 from .call_graph import TaskCalls, calls_of
 
 SAMPLE = 10_000
@@ -66,7 +66,7 @@ class Context:
     @cached_property
     def _recorded_kinds(self) -> set[tuple[str, str]]:
         jobs = (job for jobs in self.history.values() for job in jobs if job.has_effects)
-        owners = [effects.owner_of(job) for job in jobs]
+        owners = [journals.owner_of(job) for job in jobs]
         found: set[tuple[str, str]] = set()
         for start in range(0, len(owners), _OWNERS):
             entries = Effect.objects.filter(owner__in=owners[start : start + _OWNERS])

@@ -21,7 +21,7 @@ from ...models import Attempt, Effect, Job, Tag
 from ...models.base import as_aware
 from ...policy.definitions import find_definition
 from ...services import redacted
-from ...store import effects
+from ...store import journals
 from ...store.dead_letters import replays
 from . import journal
 
@@ -127,7 +127,7 @@ def _journals(jobs: QuerySet[Job]) -> dict[int, list[journal.Row]]:
     """Return by job the latest entries of its journal, without their results."""
     may_have = jobs.filter(Q(has_effects=True) | ~Q(key_digest=""))
     owners = {
-        job: effects.owner_of(job) for job in may_have.only("task", "key_digest", "key_scope")
+        job: journals.owner_of(job) for job in may_have.only("task", "key_digest", "key_scope")
     }
     place = Window(RowNumber(), partition_by=["owner", "task"], order_by="-pk")
     entries = Effect.objects.filter(owner__in=owners.values()).defer("result").annotate(place=place)
@@ -137,7 +137,7 @@ def _journals(jobs: QuerySet[Job]) -> dict[int, list[journal.Row]]:
     found = {}
     for job, owner in owners.items():
         if entries_of_owner := by_owner[owner]:
-            tasks = effects.task_names(job, find_definition(job.task).names)
+            tasks = journals.task_names(job, find_definition(job.task).names)
             found[job.pk] = [journal.facts(x) for x in entries_of_owner if x.task in tasks]
     return found
 

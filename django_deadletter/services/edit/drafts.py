@@ -18,7 +18,7 @@ from ...payloads.envelopes import Envelope
 from ...payloads.redaction import Redactor
 from ...policy import decoding, keys
 from ...policy.definitions import Definition, find_definition, load_definition, words_of
-from ...store import effects
+from ...store import journals
 from ...store.dead_letters.letter_effects import WAITS
 from .. import redacted
 from ..exceptions import Refused
@@ -76,7 +76,7 @@ class Draft:
             return list(self.values)
 
     def has_started_effects(self) -> bool:
-        recorded = effects.of_job(self.job, self.definition.names)
+        recorded = journals.of_job(self.job, self.definition.names)
         return recorded.filter(HAS_BEGUN).exclude(kind__in=WAITS).exists()
 
     def shown(self, name: str) -> Any:

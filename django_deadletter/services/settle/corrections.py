@@ -6,7 +6,7 @@ from django.utils.translation import gettext as _
 
 from ...models import AuditEvent, DeadLetter, Effect, Job
 from ...policy.definitions import find_definition
-from ...store import db, effects
+from ...store import db, journals
 from ...store.audit import Actor
 from ...store.dead_letters import letter_effects, replays
 from .. import auditing, roles, verdicts
@@ -19,7 +19,7 @@ from .effects_in_doubt import BadAnswer
 def correctable(letter: DeadLetter) -> QuerySet[Effect]:
     """Return the effects that a person settled, that lack a result, or that were only refused."""
     job = Job.objects.only("task", "key_digest", "key_scope").get(pk=letter.job_id)
-    recorded = effects.of_job(job, find_definition(job.task).names)
+    recorded = journals.of_job(job, find_definition(job.task).names)
     done = Q(state=Effect.State.DONE) & (Q(result="") | Q(was_in_doubt=True))
     # A step that failed was rolled back, so there is nothing to know about it.
     refused = Q(kind=Effect.Kind.EFFECT) & ~Q(refusal="")

@@ -8,7 +8,7 @@ from typing import Any
 from django.utils.translation import gettext as _
 
 from ...backend import DeadLetterBackend
-from ...client import enqueueing
+from ...client import new_jobs
 from ...core.compat import Task
 from ...core.records import Enqueuer
 from ...errors import UnknownTask
@@ -101,5 +101,5 @@ class UndoJobMaker:
             inherited = [value for value in self._declared if str(value) not in str(rule)]
             if guessable.is_in_text(keys.compute(rule, named) or "", inherited):
                 raise ValueError(f"The option `{option}` {guessable.PROBLEM}")
-        enqueueing.add_keys(row, definition, arguments, rules)
+        new_jobs.add_keys(row, definition, arguments, rules)
         return row

@@ -11,7 +11,7 @@ from ...models import AuditEvent, Effect, Job
 from ...models.deadletter import LetterState
 from ...models.effect import HAS_BEGUN
 from ...policy.definitions import find_definition
-from ...store import db, effects
+from ...store import db, journals
 from ...store.dead_letters import replays, undos
 from .. import auditing, plans, roles, verdicts
 from ..plans import Plan, Receipt
@@ -110,7 +110,7 @@ def undo_jobs(job: Job) -> QuerySet[Job]:
 
 
 def _journal(job: Job) -> QuerySet[Effect]:
-    return effects.of_job(job, find_definition(job.task).names)
+    return journals.of_job(job, find_definition(job.task).names)
 
 
 def _inspect(verdict: Verdict) -> Undoing:

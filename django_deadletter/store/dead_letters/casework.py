@@ -7,7 +7,7 @@ from django.db.models.functions import Now
 
 from ...models import DeadLetter, Job, Tag
 from ...models.deadletter import CLOSED
-from .. import counters, effects
+from .. import counters, journals
 from . import replays
 
 
@@ -46,7 +46,9 @@ def set_arguments(
     job.filter(original_payload="").update(**original)
     job.update(payload=payload, secrets=secrets, version=version)
     # A provider refuses a key that it has seen with other parameters.
-    effects.of_job(job.only("task", "key_digest", "key_scope").get(), names).update(renews_key=True)
+    journals.of_job(job.only("task", "key_digest", "key_scope").get(), names).update(
+        renews_key=True
+    )
     Tag.objects.filter(job_id=letter.job_id).delete()
     Tag.objects.bulk_create(Tag(job_id=letter.job_id, name=name) for name in tags)
     DeadLetter.objects.filter(pk=letter.pk).update(edited_at=Now(), revision=F("revision") + 1)

@@ -25,7 +25,7 @@ from ...models import (
 from ...models.key import BREAKERS
 from ...payloads.arguments import Arguments
 from ...policy.effect_names.literals import Naming
-from .. import counters, db, effects, key_uses
+from .. import counters, db, journals, key_uses
 from ..gate import DUPLICATE
 
 ERASED = "[erased]"
@@ -54,7 +54,7 @@ def erase(job: Job) -> None:
     shared = Q(paused_at__isnull=False, kind__in=[Key.Kind.SERVICE_LIMIT, *BREAKERS])
     Key.objects.filter(Q(digest=job.limit_digest) | shared, note__in=reasons).update(note=ERASED)
     if job.key_digest:
-        is_undone = effects.of_job(job).filter(undo_job__isnull=False).exists()
+        is_undone = journals.of_job(job).filter(undo_job__isnull=False).exists()
         key_uses.write_for(job, key_uses.UNKNOWN if is_undone else "")
     FailureGroup.objects.filter(pk__in=fingerprints, reason__in=reasons).update(reason=ERASED)
     _erase_counter_labels(job, {*history.values_list("reason", flat=True), job.reason})

@@ -15,7 +15,7 @@ from ...policy.definitions import find_definition
 from .. import db, entries, members
 from ..sets import grouped, id_set, ids_of, one_of
 
-# This is `effects.owner_of` in SQL.
+# This is `journals.owner_of` in SQL.
 _OWNER = Coalesce(
     NullIf("key_digest", Value("")), Concat(Value("job:"), Cast("job_id", CharField()))
 )

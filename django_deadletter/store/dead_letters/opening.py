@@ -13,7 +13,7 @@ from ...core.conf import config
 from ...core.records import Ending, Outcome
 from ...models import Attempt, DeadLetter, Effect, FailureGroup, ReplayItem
 from ...models.deadletter import stack_signature
-from .. import alerts, counters, db, effects
+from .. import alerts, counters, db, journals
 from ..db import ATTEMPT, JOB, LETTER
 from ..sets import in_state
 from ..transitions import Moved
@@ -88,8 +88,8 @@ def open_for(deaths: Sequence[Outcome], moved: Sequence[Moved]) -> None:
         _end_replay(replayed, "failed_new")
 
     _add_to_groups(rows)
-    effects.disown([job.id for job in moved if not (job.has_effects or job.key_digest)])
-    if owners := [effects.owner_of(job) for job in moved if job.has_effects or job.key_digest]:
+    journals.disown([job.id for job in moved if not (job.has_effects or job.key_digest)])
+    if owners := [journals.owner_of(job) for job in moved if job.has_effects or job.key_digest]:
         Effect.objects.filter(owner__in=owners, has_dead_job=False).update(has_dead_job=True)
     alerts.add_deaths([(job.id, job.attempts) for job in moved])
     _write_letters(rows)
