@@ -61,11 +61,37 @@ def test_nothing_begins_after_a_call_without_await(flow, name):
     assert journal() == []
 
 
-def test_an_async_call_in_a_sync_handler_names_the_call_to_use(flow):
+@pytest.mark.parametrize("name", ["await_for", "asleep", "agather"])
+def test_no_work_begins_past_a_wait_that_is_only_kept_in_a_variable(flow, name):
+    @flow
+    async def in_async(n):
+        payment = CALLS[name]()
+        await aeffect("ship", lambda key: str(payment))
+
+    assert f"{name}('paid') was never awaited" in failure_of(in_async)
+    assert journal() == []
+
+
+def test_waits_may_be_called_first_and_then_be_awaited_in_turn_or_run_as_tasks(flow):
+    @flow
+    async def in_async(n):
+        for call in [asleep("a", 60), agather("b", list), asleep("c", 60), agather("d", list)]:
+            await call
+        as_task = asyncio.create_task(asleep("e", 0))
+        await aeffect("ship", str)
+        await as_task
+
+    result = in_async.enqueue()
+    run_jobs()
+    assert state_of(result) == "succeeded"
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_an_async_call_in_a_sync_handler_names_the_call_to_use(flow, is_kept):
     @flow
     def parent(n):
-        await_for("paid", timeout=DAY)
-        effect("ship", str)
+        kept = [await_for("paid", timeout=DAY)] * is_kept
+        effect("ship", lambda key: len(kept))
 
     assert "call wait_for(...)" in failure_of(parent)
     assert journal() == []

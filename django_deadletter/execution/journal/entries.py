@@ -239,6 +239,8 @@ class Entries:
         if self._doubted:
             raise in_doubt(self._doubted)
         self._check_awaited()
+        if entry.kind in _WORK and self._unawaited and (problem := self._unawaited.passed_wait()):
+            raise self.stop(problem)
         if entry.state != State.STARTED:
             if entry.kind in _WORK:
                 entry.named_by = renames.naming(call.name, self._definition, call.callers)

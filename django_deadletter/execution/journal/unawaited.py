@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from inspect import CORO_CREATED, getcoroutinestate, unwrap
+from inspect import CORO_CREATED, CORO_RUNNING, CORO_SUSPENDED, getcoroutinestate, unwrap
 from traceback import walk_stack
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -27,6 +27,7 @@ class _Call(NamedTuple):
         return getcoroutinestate(self.coroutine) == CORO_CREATED
 
 
+_WAITS = ("asleep", "await_for", "agather")
 # What `references` is for an object that nothing else refers to.
 _UNREFERENCED = _Call(object(), "").references
 
@@ -45,6 +46,7 @@ class Unawaited:
         # The names of all calls that still exist, whether or not they have started.
         self._names = WeakKeyDictionary[Any, object]()
         self._watches_handler = False
+        self._loop: asyncio.AbstractEventLoop | None = None
         # The error for a call whose asyncio task the handler has left behind.
         self._left_behind: RuntimeError | None = None
 
@@ -54,6 +56,8 @@ class Unawaited:
                 self._calls.pop()
             self._calls.append(_Call(coroutine, name))
             self._names[coroutine] = name
+        with suppress(RuntimeError):  # A sync handler has no event loop.
+            self._loop = asyncio.get_running_loop()
         if not self._watches_handler:
             self._watch_handler()
 
@@ -62,6 +66,19 @@ class Unawaited:
         # The count is read first. After that no other thread can start such a coroutine.
         lost = (c for c in self._untouched() if c.references == _UNREFERENCED and c.is_untouched)
         return self._error(next(lost, None))
+
+    def passed_wait(self) -> RuntimeError | None:
+        """Return an error for a wait that was called before the work that begins, and only kept."""
+        with self._lock:
+            in_order = [_Call(*item) for item in self._names.items()]
+        for call in in_order:
+            if getcoroutinestate(call.coroutine) in (CORO_RUNNING, CORO_SUSPENDED):
+                break
+            if call.is_untouched and call.coroutine.__name__ in _WAITS:
+                tasks = asyncio.all_tasks(self._loop) if self._loop else ()
+                if all(task.get_coro() is not call.coroutine for task in tasks):
+                    return self._error(call) if call.is_untouched else None
+        return None
 
     def at_end(self, raised: BaseException | None) -> RuntimeError | None:
         """Return the error that takes the place of how the handler has ended, if there is one."""
