@@ -1,9 +1,8 @@
 """Schedules that are set at run time, such as one for each customer."""
 
 from collections.abc import Mapping
-from datetime import timedelta
+from datetime import timedelta, tzinfo
 from typing import Any
-from zoneinfo import ZoneInfo
 
 from .core.compat import Task
 from .policy.schedules import timetable
@@ -19,7 +18,7 @@ def set(
     *,
     cron: str | None = None,
     every: float | timedelta | None = None,
-    timezone: str | ZoneInfo | None = None,
+    timezone: str | tzinfo | None = None,
     kwargs: Mapping[str, Any] | None = None,
 ) -> None:
     """

@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import ClassVar
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -72,7 +72,8 @@ def _interval(value: object) -> float:
 
 
 def _zone(value: object) -> str:
-    name = values.text(value.key if isinstance(value, ZoneInfo) else value).strip()
+    is_named = isinstance(value, ZoneInfo) or value is UTC
+    name = values.text(str(value) if is_named else value).strip()
     with suppress(KeyError, OSError, ValueError):
         return ZoneInfo(name).key
     for known in available_timezones():

@@ -244,7 +244,7 @@ def test_it_is_harmless_outside_a_job_and_after_one(flow):
     assert not JobProgress.objects.exists()
 
 
-@pytest.mark.parametrize("job_id", ["", "abc", "0", -1, 2**63, 12345])
+@pytest.mark.parametrize("job_id", [None, "", "abc", "0", -1, 2**63, 12345])
 def test_an_id_that_no_job_has_gives_none(db, job_id):
     assert get_progress(job_id) is None
 

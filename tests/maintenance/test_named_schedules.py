@@ -126,6 +126,12 @@ def test_downtime_gets_one_run_and_an_unfinished_job_skips_only_its_own_schedule
     assert not Job.objects.get(state="skipped").secrets
 
 
+@pytest.mark.parametrize("zone", [UTC, ZoneInfo("UTC"), " utc "])
+def test_utc_may_be_named_in_any_usual_way(at, zone):
+    schedules.set("report", report, cron="30 2 * * *", timezone=zone)
+    assert Schedule.objects.get().zone == "UTC"
+
+
 @pytest.mark.parametrize("eve", [datetime(2024, 3, 30), datetime(2024, 10, 26)])
 def test_a_daily_schedule_runs_once_a_day_while_its_zones_clocks_change(at, eve):
     zone = ZoneInfo("Europe/Paris")
