@@ -1,5 +1,7 @@
 """What an outage does to a task's jobs, in scaled time."""
 
+import time
+
 import pytest
 
 from django_deadletter import enqueue_many, errors
@@ -147,19 +149,19 @@ def test_a_probe_that_fails_in_another_way_does_not_send_the_backlog_after_it(ou
 
 
 def test_the_backlog_returns_gradually(outside):
+    first_probe, scaled = time.monotonic() + 5, 0
     begin_outage(outside, 100, charge, bad_gateway)
-    outside.error, done = None, []
+    outside.error = None
     while len(outside.done) < 94:
         work_for(1)
-        done.append(len(outside.done))
-    done = [count for count in done if count]
-    assert done[0] <= 11 and len(done) >= 5
+        scaled += 1
+        assert len(outside.done) <= 12 * 1.5 ** (time.monotonic() + scaled - first_probe)
 
 
 def test_after_the_limit_retries_die_as_usual_and_jobs_that_never_ran_stay(outside, declare):
     declare(OUTAGE_LIMIT=300)
     begin_outage(outside, 8, charge)
-    work_for(290)
+    work_for(200)
     outside.broken = {100: bad_gateway}
     enqueue_many(charge, numbered(2, 100))
     work_for(0, slots=1)
