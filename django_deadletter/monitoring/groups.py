@@ -17,8 +17,8 @@ from ..store.sets import id_set
 from . import trends
 
 ADVICE = {
-    Category.TRANSIENT: _("Safe to replay when the provider is back."),
-    Category.THROTTLED: _("Safe to replay when the provider's rate limit has room again."),
+    Category.TRANSIENT: _("Replay when the provider is back."),
+    Category.THROTTLED: _("Replay when the provider's rate limit has room again."),
     Category.TIMEOUT: _("Find what was slow, or raise the time-out. Then replay."),
     Category.WORKER_LOST: _("Its process died. Look for a crash or a lack of memory, then replay."),
     Category.NOT_FOUND: _("Something that it needs is gone. Restore that and replay, or dismiss."),

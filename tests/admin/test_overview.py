@@ -140,7 +140,7 @@ def test_a_groups_button_previews_its_open_dead_letters_and_no_others(client, op
     dismiss(operator, DeadLetter.objects.first())
     dismiss(operator, dead(error=errors.NotFound()))
     page = client.get(OVERVIEW)
-    assert "Safe to replay when the provider is back" in page.text
+    assert "Replay when the provider is back" in page.text
     dead(error=errors.Unauthorized())
     assert "2 dead letters match" in client.get(buttons(page)["Replay…"]).text
 
