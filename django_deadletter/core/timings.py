@@ -16,6 +16,8 @@ class Timings:
         self.heartbeat_late = self.heartbeat * 2.5
         # How long a connection may be silent. It leaves time to reconnect within the lease.
         self.connection_timeout = lease / 3
+        # How long a worker's own statement waits for a lock. It ends before that counts as silence.
+        self.lock_timeout = self.connection_timeout / 5
         self.longest_reconnect_delay = lease / 10
         # PostgreSQL ends a transaction that is idle for this long, which frees its row locks.
         self.idle_transaction_timeout = max(lease, 5.0)

@@ -216,7 +216,7 @@ class RequestHandler:
         if not self._has_started:
             schema.require_migrations()
         if self._listener is None:
-            db.keep_session(lock_timeout=timings().connection_timeout / 5)
+            db.keep_session(lock_timeout=timings().lock_timeout)
             self._listener = Listener()
         return self._listener
 

@@ -1,17 +1,15 @@
 """Runs the site and a worker side by side, for `manage.py rundev`."""
 
-import ctypes
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
+from . import prctl
 from .reload import Watcher
 
 _POLL_SECONDS = 0.5
-_PR_SET_PDEATHSIG = 1
 
 
 class Program:
@@ -109,6 +107,4 @@ class Development:
 
 
 def _end_with_us() -> None:
-    """Have Linux send this process SIGTERM if its parent is killed."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
+    prctl.end_with_parent(signal.SIGTERM)

@@ -6,7 +6,6 @@ own session, so it outlives the supervisor however that dies.
 """
 
 import atexit
-import ctypes
 import gc
 import io
 import logging
@@ -24,7 +23,7 @@ from logging.handlers import QueueListener
 from typing import NoReturn
 
 from ..core.processes import readable
-from . import log_listeners
+from . import log_listeners, prctl
 from .slot_table import DUMP_STACK
 
 # A message is a child's number, then a command (an entry point's index, _KILL or _DUMP) on the way
@@ -32,7 +31,6 @@ from .slot_table import DUMP_STACK
 _MESSAGE = struct.Struct("qq")
 _KILL, _DUMP = -1, -2
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 # What a new child runs, with the file descriptors that the supervisor sends it.
 EntryPoint = Callable[[Sequence[int]], None]
@@ -96,7 +94,7 @@ class _ForkServerProcess:
     def serve(self) -> None:
         os.setsid()
         # Adopt handlers' orphans, which in a container would fall to the supervisor as process 1.
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        prctl.adopt_orphans()
         atexit._clear()
         # A service manager signals the whole tree, but only the supervisor decides when jobs stop.
         # SIG_IGN would not do, because programs that a handler starts would inherit it.
@@ -148,7 +146,7 @@ class _ForkServerProcess:
 
         def run_child() -> None:
             os.setsid()
-            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            prctl.end_with_parent(signal.SIGKILL)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             os.register_at_fork(after_in_child=_obey_stop_signals)
@@ -179,11 +177,6 @@ class _ForkServerProcess:
                     if code := os.waitstatus_to_exitcode(status):
                         _kill(-pid)
                     self._control.sendall(_MESSAGE.pack(child, code))
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, int(value))
 
 
 def _obey_stop_signals() -> None:

@@ -107,7 +107,7 @@ class OutcomeWriter:
 
 def write(batch: Sequence[EndedAttempt]) -> None:
     written = outcomes.record(
-        [ended.outcome for ended in batch], lock_timeout=timings().connection_timeout / 5
+        [ended.outcome for ended in batch], lock_timeout=timings().lock_timeout
     )
     recorded = set(map(id, written))
     for claim, outcome in batch:
@@ -200,7 +200,7 @@ class SecondWriter:
         try:
             with cut_if_silent(connection):
                 if connection.connection is None:
-                    db.keep_session(lock_timeout=timings().connection_timeout / 5)
+                    db.keep_session(lock_timeout=timings().lock_timeout)
                 write(batch)
         except Exception as error:
             logger.debug("The second connection is not used for a while (%s).", brief(error))

@@ -57,10 +57,9 @@ class TaskMixin:
             _record_outcome(delivery, received, error)
             raise
         except BaseException as error:
+            # A pool with no children reports no exit.
             if type(error) is SystemExit and received.main_pid == os.getpid():
-                _record_outcome(
-                    delivery, received, error
-                )  # A pool with no children reports no exit.
+                _record_outcome(delivery, received, error)
             delivery.let_go()  # Otherwise the main process reports it.
             raise
         _record_outcome(delivery, received, None)

@@ -21,7 +21,7 @@ from weakref import WeakSet
 from django.db import connections
 
 from ...core.timings import timings
-from .limits import Budget, Limit, lowest_limit, refusal_in
+from .limits import Budget, Limit, lowest_limit, too_many_connections
 from .usage import Job, Taken, TrackedConnection, close_fully, until_server_closes
 
 logger = logging.getLogger("django_deadletter")
@@ -336,7 +336,7 @@ class _BoundedConnection(TrackedConnection):
         try:
             super().open()
         except self.db.Database.OperationalError as error:
-            if self.db.connection is None and (refusal := refusal_in(error)):
+            if self.db.connection is None and (refusal := too_many_connections(error)):
                 return refusal
             raise
         return None

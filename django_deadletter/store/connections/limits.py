@@ -45,7 +45,7 @@ def lowest_limit(db: Any) -> Limit | None:
     return min((limit for limit in limits if limit.connections >= 0), default=None)
 
 
-def refusal_in(error: BaseException) -> str | None:
+def too_many_connections(error: BaseException) -> str | None:
     """Return the server's words if it has refused a connection because it has too many."""
     found = _REFUSAL.search(str(error))
     return found[0] if found else None

@@ -15,14 +15,14 @@ from typing import Any, TypeVar
 
 from django.db import Error, connections
 
-from ...core.processes import readable
 from ...core.timings import timings
 from ...policy.recognise import recognise
 from .. import db
 from . import read_only
 from .bound import ConnectionBound
+from .cleanup import has_unread_input
 from .lifecycle import cut_if_silent, discard
-from .limits import refusal_in
+from .limits import too_many_connections
 from .usage import Job
 
 T = TypeVar("T")
@@ -66,19 +66,16 @@ class _SharedConnection:
     def _try_to_connect(self) -> str | None:
         """Connect, or return the words in which the server refused."""
         try:
-            db.keep_session(lock_timeout=timings().connection_timeout / 5)
+            db.keep_session(lock_timeout=timings().lock_timeout)
         except BaseException as error:
             discard(self.wrapper)
-            if isinstance(error, Error) and (refusal := refusal_in(error)):
+            if isinstance(error, Error) and (refusal := too_many_connections(error)):
                 return refusal
             raise
         return None
 
     def _may_be_dead(self) -> bool:
-        driver = self.wrapper.connection
-        is_stale = time.monotonic() - self.used_at > _PING_AFTER
-        # An idle connection becomes readable when the server closes it.
-        return bool(is_stale or driver.closed or readable([driver.fileno()], 0))
+        return time.monotonic() - self.used_at > _PING_AFTER or has_unread_input(self.wrapper)
 
 
 _shared: _SharedConnection | None = None
