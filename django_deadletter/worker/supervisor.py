@@ -14,7 +14,7 @@ from ..execution import logs
 from ..execution.logs import logger
 from ..maintenance import scheduler
 from ..store import connections, db
-from . import gevent_guard
+from . import greenlet_guard
 from .alive_file import AliveFile
 from .channels import AssignmentChannel, ChildReport
 from .children import Children
@@ -40,7 +40,7 @@ _FIRST_PASS = 30.0
 
 class Supervisor:
     def __init__(self, options: Options) -> None:
-        gevent_guard.keep_unpatched()
+        greenlet_guard.keep_unpatched()
         self._options = options
         self._names = [str(number) for number in range(options.processes)]
         self._alive_file = AliveFile(options.alive_file)

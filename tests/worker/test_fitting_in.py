@@ -1,4 +1,4 @@
-"""Real workers in projects that log through a queue, or that use gevent."""
+"""Real workers in projects that log through a queue, or that use gevent or eventlet."""
 
 import sys
 from importlib.util import find_spec
@@ -41,6 +41,11 @@ def talks():
     raise ValueError
 """
 PATCH = "from gevent import monkey; monkey.patch_all()\n"
+# This is the record that `eventlet.monkey_patch()` keeps.
+AS_IF_EVENTLET_HAD_PATCHED = """
+import sys, types
+sys.modules["eventlet.patcher"] = types.SimpleNamespace(already_patched={"thread": True})
+"""
 QUERIES = """
 import time
 import gevent
@@ -110,6 +115,16 @@ def test_a_worker_that_gevent_has_patched_refuses_to_start(workers):
 
     assert worker.wait() == 1
     assert "gevent has patched" in worker.log and "Traceback" not in worker.log
+    assert list(Job.objects.values_list("state", "attempts")) == [("queued", 0)]
+
+
+def test_a_worker_that_eventlet_has_patched_refuses_to_start(workers):
+    worker_tasks.queries.enqueue()
+    (workers.folder / "sitecustomize.py").write_text(AS_IF_EVENTLET_HAD_PATCHED)
+    worker = workers.start("--burst")
+
+    assert worker.wait() == 1
+    assert "eventlet has patched" in worker.log and "Traceback" not in worker.log
     assert list(Job.objects.values_list("state", "attempts")) == [("queued", 0)]
 
 
