@@ -126,6 +126,10 @@ class Children:
         loops = (loop for child in self._all.values() for loop in child.table.loops(now))
         return {loop.assignment for loop in loops if loop.paused_for is not None}
 
+    def recording(self) -> set[int]:
+        """Return the latest assignments whose outcomes the children write themselves."""
+        return {number for child in self._all.values() for number in child.table.recording()}
+
     def poll(self) -> tuple[set[int], list[ChildReport]]:
         """Return the assignments that slots have announced, and the new reports."""
         announced: set[int] = set()

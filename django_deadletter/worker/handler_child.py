@@ -226,6 +226,7 @@ class HandlerSlot(Host):
             outcome = self._after_running_out_of_memory(assignment.claim, outcome)
         has_news = run.has_news(outcome)
         if has_news and not outcome.is_recorded:
+            self._child.table.begin_recording(self._index)
             # Receivers expect to find the job finished. In an outage, the supervisor takes over.
             with suppress(Error), shared.borrow(), cut_if_silent(db.connection()):
                 has_news = outcome.is_recorded = bool(outcomes.record([outcome]))

@@ -107,11 +107,15 @@ class InFlight:
         self._ended += [hand_back(job.claim) for job in self._assignments.values() if not job.loss]
         self._assignments.clear()
 
-    def forget(self, gone: Collection[ClaimId]) -> set[int]:
-        """Drop the jobs that are no longer this worker's, and return their assignments' numbers."""
+    def forget(self, gone: Collection[ClaimId], recording: Collection[int]) -> set[int]:
+        """
+        Drop the jobs that are no longer this worker's, and return their assignments' numbers.
+
+        Those that a child is `recording` stay: it may have ended them itself, and it will report.
+        """
         numbers = set()
         for job in list(self._assignments.values()):
-            if (job.claim.id, job.claim.token) in gone:
+            if (job.claim.id, job.claim.token) in gone and job.number not in recording:
                 logger.warning("Job %s is no longer this worker's.", job.claim.id)
                 del self._assignments[job.number]
                 numbers.add(job.number)

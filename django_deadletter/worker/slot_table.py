@@ -21,8 +21,9 @@ from ..payloads.redaction import Redactor
 
 DUMP_STACK = signal.SIGUSR2
 
-# Each slot has these cells. `_LOGGED` is the assignment whose lines its log has.
-_ASSIGNMENT, _ALLOWED, _DEADLINE, _LOOPED, _PAUSED, _LOGGED, _FIELDS = range(7)
+# Each slot has these cells. `_LOGGED` is the assignment whose lines its log has, and `_RECORDING`
+# the last one whose outcome it began to write itself.
+_ASSIGNMENT, _ALLOWED, _DEADLINE, _LOOPED, _PAUSED, _LOGGED, _RECORDING, _FIELDS = range(8)
 # These end the table, and are about the whole child.
 _CHILD_FIELDS = _CHILDREN, _PULSE, _RETIRING, _HELD = range(-4, 0)
 _STARVED_SECONDS = 0.5
@@ -138,6 +139,13 @@ class SlotTable:
         cells[start + _DEADLINE] += waited
         cells[start + _LOOPED] += waited
         cells[start + _PAUSED] = 0.0
+
+    def begin_recording(self, slot: int) -> None:
+        """Show that a busy slot's handler has ended, and that the slot writes the outcome."""
+        self._cells[slot * _FIELDS + _RECORDING] = self._cells[slot * _FIELDS + _ASSIGNMENT]
+
+    def recording(self) -> set[int]:
+        return {int(self._cells[slot * _FIELDS + _RECORDING]) for slot in range(self._slots)}
 
     def clear(self, slot: int) -> None:
         """Show that a slot is idle, and has just gone round its loop."""

@@ -240,7 +240,8 @@ class Supervisor:
             self._next_heartbeat = reply.renewed_at + timings().heartbeat
             self._first_pass_at = min(self._first_pass_at, now + _FIRST_PASS)
         if reply.revoked and reply.revoked.gone:
-            self._children.stop_running(self._in_flight.forget(reply.revoked.gone))
+            lost = self._in_flight.forget(reply.revoked.gone, self._children.recording())
+            self._children.stop_running(lost)
         if reply.revoked and reply.revoked.cancelled:
             self._in_flight.mark_cancelled(reply.revoked.cancelled)
 

@@ -9,7 +9,7 @@ from django.db import connection
 from django_deadletter.core.records import Ending, Outcome
 from django_deadletter.models import Effect, Job
 from django_deadletter.store import outcomes
-from tests.support.workers import SHORT_LEASE, job_of, wait_for, wait_until
+from tests.support.workers import SHORT_LEASE, enqueue_by_name, job_of, wait_for, wait_until
 from tests.testapp import worker_tasks
 from tests.testapp.models import Entry
 
@@ -60,6 +60,50 @@ def test_heartbeats_do_not_disturb_an_atomic_job_under_repeatable_read(workers):
     workers.wait_for_heartbeats(2)
     workers.release("before the commit")
     assert wait_for(result, "succeeded").attempts == 1
+
+
+SLOW_TO_REPORT = """
+from django_deadletter import errors, task
+from django_deadletter.core.compat import signals
+from django_deadletter.worker.channels import ReportWriter
+from tests.testapp.worker_tasks import hold, mark
+
+@task
+def dies():
+    raise errors.InvalidInput
+
+@task
+def runs_beside():
+    hold("beside")
+
+def finished(task_result, **kwargs):
+    mark("finished", task=task_result.task.name)
+
+def send_late(writer, report, send=ReportWriter.send):
+    if report.outcome and report.outcome.failure:
+        hold("before the report")  # As if other threads kept the GIL.
+    send(writer, report)
+
+signals.task_finished.connect(finished)
+ReportWriter.send = send_late
+"""
+
+
+def test_a_death_that_a_child_has_written_itself_is_not_taken_for_a_lost_job(workers):
+    (workers.folder / "late.py").write_text(SLOW_TO_REPORT)
+    beside, dead = enqueue_by_name("late.runs_beside"), enqueue_by_name("late.dies")
+    worker = workers.start("--processes", 1, "--threads", 2, lease=SHORT_LEASE)
+    workers.wait_for_marks("beside")
+    wait_for(dead, "dead")
+    workers.wait_for_heartbeats(2)
+    workers.release("before the report")
+    workers.release("beside")
+    wait_for(beside, "succeeded")
+    worker.stop()
+
+    assert len(workers.marks("beside")) == 1
+    assert sorted(mark["task"] for mark in workers.marks("finished")) == ["dies", "runs_beside"]
+    assert "no longer" not in worker.log
 
 
 def test_commit_hooks_of_an_atomic_job_are_not_taken_for_a_lost_job(workers):
