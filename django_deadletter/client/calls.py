@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from traceback import walk_stack
-from types import CodeType
+from types import AsyncGeneratorType, CodeType, CoroutineType, GeneratorType
 from typing import Any, TypeVar, cast
 
 from asgiref.sync import markcoroutinefunction
@@ -89,6 +89,19 @@ def must_be_awaited(function: F) -> F:
         code = watched.__code__
         watched.__code__ = code.replace(co_flags=code.co_flags | inspect.CO_COROUTINE)
     return cast(F, markcoroutinefunction(watched))
+
+
+def error_if_lazy(result: object, kind: str, name: str = "") -> TypeError | None:
+    """Return the error for a function that has returned its work in place of doing it."""
+    if isinstance(result, CoroutineType | GeneratorType):
+        result.close()
+    elif not isinstance(result, AsyncGeneratorType | map | filter):
+        return None
+    named = f"{kind} {name!r}" if name else kind
+    return TypeError(
+        f"The {named} returned a {type(result).__name__} whose work has not run. Make a list of a "
+        f"lazy result, or use `await a{kind}(...)` for a coroutine."
+    )
 
 
 def check_name(name: object, whose: str) -> None:

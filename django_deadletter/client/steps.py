@@ -1,9 +1,7 @@
 """Database work that happens exactly once, however often its handler runs."""
 
-import inspect
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from types import GeneratorType
 from typing import Any, overload
 
 from asgiref.sync import async_to_sync, sync_to_async
@@ -61,14 +59,8 @@ def checked(
         result = fn()
         if is_async and isinstance(result, Awaitable):
             result = async_to_sync(_awaited)(result)
-        if inspect.iscoroutine(result) or isinstance(result, GeneratorType | map):
-            if inspect.iscoroutine(result):
-                result.close()
-            with calls.checking(journal):
-                raise TypeError(
-                    f"The {kind} returned a {type(result).__name__} whose work has not run. Make a "
-                    f"list of a lazy result, or use `await a{kind}(...)` for a coroutine."
-                )
+        if problem := calls.error_if_lazy(result, kind):
+            raise journal.stop(problem) if journal else problem
         return result
 
     with calls.checking(journal):

@@ -235,6 +235,10 @@ def in_a_transaction():
         effect("a", Provider(1))
 
 
+async def streams(key):
+    yield key
+
+
 @pytest.mark.parametrize("is_caught", [False, True], ids=["raised", "caught"])
 @pytest.mark.parametrize(
     ("handler", "words", "done"),
@@ -245,6 +249,8 @@ def in_a_transaction():
         (lambda: effect("a", "already called"), "function of the key", 0),
         (lambda: effect("a", lambda key: asyncio.sleep(0)), "aeffect", 0),
         (lambda: effect("a", lambda key: map(str, "12")), "lazy", 0),
+        (lambda: effect("a", lambda key: filter(None, "12")), "lazy", 0),
+        (lambda: effect("a", streams), "lazy", 0),
     ],
 )
 def test_misuse_is_an_error_that_says_what_to_do(handler, words, done, is_caught):

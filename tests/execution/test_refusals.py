@@ -21,6 +21,7 @@ from django_deadletter.execution.traffic import hooks
 from django_deadletter.models import Effect
 from tests.support.effects import replayed, run
 from tests.support.failures import failing, state_after
+from tests.support.letters import preview
 from tests.support.ports import free_port
 from tests.support.stand_ins import WebServer
 
@@ -68,6 +69,18 @@ def write_out_of_sight(server):
 )
 def test_a_trace_of_traffic_that_cannot_be_read_leaves_doubt(accepting, action):
     assert state_when_refused_after(lambda: action(accepting)) == "started"
+
+
+@pytest.mark.parametrize(("is_sent", "state"), [(True, "started"), (False, "not_performed")])
+def test_a_lazy_result_leaves_doubt_if_its_request_was_already_sent(accepting, is_sent, state):
+    def send(key):
+        if is_sent:
+            return (line for line in requests.post(accepting.url).text)
+        return (requests.post(accepting.url) for _ in "12")
+
+    job = run(lambda: effect("send", send))
+    assert (accepting.requests, Effect.objects.get().state) == (is_sent, state)
+    assert bool(preview(job.dead_letter).blocked) == is_sent
 
 
 def test_another_protocol_leaves_doubt_even_on_a_connection_that_was_open(redis_server):

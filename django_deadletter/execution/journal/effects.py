@@ -1,10 +1,9 @@
 """Effects: whether each may run, and the record of what became of it."""
 
-import inspect
 from functools import partial
-from types import GeneratorType
 from typing import Any
 
+from ...client.calls import error_if_lazy
 from ...client.context import EffectCall
 from ...client.effects import MissingResult, dump_result
 from ...errors import RETRYABLE
@@ -71,7 +70,7 @@ class Effects(Entries):
             if confirmed and not recognise_status(*read_response(confirmed)):
                 return confirmed
             if call.repeat_within is None or effects.age(effect) > call.repeat_within:
-                effects.note_terms(effect)
+                shared.patiently(partial(effects.note_terms, effect))
                 raise in_doubt(effect.name)
         except BaseException:
             self._doubted = effect.name
@@ -113,16 +112,11 @@ class Effects(Entries):
                 self._fallbacks.add(error, effect)
                 self._refused.update(digests)
             raise
-        if inspect.iscoroutine(result) or isinstance(result, GeneratorType | map):
-            if not isinstance(result, map):
-                result.close()
-            if not was_in_doubt:
+        if problem := error_if_lazy(result, "effect", effect.name):
+            # It may be lazy about the answer to a request that it has made.
+            if not (was_in_doubt or seen.may_have_acted):
                 shared.patiently(withdraw)
-            problem = (
-                f"The effect {effect.name!r} returned a {type(result).__name__} whose work has not "
-                "run. Make a list of a lazy result, or use `await aeffect(...)` for a coroutine."
-            )
-            raise self.stop(TypeError(problem))
+            raise self.stop(problem)
         return self._finish(effect, result, seen.note, seen.was_all_refused)
 
     def _finish(self, effect: Effect, result: Any, note: str = "", is_suspect: bool = False) -> Any:

@@ -136,6 +136,9 @@ class Entries:
     @contextmanager
     def _meeting(self, kind: Kind, call: EntryCall) -> Iterator[tuple[str, list[str]]]:
         """Yield a call's name as people may see it, and its digests. The attempt waits for it."""
+        # This comes before any lock, which another thread may have held at the fork.
+        if os.getpid() != self.pid:
+            raise RuntimeError(f"This {kind} cannot run in a process that its handler has forked.")
         prefix = "" if kind in _WORK else f"{kind}\0"
         digests = [keys.digest(prefix + name) for name in (call.name, *call.aliases)]
         with changed:
@@ -157,8 +160,6 @@ class Entries:
 
     def _refuse_misuse(self, kind: Kind) -> None:
         """Raise if an entry of this kind cannot be recorded from here."""
-        if os.getpid() != self.pid:
-            raise RuntimeError("An effect cannot run in a process that its handler has forked.")
         try:
             _check_is_sync()
         except SynchronousOnlyOperation:
@@ -268,7 +269,8 @@ class Entries:
         unused = [effect for effect in later if effect.name_digest not in self._used]
         if lost := renames.lost_by_deploy(unused, self._definition, call.callers):
             successor = renames.NewEffect(new.name, new.name_digest, new.named_by)
-            effects.update(lost, successor=msgspec.json.encode(successor).decode())
+            text = msgspec.json.encode(successor).decode()
+            shared.patiently(partial(effects.update, lost, successor=text))
             raise self.stop(renames.error(lost, [new.name]))
         # The code cannot change within an attempt, so each is checked once.
         self._earlier = [effect for effect in self._earlier if effect.pk <= (new.pk or 0)]

@@ -137,6 +137,11 @@ class Traffic:
         return f"recipients refused: {', '.join(refused)}" if refused else ""
 
     @property
+    def may_have_acted(self) -> bool:
+        """Whether something was sent that was not refused."""
+        return bool(self._doubts)
+
+    @property
     def was_all_refused(self) -> bool:
         """Whether the function was answered, and only with refusals."""
         return bool(self._answers) and not self._doubts
