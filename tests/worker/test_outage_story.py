@@ -50,6 +50,8 @@ def test_an_operator_clears_an_outage_in_a_few_clicks_and_too_early_the_canary_h
         page.goto(live_server.url + url("replay_change", halted.pk))
         page.get_by_role("button", name="Cancel the replay").click()
         expect(main).to_contain_text("0 of 4,990 are done")
+        # Its reload would abort the browser's way to the next page.
+        main.get_by_role("link", name="Stop refreshing this page").click()
         workers.burst(policy=rules)
         replay_the_group(page, main, 4990)
         workers.burst(policy=rules)
